@@ -1,0 +1,185 @@
+//! Reading committed data: through the map, from the cache, or else from the store.
+
+mod fetch;
+mod nodes;
+mod window;
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use fetch::Fetcher;
+use mica_format::frame::FrameRef;
+use mica_format::node::{Extent, Node, Pages, Root};
+use mica_format::segment::pages_of;
+use mica_format::{Hash, PAGE, PAGE_BYTES};
+use mica_store::Store;
+use mica_store::map::{self, Frames, Stop};
+use nodes::NodeCache;
+
+use crate::files::Wait;
+use crate::pages::sector_mask;
+use crate::{Cache, Error, Result};
+
+pub struct Base {
+    cache: Arc<Cache>,
+    nodes: NodeCache,
+    fetcher: Arc<Fetcher>,
+}
+
+/// The bytes of a request that one extent holds.
+struct Slice {
+    pages: Pages,
+    /// On the disk.
+    bytes: Range<u64>,
+    /// Where they start in the frame.
+    frame_at: u64,
+}
+
+impl Slice {
+    fn of(extent: &Extent, request: &Range<u64>) -> Option<Self> {
+        let (pages, start) = (extent.data?, extent.start * PAGE_BYTES);
+        let bytes = start.max(request.start)..(extent.end() * PAGE_BYTES).min(request.end);
+        Some(Self {
+            pages,
+            frame_at: u64::from(pages.slot) * PAGE_BYTES + bytes.start - start,
+            bytes,
+        })
+    }
+
+    fn touches_lost_sector(&self) -> bool {
+        let within = |page: u64| {
+            self.bytes.start.max(page * PAGE_BYTES)..self.bytes.end.min((page + 1) * PAGE_BYTES)
+        };
+        self.pages.lost_sectors != 0
+            && pages_of(self.bytes.clone())
+                .any(|page| sector_mask(within(page)) & self.pages.lost_sectors != 0)
+    }
+}
+
+/// The part of `buffer`, which starts at `offset` of the disk, that holds `bytes`.
+pub fn part<'a>(buffer: &'a mut [u8], offset: u64, bytes: &Range<u64>) -> &'a mut [u8] {
+    &mut buffer[(bytes.start - offset) as usize..(bytes.end - offset) as usize]
+}
+
+impl Base {
+    pub fn new(store: &Store, cache: Arc<Cache>) -> Self {
+        Self { fetcher: Fetcher::new(store, cache.clone()), cache, nodes: NodeCache::new() }
+    }
+
+    /// Fills `buffer` if all that it takes is on this node, and says whether it did.
+    pub fn read_local(&self, root: &Root, offset: u64, buffer: &mut [u8], wait: Wait) -> bool {
+        let request = offset..offset + buffer.len() as u64;
+        let mut filled_to = offset;
+        let mut read = |extent: Extent| {
+            let Some(slice) = Slice::of(&extent, &request) else { return Ok(()) };
+            part(buffer, offset, &(filled_to..slice.bytes.start)).fill(0);
+            filled_to = slice.bytes.end;
+            let into = part(buffer, offset, &slice.bytes);
+            let hit = !slice.touches_lost_sector()
+                && self.cache.read(&slice.pages.frame.id, slice.frame_at, into, wait);
+            if hit { Ok(()) } else { Err(Stop::Enough) }
+        };
+        let walked = map::walk(
+            &root.layers,
+            pages_of(request.clone()),
+            &|frame| self.cached_node(frame),
+            &mut read,
+        );
+        walked.is_ok_and(|()| {
+            part(buffer, offset, &(filled_to..request.end)).fill(0);
+            true
+        })
+    }
+
+    /// Fills these `ranges` of the disk into `buffer`, which starts at `offset`.
+    pub async fn read(
+        &self,
+        root: &Root,
+        ranges: &[Range<u64>],
+        offset: u64,
+        buffer: &mut [u8],
+    ) -> Result<()> {
+        let mut slices = Vec::new();
+        for range in ranges {
+            part(buffer, offset, range).fill(0);
+            let extents = self.extents(root, pages_of(range.clone()), usize::MAX).await?;
+            slices.extend(extents.iter().filter_map(|extent| Slice::of(extent, range)));
+        }
+        if let Some(lost) = slices.iter().find(|slice| slice.touches_lost_sector()) {
+            return Err(Error::Lost(lost.bytes.start));
+        }
+        let wanted: Vec<_> = slices.iter().map(|slice| slice.pages.frame).collect();
+        let nearby =
+            ranges.last().map_or(Vec::new(), |last| self.frames_after(root, last.end / PAGE_BYTES));
+        let frames = self.fetcher.frames(&wanted, &nearby).await?;
+        for slice in slices {
+            let into = part(buffer, offset, &slice.bytes);
+            into.copy_from_slice(
+                &frames[&slice.pages.frame.id][slice.frame_at as usize..][..into.len()],
+            );
+        }
+        Ok(())
+    }
+
+    /// One page, with its lost sectors instead of an error for them.
+    pub async fn page(&self, root: &Root, page: u64) -> mica_store::Result<(Vec<u8>, u8)> {
+        let extent = self.extents(root, page..page + 1, 1).await?.pop();
+        let Some(Pages { frame, slot, lost_sectors }) = extent.and_then(|extent| extent.data)
+        else {
+            return Ok((vec![0; PAGE], 0));
+        };
+        let frames = self.fetcher.frames(&[frame], &[]).await?;
+        Ok((frames[&frame.id][usize::from(slot) * PAGE..][..PAGE].to_vec(), lost_sectors))
+    }
+
+    pub async fn extents(
+        &self,
+        root: &Root,
+        pages: Range<u64>,
+        limit: usize,
+    ) -> mica_store::Result<Vec<Extent>> {
+        map::extents(self, &root.layers, pages, limit).await
+    }
+
+    /// The frames that a guest which reads on from `page` wants next, as far as the map is in memory.
+    fn frames_after(&self, root: &Root, page: u64) -> Vec<FrameRef> {
+        let mut frames = Vec::new();
+        let pages = page..page + window::WINDOW_BYTES / PAGE_BYTES;
+        let _ = map::walk(&root.layers, pages, &|frame| self.cached_node(frame), &mut |extent| {
+            frames.extend(extent.data.map(|data| data.frame));
+            Ok(())
+        });
+        frames
+    }
+}
+
+#[async_trait]
+impl Frames for Base {
+    fn cached_node(&self, frame: &FrameRef) -> Option<Arc<Node>> {
+        self.nodes.get(&frame.id)
+    }
+
+    async fn load_nodes(
+        &self,
+        wanted: &[FrameRef],
+        nearby: &[FrameRef],
+    ) -> mica_store::Result<Vec<Arc<Node>>> {
+        let known: Vec<_> = wanted.iter().map(|frame| (frame, self.cached_node(frame))).collect();
+        let lacking: Vec<_> =
+            known.iter().filter(|(_, node)| node.is_none()).map(|(frame, _)| **frame).collect();
+        let fetched = self.fetcher.frames(&lacking, nearby).await?;
+        let decode = |frame: &FrameRef| {
+            let node = Node::decode(&fetched[&frame.id])
+                .map_err(mica_store::Error::format(&frame.object.key()))?;
+            let node = Arc::new(node);
+            self.nodes.insert(frame.id, node.clone());
+            Ok(node)
+        };
+        known.into_iter().map(|(frame, node)| node.map_or_else(|| decode(frame), Ok)).collect()
+    }
+
+    fn keep(&self, id: &Hash, pages: &[u8]) {
+        self.cache.insert(id, pages);
+    }
+}

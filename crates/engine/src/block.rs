@@ -1,0 +1,85 @@
+//! The one interface between the engine and its front ends.
+
+use async_trait::async_trait;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum IoError {
+    #[error("the request reaches past the end of the disk")]
+    OutOfRange,
+    #[error("the disk is read-only")]
+    ReadOnly,
+    /// The range is unreadable, or the disk has stopped. The disk's status says which.
+    #[error("input/output error")]
+    Failed,
+}
+
+/// A write, or with no `data` a range of zeros. A discard is the latter.
+#[derive(Clone, Copy, Debug)]
+pub struct Change<'a> {
+    pub(crate) offset: u64,
+    pub(crate) len: u64,
+    pub(crate) data: Option<&'a [u8]>,
+}
+
+impl<'a> Change<'a> {
+    pub fn write(offset: u64, data: &'a [u8]) -> Self {
+        Self { offset, len: data.len() as u64, data: Some(data) }
+    }
+
+    pub fn zero(offset: u64, len: u64) -> Self {
+        Self { offset, len, data: None }
+    }
+
+    /// The first `len` bytes, and the rest.
+    pub(crate) fn split_at(self, len: u64) -> (Self, Self) {
+        let (first, rest) = self.data.map(|data| data.split_at(len as usize)).unzip();
+        (
+            Self { len, data: first, ..self },
+            Self { offset: self.offset + len, len: self.len - len, data: rest },
+        )
+    }
+}
+
+/// A run of bytes that may hold data, or is known to be zeros.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Span {
+    pub len: u64,
+    pub has_data: bool,
+}
+
+pub type FlushDone = Box<dyn FnOnce(Result<(), IoError>) + Send>;
+
+/// A disk. The `try_` calls finish on the caller's thread or decline, and never wait for the
+/// store; what they decline goes to the async call of the same name.
+#[async_trait]
+pub trait Block: Send + Sync + 'static {
+    fn size_bytes(&self) -> u64;
+
+    fn is_read_only(&self) -> bool;
+
+    /// Whether it filled `buffer`.
+    fn try_read(&self, offset: u64, buffer: &mut [u8]) -> bool;
+
+    /// How many of `changes`, from the first on, it has done.
+    fn try_write(&self, changes: &[Change]) -> usize;
+
+    async fn read(&self, offset: u64, len: usize) -> Result<Vec<u8>, IoError>;
+
+    /// Once its future is dropped, it writes nothing more.
+    async fn write(&self, change: Change<'_>) -> Result<(), IoError>;
+
+    /// Calls `done`, on any thread, once every write that had returned would survive a power cut.
+    fn flush(&self, done: FlushDone);
+
+    /// Describes the start of the range: at least one byte of it, and at most all.
+    async fn spans(&self, offset: u64, len: u64) -> Result<Vec<Span>, IoError>;
+}
+
+impl dyn Block {
+    /// [`Block::flush`], for async callers.
+    pub async fn flushed(&self) -> Result<(), IoError> {
+        let (done, result) = tokio::sync::oneshot::channel();
+        self.flush(Box::new(move |outcome| _ = done.send(outcome)));
+        result.await.unwrap_or(Err(IoError::Failed))
+    }
+}

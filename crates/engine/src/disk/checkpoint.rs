@@ -1,0 +1,137 @@
+//! Moving the log into the store.
+
+use std::time::Duration;
+
+use mica_format::record::{Contents, Coverage, RecordKind};
+use mica_store::host::Work;
+use mica_store::{Claim, Commit, Head, Noted, Store};
+use tokio::time::Instant;
+
+use super::Disk;
+use crate::{Error, Result};
+
+/// After this long without a look, the records that would show a takeover may have been collected.
+const TRUST_CLAIM_FOR: Duration = Duration::from_secs(24 * 3600);
+
+/// Proof of holding the disk's turn to send records.
+pub(super) type Turn<'a> = tokio::sync::MutexGuard<'a, ()>;
+
+impl Disk {
+    /// Returns the commit that holds every write which was acknowledged before the call.
+    pub async fn sync(&self) -> Result<Head> {
+        self.save(&self.turn.lock().await).await?;
+        Ok(self.head())
+    }
+
+    /// Makes every write so far survive a power cut of this node.
+    pub async fn sync_log(&self) -> Result<()> {
+        let log = self.log.clone();
+        let synced = self.node.store.host().run(Work::Blocking, move || log.sync()).await;
+        synced.or_else(|_| self.check_running())
+    }
+
+    pub(super) fn has_unsaved(&self) -> bool {
+        let state = self.state.lock();
+        self.log.unsaved().since.is_some() || state.noted.is_some() || state.has_unsaved_edits()
+    }
+
+    pub(super) async fn save(&self, turn: &Turn<'_>) -> Result<()> {
+        self.check_running()?;
+        let outcome = if self.has_unsaved() { self.checkpoint(turn).await } else { Ok(()) };
+        self.settle(outcome).await
+    }
+
+    async fn checkpoint(&self, turn: &Turn<'_>) -> Result<()> {
+        self.catch_up(turn).await?;
+        if !self.has_unsaved() {
+            return Ok(());
+        }
+        let frozen = self.log.freeze();
+        // Taken after the freeze, so that the size covers every frozen write.
+        let description = self.description();
+        let root = self.stage(&frozen, description.root.size_bytes).await?;
+        // A commit that is finished after a power cut must not be ahead of the log that lies on it.
+        self.sync_log().await?;
+        let noted = self
+            .note(turn, RecordKind::Commit, Contents { root, ..description }, frozen.sequence())
+            .await?;
+        let commit = self.commit(turn, &noted).await?;
+        self.log.release(&commit);
+        Ok(())
+    }
+
+    /// After a restart or a failure, looks before it writes, and finishes a commit that was noted.
+    /// So while the store is down, nothing is frozen and nothing is encoded in vain.
+    pub(super) async fn catch_up(&self, turn: &Turn<'_>) -> Result<()> {
+        let noted = self.state.lock().noted.clone();
+        let trusted = self.health.lock().confirmed.is_some_and(|at| at.elapsed() < TRUST_CLAIM_FOR);
+        if !trusted {
+            self.claim()?.confirm(&self.node.store, noted.as_ref()).await?;
+            self.confirmed();
+        }
+        if let Some(noted) = noted.filter(|noted| noted.id.kind.keeps_hold()) {
+            self.log.release(&self.commit(turn, &noted).await?);
+        }
+        Ok(())
+    }
+
+    pub(super) async fn note(
+        &self,
+        _: &Turn<'_>,
+        kind: RecordKind,
+        contents: Contents,
+        log_sequence: u64,
+    ) -> Result<Noted> {
+        let next_pack = self.packs.as_ref().map_or(0, |packs| packs.next_unused());
+        let coverage = Coverage { log_sequence, next_pack, maintenance: false };
+        let noted = self.claim()?.note(self.store(), kind, Some(contents), coverage);
+        let kept = noted.clone();
+        self.update(move |state| Ok(state.noted = Some(kept))).await?;
+        Ok(noted)
+    }
+
+    async fn commit(&self, _: &Turn<'_>, noted: &Noted) -> Result<Commit> {
+        let mut claim = self.claim()?;
+        let commit = claim.commit(&self.store().patient(), noted).await?;
+        self.confirmed();
+        let (head, covered) = (commit.head().clone(), commit.log_sequence());
+        self.update(move |state| {
+            Ok((state.claim, state.head, state.covered, state.noted) =
+                (Some(claim), head, covered, None))
+        })
+        .await?;
+        Ok(commit)
+    }
+
+    /// Notes how a dealing with the store ended, and stops the disk if it found it taken over.
+    pub(super) async fn settle(&self, outcome: Result<()>) -> Result<()> {
+        if matches!(outcome, Err(Error::Store(mica_store::Error::Fenced(_)))) {
+            self.fence().await;
+            self.health.lock().save_error = None;
+            return self.check_running();
+        }
+        let mut health = self.health.lock();
+        let error =
+            outcome.as_ref().err().map(|error| format!("the last checkpoint failed: {error}"));
+        match (&health.save_error, &error) {
+            (None, Some(error)) => tracing::warn!("disk \"{}\": {error}", self.name),
+            (Some(_), None) => tracing::info!("disk \"{}\": checkpoints work again", self.name),
+            _ => {}
+        }
+        health.confirmed = health.confirmed.filter(|_| error.is_none());
+        (health.save_error, health.staged_bytes) = (error, 0);
+        outcome
+    }
+
+    pub(crate) fn confirmed(&self) {
+        self.health.lock().confirmed = Some(Instant::now());
+    }
+
+    pub(super) fn claim(&self) -> Result<Claim> {
+        self.state.lock().claim.clone().ok_or_else(|| Error::ReadOnly(self.name.clone()))
+    }
+
+    pub(super) fn store(&self) -> &Store {
+        &self.node.store
+    }
+}

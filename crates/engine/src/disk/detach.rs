@@ -1,0 +1,105 @@
+//! Letting go of a disk.
+
+use mica_format::record::{RecordId, RecordKind};
+use mica_store::bucket::BucketError;
+use mica_store::host::Work;
+
+use super::checkpoint::Turn;
+use super::{Disk, Stop, ledger};
+use crate::{Error, Result};
+
+impl Disk {
+    /// Saves everything, releases the disk and deletes its files. Returns its last commit.
+    /// `discard` drops what is unsaved instead.
+    ///
+    /// After an error the disk serves I/O again if [`Self::check_running`] says so.
+    pub async fn detach(&self, discard: bool) -> Result<RecordId> {
+        let turn = self.turn.lock().await;
+        self.log.set_paused(true);
+        let detached = self.leave(&turn, discard).await;
+        if self.stopped.get().is_none() {
+            self.log.set_paused(false);
+            self.node.budget.room.notify_waiters();
+        }
+        detached
+    }
+
+    pub fn is_detached(&self) -> bool {
+        *self.gone.borrow()
+    }
+
+    pub(super) async fn leave(&self, turn: &Turn<'_>, discard: bool) -> Result<RecordId> {
+        if self.is_detached() {
+            return Ok(self.head().id);
+        }
+        if self.packs.is_some() && self.stopped.get() != Some(&Stop::Fenced) {
+            match self.release(turn, discard).await {
+                Ok(()) | Err(Error::Fenced { .. }) => {}
+                Err(Error::Store(error)) if discard && is_gone(&error) => {}
+                Err(error) => return Err(error),
+            }
+        }
+        if !discard
+            && self.stopped.get() == Some(&Stop::Fenced)
+            && self.log.unsaved().since.is_some()
+        {
+            self.check_running()?;
+        }
+        self.erase().await?;
+        Ok(self.head().id)
+    }
+
+    async fn release(&self, turn: &Turn<'_>, discard: bool) -> Result<()> {
+        if self.stopped.get().is_none() {
+            if !discard {
+                self.save(turn).await?;
+            }
+            // Finds out while the disk can still go on whether the store is there.
+            self.health.lock().confirmed = None;
+            self.settle(self.catch_up(turn).await).await?;
+            let (head, covered) = {
+                let state = self.state.lock();
+                (state.head.clone(), state.covered)
+            };
+            self.note(turn, RecordKind::Release, head.contents, covered).await?;
+            let _ = self.stopped.set(Stop::Leaving);
+            self.log.dirtied.notify_one();
+        }
+        match self.send_release().await {
+            // Whoever came next started from this disk's last commit, or from this very release.
+            Err(Error::Store(mica_store::Error::Fenced(_))) => Ok(()),
+            outcome => self.settle(outcome).await,
+        }
+    }
+
+    async fn send_release(&self) -> Result<()> {
+        let Some(noted) = self.state.lock().noted.clone() else { return Ok(()) };
+        let mut claim = self.claim()?;
+        if self.health.lock().confirmed.is_none() {
+            claim.confirm(self.store(), Some(&noted)).await?;
+        }
+        claim.send(&self.store().patient(), &noted).await?;
+        self.state.lock().head.id = noted.id;
+        Ok(())
+    }
+
+    async fn erase(&self) -> Result<()> {
+        let _ = self.stopped.set(Stop::Leaving);
+        // If the SSD cannot take this, erasing still leaves no log without its state.
+        let _ = self.update(|state| Ok(state.detached = true)).await;
+        let (log, files, dir) = (self.log.clone(), self.node.files.clone(), self.dir.clone());
+        let erase = move || {
+            log.forget();
+            ledger::erase(&*files, &dir).map_err(Error::file(&dir))
+        };
+        self.store().host().run(Work::Blocking, erase).await?;
+        self.gone.send_replace(true);
+        Ok(())
+    }
+}
+
+/// Whether there is no store any more that could be told of a release.
+fn is_gone(error: &mica_store::Error) -> bool {
+    use mica_store::Error::{Bucket, NoStore, OtherStore};
+    matches!(error, NoStore(_) | OtherStore(_) | Bucket { cause: BucketError::NoBucket, .. })
+}

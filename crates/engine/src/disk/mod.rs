@@ -1,0 +1,205 @@
+//! An attached disk.
+
+mod checkpoint;
+mod detach;
+mod io;
+pub(crate) mod ledger;
+mod stage;
+mod status;
+mod tasks;
+
+use std::path::PathBuf;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use ledger::{Ledger, State};
+use mica_format::Name;
+use mica_format::record::Contents;
+use mica_store::host::Work;
+use mica_store::{Head, PackNumbers};
+use parking_lot::{Mutex, RwLock};
+use status::Health;
+pub use status::{Condition, DiskStatus};
+use tokio::sync::{Notify, watch};
+
+use crate::engine::Shared;
+use crate::log::{Home, Log};
+use crate::settings::{Edit, Settings};
+use crate::{Error, Result};
+
+pub struct Disk {
+    name: Name,
+    dir: PathBuf,
+    node: Arc<Shared>,
+    log: Arc<Log>,
+    /// Held while the state is changed and written.
+    ledger: Arc<Mutex<Ledger>>,
+    /// What the ledger holds.
+    state: Arc<Mutex<State>>,
+    /// `None` for a read-only disk.
+    packs: Option<PackNumbers>,
+    size_bytes: AtomicU64,
+    settings: RwLock<Settings>,
+    /// Held by whoever sends this disk's records.
+    turn: tokio::sync::Mutex<()>,
+    /// Set once the disk serves no more I/O.
+    stopped: OnceLock<Stop>,
+    health: Mutex<Health>,
+    /// Whether there was I/O since the last look at who holds the disk.
+    used: AtomicBool,
+    became_used: Notify,
+    /// Turns true when the disk's files are gone, which ends its tasks.
+    gone: watch::Sender<bool>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Stop {
+    Fenced,
+    Leaving,
+}
+
+impl Disk {
+    /// Opens the disk in `dir`, which `ledger` and `state` are from. It waits for the SSD.
+    pub(crate) fn open(
+        node: &Arc<Shared>,
+        name: &Name,
+        dir: PathBuf,
+        ledger: Ledger,
+        mut state: State,
+    ) -> std::io::Result<Arc<Self>> {
+        let host = node.store.host();
+        // The clock keeps a root that was restored from a backup from using its numbers again.
+        state.run = (state.run + 1).max(host.wall_ms() / 1000);
+        // A root that was copied to another machine is another node, and holds no claim.
+        state.fenced |=
+            state.claim.as_ref().is_some_and(|claim| claim.holder().node != node.holder.node);
+        ledger.write(&mut state)?;
+        node.files.sync_dir(&dir)?;
+
+        let home = Home {
+            dir: dir.clone(),
+            files: node.files.clone(),
+            host: host.clone(),
+            budget: node.budget.clone(),
+            disk: state.head.contents.uuid,
+            epoch: state.claim.as_ref().map_or(0, |claim| claim.epoch()),
+        };
+        let stop = if state.is_leaving() {
+            Some(Stop::Leaving)
+        } else {
+            state.fenced.then_some(Stop::Fenced)
+        };
+        Ok(Arc::new(Self {
+            name: name.clone(),
+            dir,
+            node: node.clone(),
+            log: Log::open(home, &state.head, state.covered)?,
+            packs: state.claim.as_ref().map(|claim| PackNumbers::new(claim.writer(), state.run)),
+            size_bytes: state.wanted.root.size_bytes.into(),
+            settings: RwLock::new(Settings::of(&state.wanted.settings)),
+            ledger: Arc::new(Mutex::new(ledger)),
+            state: Arc::new(Mutex::new(state)),
+            turn: Default::default(),
+            stopped: stop.map_or_else(OnceLock::new, OnceLock::from),
+            health: Mutex::default(),
+            used: false.into(),
+            became_used: Notify::new(),
+            gone: watch::Sender::new(false),
+        }))
+    }
+
+    pub fn name(&self) -> &Name {
+        &self.name
+    }
+
+    /// The newest commit that is known to count.
+    pub fn head(&self) -> Head {
+        self.state.lock().head.clone()
+    }
+
+    /// The size, settings and labels as they are here, which the store may lack yet.
+    pub fn description(&self) -> Contents {
+        self.state.lock().wanted.clone()
+    }
+
+    pub fn claimed_ms(&self) -> u64 {
+        self.state.lock().claim.as_ref().map_or(0, |claim| claim.claimed_ms())
+    }
+
+    pub fn attachment(&self) -> String {
+        self.state.lock().attachment.clone()
+    }
+
+    pub async fn set_attachment(&self, attachment: String) -> Result<()> {
+        self.update(move |state| Ok(state.attachment = attachment)).await
+    }
+
+    /// Takes effect here at once, even while the store is down, and goes into the next commit.
+    pub async fn edit(&self, edit: Edit) -> Result<()> {
+        self.check_running()?;
+        if self.packs.is_none() {
+            return Err(Error::ReadOnly(self.name.clone()));
+        }
+        self.update(move |state| edit.apply(&mut state.wanted)).await?;
+        let state = self.state.lock();
+        self.size_bytes.store(state.wanted.root.size_bytes, Relaxed);
+        *self.settings.write() = Settings::of(&state.wanted.settings);
+        self.log.dirtied.notify_one();
+        self.node.budget.room.notify_waiters();
+        Ok(())
+    }
+
+    fn interval(&self) -> Duration {
+        self.settings.read().checkpoint_interval.unwrap_or(self.node.checkpoint_interval)
+    }
+
+    /// Changes the state, first on the SSD and then in memory.
+    async fn update(
+        &self,
+        change: impl FnOnce(&mut State) -> Result<()> + Send + 'static,
+    ) -> Result<()> {
+        let (ledger, shared, log, dir) =
+            (self.ledger.clone(), self.state.clone(), self.log.clone(), self.dir.clone());
+        let update = move || {
+            let ledger = ledger.lock();
+            let mut state = shared.lock().clone();
+            change(&mut state)?;
+            if let Err(error) = ledger.write(&mut state) {
+                // Either copy may hold the new state now, so nothing may build on the old one.
+                log.fail(format!("its state could not be written ({error})"));
+                return Err(Error::file(&dir)(error));
+            }
+            *shared.lock() = state;
+            Ok(())
+        };
+        self.node.store.host().run(Work::Blocking, update).await
+    }
+
+    /// Why the disk serves no I/O, if it does not.
+    pub fn check_running(&self) -> Result<()> {
+        let name = || self.name.clone();
+        match (self.stopped.get(), self.log.failure()) {
+            (Some(Stop::Fenced), _) => {
+                Err(Error::Fenced { name: name(), unsaved_bytes: self.log.unsaved().bytes })
+            }
+            (Some(Stop::Leaving), _) => Err(Error::Leaving(name())),
+            (None, Some(cause)) => Err(Error::Failed { name: name(), cause: cause.into() }),
+            (None, None) => Ok(()),
+        }
+    }
+
+    /// Stops for good, and keeps the log.
+    async fn fence(&self) {
+        if self.stopped.set(Stop::Fenced).is_ok() {
+            self.log.set_paused(true);
+            tracing::error!(
+                "disk \"{}\" now belongs to another node, and has stopped here",
+                self.name
+            );
+            // If this fails, the next start finds it out again from the store.
+            let _ = self.update(|state| Ok(state.fenced = true)).await;
+        }
+    }
+}

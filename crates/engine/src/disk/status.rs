@@ -1,0 +1,86 @@
+//! How a disk is doing.
+
+use std::time::Duration;
+
+use mica_format::Name;
+use tokio::time::Instant;
+
+use super::{Disk, Stop};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Condition {
+    Attached,
+    /// Its oldest unsaved write is older than two checkpoint intervals.
+    Behind,
+    /// Another node has taken it over.
+    Fenced,
+    /// Its log cannot be trusted.
+    Failed,
+}
+
+#[derive(Clone, Debug)]
+pub struct DiskStatus {
+    pub name: Name,
+    pub condition: Condition,
+    pub size_bytes: u64,
+    pub unsaved_bytes: u64,
+    pub unsaved_age: Duration,
+    /// How many of the unsaved bytes the running checkpoint has dealt with.
+    pub staged_bytes: u64,
+    pub last_error: Option<String>,
+}
+
+#[derive(Default)]
+pub(super) struct Health {
+    /// Why writes wait, and how many do.
+    pub waiting: (&'static str, usize),
+    /// Why the last checkpoint failed, until one succeeds.
+    pub save_error: Option<String>,
+    /// Why reads wait, until one gets through.
+    pub read_error: Option<String>,
+    /// The last data that was found unreadable.
+    pub damage: Option<String>,
+    pub staged_bytes: u64,
+    /// When the store last showed this node as the holder. `None` after a restart or a failure.
+    pub confirmed: Option<Instant>,
+}
+
+impl Disk {
+    pub fn status(&self) -> DiskStatus {
+        let unsaved = self.log.unsaved();
+        let condition = match self.stopped.get() {
+            Some(Stop::Fenced) => Condition::Fenced,
+            Some(Stop::Leaving) => Condition::Behind,
+            None if self.log.failure().is_some() => Condition::Failed,
+            None if self.is_behind() => Condition::Behind,
+            None => Condition::Attached,
+        };
+        let stopped = self.check_running().err().map(|error| error.to_string());
+        let health = self.health.lock();
+        let waiting = (health.waiting.1 > 0).then(|| format!("writes wait: {}.", health.waiting.0));
+        let trouble = health.save_error.clone().or(health.read_error.clone());
+        let errors: Vec<_> =
+            [stopped, waiting, trouble, health.damage.clone()].into_iter().flatten().collect();
+        DiskStatus {
+            name: self.name.clone(),
+            condition,
+            size_bytes: crate::Block::size_bytes(self),
+            unsaved_bytes: unsaved.bytes,
+            unsaved_age: unsaved.since.map_or(Duration::ZERO, |since| since.elapsed()),
+            staged_bytes: health.staged_bytes,
+            last_error: (!errors.is_empty()).then(|| errors.join(" Also, ")),
+        }
+    }
+
+    pub(super) fn is_behind(&self) -> bool {
+        self.log.unsaved().since.is_some_and(|since| since.elapsed() > 2 * self.interval())
+    }
+
+    pub(super) fn report_damage(&self, damage: String) {
+        let mut health = self.health.lock();
+        if health.damage.as_ref() != Some(&damage) {
+            tracing::error!("disk \"{}\": {damage}", self.name);
+            health.damage = Some(damage);
+        }
+    }
+}

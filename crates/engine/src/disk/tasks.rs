@@ -1,0 +1,158 @@
+//! What a disk does by itself: it saves, tidies its log, and looks whether it was taken over.
+//! An idle disk does none of it.
+
+use std::future::pending;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use mica_store::host::Work;
+use tokio::select;
+use tokio::time::{Instant, sleep, sleep_until};
+
+use super::{Disk, Stop};
+
+const FIRST_RETRY_PAUSE: Duration = Duration::from_millis(250);
+const LONGEST_RETRY_PAUSE: Duration = Duration::from_secs(5);
+/// Leaves time for the look itself within the minute in which a replaced owner has to stop.
+const LOOK_EVERY: Duration = Duration::from_secs(40);
+/// After this long without a write the log is synced, so that a restart need not check it.
+const SYNC_WHEN_QUIET_FOR: Duration = Duration::from_secs(10);
+/// After this long without a write the log gives back its spare files.
+const SHRINK_WHEN_QUIET_FOR: Duration = Duration::from_secs(30);
+
+impl Disk {
+    /// Runs until the disk is detached.
+    pub(crate) async fn run(self: Arc<Self>) {
+        let mut gone = self.gone.subscribe();
+        let work = async {
+            tokio::join!(biased; self.keep_saving(), self.keep_tidy(), self.keep_looking())
+        };
+        select! {
+            biased;
+            _ = gone.wait_for(|gone| *gone) => {}
+            _ = work => {}
+        }
+    }
+
+    async fn keep_saving(&self) {
+        let mut pressure = self.node.budget.watch_pressure();
+        let mut pause = FIRST_RETRY_PAUSE;
+        // Writes that a restart found, or that failed to upload, are overdue.
+        let mut overdue = true;
+        loop {
+            let due = if overdue { Some(Instant::now()) } else { self.checkpoint_due() };
+            if due.is_none_or(|due| due > Instant::now()) {
+                select! {
+                    biased;
+                    () = self.log.dirtied.notified() => {}
+                    _ = pressure.changed() => {}
+                    () = sleep_until_some(due) => {}
+                }
+                continue;
+            }
+            let turn = self.turn.lock().await;
+            let outcome = match self.stopped.get() {
+                Some(Stop::Leaving) => self.leave(&turn, false).await.map(drop),
+                _ if self.check_running().is_err() => Ok(()),
+                _ if overdue || self.checkpoint_due().is_some_and(|due| due <= Instant::now()) => {
+                    self.save(&turn).await
+                }
+                _ => Ok(()),
+            };
+            drop(turn);
+            overdue = outcome.is_err();
+            if overdue {
+                sleep(self.store().host().jitter(pause)).await;
+            }
+            pause = if overdue { (pause * 2).min(LONGEST_RETRY_PAUSE) } else { FIRST_RETRY_PAUSE };
+        }
+    }
+
+    fn checkpoint_due(&self) -> Option<Instant> {
+        if self.stopped.get() == Some(&Stop::Leaving) {
+            return Some(Instant::now());
+        }
+        self.check_running().ok()?;
+        let unsaved = self.log.unsaved();
+        let max_bytes = self.settings.read().max_unsaved_bytes.unwrap_or(u64::MAX);
+        let pressed = || {
+            unsaved.bytes >= max_bytes / 2
+                || self.node.budget.presses_on(self.log.held_bytes(), unsaved.pieces)
+        };
+        match unsaved.since {
+            _ if self.state.lock().has_unsaved_edits() => Some(Instant::now()),
+            Some(since) if pressed() => Some(since),
+            since => since.map(|since| since + self.interval()),
+        }
+    }
+
+    async fn keep_tidy(&self) {
+        let mut pressure = self.node.budget.watch_pressure();
+        let mut last_write = (self.log.last_sequence(), Instant::now());
+        loop {
+            let sequence = self.log.last_sequence();
+            if sequence != last_write.0 {
+                last_write = (sequence, Instant::now());
+            }
+            let quiet_for = last_write.1.elapsed();
+            let idle = quiet_for >= SHRINK_WHEN_QUIET_FOR;
+            let log = self.log.clone();
+            let tidy = move || {
+                if quiet_for >= SYNC_WHEN_QUIET_FOR {
+                    // A failure stops the disk, and shows in its status.
+                    let _ = log.sync();
+                }
+                log.failure().is_none() && log.tidy(idle)
+            };
+            if self.store().host().run(Work::Blocking, tidy).await {
+                continue;
+            }
+            let pause =
+                if self.node.budget.is_starved() { FIRST_RETRY_PAUSE } else { SYNC_WHEN_QUIET_FOR };
+            select! {
+                biased;
+                () = self.log.untidy.notified() => {}
+                _ = pressure.changed() => {}
+                () = sleep_until_some((!idle || self.log.unsaved().since.is_some()).then(|| Instant::now() + pause)) => {}
+            }
+        }
+    }
+
+    async fn keep_looking(&self) {
+        let Ok(claim) = self.claim() else { return };
+        // After a restart, the first look does not wait for I/O.
+        let mut looked = self.health.lock().confirmed;
+        while self.stopped.get().is_none() {
+            if let Some(at) = looked {
+                while !self.used.load(Relaxed) {
+                    self.became_used.notified().await;
+                }
+                sleep_until(at + LOOK_EVERY).await;
+                // A checkpoint is a look too.
+                let confirmed = self.health.lock().confirmed;
+                if confirmed > looked {
+                    looked = confirmed;
+                    continue;
+                }
+            }
+            self.used.store(false, Relaxed);
+            let began = Instant::now();
+            match claim.newest_record(self.store()).await {
+                Ok(Some(record)) if self.state.lock().accounts_for(&record) => looked = Some(began),
+                Ok(_) => self.fence().await,
+                Err(_) => {
+                    self.used.store(true, Relaxed);
+                    sleep(LONGEST_RETRY_PAUSE).await;
+                }
+            }
+        }
+    }
+}
+
+async fn sleep_until_some(deadline: Option<Instant>) {
+    match deadline {
+        Some(deadline) => sleep_until(deadline).await,
+        None => pending().await,
+    }
+}

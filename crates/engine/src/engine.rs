@@ -1,0 +1,257 @@
+//! A node's attached disks, and what they share.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use mica_format::Name;
+use mica_format::record::Holder;
+use mica_store::host::Work;
+use mica_store::{Purpose, Store, Subject};
+use parking_lot::Mutex;
+use tokio::task::JoinSet;
+use tokio::time::Instant;
+
+use crate::base::Base;
+use crate::budget::Budget;
+use crate::disk::ledger::{self, Ledger, State};
+use crate::files::Files;
+use crate::{Cache, Condition, Disk, DiskStatus, Error, Result};
+
+pub struct EngineOptions {
+    pub store: Store,
+    pub files: Arc<dyn Files>,
+    pub cache: Arc<Cache>,
+    /// Holds a folder for each attached disk.
+    pub dir: PathBuf,
+    pub holder: Holder,
+    pub log_limit_bytes: u64,
+    pub checkpoint_interval: Duration,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct AttachOptions {
+    pub read_only: bool,
+    /// Replaces whoever holds the disk.
+    pub force: bool,
+    /// Kept with the disk for the caller. See [`Disk::attachment`].
+    pub attachment: String,
+}
+
+/// The caller runs one operation at a time on each name. Dropping the engine stops all its work,
+/// as a crash would.
+pub struct Engine {
+    pub(crate) node: Arc<Shared>,
+    dir: PathBuf,
+    /// An error stands for a folder that could not be opened, and is left as it is.
+    disks: Mutex<BTreeMap<Name, Result<Arc<Disk>>>>,
+    tasks: Mutex<JoinSet<()>>,
+}
+
+pub(crate) struct Shared {
+    pub store: Store,
+    pub files: Arc<dyn Files>,
+    pub cache: Arc<Cache>,
+    pub base: Arc<Base>,
+    pub budget: Arc<Budget>,
+    pub holder: Holder,
+    pub checkpoint_interval: Duration,
+    made_room: Mutex<Option<Instant>>,
+}
+
+impl Shared {
+    /// Shrinks the cache for the sake of a full filesystem, but not for every write that waits.
+    pub async fn make_room(&self) {
+        let is_due = |last: &mut Option<Instant>| {
+            last.is_none_or(|last| last.elapsed() > Duration::from_millis(150)) && {
+                *last = Some(Instant::now());
+                true
+            }
+        };
+        if is_due(&mut self.made_room.lock()) {
+            let cache = self.cache.clone();
+            self.store.host().run(Work::Blocking, move || cache.make_room()).await;
+        }
+    }
+}
+
+impl Engine {
+    /// Resumes the disks that were attached. It needs no answer from the store for that.
+    pub async fn open(options: EngineOptions) -> Result<Self> {
+        let EngineOptions {
+            store,
+            files,
+            cache,
+            dir,
+            holder,
+            log_limit_bytes,
+            checkpoint_interval,
+        } = options;
+        let names =
+            files.create_dir(&dir).and_then(|()| files.list(&dir)).map_err(Error::file(&dir))?;
+        let (base, budget) =
+            (Arc::new(Base::new(&store, cache.clone())), Arc::new(Budget::new(log_limit_bytes)));
+        let node = Arc::new(Shared {
+            store,
+            files,
+            cache,
+            base,
+            budget,
+            holder,
+            checkpoint_interval,
+            made_room: Mutex::default(),
+        });
+        let engine = Self { node, dir, disks: Mutex::default(), tasks: Mutex::default() };
+
+        let names = names.iter().filter_map(|name| name.parse::<Name>().ok());
+        let resuming: Vec<_> = names.map(|name| (engine.on_ssd(&name, resume), name)).collect();
+        for (resumed, name) in resuming {
+            match resumed.await {
+                Ok(Some(disk)) => engine.adopt(disk),
+                Ok(None) => {}
+                Err(error) => {
+                    let cause = error.to_string().trim_end_matches('.').into();
+                    tracing::error!("disk \"{name}\" cannot be resumed: {error}");
+                    engine.disks.lock().insert(name.clone(), Err(Error::Failed { name, cause }));
+                }
+            }
+        }
+        Ok(engine)
+    }
+
+    pub fn store(&self) -> &Store {
+        &self.node.store
+    }
+
+    pub fn holder(&self) -> &Holder {
+        &self.node.holder
+    }
+
+    pub fn checkpoint_interval(&self) -> Duration {
+        self.node.checkpoint_interval
+    }
+
+    /// The bytes that all logs take on the SSD, and their limit.
+    pub fn log_usage(&self) -> (u64, u64) {
+        let budget = &self.node.budget;
+        (budget.held_bytes.get() + budget.spare_bytes.get(), budget.limit_bytes())
+    }
+
+    /// The disk if it is attached here, and an error if its folder is here but cannot be opened.
+    pub fn disk(&self, name: &Name) -> Result<Option<Arc<Disk>>> {
+        self.attached().get(name).cloned().transpose()
+    }
+
+    pub fn disks(&self) -> Vec<Arc<Disk>> {
+        self.attached().values().flatten().cloned().collect()
+    }
+
+    pub fn statuses(&self) -> Vec<DiskStatus> {
+        let status = |(name, disk): (&Name, &Result<Arc<Disk>>)| match disk {
+            Ok(disk) => disk.status(),
+            Err(error) => DiskStatus {
+                name: name.clone(),
+                condition: Condition::Failed,
+                size_bytes: 0,
+                unsaved_bytes: 0,
+                unsaved_age: Duration::ZERO,
+                staged_bytes: 0,
+                last_error: Some(error.to_string()),
+            },
+        };
+        self.attached().iter().map(status).collect()
+    }
+
+    fn attached(&self) -> parking_lot::MutexGuard<'_, BTreeMap<Name, Result<Arc<Disk>>>> {
+        let mut disks = self.disks.lock();
+        disks.retain(|_, disk| !disk.as_ref().is_ok_and(|disk| disk.is_detached()));
+        disks
+    }
+
+    pub(crate) fn check_detached(&self, name: &Name) -> Result<()> {
+        self.disk(name)?.map_or(Ok(()), |_| Err(Error::Attached(name.clone())))
+    }
+
+    /// Costs the same few requests whatever the size of the disk.
+    pub async fn attach(&self, name: &Name, options: AttachOptions) -> Result<Arc<Disk>> {
+        self.check_detached(name)?;
+        let (store, subject) = (self.store(), Subject::disk(name));
+        let (claim, head) = if options.read_only {
+            (None, store.summary(&subject).await?.head)
+        } else {
+            let purpose = if options.force { Purpose::Force } else { Purpose::Open };
+            let (claim, head) = store.claim_existing(&subject, self.holder(), purpose).await?;
+            (Some(claim), head)
+        };
+        let state = State::new(claim.clone(), head.clone(), options.attachment);
+        match self.on_ssd(name, move |node, name, dir| begin(node, name, dir, state)).await {
+            Ok(disk) => {
+                disk.confirmed();
+                self.adopt(disk.clone());
+                Ok(disk)
+            }
+            Err(error) => {
+                // While a folder remains, a restart could resume the claim.
+                let erased =
+                    self.on_ssd(name, |node, _, dir| ledger::erase(&*node.files, &dir)).await;
+                if let Some(claim) = claim.filter(|_| erased.is_ok()) {
+                    store.release(claim, head.contents, Default::default()).await?;
+                }
+                Err(error)
+            }
+        }
+    }
+
+    /// Deletes the folder of a disk that could not be opened. The disk stays held in the store.
+    pub async fn discard_unopened(&self, name: &Name) -> Result<()> {
+        if self.disk(name).is_err() {
+            self.on_ssd(name, |node, _, dir| ledger::erase(&*node.files, &dir)).await?;
+            self.disks.lock().remove(name);
+        }
+        Ok(())
+    }
+
+    fn adopt(&self, disk: Arc<Disk>) {
+        let mut tasks = self.tasks.lock();
+        while tasks.try_join_next().is_some() {}
+        tasks.spawn(disk.clone().run());
+        self.disks.lock().insert(disk.name().clone(), Ok(disk));
+    }
+
+    /// Starts `work` on the folder of the disk `name`.
+    fn on_ssd<T, F>(&self, name: &Name, work: F) -> impl Future<Output = Result<T>> + use<T, F>
+    where
+        T: Send + 'static,
+        F: FnOnce(&Arc<Shared>, &Name, PathBuf) -> std::io::Result<T> + Send + 'static,
+    {
+        let (node, name, dir) = (self.node.clone(), name.clone(), self.dir.join(name.as_str()));
+        self.store()
+            .host()
+            .run(Work::Blocking, move || work(&node, &name, dir.clone()).map_err(Error::file(&dir)))
+    }
+}
+
+fn begin(
+    node: &Arc<Shared>,
+    name: &Name,
+    dir: PathBuf,
+    state: State,
+) -> std::io::Result<Arc<Disk>> {
+    node.files.create_dir(&dir)?;
+    dir.parent().map_or(Ok(()), |parent| node.files.sync_dir(parent))?;
+    let ledger = Ledger::open(&*node.files, &dir)?;
+    Disk::open(node, name, dir, ledger, state)
+}
+
+/// `None` if the folder is what an attach or a detach left behind when it was cut short.
+fn resume(node: &Arc<Shared>, name: &Name, dir: PathBuf) -> std::io::Result<Option<Arc<Disk>>> {
+    let ledger = Ledger::open(&*node.files, &dir)?;
+    match ledger.read()? {
+        Some(state) if !state.detached => Disk::open(node, name, dir, ledger, state).map(Some),
+        None if !ledger::has_only_state(&*node.files, &dir)? => {
+            Err(std::io::Error::other("both copies of its state are damaged"))
+        }
+        _ => ledger::erase(&*node.files, &dir).map(|()| None),
+    }
+}

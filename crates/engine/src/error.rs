@@ -1,0 +1,43 @@
+use std::path::{Path, PathBuf};
+
+use mica_format::Name;
+
+use crate::units::format_size;
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Store(#[from] mica_store::Error),
+    /// The caller asked for something that can never work.
+    #[error("{0}")]
+    Invalid(String),
+    #[error("disk \"{0}\" is attached on this node. Detach it first.")]
+    Attached(Name),
+    #[error("disk \"{0}\" is attached read-only on this node. Detach it first.")]
+    ReadOnly(Name),
+    #[error(
+        "disk \"{name}\" now belongs to another node. Its {} of unsaved writes are kept here; `mica disk detach {name} --discard` drops them.",
+        format_size(*unsaved_bytes)
+    )]
+    Fenced { name: Name, unsaved_bytes: u64 },
+    #[error(
+        "disk \"{name}\" has stopped: {cause}. Its log is kept; restart the daemon once the SSD is sound, or drop the log with `mica disk detach {name} --discard`."
+    )]
+    Failed { name: Name, cause: String },
+    #[error("disk \"{0}\" is being detached. Run `mica disk detach {0}` to finish that.")]
+    Leaving(Name),
+    #[error(
+        "the bytes at offset {0} were unreadable when they were saved. Write them again, or use an older snapshot."
+    )]
+    Lost(u64),
+    #[error("cannot use {}: {cause}.", path.display())]
+    File { path: PathBuf, cause: String },
+}
+
+impl Error {
+    pub fn file<E: ToString>(path: &Path) -> impl FnOnce(E) -> Self + '_ {
+        move |cause| Self::File { path: path.into(), cause: cause.to_string() }
+    }
+}

@@ -1,0 +1,59 @@
+//! The SSD, as a parameter.
+
+mod system;
+
+use std::io::{IoSlice, Result};
+use std::path::Path;
+use std::sync::Arc;
+
+pub use system::SystemFiles;
+
+/// A file that is created or removed stays so through a power cut only once its folder is synced.
+pub trait Files: Send + Sync + 'static {
+    /// Creates the file if it is missing.
+    fn open(&self, path: &Path) -> Result<Arc<dyn File>>;
+    fn remove(&self, path: &Path) -> Result<()>;
+    /// Creates the folder if it is missing. Its parent must exist.
+    fn create_dir(&self, path: &Path) -> Result<()>;
+    /// The names in the folder, in order.
+    fn list(&self, path: &Path) -> Result<Vec<String>>;
+    fn remove_dir(&self, path: &Path) -> Result<()>;
+    fn sync_dir(&self, path: &Path) -> Result<()>;
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Wait {
+    Yes,
+    /// Fail with `WouldBlock` unless the bytes are in memory.
+    No,
+}
+
+pub trait File: Send + Sync + 'static {
+    /// Fills `buffer`, or fails with `UnexpectedEof`.
+    fn read_at(&self, buffer: &mut [u8], at: u64, wait: Wait) -> Result<()>;
+    /// Writes all of `parts`. After an error, any of it may have been written.
+    fn write_at(&self, parts: &mut [IoSlice], at: u64) -> Result<()>;
+    /// After an error, what was written since the last sync may be lost, even if it still reads.
+    fn sync(&self) -> Result<()>;
+    fn size(&self) -> Result<u64>;
+    fn truncate(&self, size: u64) -> Result<()>;
+}
+
+impl dyn File {
+    pub fn write(&self, bytes: &[u8], at: u64) -> Result<()> {
+        self.write_at(&mut [IoSlice::new(bytes)], at)
+    }
+
+    /// The file up to `limit` bytes.
+    pub fn read_start(&self, limit: u64) -> Result<Vec<u8>> {
+        let mut bytes = vec![0; self.size()?.min(limit) as usize];
+        self.read_at(&mut bytes, 0, Wait::Yes)?;
+        Ok(bytes)
+    }
+}
+
+/// Whether a write failed only for lack of room.
+pub(crate) fn is_full(error: &std::io::Error) -> bool {
+    use std::io::ErrorKind::{FileTooLarge, QuotaExceeded, StorageFull};
+    matches!(error.kind(), StorageFull | QuotaExceeded | FileTooLarge)
+}

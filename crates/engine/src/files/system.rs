@@ -1,0 +1,101 @@
+//! [`Files`] on a real filesystem.
+
+use std::fs;
+use std::io::{ErrorKind, IoSlice, IoSliceMut, Result};
+use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
+use std::path::Path;
+use std::sync::Arc;
+
+use rustix::fs::{Advice, OFlags};
+use rustix::io::{Errno, ReadWriteFlags};
+
+use super::{File, Files, Wait};
+
+/// Creates files and folders that only their owner can read: they hold guests' data.
+pub struct SystemFiles;
+
+impl Files for SystemFiles {
+    fn open(&self, path: &Path) -> Result<Arc<dyn File>> {
+        let file = fs::File::options()
+            .read(true)
+            .write(true)
+            .create(true)
+            .truncate(false)
+            .mode(0o600)
+            .open(path)?;
+        // Both only save work. Neighbours in these files are rarely neighbours on a disk.
+        let _ = rustix::fs::fcntl_setfl(&file, OFlags::NOATIME);
+        let _ = rustix::fs::fadvise(&file, 0, None, Advice::Random);
+        Ok(Arc::new(SystemFile(file)))
+    }
+
+    fn remove(&self, path: &Path) -> Result<()> {
+        fs::remove_file(path)
+    }
+
+    fn create_dir(&self, path: &Path) -> Result<()> {
+        fs::DirBuilder::new().recursive(true).mode(0o700).create(path)
+    }
+
+    fn list(&self, path: &Path) -> Result<Vec<String>> {
+        let names =
+            fs::read_dir(path)?.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned()));
+        let mut names = names.collect::<Result<Vec<_>>>()?;
+        names.sort();
+        Ok(names)
+    }
+
+    fn remove_dir(&self, path: &Path) -> Result<()> {
+        fs::remove_dir(path)
+    }
+
+    fn sync_dir(&self, path: &Path) -> Result<()> {
+        fs::File::open(path)?.sync_all()
+    }
+}
+
+struct SystemFile(fs::File);
+
+impl File for SystemFile {
+    fn read_at(&self, buffer: &mut [u8], at: u64, wait: Wait) -> Result<()> {
+        if wait == Wait::No {
+            match rustix::io::preadv2(
+                &self.0,
+                &mut [IoSliceMut::new(buffer)],
+                at,
+                ReadWriteFlags::NOWAIT,
+            ) {
+                Ok(read) if read == buffer.len() => return Ok(()),
+                // This filesystem cannot tell, as tmpfs, which never waits.
+                Err(Errno::OPNOTSUPP) => {}
+                Ok(_) | Err(_) => return Err(ErrorKind::WouldBlock.into()),
+            }
+        }
+        self.0.read_exact_at(buffer, at)
+    }
+
+    fn write_at(&self, mut parts: &mut [IoSlice], mut at: u64) -> Result<()> {
+        IoSlice::advance_slices(&mut parts, 0);
+        while !parts.is_empty() {
+            let written = rustix::io::retry_on_intr(|| rustix::io::pwritev(&self.0, parts, at))?;
+            if written == 0 {
+                return Err(ErrorKind::WriteZero.into());
+            }
+            IoSlice::advance_slices(&mut parts, written);
+            at += written as u64;
+        }
+        Ok(())
+    }
+
+    fn sync(&self) -> Result<()> {
+        self.0.sync_data()
+    }
+
+    fn size(&self) -> Result<u64> {
+        Ok(self.0.metadata()?.len())
+    }
+
+    fn truncate(&self, size: u64) -> Result<()> {
+        self.0.set_len(size)
+    }
+}

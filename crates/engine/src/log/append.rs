@@ -1,0 +1,318 @@
+//! Appending: a batch of changes becomes one write of their payloads and one of their entries.
+
+use std::io::{self, IoSlice};
+
+use mica_format::segment::{
+    ENTRY_PAGES, Entry, FIRST_BLOCK_AT, SEAL_POINTER_AT, SealPointer, SegmentHeader, pages_of,
+};
+use mica_format::{PAGE, PAGE_BYTES, crc32c, envelope};
+use smallvec::SmallVec;
+use tokio::time::Instant;
+
+use super::Log;
+use super::index::Piece;
+use super::segment::Segment;
+use super::tail::{Head, Held, Spare, Tail};
+use crate::Change;
+use crate::files::is_full;
+
+static ZEROS: [u8; PAGE] = [0; PAGE];
+/// Bounds the seal of a segment that holds mostly entries without data.
+const MAX_SEAL_BYTES: usize = 1 << 20;
+/// What any disk may hold even when the others have used up the node's limit.
+const GUARANTEED_BYTES: u64 = 64 << 10;
+const GROUP_ENTRIES: usize = 32;
+
+/// Why a change was not appended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Refusal {
+    LogLimit,
+    FilesystemFull,
+    Paused,
+    Failed,
+}
+
+/// Entries that go into one block, with payloads that follow each other.
+#[derive(Default)]
+struct Group<'a> {
+    entries: SmallVec<[Entry; GROUP_ENTRIES]>,
+    payloads: SmallVec<[IoSlice<'a>; GROUP_ENTRIES]>,
+    payload_bytes: u32,
+    /// How many changes end in this group.
+    completes: usize,
+}
+
+impl Log {
+    /// Appends `changes` in order. An error tells how many of them are done; of the next, a part
+    /// may be.
+    pub fn append(&self, changes: &[Change]) -> Result<(), (usize, Refusal)> {
+        let mut tail = self.tail.lock();
+        if tail.paused {
+            return Err((0, Refusal::Paused));
+        }
+        self.append_locked(&mut tail, changes, true)
+    }
+
+    pub(super) fn append_locked(
+        &self,
+        tail: &mut Tail,
+        changes: &[Change],
+        limited: bool,
+    ) -> Result<(), (usize, Refusal)> {
+        let mut done = 0;
+        let mut rest = changes.first().copied();
+        while let Some(next) = rest {
+            if self.failure().is_some() {
+                return Err((done, Refusal::Failed));
+            }
+            if limited && !self.has_room(tail, &next) {
+                return Err((done, Refusal::LogLimit));
+            }
+            match self.append_group(tail, &mut rest, &changes[done + 1..]) {
+                Ok(completed) => done += completed,
+                Err(error) if is_full(&error) => return Err((done, Refusal::FilesystemFull)),
+                Err(error) => {
+                    self.fail(format!("a write to the SSD failed ({error})"));
+                    return Err((done, Refusal::Failed));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn has_room(&self, tail: &mut Tail, change: &Change) -> bool {
+        let budget = &self.home.budget;
+        if budget.files_may_grow() && budget.index_may_grow() {
+            return true;
+        }
+        self.recycle_unpromised(tail);
+        let needed =
+            change.data.map_or(0, |_| change.len.min(ENTRY_PAGES * PAGE_BYTES)) + 2 * PAGE_BYTES;
+        let head = tail.head.as_ref().map(|head| &tail.held[&head.slot]);
+        let fits_head = head.is_some_and(|held| u64::from(held.end) + needed <= held.file_bytes);
+        let head_is_ending =
+            head.is_none_or(|held| u64::from(held.end) + needed > budget.segment_bytes().into());
+        let in_own_files = fits_head || (head_is_ending && !tail.spare.is_empty());
+        (in_own_files && budget.index_may_grow()) || tail.held_bytes() < GUARANTEED_BYTES
+    }
+
+    /// Writes as much of `next` and `later` as one block of entries describes, and leaves in `next`
+    /// what is to be written then. Returns how many changes it completed.
+    fn append_group<'a>(
+        &self,
+        tail: &mut Tail,
+        next: &mut Option<Change<'a>>,
+        later: &[Change<'a>],
+    ) -> io::Result<usize> {
+        let capacity = self.home.budget.segment_bytes();
+        let has_space = |head: &Head| {
+            tail.held[&head.slot].end + 2 * PAGE as u32 <= capacity
+                && head.entries.len() < MAX_SEAL_BYTES
+        };
+        if !tail.head.as_ref().is_some_and(has_space) {
+            self.roll(tail)?;
+        }
+        let Tail { head: Some(head), held, last_sequence, .. } = tail else {
+            unreachable!("a roll leaves a head")
+        };
+        let held = held.get_mut(&head.slot).expect("the head is held");
+
+        let first_bytes = next.map_or(0, |change| entry_bytes(&change));
+        let open = head.block.filter(|(_, used)| used + first_bytes <= PAGE);
+        let (block_at, block_used) = open.unwrap_or((held.end, 0));
+        let payload_at = if open.is_some() { held.end } else { held.end + PAGE as u32 };
+        let entries_from = head.entries.len();
+
+        let mut group = Group::default();
+        while let Some(change) = *next {
+            let free_pages = u64::from(capacity - payload_at - group.payload_bytes) / PAGE_BYTES;
+            let fits = block_used + head.entries.len() - entries_from + entry_bytes(&change)
+                <= PAGE
+                && (free_pages > 0 || change.data.is_none())
+                && group.entries.len() < GROUP_ENTRIES
+                && u64::from(group.payload_bytes) < ENTRY_PAGES * PAGE_BYTES;
+            if !fits {
+                break;
+            }
+            let (now, rest) = split_for_entry(change, free_pages);
+            if now.len > 0 {
+                let sequence = *last_sequence + 1 + group.entries.len() as u64;
+                let at = now.data.map(|_| payload_at + group.payload_bytes);
+                let entry = Entry {
+                    sequence,
+                    synced: held.synced,
+                    offset: now.offset,
+                    len: now.len,
+                    payload_at: at,
+                };
+                let crcs = head.segment.note_crcs(at.unwrap_or(0), page_crcs(&now));
+                entry.encode(head.segment.nonce, crcs, &mut head.entries);
+                group.push(entry, &now);
+            }
+            group.completes += usize::from(rest.len == 0);
+            *next = if rest.len > 0 { Some(rest) } else { later.get(group.completes - 1).copied() };
+        }
+        if group.entries.is_empty() {
+            return Ok(group.completes);
+        }
+
+        // The entries go last, so that a failed write leaves none behind. A new block is written
+        // whole, or the kernel would read it first.
+        let entries = &head.entries[entries_from..];
+        let padding = if open.is_some() { &[][..] } else { &ZEROS[entries.len()..] };
+        let file = &head.segment.file;
+        let written = file.write_at(&mut group.payloads, payload_at.into()).and_then(|()| {
+            file.write_at(
+                &mut [IoSlice::new(entries), IoSlice::new(padding)],
+                u64::from(block_at) + block_used as u64,
+            )
+        });
+        if let Err(error) = written {
+            head.entries.truncate(entries_from);
+            return Err(error);
+        }
+        head.block = Some((block_at, block_used + entries.len()));
+        held.end = payload_at + group.payload_bytes;
+        *last_sequence += group.entries.len() as u64;
+        held.last_sequence = *last_sequence;
+        self.grow(held, held.end.into());
+        let segment = head.segment.clone();
+        self.publish(tail, &group.entries, &segment);
+        Ok(group.completes)
+    }
+
+    fn publish(&self, tail: &Tail, entries: &[Entry], segment: &std::sync::Arc<Segment>) {
+        let was_clean = self.change_view(tail, |view| {
+            for entry in entries {
+                view.active.index.insert(entry.offset, Piece::of(entry, segment), entry.sequence);
+            }
+            view.active.since.is_none() && view.active.since.replace(Instant::now()).is_none()
+        });
+        if was_clean {
+            self.dirtied.notify_one();
+            self.untidy.notify_one();
+        }
+    }
+
+    /// Accounts for a file that now reaches at least to `end`.
+    pub(super) fn grow(&self, held: &mut Held, end: u64) {
+        if end > held.file_bytes {
+            self.home.budget.held_bytes.change(held.file_bytes, end);
+            held.file_bytes = end;
+        }
+    }
+
+    /// Seals the head, and begins another segment.
+    fn roll(&self, tail: &mut Tail) -> io::Result<()> {
+        self.seal(tail);
+        self.recycle_unpromised(tail);
+        let spare = match tail.spare.pop() {
+            Some(spare) => spare,
+            None => self.new_file(tail)?,
+        };
+        let header = SegmentHeader {
+            nonce: self.home.host.random(),
+            first_sequence: tail.last_sequence + 1,
+            created_ms: self.home.host.wall_ms(),
+            disk: self.home.disk,
+            epoch: self.home.epoch,
+            base: tail.base,
+        };
+        let mut pages = envelope::seal(&header, "");
+        pages.resize(FIRST_BLOCK_AT as usize, 0);
+        if let Err(error) = spare.file.write(&pages, 0) {
+            tail.spare.push(spare);
+            return Err(error);
+        }
+        let budget = &self.home.budget;
+        let file_bytes = spare.file_bytes.max(FIRST_BLOCK_AT.into());
+        budget.spare_bytes.change(spare.file_bytes, 0);
+        budget.held_bytes.change(0, file_bytes);
+        let segment = Segment::new(spare.file, header.nonce, budget.segment_bytes());
+        let held = Held {
+            segment: segment.clone(),
+            file_bytes,
+            end: FIRST_BLOCK_AT,
+            first_sequence: header.first_sequence,
+            last_sequence: tail.last_sequence,
+            synced: tail.last_sequence,
+            promised: false,
+            marked: false,
+            recovered_to: None,
+            stuck: false,
+        };
+        tail.held.insert(spare.slot, held);
+        tail.head = Some(Head { slot: spare.slot, segment, block: None, entries: Vec::new() });
+        self.untidy.notify_one();
+        budget.spread_pressure();
+        Ok(())
+    }
+
+    fn new_file(&self, tail: &mut Tail) -> io::Result<Spare> {
+        let slot = (0..)
+            .find(|slot| !tail.taken_slots.contains(slot))
+            .expect("there are fewer files than numbers");
+        let file = self.home.files.open(&self.home.segment_path(slot))?;
+        tail.taken_slots.insert(slot);
+        tail.folder_is_synced = false;
+        Ok(Spare { slot, file, file_bytes: 0 })
+    }
+
+    /// Ends the head with a copy of its entries, which spares a restart from seeking them out and
+    /// survives damage to them. A segment is whole without it.
+    pub(super) fn seal(&self, tail: &mut Tail) {
+        let Some(Head { slot, segment, mut entries, .. }) = tail.head.take() else { return };
+        let held = tail.held.get_mut(&slot).expect("the head is held");
+        let pointer = SealPointer { nonce: segment.nonce, at: held.end, len: entries.len() as u32 };
+        let mut pointer_page = envelope::seal(&pointer, "");
+        pointer_page.resize(PAGE, 0);
+        entries.resize(entries.len().next_multiple_of(PAGE), 0);
+        if segment.file.write(&entries, pointer.at.into()).is_ok() {
+            self.grow(held, u64::from(pointer.at) + entries.len() as u64);
+            if let Err(error) = segment.file.write(&pointer_page, SEAL_POINTER_AT) {
+                tracing::debug!("a segment stays unsealed: {error}");
+            }
+        }
+    }
+}
+
+impl<'a> Group<'a> {
+    fn push(&mut self, entry: Entry, change: &Change<'a>) {
+        self.entries.push(entry);
+        let Some(data) = change.data else { return };
+        let before = (change.offset % PAGE_BYTES) as usize;
+        let after = entry.payload_pages() * PAGE - before - data.len();
+        let parts = [&ZEROS[..before], data, &ZEROS[..after]];
+        self.payloads.extend(parts.into_iter().filter(|part| !part.is_empty()).map(IoSlice::new));
+        self.payload_bytes += (entry.payload_pages() * PAGE) as u32;
+    }
+}
+
+/// The most that the next entry of `change` takes in a block.
+fn entry_bytes(change: &Change) -> usize {
+    let pages = change.data.map_or(0..0, |_| pages_of(change.offset..change.offset + change.len));
+    Entry::encoded_bytes((pages.end - pages.start).min(ENTRY_PAGES) as usize)
+}
+
+fn split_for_entry(change: Change, free_pages: u64) -> (Change, Change) {
+    let most = change.data.map_or(u64::MAX, |_| {
+        free_pages.min(ENTRY_PAGES) * PAGE_BYTES - change.offset % PAGE_BYTES
+    });
+    change.split_at(change.len.min(most))
+}
+
+/// The CRC of each page of the payload, padding included.
+fn page_crcs<'a>(change: &Change<'a>) -> impl Iterator<Item = u32> + 'a {
+    let mut data = change.data.unwrap_or_default();
+    let mut skip = (change.offset % PAGE_BYTES) as usize;
+    std::iter::from_fn(move || {
+        let bytes =
+            data.split_off(..data.len().min(PAGE - skip)).filter(|bytes| !bytes.is_empty())?;
+        if bytes.len() == PAGE {
+            return Some(crc32c(bytes));
+        }
+        let mut page = [0; PAGE];
+        page[std::mem::take(&mut skip)..][..bytes.len()].copy_from_slice(bytes);
+        Some(crc32c(&page))
+    })
+}

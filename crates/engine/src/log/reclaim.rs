@@ -1,0 +1,214 @@
+//! Getting back the room of entries that were saved or overwritten, with or without the store.
+
+use std::io;
+use std::sync::Arc;
+
+use mica_format::segment::Mark;
+
+use super::segment::Segment;
+use super::sync::mark_at;
+use super::tail::{Held, Slot, Spare, Tail};
+use super::{Log, Piece};
+use crate::Change;
+use crate::files::Wait;
+
+/// Spare files are as fast as an overwrite, where a new file has to be allocated.
+const MAX_SPARES: usize = 16;
+const SCAN_PIECES: usize = 4096;
+/// What is copied under one hold of the lock that writers need.
+const COPY_BYTES: usize = 256 << 10;
+
+impl Log {
+    /// Frees what it can. `idle` also gives back the files that would serve further writes.
+    /// It waits for the SSD, and returns whether another round is due.
+    pub fn tidy(&self, idle: bool) -> bool {
+        let starved = self.home.budget.is_starved();
+        let tidy = || {
+            self.drop_segments(idle || starved)?;
+            let wasteful = self.is_wasteful(starved);
+            let moved = wasteful && !self.sync_to_drop()? && self.empty_sparse_segments(starved);
+            if moved {
+                self.sync_to_drop()?;
+                self.drop_segments(false)?;
+            }
+            self.delete_spares(if idle || starved { 0 } else { MAX_SPARES })?;
+            io::Result::Ok(moved)
+        };
+        let again = tidy().inspect_err(|error| {
+            tracing::warn!("cannot tidy {}: {error}", self.home.dir.display())
+        });
+        self.home.budget.room.notify_waiters();
+        again.unwrap_or(false)
+    }
+
+    /// Dead segments that no flush vouched for can be used again at once, unsynced as they are.
+    pub(super) fn recycle_unpromised(&self, tail: &mut Tail) {
+        for (slot, held) in tail.held.extract_if(.., |_, held| !held.promised && held.is_dead()) {
+            tail.spare.push(self.retire(slot, &held));
+        }
+    }
+
+    fn retire(&self, slot: Slot, held: &Held) -> Spare {
+        self.home.budget.held_bytes.change(held.file_bytes, 0);
+        self.home.budget.spare_bytes.change(0, held.file_bytes);
+        Spare { slot, file: held.segment.file.clone(), file_bytes: held.file_bytes }
+    }
+
+    fn drop_segments(&self, head_too: bool) -> io::Result<()> {
+        let no_new_marks = self.syncing.lock();
+        let mut tail = self.tail.lock();
+        if head_too
+            && tail.head.as_ref().is_some_and(|head| tail.held[&head.slot].live_bytes() == 0)
+        {
+            tail.head = None;
+        }
+        let droppable = tail.held.iter().filter(|(_, held)| tail.can_drop(held));
+        let droppable: Vec<_> =
+            droppable.map(|(&slot, held)| (slot, held.marked, held.segment.clone())).collect();
+        drop(tail);
+
+        // A mark that outlived its segment would make a restart think that the segment was lost.
+        let mut marked = droppable.iter().filter(|(_, marked, _)| *marked).peekable();
+        if marked.peek().is_some() {
+            marked
+                .try_for_each(|(slot, ..)| self.marks.write(&[0; Mark::BYTES], mark_at(*slot)))?;
+            self.marks
+                .sync()
+                .inspect_err(|error| self.fail(format!("a sync of the SSD failed ({error})")))?;
+        }
+        let mut tail = self.tail.lock();
+        let mut recovered = Vec::new();
+        for (slot, ..) in droppable {
+            let Some(held) = tail.held.remove(&slot) else { continue };
+            let spares = if held.recovered_to.is_none() { &mut tail.spare } else { &mut recovered };
+            spares.push(self.retire(slot, &held));
+        }
+        drop((tail, no_new_marks));
+        recovered.into_iter().try_for_each(|spare| self.delete(spare))
+    }
+
+    fn delete_spares(&self, keep: usize) -> io::Result<()> {
+        let mut tail = self.tail.lock();
+        let excess = tail.spare.len().saturating_sub(keep);
+        let spares: Vec<_> = tail.spare.drain(..excess).collect();
+        drop(tail);
+        spares.into_iter().try_for_each(|spare| self.delete(spare))
+    }
+
+    fn delete(&self, spare: Spare) -> io::Result<()> {
+        self.home.budget.spare_bytes.change(spare.file_bytes, 0);
+        self.home.files.remove(&self.home.segment_path(spare.slot))?;
+        self.tail.lock().taken_slots.remove(&spare.slot);
+        Ok(())
+    }
+
+    /// The log may take twice the room of what is live in it, and less when room is short.
+    fn is_wasteful(&self, starved: bool) -> bool {
+        let tail = self.tail.lock();
+        let used: u64 = tail.held.values().map(|held| u64::from(held.end)).sum();
+        let live: u64 = tail.held.values().map(Held::live_bytes).sum();
+        let segment_bytes = u64::from(self.home.budget.segment_bytes());
+        if starved { used > live + live / 4 } else { used > 2 * live + 2 * segment_bytes }
+    }
+
+    /// Syncs if dead segments wait only for that, and says whether there were any.
+    fn sync_to_drop(&self) -> io::Result<bool> {
+        let any = self.tail.lock().held.values().any(|held| held.promised && held.is_dead());
+        if any && self.sync().is_ok() {
+            self.drop_segments(false)?;
+        }
+        Ok(any)
+    }
+
+    /// Copies what is live in the emptiest segments to the head, and says whether it emptied any.
+    fn empty_sparse_segments(&self, starved: bool) -> bool {
+        let victims = self.sparsest(if starved { 75 } else { 50 });
+        let is_victim =
+            |piece: &Piece| victims.iter().any(|victim| Arc::ptr_eq(victim, &piece.segment));
+        let mut from = Some(0).filter(|_| !victims.is_empty());
+        let mut buffer = Vec::new();
+        while let Some(offset) = from {
+            let mut pieces: Vec<_> =
+                self.view.read().active.index.within(offset..u64::MAX).take(SCAN_PIECES).collect();
+            from = pieces.last().map(|(offset, piece)| offset + piece.len);
+            pieces.retain(|(_, piece)| is_victim(piece));
+            let mut rest = &pieces[..];
+            while !rest.is_empty() {
+                let Some(copied) = self.copy_some(rest, &mut buffer) else { return false };
+                rest = &rest[copied..];
+            }
+        }
+        victims.iter().any(|victim| Arc::strong_count(victim) == 2)
+    }
+
+    fn sparsest(&self, max_percent: u64) -> Vec<Arc<Segment>> {
+        let tail = self.tail.lock();
+        let percent = |held: &Held| held.live_bytes() * 100 / u64::from(held.end);
+        let is_head = |slot: Slot| tail.head.as_ref().is_some_and(|head| head.slot == slot);
+        let movable = |&(&slot, held): &(&Slot, &Held)| {
+            !is_head(slot)
+                && !held.stuck
+                && !held.is_dead()
+                && tail.frozen.is_none_or(|frozen| held.first_sequence > frozen)
+        };
+        let sparse = tail
+            .held
+            .iter()
+            .filter(movable)
+            .map(|(_, held)| held)
+            .filter(|held| percent(held) <= max_percent);
+        let mut sparse: Vec<_> = sparse.collect();
+        sparse.sort_by_key(|held| percent(held));
+        sparse
+            .iter()
+            .take((tail.held.len() / 8).clamp(1, 8))
+            .map(|held| held.segment.clone())
+            .collect()
+    }
+
+    /// Writes the first few `pieces` again, as the guest might have. Returns how many it dealt
+    /// with, or `None` if the log takes no writes now.
+    fn copy_some(&self, pieces: &[(u64, Piece)], buffer: &mut Vec<u8>) -> Option<usize> {
+        buffer.clear();
+        let mut read = Vec::new();
+        for (offset, piece) in pieces {
+            let start = buffer.len();
+            buffer.resize(start + if piece.is_zeros() { 0 } else { piece.len as usize }, 0);
+            read.push((
+                *offset,
+                piece,
+                piece.read(&mut buffer[start..], Wait::Yes).ok().map(|()| start),
+            ));
+            if buffer.len() >= COPY_BYTES {
+                break;
+            }
+        }
+
+        let mut tail = self.tail.lock();
+        let mut changes = Vec::new();
+        for &(offset, piece, start) in &read {
+            let Some(start) = start else {
+                let holder =
+                    tail.held.values_mut().find(|held| Arc::ptr_eq(&held.segment, &piece.segment));
+                holder.into_iter().for_each(|held| held.stuck = true);
+                continue;
+            };
+            // Only what no write or freeze has touched since it was read. The victim takes no new
+            // entries, so whatever is still in it here is this piece.
+            let view = self.view.read();
+            let untouched = view
+                .active
+                .index
+                .within(offset..offset + piece.len)
+                .filter(|(_, now)| Arc::ptr_eq(&now.segment, &piece.segment));
+            changes.extend(untouched.map(|(at, now)| match now.is_zeros() {
+                true => Change::zero(at, now.len),
+                false => {
+                    Change::write(at, &buffer[start + (at - offset) as usize..][..now.len as usize])
+                }
+            }));
+        }
+        (!tail.paused && self.append_locked(&mut tail, &changes, false).is_ok())
+            .then_some(read.len())
+    }
+}

@@ -1,0 +1,246 @@
+//! Opening a log after a stop, a crash or a power cut.
+//!
+//! An entry at or below its segment's mark was synced: it is taken on trust, and damage to it
+//! fails its reads. Any other entry may be torn, and counts only if its payload is whole.
+
+use std::io;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use mica_format::envelope::{self, Enveloped};
+use mica_format::segment::{
+    Entry, FIRST_BLOCK_AT, MAX_SEGMENT_BYTES, Mark, SEAL_POINTER_AT, SealPointer, SegmentHeader,
+};
+use mica_format::{PAGE, PAGE_BYTES};
+use mica_store::Head;
+use parking_lot::{Mutex, RwLock};
+use tokio::time::Instant;
+
+use super::segment::Segment;
+use super::tail::{Held, Slot, Tail};
+use super::view::{View, Writes};
+use super::{Home, Log, MARKS_FILE, Piece, SEGMENT_PREFIX};
+use crate::files::{File, Wait};
+use crate::pages::ReadFault;
+
+/// Far more than a log has, and few enough that the file of marks fits in memory.
+const MAX_SLOTS: u64 = 1 << 20;
+
+struct Found {
+    slot: Slot,
+    held: Held,
+    created_ms: u64,
+    /// Those that are whole.
+    entries: Vec<Entry>,
+}
+
+impl Log {
+    /// The log over `base`, which holds the entries up to `covered`. If entries that were synced
+    /// are gone, nobody knows which bytes they held, so the log opens as failed.
+    pub fn open(home: Home, base: &Head, covered: u64) -> io::Result<Arc<Self>> {
+        let marks_file = home.files.open(&home.dir.join(MARKS_FILE))?;
+        let marks: Vec<_> = marks_file
+            .read_start(MAX_SLOTS * Mark::BYTES as u64)?
+            .chunks(Mark::BYTES)
+            .map(Mark::decode)
+            .collect();
+        let mut tail = Tail::new(base.id, covered);
+        let (mut found, mut empty) = (Vec::new(), Vec::new());
+        for name in home.files.list(&home.dir)? {
+            let Some(slot) =
+                name.strip_prefix(SEGMENT_PREFIX).and_then(|slot| slot.parse::<Slot>().ok())
+            else {
+                continue;
+            };
+            tail.taken_slots.insert(slot);
+            match read_segment(&home, slot, marks.get(slot as usize).copied().flatten(), covered)? {
+                Some(segment) => found.push(segment),
+                None => empty.push(slot),
+            }
+        }
+        let is_lost = |(slot, mark): &(Slot, Mark)| {
+            let has_it = |found: &Found| {
+                (found.slot, found.held.segment.nonce) == (*slot, mark.nonce)
+                    && found.held.last_sequence >= mark.synced
+            };
+            mark.synced > covered && !found.iter().any(has_it)
+        };
+        let lost = (0..).zip(marks).filter_map(|(slot, mark)| Some((slot, mark?))).find(is_lost);
+        let failure = lost.map(|(slot, _)| {
+            format!("flushed writes are missing from {}", home.segment_path(slot).display())
+        });
+        if failure.is_none() && !tail.taken_slots.is_empty() {
+            // The last process may have cleared marks without getting to sync that.
+            marks_file.sync()?;
+            for slot in empty {
+                home.files.remove(&home.segment_path(slot))?;
+                tail.taken_slots.remove(&slot);
+            }
+        }
+
+        let active = replay(&home, found, &mut tail, base.time_ms);
+        home.budget.logs.change(0, 1);
+        home.budget.held_bytes.change(0, tail.held_bytes());
+        home.budget.pieces.change(0, active.index.len());
+        let view =
+            View { active, frozen: Writes::default(), base: Arc::new(base.contents.root.clone()) };
+        let (syncing, flushes, dirtied, untidy) = Default::default();
+        let (tail, view) = (Mutex::new(tail), RwLock::new(view));
+        let log = Self {
+            home,
+            marks: marks_file,
+            syncing,
+            tail,
+            view,
+            flushes,
+            failure: OnceLock::new(),
+            dirtied,
+            untidy,
+        };
+        failure.into_iter().for_each(|cause| log.fail(cause));
+        Ok(Arc::new(log))
+    }
+}
+
+fn replay(home: &Home, mut found: Vec<Found>, tail: &mut Tail, base_ms: u64) -> Writes {
+    found.sort_by_key(|found| found.held.first_sequence);
+    let mut writes = Writes::default();
+    for Found { slot, held, created_ms, entries } in found {
+        for entry in entries.iter().filter(|entry| entry.sequence > tail.covered) {
+            writes.index.insert(entry.offset, Piece::of(entry, &held.segment), entry.sequence);
+            writes.since.get_or_insert_with(|| {
+                let age = Duration::from_millis(
+                    home.host.wall_ms().saturating_sub(created_ms.max(base_ms)),
+                );
+                Instant::now().checked_sub(age).unwrap_or_else(Instant::now)
+            });
+        }
+        tail.last_sequence = tail.last_sequence.max(held.last_sequence);
+        tail.held.insert(slot, held);
+    }
+    writes
+}
+
+/// `None` if the file is not a segment of this log, as when its header never reached the SSD.
+fn read_segment(
+    home: &Home,
+    slot: Slot,
+    mark: Option<Mark>,
+    covered: u64,
+) -> io::Result<Option<Found>> {
+    let file = home.files.open(&home.segment_path(slot))?;
+    let header = read_envelope::<SegmentHeader>(&*file, 0)?;
+    let Some(header) = header.filter(|header| {
+        (header.disk, header.epoch) == (home.disk, home.epoch) && header.first_sequence > 0
+    }) else {
+        return Ok(None);
+    };
+    let file_bytes = file.size()?;
+    let segment = Segment::new(file, header.nonce, MAX_SEGMENT_BYTES);
+    let (mut entries, end) = match read_seal(&segment, &header, file_bytes)? {
+        Some(sealed) => sealed,
+        None => read_blocks(&segment, &header)?,
+    };
+    let before_first = header.first_sequence - 1;
+    let last_sequence = before_first + entries.len() as u64;
+    let marked =
+        mark.filter(|mark| mark.nonce == header.nonce).map_or(before_first, |mark| mark.synced);
+    let synced = entries.iter().map(|entry| entry.synced).fold(marked, u64::max);
+
+    let mut torn = Vec::new();
+    let mut payload = Vec::new();
+    for entry in entries.iter().filter(|entry| entry.sequence > synced.max(covered)) {
+        payload.resize(entry.payload_pages() * PAGE, 0);
+        match segment.read(entry.payload_at.unwrap_or(0), &mut payload, Wait::Yes) {
+            Ok(()) => {}
+            Err(ReadFault::Io(error)) => return Err(error),
+            Err(_) => torn.push(entry.sequence),
+        }
+    }
+    entries.retain(|entry| torn.binary_search(&entry.sequence).is_err());
+    let held = Held {
+        segment,
+        file_bytes,
+        end,
+        first_sequence: header.first_sequence,
+        last_sequence,
+        synced,
+        promised: true,
+        marked: true,
+        recovered_to: Some(torn.first().map_or(last_sequence, |first| first - 1)),
+        stuck: false,
+    };
+    Ok(Some(Found { slot, held, created_ms: header.created_ms, entries }))
+}
+
+/// The entries in the seal and where the payloads end, if there is a seal and all of it is intact.
+fn read_seal(
+    segment: &Segment,
+    header: &SegmentHeader,
+    file_bytes: u64,
+) -> io::Result<Option<(Vec<Entry>, u32)>> {
+    let fits = |seal: &SealPointer| {
+        seal.len <= MAX_SEGMENT_BYTES && u64::from(seal.at) + u64::from(seal.len) <= file_bytes
+    };
+    let pointer = read_envelope::<SealPointer>(&*segment.file, SEAL_POINTER_AT)?;
+    let Some(seal) = pointer
+        .filter(|seal| seal.nonce == header.nonce && seal.at >= FIRST_BLOCK_AT && fits(seal))
+    else {
+        return Ok(None);
+    };
+    let mut bytes = vec![0; seal.len as usize];
+    segment.file.read_at(&mut bytes, seal.at.into(), Wait::Yes)?;
+    let mut entries = Vec::new();
+    Ok(parse(&bytes, segment, header, &mut entries).is_empty().then_some((entries, seal.at)))
+}
+
+/// Follows the blocks of entries from the first, for as long as each continues the one before.
+fn read_blocks(segment: &Segment, header: &SegmentHeader) -> io::Result<(Vec<Entry>, u32)> {
+    let (mut entries, mut at) = (Vec::new(), FIRST_BLOCK_AT);
+    while at < MAX_SEGMENT_BYTES
+        && let Some(block) = read_page(&*segment.file, at.into())?
+    {
+        let known = entries.len();
+        parse(&block, segment, header, &mut entries);
+        if entries.len() == known {
+            break;
+        }
+        let payload_pages: usize = entries[known..].iter().map(Entry::payload_pages).sum();
+        at = at.saturating_add(((1 + payload_pages) * PAGE) as u32);
+    }
+    Ok((entries, at))
+}
+
+/// Appends the entries that continue `entries`, and returns the bytes that are left.
+fn parse<'a>(
+    mut bytes: &'a [u8],
+    segment: &Segment,
+    header: &SegmentHeader,
+    entries: &mut Vec<Entry>,
+) -> &'a [u8] {
+    while let Some((entry, crcs)) =
+        Entry::decode(&mut bytes, header.nonce, header.first_sequence + entries.len() as u64)
+    {
+        segment.note_crcs(entry.payload_at.unwrap_or(0), crcs).for_each(drop);
+        entries.push(entry);
+    }
+    bytes
+}
+
+fn read_envelope<T: Enveloped>(file: &dyn File, at: u64) -> io::Result<Option<T>> {
+    match read_page(file, at)?.map(|page| envelope::open(&page, "")) {
+        Some(Ok((value, _))) => Ok(Some(value)),
+        Some(Err(newer @ mica_format::Error::Newer(_))) => {
+            Err(io::Error::other(format!("its log {newer}")))
+        }
+        Some(Err(_)) | None => Ok(None),
+    }
+}
+
+/// `None` past the end of the file. A page that the end cuts short is filled up with zeros.
+fn read_page(file: &dyn File, at: u64) -> io::Result<Option<Vec<u8>>> {
+    let mut page = vec![0; PAGE];
+    let len = file.size()?.saturating_sub(at).min(PAGE_BYTES) as usize;
+    file.read_at(&mut page[..len], at, Wait::Yes)?;
+    Ok((len > 0).then_some(page))
+}

@@ -1,0 +1,44 @@
+//! One use of a segment file.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU32, AtomicU64};
+
+use mica_format::PAGE;
+
+use crate::files::{File, Wait};
+use crate::pages::{ReadFault, read_checked};
+
+/// Whatever needs a segment's entries holds a reference to it: an index, a read, a sync. So the
+/// file can be used again when the log's own reference is the last.
+pub struct Segment {
+    pub file: Arc<dyn File>,
+    pub nonce: u64,
+    /// By page of the file. Set before an index refers to the page.
+    crcs: Box<[AtomicU32]>,
+    /// The room that the pieces in the indexes would take if they were written again.
+    pub live_bytes: AtomicU64,
+    /// The newest entry that replaced any part of this segment.
+    pub replaced_at: AtomicU64,
+}
+
+impl Segment {
+    pub fn new(file: Arc<dyn File>, nonce: u64, capacity_bytes: u32) -> Arc<Self> {
+        let crcs = (0..capacity_bytes as usize / PAGE).map(|_| AtomicU32::new(0)).collect();
+        Arc::new(Self { file, nonce, crcs, live_bytes: 0.into(), replaced_at: 0.into() })
+    }
+
+    /// Notes the CRCs of the pages from `at` on, as they pass through.
+    pub fn note_crcs(&self, at: u32, crcs: impl Iterator<Item = u32>) -> impl Iterator<Item = u32> {
+        self.crcs[at as usize / PAGE..].iter().zip(crcs).map(|(slot, crc)| {
+            slot.store(crc, Relaxed);
+            crc
+        })
+    }
+
+    pub fn read(&self, at: u32, buffer: &mut [u8], wait: Wait) -> Result<(), ReadFault> {
+        read_checked(&*self.file, at.into(), buffer, wait, |page| {
+            self.crcs[page as usize].load(Relaxed)
+        })
+    }
+}

@@ -1,0 +1,111 @@
+//! The log's files, as their one writer knows them.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use mica_format::record::RecordId;
+
+use super::segment::Segment;
+use crate::files::File;
+
+/// Numbers a segment file, and its place in the file of marks.
+pub type Slot = u32;
+
+pub struct Tail {
+    /// The segment that is appended to.
+    pub head: Option<Head>,
+    /// Every segment with entries, the head included.
+    pub held: BTreeMap<Slot, Held>,
+    pub spare: Vec<Spare>,
+    /// Those that have a file, whether it is held, spare or on its way out.
+    pub taken_slots: BTreeSet<Slot>,
+    pub last_sequence: u64,
+    /// Entries up to here survive a power cut, or were replaced by ones that do.
+    pub synced: u64,
+    /// Entries up to here are in `base`.
+    pub covered: u64,
+    pub base: RecordId,
+    /// A checkpoint is reading the entries up to here.
+    pub frozen: Option<u64>,
+    pub folder_is_synced: bool,
+    pub paused: bool,
+}
+
+pub struct Head {
+    pub slot: Slot,
+    pub segment: Arc<Segment>,
+    /// The page that takes further entries, and how much of it is used. A sync closes it.
+    pub block: Option<(u32, usize)>,
+    /// Every entry so far, for the seal.
+    pub entries: Vec<u8>,
+}
+
+pub struct Held {
+    pub segment: Arc<Segment>,
+    pub file_bytes: u64,
+    /// Where the used part of the file ends.
+    pub end: u32,
+    pub first_sequence: u64,
+    pub last_sequence: u64,
+    pub synced: u64,
+    /// A flush has vouched for entries in it, or may have.
+    pub promised: bool,
+    /// It may have a mark, which must go before the segment does.
+    pub marked: bool,
+    /// Set if it was found at a restart, to the entry before its first torn one. Such a file is
+    /// never written again, so that what is torn in it stays torn.
+    pub recovered_to: Option<u64>,
+    /// Some of it could not be read, so it cannot be emptied by copying.
+    pub stuck: bool,
+}
+
+pub struct Spare {
+    pub slot: Slot,
+    pub file: Arc<dyn File>,
+    pub file_bytes: u64,
+}
+
+impl Held {
+    pub fn is_dead(&self) -> bool {
+        Arc::strong_count(&self.segment) == 1
+    }
+
+    pub fn live_bytes(&self) -> u64 {
+        self.segment.live_bytes.load(Relaxed)
+    }
+}
+
+impl Tail {
+    pub fn new(base: RecordId, covered: u64) -> Self {
+        let (head, held, spare, taken_slots, frozen) = Default::default();
+        let (last_sequence, synced) = (covered, covered);
+        let (folder_is_synced, paused) = (false, false);
+        Self {
+            head,
+            held,
+            spare,
+            taken_slots,
+            last_sequence,
+            synced,
+            covered,
+            base,
+            frozen,
+            folder_is_synced,
+            paused,
+        }
+    }
+
+    /// Whether nothing would miss the segment, now or after a power cut. A flushed write has to
+    /// stay until what replaced it is as safe as it was.
+    pub fn can_drop(&self, held: &Held) -> bool {
+        held.is_dead()
+            && (!held.promised
+                || held.last_sequence <= self.covered
+                || held.segment.replaced_at.load(Relaxed) <= self.synced.max(self.covered))
+    }
+
+    pub fn held_bytes(&self) -> u64 {
+        self.held.values().map(|held| held.file_bytes).sum()
+    }
+}

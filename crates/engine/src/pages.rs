@@ -1,0 +1,60 @@
+//! Reading pages off the SSD, each checked against its CRC.
+
+use std::io;
+
+use mica_format::{PAGE, PAGE_BYTES, crc32c};
+
+use crate::files::{File, Wait};
+
+#[derive(Debug, thiserror::Error)]
+pub enum ReadFault {
+    #[error("the bytes are not in memory")]
+    WouldBlock,
+    #[error("the bytes on the SSD are damaged")]
+    Damaged,
+    #[error(transparent)]
+    Io(io::Error),
+}
+
+/// Fills `buffer` from any position `at`. `crc` gives the CRC of the file's page with that number.
+pub fn read_checked(
+    file: &dyn File,
+    mut at: u64,
+    mut buffer: &mut [u8],
+    wait: Wait,
+    crc: impl Fn(u64) -> u32,
+) -> Result<(), ReadFault> {
+    let read_pages = |pages: &mut [u8], first: u64| {
+        file.read_at(pages, first * PAGE_BYTES, wait).map_err(|error| match error.kind() {
+            io::ErrorKind::WouldBlock => ReadFault::WouldBlock,
+            io::ErrorKind::UnexpectedEof => ReadFault::Damaged,
+            _ => ReadFault::Io(error),
+        })?;
+        let intact =
+            pages.chunks(PAGE).zip(first..).all(|(page, number)| crc32c(page) == crc(number));
+        if intact { Ok(()) } else { Err(ReadFault::Damaged) }
+    };
+    while !buffer.is_empty() {
+        let skip = (at % PAGE_BYTES) as usize;
+        let len = if skip == 0 && buffer.len() >= PAGE {
+            let len = buffer.len() / PAGE * PAGE;
+            read_pages(&mut buffer[..len], at / PAGE_BYTES)?;
+            len
+        } else {
+            let len = buffer.len().min(PAGE - skip);
+            let mut page = [0; PAGE];
+            read_pages(&mut page, at / PAGE_BYTES)?;
+            buffer[..len].copy_from_slice(&page[skip..skip + len]);
+            len
+        };
+        buffer = &mut buffer[len..];
+        at += len as u64;
+    }
+    Ok(())
+}
+
+/// A bit for each sector that `bytes`, which lie within one page, touch.
+pub fn sector_mask(bytes: std::ops::Range<u64>) -> u8 {
+    let sector = |offset: u64| offset % PAGE_BYTES / mica_format::SECTOR_BYTES;
+    (0xff << sector(bytes.start)) & (0xff >> (7 - sector(bytes.end - 1)))
+}

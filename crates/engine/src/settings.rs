@@ -1,0 +1,153 @@
+//! What `disk set` changes. Settings are part of a disk's commits, so they follow it to any node.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use mica_format::record::Contents;
+use mica_format::{MAX_DISK_BYTES, SECTOR_BYTES};
+
+use crate::units::{format_size, parse_size, parse_time};
+use crate::{Error, Result};
+
+pub const KEYS: [&str; 3] = ["checkpoint-interval", "max-unsaved", "wait-when-behind"];
+const MIN_INTERVAL: Duration = Duration::from_millis(100);
+/// Labels travel in every record, so they stay small.
+const MAX_LABELS: usize = 32;
+const MAX_LABEL_BYTES: usize = 256;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Settings {
+    /// Replaces the node's.
+    pub checkpoint_interval: Option<Duration>,
+    /// Writes wait while this much is unsaved.
+    pub max_unsaved_bytes: Option<u64>,
+    /// Writes wait while the disk is behind.
+    pub wait_when_behind: bool,
+}
+
+impl Settings {
+    /// Skips what only a newer version knows.
+    pub fn of(stored: &BTreeMap<String, String>) -> Self {
+        let mut settings = Self::default();
+        for (key, value) in stored {
+            let _ = settings.set(key, value);
+        }
+        settings
+    }
+
+    fn set(&mut self, key: &str, value: &str) -> Result<(), String> {
+        match key {
+            "checkpoint-interval" => self.checkpoint_interval = Some(parse_interval(value)?),
+            "max-unsaved" if matches!(value, "none" | "off") => self.max_unsaved_bytes = None,
+            "max-unsaved" => {
+                self.max_unsaved_bytes = Some(parse_size(value)?).filter(|&bytes| bytes > 0)
+            }
+            "wait-when-behind" => self.wait_when_behind = parse_switch(value)?,
+            _ => {
+                return Err(format!(
+                    "there is no such setting. Use one of {}, or label.KEY.",
+                    KEYS.join(", ")
+                ));
+            }
+        }
+        Ok(())
+    }
+}
+
+pub fn parse_interval(text: &str) -> Result<Duration, String> {
+    let interval = Some(parse_time(text)?).filter(|&interval| interval >= MIN_INTERVAL);
+    interval.ok_or_else(|| {
+        format!("{text:?} is too short for a checkpoint interval. Use 100ms or more.")
+    })
+}
+
+fn parse_switch(text: &str) -> Result<bool, String> {
+    match text {
+        "true" | "on" | "yes" | "1" => Ok(true),
+        "false" | "off" | "no" | "0" => Ok(false),
+        _ => Err(format!("{text:?} is neither true nor false.")),
+    }
+}
+
+/// A change to a disk other than to its bytes.
+#[derive(Clone, Debug)]
+pub enum Edit {
+    Resize(u64),
+    /// `KEY=VALUE` pairs. `label.KEY` is a label. An empty value restores the default.
+    Set(Vec<(String, String)>),
+}
+
+impl Edit {
+    /// After an error, `contents` may be changed in part.
+    pub fn apply(&self, contents: &mut Contents) -> Result<()> {
+        match self {
+            Self::Resize(size_bytes) => {
+                let (old, new) = (contents.root.size_bytes, check_size(*size_bytes)?);
+                if new < old {
+                    let (old, new) = (format_size(old), format_size(new));
+                    return Err(Error::Invalid(format!(
+                        "a disk only grows, and {new} is less than its {old}."
+                    )));
+                }
+                contents.root.size_bytes = new;
+                Ok(())
+            }
+            Self::Set(pairs) => pairs.iter().try_for_each(|(key, value)| {
+                match key.strip_prefix("label.") {
+                    Some(label) if value.is_empty() => Ok(_ = contents.labels.remove(label)),
+                    Some(label) => set_label(&mut contents.labels, label, value),
+                    None => set_setting(&mut contents.settings, key, value),
+                }
+                .map_err(|cause| Error::Invalid(format!("cannot set {key:?}: {cause}")))
+            }),
+        }
+    }
+}
+
+fn set_setting(
+    stored: &mut BTreeMap<String, String>,
+    key: &str,
+    value: &str,
+) -> Result<(), String> {
+    let key = key.trim().to_ascii_lowercase().replace('_', "-");
+    let value = value.trim();
+    if KEYS.contains(&key.as_str()) && (value.is_empty() || value == "default") {
+        stored.remove(&key);
+        return Ok(());
+    }
+    Settings::default().set(&key, &value.to_ascii_lowercase())?;
+    stored.insert(key, value.split_whitespace().collect::<String>().to_ascii_lowercase());
+    Ok(())
+}
+
+pub(crate) fn set_label(
+    labels: &mut BTreeMap<String, String>,
+    key: &str,
+    value: &str,
+) -> Result<(), String> {
+    if key.is_empty()
+        || key.len() + value.len() > MAX_LABEL_BYTES
+        || key.chars().chain(value.chars()).any(char::is_control)
+    {
+        return Err(format!(
+            "a label needs a key, at most {MAX_LABEL_BYTES} bytes in all, and no control characters."
+        ));
+    }
+    labels.insert(key.into(), value.into());
+    if labels.len() > MAX_LABELS {
+        Err(format!("a disk has at most {MAX_LABELS} labels."))
+    } else {
+        Ok(())
+    }
+}
+
+/// Rounds up to whole sectors.
+pub(crate) fn check_size(bytes: u64) -> Result<u64> {
+    if (1..=MAX_DISK_BYTES).contains(&bytes) {
+        return Ok(bytes.next_multiple_of(SECTOR_BYTES));
+    }
+    Err(Error::Invalid(format!(
+        "a disk cannot be {}. Choose a size from 512 B to 64 TiB.",
+        format_size(bytes)
+    )))
+}

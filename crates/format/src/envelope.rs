@@ -1,0 +1,85 @@
+//! The wrapper around every small structure: what it is, its version, its features and a checksum.
+
+use minicbor::{Decode, Encode};
+
+use crate::{Error, Fields, from_cbor, to_cbor};
+
+const VERSION: u32 = 1;
+const HEADER_BYTES: usize = 32;
+const CHECKSUM_BYTES: usize = 16;
+
+/// Bits that a program must know before it reads a structure, writes beside it, or collects
+/// garbage around it. This version knows none.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Features {
+    pub read: u32,
+    pub write: u32,
+    pub gc: u32,
+}
+
+impl Features {
+    pub fn check_write(self) -> Result<(), Error> {
+        known("write", self.write)
+    }
+
+    pub fn check_gc(self) -> Result<(), Error> {
+        known("GC", self.gc)
+    }
+}
+
+fn known(purpose: &str, bits: u32) -> Result<(), Error> {
+    if bits == 0 { Ok(()) } else { Err(Error::Newer(format!("{purpose} features {bits:#x}"))) }
+}
+
+/// A structure that is stored in an envelope.
+pub trait Enveloped: Encode<()> + for<'a> Decode<'a, ()> {
+    const MAGIC: [u8; 4];
+}
+
+/// Wraps `value`, bound to `place`: it opens under no other name.
+pub fn seal<T: Enveloped>(value: &T, place: &str) -> Vec<u8> {
+    seal_with(value, place, Features::default())
+}
+
+pub fn seal_with<T: Enveloped>(value: &T, place: &str, features: Features) -> Vec<u8> {
+    let body = to_cbor(value);
+    let (cipher, key_id) = (0, 0);
+    let mut bytes = T::MAGIC.to_vec();
+    let len = body.len() as u32;
+    for field in [VERSION, features.read, features.write, features.gc, cipher, key_id, len] {
+        bytes.extend(field.to_le_bytes());
+    }
+    bytes.extend(body);
+    bytes.extend(checksum(&bytes, place));
+    bytes
+}
+
+/// Opens the envelope at the start of `bytes`. What follows it is ignored.
+pub fn open<T: Enveloped>(bytes: &[u8], place: &str) -> Result<(T, Features), Error> {
+    let mut fields = Fields(bytes);
+    if fields.array()? != T::MAGIC {
+        return Err(Error::Damaged("it does not start as it should"));
+    }
+    let version = fields.u32()?;
+    let features = Features { read: fields.u32()?, write: fields.u32()?, gc: fields.u32()? };
+    let (cipher, _key_id, len) = (fields.u32()?, fields.u32()?, fields.u32()?);
+    let body = fields.bytes(len as usize)?;
+    // Every version keeps this outer layout, so that damage is never taken for a newer format.
+    if fields.array()? != checksum(&bytes[..HEADER_BYTES + body.len()], place) {
+        return Err(Error::Damaged("its checksum is wrong"));
+    }
+    if version != VERSION {
+        return Err(Error::Newer(format!("format version {version}")));
+    }
+    if cipher != 0 {
+        return Err(Error::Newer(format!("cipher {cipher}")));
+    }
+    known("read", features.read)?;
+    Ok((from_cbor(body)?, features))
+}
+
+fn checksum(bytes: &[u8], place: &str) -> [u8; CHECKSUM_BYTES] {
+    let mut sum = [0; CHECKSUM_BYTES];
+    blake3::Hasher::new().update(bytes).update(place.as_bytes()).finalize_xof().fill(&mut sum);
+    sum
+}

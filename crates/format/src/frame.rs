@@ -1,0 +1,125 @@
+//! Frames: up to 16 pages that are hashed and compressed together.
+
+use std::cell::RefCell;
+use std::ops::Range;
+
+use minicbor::{Decode, Encode};
+use zstd::bulk::{Compressor, Decompressor};
+
+use crate::{Error, FRAME_PAGES, Fields, Hash, ObjectId, PAGE};
+
+const VERSION: u8 = 1;
+const HEADER_BYTES: usize = 16;
+/// Leaves room for a cipher's tag.
+const MAX_FRAME_BYTES: usize = HEADER_BYTES + FRAME_PAGES * PAGE + 64;
+const STORED: u8 = 0;
+const ZSTD: u8 = 1;
+/// Part of the format: another level, like another encoder, would rename every chunk.
+const ZSTD_LEVEL: i32 = 3;
+
+thread_local! {
+    static COMPRESSOR: RefCell<Compressor<'static>> =
+        RefCell::new(Compressor::new(ZSTD_LEVEL).expect("the level is valid"));
+    static DECOMPRESSOR: RefCell<Decompressor<'static>> = RefCell::default();
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FrameKind {
+    Data = 0,
+    Node = 1,
+}
+
+/// An encoded frame that has no place in an object yet.
+pub struct Frame {
+    pub id: Hash,
+    pub pages: u8,
+    pub bytes: Vec<u8>,
+}
+
+impl Frame {
+    pub fn placed(&self, object: ObjectId, offset: usize) -> FrameRef {
+        let (offset, len) = (offset as u32, self.bytes.len() as u32);
+        FrameRef { id: self.id, pages: self.pages, object, offset, len }
+    }
+}
+
+/// What a frame holds, and where it is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Encode, Decode)]
+pub struct FrameRef {
+    /// The hash of the plaintext.
+    #[n(0)]
+    pub id: Hash,
+    #[n(1)]
+    pub pages: u8,
+    #[n(2)]
+    pub object: ObjectId,
+    #[n(3)]
+    pub offset: u32,
+    #[n(4)]
+    pub len: u32,
+}
+
+impl FrameRef {
+    /// The frame's bytes within its object.
+    pub fn range(&self) -> Range<u64> {
+        u64::from(self.offset)..u64::from(self.offset) + u64::from(self.len)
+    }
+
+    pub fn check(&self) -> Result<(), Error> {
+        let sound = (1..=FRAME_PAGES).contains(&self.pages.into())
+            && (HEADER_BYTES..=MAX_FRAME_BYTES).contains(&(self.len as usize));
+        if sound { Ok(()) } else { Err(Error::Damaged("it names a frame of an impossible size")) }
+    }
+}
+
+/// Turns pages into frames and back. Equal pages give equal bytes.
+#[derive(Clone, Default)]
+pub struct Codec {}
+
+impl Codec {
+    pub fn hash(&self, bytes: &[u8]) -> Hash {
+        Hash(*blake3::hash(bytes).as_bytes())
+    }
+
+    /// Encodes 1 to 16 whole pages.
+    pub fn encode(&self, kind: FrameKind, plain: &[u8]) -> Frame {
+        assert!(
+            plain.len().is_multiple_of(PAGE) && (PAGE..=FRAME_PAGES * PAGE).contains(&plain.len())
+        );
+        let compressed = COMPRESSOR.with_borrow_mut(|zstd| zstd.compress(plain));
+        let (codec, payload) = match &compressed {
+            Ok(compressed) if compressed.len() < plain.len() => (ZSTD, &compressed[..]),
+            _ => (STORED, plain),
+        };
+        let pages = (plain.len() / PAGE) as u8;
+        let (cipher, key_id) = (0, 0u32);
+        let mut bytes = Vec::with_capacity(HEADER_BYTES + payload.len());
+        bytes.extend([VERSION, kind as u8, codec, cipher, pages, 0, 0, 0]);
+        bytes.extend(key_id.to_le_bytes());
+        bytes.extend((payload.len() as u32).to_le_bytes());
+        bytes.extend_from_slice(payload);
+        Frame { id: self.hash(plain), pages, bytes }
+    }
+
+    /// The pages of `frame`, only if they are the ones that it names.
+    pub fn decode(&self, frame: &FrameRef, bytes: &[u8]) -> Result<Vec<u8>, Error> {
+        frame.check()?;
+        let mut fields = Fields(bytes);
+        let [version, _kind, codec, cipher, pages, ..] = fields.array::<8>()?;
+        let (_key_id, len) = (fields.u32()?, fields.u32()?);
+        // A newer frame is announced by a feature bit of its record, so here it can only be damage.
+        if (version, cipher, pages) != (VERSION, 0, frame.pages) {
+            return Err(Error::Damaged("a frame's header is wrong"));
+        }
+        let payload = fields.bytes(len as usize)?;
+        let plain_bytes = usize::from(pages) * PAGE;
+        let plain = match codec {
+            STORED => Some(payload.to_vec()),
+            ZSTD => DECOMPRESSOR.with_borrow_mut(|zstd| zstd.decompress(payload, plain_bytes)).ok(),
+            _ => None,
+        };
+        plain
+            .filter(|plain| plain.len() == plain_bytes && self.hash(plain) == frame.id)
+            .ok_or(Error::Damaged("a frame does not match its hash"))
+    }
+}

@@ -1,0 +1,75 @@
+//! Packs: frames back to back, then a directory of them.
+
+use minicbor::{Decode, Encode};
+
+use crate::envelope::{self, Enveloped};
+use crate::frame::{Frame, FrameRef};
+use crate::{Error, Fields, Hash, ObjectId, crc32c};
+
+#[derive(Encode, Decode)]
+struct Directory {
+    /// The id, pages and length of each frame, in order.
+    #[n(0)]
+    frames: Vec<(Hash, u8, u32)>,
+    /// Covers the bytes that no frame's hash does, such as a header's spare ones.
+    #[n(1)]
+    frames_crc: u32,
+}
+
+impl Enveloped for Directory {
+    const MAGIC: [u8; 4] = *b"miPD";
+}
+
+pub struct PackBuilder {
+    id: ObjectId,
+    bytes: Vec<u8>,
+    frames: Vec<(Hash, u8, u32)>,
+}
+
+impl PackBuilder {
+    pub fn new(id: ObjectId) -> Self {
+        Self { id, bytes: Vec::new(), frames: Vec::new() }
+    }
+
+    pub fn id(&self) -> ObjectId {
+        self.id
+    }
+
+    pub fn bytes_so_far(&self) -> usize {
+        self.bytes.len()
+    }
+
+    pub fn push(&mut self, frame: &Frame) -> FrameRef {
+        let placed = frame.placed(self.id, self.bytes.len());
+        self.bytes.extend_from_slice(&frame.bytes);
+        self.frames.push((placed.id, placed.pages, placed.len));
+        placed
+    }
+
+    pub fn finish(mut self) -> Vec<u8> {
+        let directory = Directory { frames: self.frames, frames_crc: crc32c(&self.bytes) };
+        let sealed = envelope::seal(&directory, &self.id.key());
+        self.bytes.extend_from_slice(&sealed);
+        self.bytes.extend((sealed.len() as u32).to_le_bytes());
+        self.bytes
+    }
+}
+
+/// The frames of a whole pack, only if every byte of it is intact.
+pub fn directory(object: ObjectId, pack: &[u8]) -> Result<Vec<FrameRef>, Error> {
+    let short = || Error::Damaged("its directory is missing");
+    let (rest, len) = pack.split_at(pack.len().checked_sub(4).ok_or_else(short)?);
+    let start = rest.len().checked_sub(Fields(len).u32()? as usize).ok_or_else(short)?;
+    let (frames, sealed) = rest.split_at(start);
+    let (directory, _) = envelope::open::<Directory>(sealed, &object.key())?;
+    if crc32c(frames) != directory.frames_crc {
+        return Err(Error::Damaged("its checksum is wrong"));
+    }
+    let mut end = 0u32;
+    let place = |(id, pages, len)| {
+        let offset = end;
+        end = end.saturating_add(len);
+        FrameRef { id, pages, object, offset, len }
+    };
+    Ok(directory.frames.into_iter().map(place).collect())
+}

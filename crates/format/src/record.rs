@@ -1,0 +1,186 @@
+//! Records: who holds a name, and which root is current. Also the marker of a store.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use minicbor::{Decode, Encode};
+
+use crate::envelope::Enveloped;
+use crate::node::Root;
+use crate::{Id, WriterId};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Encode, Decode)]
+#[cbor(index_only)]
+pub enum RecordKind {
+    #[n(0)]
+    Claim,
+    #[n(1)]
+    Withdrawal,
+    /// Keeps a root alive that is about to be committed.
+    #[n(2)]
+    Pending,
+    /// A commit whose writer goes on holding the name.
+    #[n(3)]
+    Commit,
+    /// A commit that also voids every record between the one that it follows and itself.
+    #[n(4)]
+    Takeover,
+    /// A commit that lets go of the name.
+    #[n(5)]
+    Release,
+    /// A commit that deletes the name.
+    #[n(6)]
+    Tombstone,
+}
+
+impl RecordKind {
+    const SUFFIXES: [(Self, &str); 7] = [
+        (Self::Claim, "claim"),
+        (Self::Withdrawal, "withdrawal"),
+        (Self::Pending, "pending"),
+        (Self::Commit, "commit"),
+        (Self::Takeover, "takeover"),
+        (Self::Release, "release"),
+        (Self::Tombstone, "tombstone"),
+    ];
+
+    /// Whether a record of this kind can be the state of its name.
+    pub fn is_commit(self) -> bool {
+        !matches!(self, Self::Claim | Self::Withdrawal | Self::Pending)
+    }
+
+    /// Whether its writer still holds the name after this commit.
+    pub fn keeps_hold(self) -> bool {
+        matches!(self, Self::Commit | Self::Takeover)
+    }
+}
+
+/// All that a listing tells of a record.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Encode, Decode)]
+pub struct RecordId {
+    #[n(0)]
+    pub epoch: u64,
+    #[n(1)]
+    pub sequence: u64,
+    #[n(2)]
+    pub writer: WriterId,
+    #[n(3)]
+    pub kind: RecordKind,
+}
+
+impl RecordId {
+    /// The last component of the key. The numbers are inverted, so the newest sorts first.
+    pub fn file_name(&self) -> String {
+        let (_, suffix) = RecordKind::SUFFIXES[self.kind as usize];
+        format!("{:016x}-{:016x}-{}.{suffix}", !self.epoch, !self.sequence, self.writer)
+    }
+
+    pub fn from_file_name(name: &str) -> Option<Self> {
+        let (numbers, suffix) = name.split_once('.')?;
+        let mut numbers = numbers.split('-').map(|hex| u64::from_str_radix(hex, 16).ok());
+        let id = Self {
+            epoch: !numbers.next()??,
+            sequence: !numbers.next()??,
+            writer: WriterId(numbers.next()??),
+            kind: RecordKind::SUFFIXES.iter().find(|(_, known)| *known == suffix)?.0,
+        };
+        (id.file_name() == name && id.epoch < u64::MAX).then_some(id)
+    }
+
+    pub fn point(&self) -> Point {
+        Point { epoch: self.epoch, sequence: self.sequence }
+    }
+}
+
+/// Names a commit, since only one writer commits in an epoch. A later commit is greater.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Point {
+    pub epoch: u64,
+    pub sequence: u64,
+}
+
+impl fmt::Display for Point {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}-{}", self.epoch, self.sequence)
+    }
+}
+
+/// A node, as other nodes see it.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Encode, Decode)]
+pub struct Holder {
+    #[n(0)]
+    pub node: Id,
+    #[n(1)]
+    pub host: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
+pub struct Record {
+    #[n(0)]
+    pub holder: Holder,
+    /// When the holder claimed the name, in milliseconds since 1970.
+    #[n(1)]
+    pub claimed_ms: u64,
+    #[n(2)]
+    pub time_ms: u64,
+    /// The commit that this record builds on. For a claim, the newest that its writer had seen.
+    #[n(3)]
+    pub follows: Option<RecordId>,
+    /// Absent from claims and tombstones.
+    #[n(4)]
+    pub contents: Option<Contents>,
+    #[n(5)]
+    pub coverage: Coverage,
+}
+
+impl Enveloped for Record {
+    const MAGIC: [u8; 4] = *b"miRE";
+}
+
+/// How much of its writer's work a commit accounts for.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Encode, Decode)]
+pub struct Coverage {
+    /// The root holds the writer's log up to this entry.
+    #[n(0)]
+    pub log_sequence: u64,
+    /// The writer's packs from this number on may be in flight.
+    #[n(1)]
+    pub next_pack: u64,
+    /// The guest would see no difference from the commit before.
+    #[n(2)]
+    pub maintenance: bool,
+}
+
+/// A disk or a snapshot.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Encode, Decode)]
+pub struct Contents {
+    #[n(0)]
+    pub uuid: Id,
+    /// What it was forked from, as `snapshot:NAME` or `disk:NAME@POINT`.
+    #[n(1)]
+    pub parent: Option<String>,
+    /// Shared by the forks of one snapshot.
+    #[n(2)]
+    pub image: Id,
+    #[n(3)]
+    pub created_ms: u64,
+    #[n(4)]
+    pub settings: BTreeMap<String, String>,
+    #[n(5)]
+    pub labels: BTreeMap<String, String>,
+    #[n(6)]
+    pub root: Root,
+}
+
+/// The object under `format/` that makes a prefix a store. Its envelope has the store's features.
+#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
+pub struct Marker {
+    #[n(0)]
+    pub store: Id,
+    #[n(1)]
+    pub created_ms: u64,
+}
+
+impl Enveloped for Marker {
+    const MAGIC: [u8; 4] = *b"miST";
+}

@@ -1,0 +1,186 @@
+//! The receiving half of a connection, which runs on a queue thread.
+
+use std::mem::take;
+use std::sync::Arc;
+
+use mica_engine::{Block, Change};
+use rustix::event::epoll::EventFlags;
+use rustix::io::Errno;
+use rustix::net::RecvFlags;
+use smallvec::SmallVec;
+
+use crate::buffer::Buffer;
+use crate::deferred;
+use crate::outbox::{Intake, Outbox};
+use crate::wire::{self, Command, Request, Terms};
+
+const RECEIVE_BYTES: usize = 256 << 10;
+/// Replies are gathered up to here, so that the client can work on them while more are made.
+const SEND_BYTES: usize = 16 << 10;
+const BATCH_WRITES: usize = 32;
+/// What one connection may read before the others on its thread have their turn.
+const TURN_BYTES: usize = 4 << 20;
+
+pub struct Connection {
+    block: Arc<dyn Block>,
+    terms: Terms,
+    pub outbox: Arc<Outbox>,
+    input: Buffer,
+    intake: Intake,
+}
+
+/// The stream is broken, or is no NBD.
+struct Hangup;
+
+/// One visit of the queue's thread to a connection.
+struct Turn<'a> {
+    block: &'a Arc<dyn Block>,
+    outbox: &'a Arc<Outbox>,
+    replies: &'a mut Buffer,
+    /// Writes that go into the log together.
+    writes: SmallVec<[(Request, &'a [u8]); BATCH_WRITES]>,
+    read_bytes: usize,
+}
+
+impl Connection {
+    pub fn new(block: Arc<dyn Block>, terms: Terms, outbox: Arc<Outbox>) -> Self {
+        Self { block, terms, outbox, input: Buffer::default(), intake: Intake::Open }
+    }
+
+    /// Does what `events` allow, with `replies` as scratch. Returns whether the connection lives on.
+    pub fn advance(&mut self, events: EventFlags, replies: &mut Buffer) -> bool {
+        let hung_up = events.intersects(EventFlags::HUP | EventFlags::ERR)
+            && !events.contains(EventFlags::IN);
+        if hung_up || *self.outbox.closed.borrow() {
+            return false;
+        }
+        if events.contains(EventFlags::OUT) {
+            self.outbox.send(replies);
+        }
+        if self.input.is_empty() {
+            self.input = self.outbox.queue.buffers.take();
+        }
+        let served = self.receive(events).and_then(|()| self.serve(replies));
+        self.outbox.send(replies);
+        if self.input.is_empty() {
+            self.outbox.queue.buffers.give(take(&mut self.input));
+        }
+        served.is_ok() && self.outbox.rest(self.intake)
+    }
+
+    fn receive(&mut self, events: EventFlags) -> Result<(), Hangup> {
+        if self.intake != Intake::Open || !events.contains(EventFlags::IN) {
+            return Ok(());
+        }
+        // The rest of a long write is read up to the next header, so that little has to be moved.
+        let begun =
+            self.input.data().first_chunk().and_then(|header| Request::parse(header, self.terms));
+        let lacking = begun.map_or(0, |request| {
+            (Request::BYTES + request.payload_bytes).saturating_sub(self.input.len())
+        });
+        let long = begun.is_some_and(|request| request.payload_bytes >= RECEIVE_BYTES);
+        let room = self.input.room(if long { lacking + Request::BYTES } else { RECEIVE_BYTES });
+        match rustix::net::recv(&self.outbox.socket, room, RecvFlags::DONTWAIT) {
+            Ok((0, _)) => return Err(Hangup),
+            Ok((received, _)) => self.input.filled(received),
+            Err(Errno::AGAIN | Errno::INTR) => {}
+            Err(_) => return Err(Hangup),
+        }
+        Ok(())
+    }
+
+    /// Serves the requests that have arrived whole.
+    fn serve(&mut self, replies: &mut Buffer) -> Result<(), Hangup> {
+        let mut turn = Turn {
+            block: &self.block,
+            outbox: &self.outbox,
+            replies,
+            writes: SmallVec::new(),
+            read_bytes: 0,
+        };
+        let mut rest = self.input.data();
+        if self.intake == Intake::Paused {
+            self.intake = Intake::Open;
+        }
+        while self.intake == Intake::Open
+            && let Some((header, after)) = rest.split_first_chunk()
+        {
+            let request = Request::parse(header, self.terms).ok_or(Hangup)?;
+            let Some((payload, after)) = after.split_at_checked(request.payload_bytes) else {
+                break;
+            };
+            if turn.read_bytes >= TURN_BYTES || !self.outbox.has_room() {
+                self.intake = Intake::Paused;
+                break;
+            }
+            self.intake = turn.serve(request, payload);
+            rest = after;
+        }
+        turn.write_batch();
+        let consumed = self.input.len() - rest.len();
+        drop(turn);
+        self.input.consume(consumed);
+        Ok(())
+    }
+}
+
+impl Drop for Connection {
+    fn drop(&mut self) {
+        self.outbox.close();
+    }
+}
+
+impl<'a> Turn<'a> {
+    fn serve(&mut self, request: Request, payload: &'a [u8]) -> Intake {
+        let is_write = matches!(request.command, Command::Write | Command::Zero);
+        if !is_write || self.writes.len() == BATCH_WRITES {
+            self.write_batch();
+        }
+        match request.command {
+            Command::Write | Command::Zero => self.writes.push((request, payload)),
+            Command::Read => self.read(request),
+            Command::Flush => deferred::flush(&**self.block, self.outbox, request),
+            Command::BlockStatus => deferred::start(self.block, self.outbox, request, &[]),
+            Command::Invalid => self.replies.push(&request.refusal(wire::Errno::Invalid)),
+            Command::Disconnect => return Intake::Ended,
+        }
+        if self.replies.len() >= SEND_BYTES {
+            self.outbox.send(self.replies);
+        }
+        Intake::Open
+    }
+
+    fn read(&mut self, request: Request) {
+        let header = request.data_header();
+        let len = header.len() + request.len as usize;
+        let (head, data) = self.replies.room(len).split_at_mut(header.len());
+        if self.block.try_read(request.offset, data) {
+            head.copy_from_slice(&header);
+            self.replies.filled(len);
+            self.read_bytes += len;
+        } else {
+            deferred::start(self.block, self.outbox, request, &[]);
+        }
+    }
+
+    fn write_batch(&mut self) {
+        if self.writes.is_empty() {
+            return;
+        }
+        let changes: SmallVec<[Change; BATCH_WRITES]> = self
+            .writes
+            .iter()
+            .map(|(request, payload)| deferred::change(request, payload))
+            .collect();
+        let done = self.block.try_write(&changes);
+        for (index, (request, payload)) in self.writes.drain(..).enumerate() {
+            if index >= done {
+                deferred::start(self.block, self.outbox, request, payload);
+            } else if request.wants_flush() {
+                deferred::flush(&**self.block, self.outbox, request);
+            } else {
+                self.replies.push(&request.reply(Ok(())));
+            }
+        }
+    }
+}

@@ -1,0 +1,7 @@
+//! HTTP and JSON on the control socket, under `/v1`.
+
+pub mod image;
+mod routes;
+pub mod types;
+
+pub(crate) use routes::{Service, router};

@@ -1,0 +1,232 @@
+//! The routes. Each only translates between HTTP and the node.
+
+use std::collections::BTreeMap;
+use std::convert::Infallible;
+use std::sync::Arc;
+
+use axum::body::{Body, Bytes};
+use axum::extract::{FromRequest, FromRequestParts, Path, Query, Request, State};
+use axum::http::StatusCode;
+use axum::http::request::Parts;
+use axum::middleware::{self, Next};
+use axum::response::{IntoResponse, Response};
+use axum::routing::{get, post, put};
+use axum::{Json, Router};
+use futures::{StreamExt, stream};
+use mica_engine::settings::Edit;
+use mica_format::{Name, Space};
+use mica_store::{Subject, Summary};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use tokio::sync::Notify;
+
+use super::image::{self, Piece};
+use super::types::*;
+use crate::node::Node;
+use crate::{Error, ErrorKind, Result};
+
+pub struct Service {
+    pub node: Node,
+    pub launch: Launch,
+    pub stop: Notify,
+}
+
+type App = State<Arc<Service>>;
+type Reply<T> = Result<Json<T>>;
+
+pub fn router(service: Arc<Service>) -> Router {
+    let routes = Router::new()
+        .route("/status", get(async |app: App| Json(app.node.status().await)))
+        .route("/service", get(async |app: App| Json(app.launch.clone())))
+        .route("/service/stop", post(stop))
+        .route("/store", put(use_store))
+        .route("/cache", get(async |app: App| Json(app.node.cache_info())))
+        .route("/cache/prune", post(async |app: App| Json(app.node.prune_cache().await)))
+        .merge(names(Space::Disk, "/disks"))
+        .route("/disks/{name}", put(create_disk))
+        .route("/disks/{name}/attach", post(attach))
+        .route("/disks/{name}/detach", post(detach))
+        .route("/disks/{name}/sync", post(sync))
+        .route("/disks/{name}/resize", post(resize))
+        .route("/disks/{name}/settings", post(set))
+        .merge(names(Space::Snapshot, "/snapshots"))
+        .route("/snapshots/{name}", put(create_snapshot))
+        .route("/snapshots/{name}/image", put(import).get(export));
+    let unknown = async || {
+        ErrorKind::NotFound.error(
+            "the daemon has no such route. If mica was upgraded, run `mica service restart`.",
+        )
+    };
+    Router::new()
+        .nest("/v1", routes)
+        .fallback(unknown)
+        .layer(middleware::from_fn(to_the_end))
+        .with_state(service)
+}
+
+/// The routes that disks and snapshots have alike.
+fn names(space: Space, path: &str) -> Router<Arc<Service>> {
+    #[derive(Deserialize)]
+    struct Filter {
+        #[serde(default)]
+        prefix: String,
+    }
+    let list = async move |app: App, filter: Query<Filter>| {
+        app.node.list(space, &filter.prefix).await.map(Json)
+    };
+    let show =
+        async move |app: App, Named(name)| app.node.show(&Subject { space, name }).await.map(Json);
+    let delete = async move |app: App, Named(name)| {
+        let deleted = Deleted { name: name.to_string(), deleted: true };
+        app.node.delete(&Subject { space, name }).await.map(|()| Json(deleted))
+    };
+    Router::new()
+        .route(path, get(list))
+        .route(&format!("{path}/{{name}}"), get(show).delete(delete))
+}
+
+/// An operation runs to its end even if its caller goes away, so none is left half done.
+async fn to_the_end(request: Request, next: Next) -> Response {
+    let ended = tokio::spawn(next.run(request)).await;
+    ended.unwrap_or_else(|_| ErrorKind::Failed.error("the daemon is stopping.").into_response())
+}
+
+async fn stop(app: App, Input(request): Input<Stop>) -> Reply<Status> {
+    let status = app.node.status().await;
+    if !request.force && !status.disks.is_empty() {
+        let names =
+            status.disks.iter().map(|disk| disk.name.as_str()).collect::<Vec<_>>().join(", ");
+        return Err(ErrorKind::Conflict.error(format!("disks are attached: {names}. Detach them, or use --force to stop anyway and keep their logs.")));
+    }
+    app.stop.notify_one();
+    Ok(Json(status))
+}
+
+async fn use_store(app: App, Input(request): Input<UseStore>) -> Reply<StoreInfo> {
+    app.node.use_store(&request.store, request.options).await.map(Json)
+}
+
+async fn create_disk(
+    app: App,
+    Named(name): Named,
+    Input(request): Input<CreateDisk>,
+) -> Reply<Info> {
+    app.node.create_disk(&name, &request).await.map(Json)
+}
+
+async fn attach(app: App, Named(name): Named, Input(request): Input<Attach>) -> Reply<Attached> {
+    app.node.attach(&name, &request).await.map(Json)
+}
+
+async fn detach(app: App, Named(name): Named, Input(request): Input<Detach>) -> Reply<Committed> {
+    app.node.detach(&name, request.discard).await.map(Json)
+}
+
+async fn sync(app: App, Named(name): Named) -> Reply<Committed> {
+    app.node.sync(&name).await.map(Json)
+}
+
+async fn resize(app: App, Named(name): Named, Input(request): Input<Resize>) -> Reply<Info> {
+    app.node.edit(&name, Edit::Resize(request.size)).await.map(Json)
+}
+
+async fn set(
+    app: App,
+    Named(name): Named,
+    Input(pairs): Input<BTreeMap<String, String>>,
+) -> Reply<Info> {
+    app.node.edit(&name, Edit::Set(pairs.into_iter().collect())).await.map(Json)
+}
+
+async fn create_snapshot(
+    app: App,
+    Named(name): Named,
+    Input(request): Input<CreateSnapshot>,
+) -> Reply<Info> {
+    app.node.create_snapshot(&request.disk.parse()?, &name, request.last_commit).await.map(Json)
+}
+
+async fn import(app: App, Named(name): Named, body: Body) -> Reply<Info> {
+    let mut reader = image::Reader::new(body.into_data_stream());
+    let imported = app.node.import(&name, &mut reader).await;
+    tokio::spawn(reader.drain());
+    imported.map(Json)
+}
+
+async fn export(app: App, Named(name): Named) -> Result<Body> {
+    let export = app.node.engine().await.export(&name).await?;
+    let data = export
+        .data
+        .map(|data| data.map(|(offset, bytes)| Piece::Data { offset, bytes }).map_err(Error::from));
+    let pieces = data.chain(stream::iter([Ok(Piece::End { size: export.size_bytes })]));
+    // Nothing follows an error, least of all the piece that says that the image is whole.
+    let until_error = pieces.scan(false, |failed, piece| {
+        std::future::ready((!std::mem::replace(failed, piece.is_err())).then_some(piece))
+    });
+    Ok(Body::from_stream(
+        until_error.flat_map(|piece| stream::iter(image::encode(piece).map(Ok::<_, Infallible>))),
+    ))
+}
+
+impl Node {
+    async fn import(&self, name: &Name, image: &mut image::Reader) -> Result<Info> {
+        let (_turn, engine) = (self.turn(Subject::snapshot(name)).await, self.engine().await);
+        let mut import = engine.import(name).await?;
+        let received = async {
+            loop {
+                match image.next().await? {
+                    Piece::Data { offset, bytes } => import.write(offset, &bytes).await?,
+                    Piece::End { size } => return Ok::<_, Error>(size),
+                }
+            }
+        };
+        let head = match received.await {
+            Ok(size) => import.finish(size).await?,
+            Err(error) => return Err(import.abandon(error).await),
+        };
+        Ok(self.info(&engine, Summary { subject: Subject::snapshot(name), head, held: None }))
+    }
+}
+
+/// The name in the path.
+struct Named(Name);
+
+impl<S: Send + Sync> FromRequestParts<S> for Named {
+    type Rejection = Error;
+
+    async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self> {
+        let Path(name) = Path::<String>::from_request_parts(parts, state)
+            .await
+            .map_err(|error| ErrorKind::Usage.error(error))?;
+        Ok(Self(name.parse()?))
+    }
+}
+
+/// A JSON body. An empty one stands for `{}`.
+struct Input<T>(T);
+
+impl<S: Send + Sync, T: DeserializeOwned> FromRequest<S> for Input<T> {
+    type Rejection = Error;
+
+    async fn from_request(request: Request, state: &S) -> Result<Self> {
+        let body = Bytes::from_request(request, state)
+            .await
+            .map_err(|error| ErrorKind::Usage.error(error))?;
+        let parsed = serde_json::from_slice(if body.is_empty() { b"{}" } else { &body });
+        parsed
+            .map(Self)
+            .map_err(|error| ErrorKind::Usage.error(format!("the request is not valid: {error}.")))
+    }
+}
+
+impl IntoResponse for Error {
+    fn into_response(self) -> Response {
+        let status = match self.kind {
+            ErrorKind::Failed => StatusCode::INTERNAL_SERVER_ERROR,
+            ErrorKind::Usage => StatusCode::BAD_REQUEST,
+            ErrorKind::NotFound => StatusCode::NOT_FOUND,
+            ErrorKind::Conflict => StatusCode::CONFLICT,
+        };
+        (status, Json(self)).into_response()
+    }
+}

@@ -1,0 +1,234 @@
+//! What the API takes and returns. `--json` prints the same values.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use mica_engine::Condition;
+use mica_format::Name;
+use mica_format::record::{Contents, RecordId};
+use mica_store::Summary;
+use serde::{Deserialize, Serialize};
+
+use crate::access::Options;
+use crate::config::Limits;
+
+/// Milliseconds since 1970 as RFC 3339.
+pub fn time(ms: u64) -> String {
+    let time = jiff::Timestamp::from_millisecond(ms.try_into().unwrap_or(i64::MAX))
+        .unwrap_or(jiff::Timestamp::MAX);
+    format!("{time:.3}")
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Status {
+    pub pid: u32,
+    pub version: String,
+    pub node: String,
+    pub host: String,
+    pub root: PathBuf,
+    pub store: String,
+    pub store_id: String,
+    pub warning: Option<String>,
+    pub log_bytes: u64,
+    pub log_limit: u64,
+    pub disks: Vec<DiskStatus>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct DiskStatus {
+    pub name: String,
+    /// `attached`, `behind`, `fenced` or `failed`.
+    pub state: String,
+    pub size: u64,
+    pub unsaved_bytes: u64,
+    pub unsaved_age_seconds: u64,
+    /// How many of the unsaved bytes the running checkpoint has dealt with.
+    pub staged_bytes: u64,
+    pub last_error: Option<String>,
+    pub frontend: Option<String>,
+    pub path: Option<PathBuf>,
+    pub uri: Option<String>,
+}
+
+impl DiskStatus {
+    pub(crate) fn new(
+        status: mica_engine::DiskStatus,
+        attached: Option<Attached>,
+        unoffered: Option<String>,
+    ) -> Self {
+        let state = match status.condition {
+            Condition::Attached => "attached",
+            Condition::Behind => "behind",
+            Condition::Fenced => "fenced",
+            Condition::Failed => "failed",
+        };
+        Self {
+            name: status.name.to_string(),
+            state: state.into(),
+            size: status.size_bytes,
+            unsaved_bytes: status.unsaved_bytes,
+            unsaved_age_seconds: status.unsaved_age.as_secs(),
+            staged_bytes: status.staged_bytes,
+            last_error: status.last_error.or(unoffered),
+            frontend: attached.as_ref().map(|attached| attached.frontend.clone()),
+            path: attached.as_ref().and_then(|attached| attached.path.clone()),
+            uri: attached.map(|attached| attached.uri),
+        }
+    }
+}
+
+/// A disk or a snapshot.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Info {
+    pub name: String,
+    pub size: u64,
+    /// The id of the node that holds it.
+    pub owner: Option<String>,
+    pub owner_host: Option<String>,
+    pub uuid: String,
+    pub parent: Option<String>,
+    pub created: String,
+    /// The newest commit, and its time.
+    pub point: String,
+    pub time: String,
+    /// At least as much as it has that is not zeros.
+    pub used_bytes: u64,
+    /// The size of the objects that it uses, which it may share with others.
+    pub stored_bytes: u64,
+    pub settings: BTreeMap<String, String>,
+    pub labels: BTreeMap<String, String>,
+    /// Set if it is attached on this node.
+    pub attachment: Option<DiskStatus>,
+}
+
+impl Info {
+    pub(crate) fn new(
+        summary: Summary,
+        local: Option<Contents>,
+        attachment: Option<DiskStatus>,
+    ) -> Self {
+        let Summary { subject, head, held } = summary;
+        let (used_bytes, stored_bytes) =
+            (head.contents.root.used_bytes(), head.contents.root.stored_bytes);
+        let contents = local.unwrap_or(head.contents);
+        Self {
+            name: subject.name.to_string(),
+            size: contents.root.size_bytes,
+            owner: held.as_ref().map(|(holder, _)| holder.node.to_string()),
+            owner_host: held.map(|(holder, _)| holder.host),
+            uuid: contents.uuid.to_string(),
+            parent: contents.parent,
+            created: time(contents.created_ms),
+            point: head.id.point().to_string(),
+            time: time(head.time_ms),
+            used_bytes,
+            stored_bytes,
+            settings: contents.settings,
+            labels: contents.labels,
+            attachment,
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct CreateDisk {
+    pub size: Option<u64>,
+    pub from_snapshot: Option<String>,
+    pub from_disk: Option<String>,
+    pub labels: BTreeMap<String, String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct CreateSnapshot {
+    pub disk: String,
+    #[serde(default)]
+    pub last_commit: bool,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Attach {
+    pub listen: Option<String>,
+    pub read_only: bool,
+    pub force: bool,
+    /// Creates the disk unless it exists.
+    pub create: Option<CreateDisk>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Attached {
+    pub name: String,
+    pub frontend: String,
+    /// `None` over TCP.
+    pub path: Option<PathBuf>,
+    pub uri: String,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Detach {
+    pub discard: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Committed {
+    pub name: String,
+    pub point: String,
+}
+
+impl Committed {
+    pub(crate) fn new(name: &Name, record: RecordId) -> Self {
+        Self { name: name.to_string(), point: record.point().to_string() }
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Resize {
+    pub size: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Deleted {
+    pub name: String,
+    pub deleted: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct CacheInfo {
+    pub path: PathBuf,
+    pub limit_bytes: u64,
+    pub used_bytes: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub freed_bytes: Option<u64>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct UseStore {
+    pub store: String,
+    #[serde(default)]
+    pub options: Options,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct StoreInfo {
+    pub store: String,
+    pub id: String,
+    pub created: bool,
+}
+
+/// How the daemon was started, so that a restart can do the same.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Launch {
+    pub config: Option<PathBuf>,
+    pub limits: Limits,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Stop {
+    pub force: bool,
+}

@@ -1,0 +1,121 @@
+//! How an attached disk is offered to its guest.
+
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, ToSocketAddrs};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::path::PathBuf;
+
+use mica_format::Name;
+use mica_nbd::Address;
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use serde::{Deserialize, Serialize};
+
+use crate::api::types::Attached;
+use crate::root::{MAX_SOCKET_PATH, Root, short_hash};
+use crate::{Error, ErrorKind, Result};
+
+const NBD_PORT: u16 = 10809;
+
+/// Kept with the disk's state, so that a restarted daemon offers it at the same place.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case", tag = "kind", content = "at")]
+pub enum Attachment {
+    /// NBD, on a socket of the node's choice.
+    #[default]
+    Nbd,
+    NbdUnix(PathBuf),
+    NbdTcp(SocketAddr),
+}
+
+impl Attachment {
+    /// `listen` is a socket's path, or a host, a port or both. The host defaults to loopback.
+    pub fn parse(listen: Option<&str>) -> Result<Self> {
+        let Some(listen) = listen.map(str::trim) else { return Ok(Self::Nbd) };
+        let path = listen.strip_prefix("unix:").unwrap_or(listen);
+        if path.starts_with('/') {
+            return match path.len() <= MAX_SOCKET_PATH {
+                true => Ok(Self::NbdUnix(path.into())),
+                false => Err(ErrorKind::Usage.error(format!(
+                    "{path} is too long for a socket. Use at most {MAX_SOCKET_PATH} bytes."
+                ))),
+            };
+        }
+        let text = listen.strip_prefix("tcp://").or(listen.strip_prefix("tcp:")).unwrap_or(listen);
+        let loopback = text
+            .trim_start_matches(':')
+            .parse()
+            .ok()
+            .map(|port| (Ipv4Addr::LOCALHOST, port).into());
+        let host_alone = || text.parse::<IpAddr>().ok().map(|host| (host, NBD_PORT).into());
+        let address = host_alone()
+            .or(loopback)
+            .or_else(|| text.to_socket_addrs().ok()?.min_by_key(SocketAddr::is_ipv6));
+        address.map(Self::NbdTcp).ok_or_else(|| {
+            ErrorKind::Usage.error(format!(
+                "cannot listen on {listen:?}. Give a port, HOST:PORT, or the path of a socket."
+            ))
+        })
+    }
+
+    /// Whether a disk that is offered as `self` is where `wanted` asks for it.
+    pub fn satisfies(&self, wanted: &Self) -> bool {
+        match (self, wanted) {
+            (_, Self::Nbd) => true,
+            (Self::NbdTcp(now), Self::NbdTcp(wanted)) if wanted.port() == 0 => {
+                now.ip() == wanted.ip()
+            }
+            _ => self == wanted,
+        }
+    }
+
+    pub fn encode(&self) -> String {
+        serde_json::to_string(self).unwrap_or_default()
+    }
+
+    pub fn decode(stored: &str) -> Self {
+        serde_json::from_str(stored).unwrap_or_default()
+    }
+
+    pub fn address(&self, root: &Root, name: &Name) -> Result<Address> {
+        match self {
+            Self::Nbd => own_socket(root, name).map(Address::Unix),
+            Self::NbdUnix(path) => Ok(Address::Unix(path.clone())),
+            Self::NbdTcp(address) => Ok(Address::Tcp(*address)),
+        }
+    }
+}
+
+/// Under the root, unless that path is too long for a socket.
+fn own_socket(root: &Root, name: &Name) -> Result<PathBuf> {
+    let (mut dir, mut file) = (root.path().join("nbd"), format!("{name}.sock"));
+    let user = rustix::process::geteuid().as_raw();
+    if dir.join(&file).as_os_str().len() > MAX_SOCKET_PATH {
+        (dir, file) = (
+            format!("/tmp/mica-{user}-{}", root.tag()).into(),
+            format!("{}.sock", short_hash(name.as_str().as_bytes())),
+        );
+    }
+    let prepare = || {
+        std::fs::DirBuilder::new().recursive(true).mode(0o700).create(&dir)?;
+        let found = std::fs::symlink_metadata(&dir)?;
+        let is_ours = found.is_dir() && found.uid() == user && found.mode() & 0o022 == 0;
+        if is_ours {
+            Ok(dir.join(&file))
+        } else {
+            Err(std::io::Error::other("another user can change it"))
+        }
+    };
+    prepare().map_err(Error::file("put a socket in", &dir))
+}
+
+pub fn describe(name: &Name, address: &Address) -> Attached {
+    const ESCAPED: &AsciiSet =
+        &NON_ALPHANUMERIC.remove(b'/').remove(b'.').remove(b'-').remove(b'_');
+    let (path, uri) = match address {
+        Address::Unix(path) => {
+            let socket = utf8_percent_encode(&path.to_string_lossy(), ESCAPED).to_string();
+            (Some(path.clone()), format!("nbd+unix:///{name}?socket={socket}"))
+        }
+        Address::Tcp(address) => (None, format!("nbd://{address}/{name}")),
+    };
+    Attached { name: name.to_string(), frontend: "nbd".into(), path, uri }
+}

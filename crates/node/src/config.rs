@@ -1,0 +1,224 @@
+//! The config file. A flag beats the environment, which beats the file.
+
+use std::collections::BTreeSet;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use mica_engine::settings::parse_interval;
+use mica_engine::units::parse_size;
+use serde::{Deserialize, Serialize};
+
+use crate::access::Options;
+use crate::{Error, ErrorKind, Result};
+
+const MAX_BYTES: u64 = 1 << 20;
+const MIN_LOG_BYTES: u64 = 1 << 20;
+const KEYS: [&str; 6] =
+    ["store", "cache-size", "cache-dir", "log-limit", "checkpoint-interval", "instance-metadata"];
+/// Keys that stand in for an environment variable.
+const VARIABLES: [(&str, &str); 11] = [
+    ("s3.endpoint", "AWS_ENDPOINT_URL"),
+    ("s3.region", "AWS_REGION"),
+    ("s3.access-key-id", "AWS_ACCESS_KEY_ID"),
+    ("s3.secret-access-key", "AWS_SECRET_ACCESS_KEY"),
+    ("s3.session-token", "AWS_SESSION_TOKEN"),
+    ("s3.profile", "AWS_PROFILE"),
+    ("gcs.service-account", "GOOGLE_SERVICE_ACCOUNT"),
+    ("azure.account", "AZURE_STORAGE_ACCOUNT_NAME"),
+    ("azure.access-key", "AZURE_STORAGE_ACCOUNT_KEY"),
+    ("azure.sas-token", "AZURE_STORAGE_SAS_TOKEN"),
+    ("azure.endpoint", "AZURE_STORAGE_ENDPOINT"),
+];
+
+#[derive(Clone, Debug, Default)]
+pub struct Config {
+    pub store: Option<String>,
+    pub limits: Limits,
+    pub access: Options,
+}
+
+/// The daemon's node-wide settings. `None` leaves one to the next source.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Limits {
+    pub cache_size: Option<u64>,
+    pub cache_dir: Option<PathBuf>,
+    pub log_limit: Option<u64>,
+    pub checkpoint_interval: Option<Duration>,
+}
+
+impl Limits {
+    pub fn or(self, other: Self) -> Self {
+        Self {
+            cache_size: self.cache_size.or(other.cache_size),
+            cache_dir: self.cache_dir.or(other.cache_dir),
+            log_limit: self.log_limit.or(other.log_limit),
+            checkpoint_interval: self.checkpoint_interval.or(other.checkpoint_interval),
+        }
+    }
+}
+
+pub fn parse_log_limit(text: &str) -> Result<u64, String> {
+    let limit = Some(parse_size(text)?).filter(|&bytes| bytes >= MIN_LOG_BYTES);
+    limit.ok_or_else(|| format!("{text:?} is too small for the log. Use 1M or more."))
+}
+
+impl Config {
+    pub fn load(path: &Path) -> Result<Self> {
+        let mut bytes = Vec::new();
+        let read = std::fs::File::open(path)
+            .and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes));
+        read.map_err(Error::file("read the config file", path))?;
+        let parsed =
+            decode_text(&bytes).and_then(|text| Self::parse(&text, path.parent().unwrap_or(path)));
+        parsed.map_err(|cause| ErrorKind::Usage.error(format!("{}: {cause}", path.display())))
+    }
+
+    /// Its errors quote no value that could be a secret. Relative paths start at `dir`.
+    fn parse(text: &str, dir: &Path) -> Result<Self, String> {
+        let table: toml::Table = text.parse().map_err(|error: toml::de::Error| {
+            let line = text
+                .bytes()
+                .take(error.span().map_or(0, |span| span.start))
+                .filter(|&byte| byte == b'\n')
+                .count()
+                + 1;
+            let cause = error.message().lines().next().unwrap_or_default();
+            format!("line {line} is not valid TOML ({cause}). Write it as key = \"value\".")
+        })?;
+        let mut config = Self::default();
+        let mut seen = BTreeSet::new();
+        for (written, value) in flatten(table) {
+            let key = written.trim().to_lowercase().replace('_', "-");
+            if !known_keys().any(|known| known == key) {
+                return Err(unknown_key(&written, &key));
+            }
+            if !seen.insert(key.clone()) {
+                return Err(format!("{key} is set twice. Keep one."));
+            }
+            let value = match value {
+                toml::Value::String(text) => text.trim().to_owned(),
+                toml::Value::Integer(_) | toml::Value::Boolean(_) => value.to_string(),
+                _ => {
+                    return Err(format!(
+                        "{key} cannot be of type {}. Put its value in quotes.",
+                        value.type_str()
+                    ));
+                }
+            };
+            config.set(&key, value, dir).map_err(|cause| format!("{key}: {cause}"))?;
+        }
+        Ok(config)
+    }
+
+    fn set(&mut self, key: &str, value: String, dir: &Path) -> Result<(), String> {
+        match key {
+            _ if value.is_empty() => {
+                return Err("it is empty. Give it a value, or remove the line.".into());
+            }
+            "store" => self.store = Some(value),
+            "cache-size" => self.limits.cache_size = Some(parse_size(&value)?),
+            "cache-dir" => self.limits.cache_dir = Some(dir.join(value)),
+            "log-limit" => self.limits.log_limit = Some(parse_log_limit(&value)?),
+            "checkpoint-interval" => {
+                self.limits.checkpoint_interval = Some(parse_interval(&value)?)
+            }
+            "instance-metadata" => {
+                self.access.instance_metadata =
+                    value.to_lowercase().parse().map_err(|_| "write true or false.")?;
+            }
+            _ => {
+                let variables = VARIABLES.iter().filter(|(known, _)| *known == key);
+                self.access
+                    .variables
+                    .extend(variables.map(|(_, variable)| (variable.to_string(), value.clone())));
+            }
+        }
+        Ok(())
+    }
+}
+
+fn known_keys() -> impl Iterator<Item = &'static str> {
+    KEYS.into_iter().chain(VARIABLES.map(|(key, _)| key))
+}
+
+fn unknown_key(written: &str, key: &str) -> String {
+    let leaf = |key: &'_ str| key.rsplit('.').next().unwrap_or_default().to_owned();
+    let key: String = key.chars().take(100).collect();
+    let distance = |known: &&str| {
+        strsim::damerau_levenshtein(&key, known)
+            .min(strsim::damerau_levenshtein(&leaf(&key), &leaf(known)) + 1)
+    };
+    let nearest = known_keys().min_by_key(distance).unwrap_or_default();
+    format!(
+        "unknown key {:?}. Did you mean {nearest:?}?",
+        written.chars().take(100).collect::<String>()
+    )
+}
+
+/// The keys of sections become `section.key`.
+fn flatten(table: toml::Table) -> Vec<(String, toml::Value)> {
+    let section = |(key, value): (String, toml::Value)| match value {
+        toml::Value::Table(section) => {
+            section.into_iter().map(|(inner, value)| (format!("{key}.{inner}"), value)).collect()
+        }
+        value => vec![(key, value)],
+    };
+    table.into_iter().flat_map(section).collect()
+}
+
+/// Text as editors save it: UTF-8 or UTF-16, with or without a byte order mark, and any line ends.
+pub(crate) fn decode_text(bytes: &[u8]) -> Result<String, String> {
+    if bytes.len() as u64 > MAX_BYTES {
+        return Err("it is larger than 1 MiB, so it is hardly a config file.".into());
+    }
+    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
+        String::from_utf16(&rest.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>()).ok()
+    };
+    let text = match bytes {
+        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
+        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
+        [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8(rest.to_vec()).ok(),
+    };
+    let text = text.ok_or("it is not Unicode text. Save it as UTF-8.")?;
+    Ok(text.replace("\r\n", "\n").replace('\r', "\n"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn parse(bytes: &[u8]) -> Result<Config, String> {
+        Config::parse(&decode_text(bytes)?, Path::new("/etc/mica"))
+    }
+
+    #[test]
+    fn files_load_as_people_save_them() {
+        let text = "Cache_Size = \" 2 GiB \"\r\ncache-dir = 'fast'\r\n[S3]\r\nRegion = \"eu\"\r\n";
+        let utf16: Vec<u8> =
+            format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect();
+        for bytes in [text.as_bytes(), format!("\u{feff}{text}").as_bytes(), &utf16] {
+            let config = parse(bytes).unwrap();
+            assert_eq!(config.limits.cache_size, Some(2 << 30));
+            assert_eq!(config.limits.cache_dir, Some("/etc/mica/fast".into()));
+            assert_eq!(config.access.variables["AWS_REGION"], "eu");
+        }
+    }
+
+    #[test]
+    fn unknown_key_suggests_the_nearest() {
+        assert!(parse(b"cahce-size = '1G'").unwrap_err().contains("\"cache-size\""));
+        assert!(parse(b"endpoint = 'x'").unwrap_err().contains("\"s3.endpoint\""));
+    }
+
+    #[test]
+    fn syntax_error_names_the_line_but_not_its_text() {
+        let error = parse(b"[s3]\nsecret-access-key = hunter2hunter2").unwrap_err();
+        assert!(error.contains("line 2") && !error.contains("hunter2"), "{error}");
+    }
+
+    #[test]
+    fn deep_nesting_is_refused() {
+        assert!(parse(format!("store = {}", "[".repeat(100_000)).as_bytes()).is_err());
+    }
+}

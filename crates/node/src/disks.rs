@@ -1,0 +1,220 @@
+//! What the node does with disks: the engine's operations, one at a time per name, with front ends.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use mica_engine::settings::Edit;
+use mica_engine::{AttachOptions, Block, Disk, Engine, Source};
+use mica_format::{Name, Space};
+use mica_nbd::{Address, Server};
+use mica_store::{Subject, Summary};
+
+use crate::api::types::{Attach, Attached, Committed, CreateDisk, Info};
+use crate::attachment::{self, Attachment};
+use crate::node::Node;
+use crate::{ErrorKind, Result};
+
+/// How long an edit of an attached disk waits to be committed. It holds here either way.
+const EDIT_COMMIT_WAIT: Duration = Duration::from_secs(3);
+
+impl Node {
+    pub async fn list(&self, space: Space, prefix: &str) -> Result<Vec<Info>> {
+        let engine = self.engine().await;
+        let summaries = engine.store().summaries(space, prefix).await?;
+        Ok(summaries.into_iter().map(|summary| self.info(&engine, summary)).collect())
+    }
+
+    pub async fn show(&self, subject: &Subject) -> Result<Info> {
+        let engine = self.engine().await;
+        Ok(self.info(&engine, engine.store().summary(subject).await?))
+    }
+
+    /// A disk that is attached here is described as it is here, which the store may lack yet.
+    pub(crate) fn info(&self, engine: &Engine, summary: Summary) -> Info {
+        let disk = engine
+            .disk(&summary.subject.name)
+            .ok()
+            .flatten()
+            .filter(|_| summary.subject.space == Space::Disk);
+        let local = disk
+            .as_ref()
+            .filter(|disk| !disk.is_read_only() && disk.check_running().is_ok())
+            .map(|disk| disk.description());
+        Info::new(summary, local, disk.map(|disk| self.disk_status(disk.status())))
+    }
+
+    pub async fn create_disk(&self, name: &Name, request: &CreateDisk) -> Result<Info> {
+        let (_turn, engine) = (self.turn(Subject::disk(name)).await, self.engine().await);
+        let head = engine.create_disk(name, &request.source()?, &request.labels).await?;
+        Ok(self.info(&engine, Summary { subject: Subject::disk(name), head, held: None }))
+    }
+
+    pub async fn create_snapshot(
+        &self,
+        disk: &Name,
+        name: &Name,
+        last_commit: bool,
+    ) -> Result<Info> {
+        let (_turn, engine) = (self.turn(Subject::snapshot(name)).await, self.engine().await);
+        let head = engine.create_snapshot(disk, name, last_commit).await?;
+        Ok(self.info(&engine, Summary { subject: Subject::snapshot(name), head, held: None }))
+    }
+
+    pub async fn delete(&self, subject: &Subject) -> Result<()> {
+        let _turn = self.turn(subject.clone()).await;
+        Ok(self.engine().await.delete(subject).await?)
+    }
+
+    pub async fn edit(&self, name: &Name, edit: Edit) -> Result<Info> {
+        let (subject, engine) = (Subject::disk(name), self.engine().await);
+        // An attached disk needs no turn, so that a limit can be lifted while a detach waits.
+        let Some(disk) = engine.disk(name)? else {
+            let _turn = self.turn(subject.clone()).await;
+            engine.edit_disk(name, edit).await?;
+            return Ok(self.info(&engine, engine.store().summary(&subject).await?));
+        };
+        disk.edit(edit).await?;
+        let syncing = disk.clone();
+        let _ = tokio::time::timeout(
+            EDIT_COMMIT_WAIT,
+            tokio::spawn(async move { syncing.sync().await }),
+        )
+        .await;
+        let held = Some((engine.holder().clone(), disk.claimed_ms()));
+        Ok(self.info(&engine, Summary { subject, head: disk.head(), held }))
+    }
+
+    pub async fn attach(&self, name: &Name, request: &Attach) -> Result<Attached> {
+        let wanted = Attachment::parse(request.listen.as_deref())?;
+        let (_turn, engine) = (self.turn(Subject::disk(name)).await, self.engine().await);
+        if let Some(disk) = engine.disk(name)? {
+            return self.attach_again(&disk, request, wanted).await;
+        }
+        if let Some(create) = &request.create {
+            match engine.create_disk(name, &create.source()?, &create.labels).await {
+                Ok(_) | Err(mica_engine::Error::Store(mica_store::Error::Exists(_))) => {}
+                Err(error) => return Err(error.into()),
+            }
+        }
+        let options = AttachOptions {
+            read_only: request.read_only,
+            force: request.force,
+            attachment: wanted.encode(),
+        };
+        let disk = engine.attach(name, options).await?;
+        let offered = self.offer(&disk, wanted).await;
+        if offered.is_err() {
+            disk.detach(false).await?;
+        }
+        offered
+    }
+
+    async fn attach_again(
+        &self,
+        disk: &Arc<Disk>,
+        request: &Attach,
+        wanted: Attachment,
+    ) -> Result<Attached> {
+        disk.check_running()?;
+        let (name, now) = (disk.name(), Attachment::decode(&disk.attachment()));
+        let served = self
+            .servers
+            .lock()
+            .get(name)
+            .and_then(|server| Some(server.as_ref().ok()?.address().clone()));
+        let differs = disk.is_read_only() != request.read_only
+            || (served.is_some() && !now.satisfies(&wanted));
+        match served {
+            _ if differs => Err(ErrorKind::Conflict.error(format!(
+                "disk \"{name}\" is attached here with other options. Detach it first."
+            ))),
+            Some(address) => Ok(attachment::describe(name, &address)),
+            None => self.offer(disk, wanted).await,
+        }
+    }
+
+    async fn offer(&self, disk: &Arc<Disk>, mut attachment: Attachment) -> Result<Attached> {
+        let name = disk.name();
+        let address = attachment.address(&self.root, name)?;
+        let server = Server::start(&self.queues, &address, name.as_str(), disk.clone())
+            .await
+            .map_err(|cause| {
+                let kind = if cause.kind() == std::io::ErrorKind::AddrInUse {
+                    ErrorKind::Conflict
+                } else {
+                    ErrorKind::Failed
+                };
+                kind.error(format!(
+                    "cannot listen on {address}: {cause}. Attach the disk with another --listen."
+                ))
+            })?;
+        if let Address::Tcp(bound) = server.address() {
+            attachment = Attachment::NbdTcp(*bound);
+        }
+        if attachment.encode() != disk.attachment() {
+            disk.set_attachment(attachment.encode()).await?;
+        }
+        let attached = attachment::describe(name, server.address());
+        self.servers.lock().insert(name.clone(), Ok(server));
+        Ok(attached)
+    }
+
+    /// Offers the disk where it was before. A failure shows in its status.
+    pub(crate) async fn offer_again(&self, disk: &Arc<Disk>) {
+        if !matches!(disk.check_running(), Err(mica_engine::Error::Leaving(_)))
+            && let Err(error) = self.offer(disk, Attachment::decode(&disk.attachment())).await
+        {
+            tracing::error!("disk \"{}\": {error}", disk.name());
+            self.servers.lock().insert(disk.name().clone(), Err(error));
+        }
+    }
+
+    /// Returns when the store has everything. If it cannot, the disk stays attached.
+    pub async fn detach(&self, name: &Name, discard: bool) -> Result<Committed> {
+        let (_turn, engine) = (self.turn(Subject::disk(name)).await, self.engine().await);
+        if discard && engine.disk(name).is_err() {
+            engine.discard_unopened(name).await?;
+            return Ok(Committed::new(
+                name,
+                engine.store().summary(&Subject::disk(name)).await?.head.id,
+            ));
+        }
+        let Some(disk) = engine.disk(name)? else {
+            return Ok(Committed::new(name, engine.newest_commit(name, false).await?.id));
+        };
+        // The bulk goes first, so that clients are cut off only for a detach that is likely to work.
+        if !discard && disk.check_running().is_ok() {
+            disk.sync().await?;
+        }
+        let server = self.servers.lock().remove(name);
+        if let Some(Ok(server)) = server {
+            server.close().await;
+        }
+        let detached = disk.detach(discard).await;
+        if detached.is_err() {
+            self.offer_again(&disk).await;
+        }
+        Ok(Committed::new(name, detached?))
+    }
+
+    pub async fn sync(&self, name: &Name) -> Result<Committed> {
+        let engine = self.engine().await;
+        let head = match engine.disk(name)? {
+            Some(disk) => disk.sync().await?,
+            None => engine.newest_commit(name, false).await?,
+        };
+        Ok(Committed::new(name, head.id))
+    }
+}
+
+impl CreateDisk {
+    fn source(&self) -> Result<Source> {
+        match (self.size, &self.from_snapshot, &self.from_disk) {
+            (Some(size_bytes), None, None) => Ok(Source::Zeros { size_bytes }),
+            (None, Some(snapshot), None) => Ok(Source::Snapshot(snapshot.parse()?)),
+            (None, None, Some(disk)) => Ok(Source::Disk(disk.parse()?)),
+            _ => Err(ErrorKind::Usage
+                .error("a new disk needs exactly one of --size, --from-snapshot and --from-disk.")),
+        }
+    }
+}

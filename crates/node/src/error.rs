@@ -1,0 +1,96 @@
+use std::fmt::Display;
+use std::path::Path;
+
+use mica_format::Space;
+use mica_store::bucket::BucketError;
+use serde::{Deserialize, Serialize};
+
+use crate::api::types::time;
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What failed, on what, and what to do next. It never holds a secret.
+#[derive(Clone, Debug, Serialize, Deserialize, thiserror::Error)]
+#[error("{message}")]
+pub struct Error {
+    #[serde(rename = "code")]
+    pub kind: ErrorKind,
+    pub message: String,
+}
+
+/// The value is the exit code.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ErrorKind {
+    Failed = 1,
+    Usage = 2,
+    NotFound = 3,
+    /// Held by another node, in use, or already there.
+    Conflict = 4,
+}
+
+impl ErrorKind {
+    pub fn error(self, message: impl Display) -> Error {
+        Error { kind: self, message: message.to_string() }
+    }
+}
+
+impl Error {
+    /// Makes the error for a failure to `verb` the file at `path`.
+    pub fn file<'a>(verb: &'a str, path: &'a Path) -> impl FnOnce(std::io::Error) -> Self + 'a {
+        move |cause| {
+            let kind = if cause.kind() == std::io::ErrorKind::NotFound {
+                ErrorKind::NotFound
+            } else {
+                ErrorKind::Failed
+            };
+            kind.error(format!("cannot {verb} {}: {cause}.", path.display()))
+        }
+    }
+}
+
+impl From<mica_store::Error> for Error {
+    fn from(error: mica_store::Error) -> Self {
+        use mica_store::Error::*;
+        match &error {
+            Held { subject, holder, since_ms } => {
+                let (host, node, since) = (&holder.host, holder.node, time(*since_ms));
+                ErrorKind::Conflict.error(match subject.space {
+                    Space::Disk => format!(
+                        "{subject} is attached on node {host} ({node}, since {since}). Detach it there, or use `disk attach --force` if that node is gone."
+                    ),
+                    Space::Snapshot => format!(
+                        "{subject} is being written by node {host} ({node}, since {since}). Wait for that, or run the command there."
+                    ),
+                })
+            }
+            NotFound(_) | NoStore(_) | Bucket { cause: BucketError::NoBucket, .. } => {
+                ErrorKind::NotFound.error(error)
+            }
+            Exists(_) | Contended(_) | Fenced(_) | OtherStore(_) => {
+                ErrorKind::Conflict.error(error)
+            }
+            _ => ErrorKind::Failed.error(error),
+        }
+    }
+}
+
+impl From<mica_engine::Error> for Error {
+    fn from(error: mica_engine::Error) -> Self {
+        use mica_engine::Error::*;
+        match error {
+            Store(error) => error.into(),
+            Invalid(_) => ErrorKind::Usage.error(error),
+            Attached(_) | ReadOnly(_) | Fenced { .. } | Leaving(_) => {
+                ErrorKind::Conflict.error(error)
+            }
+            _ => ErrorKind::Failed.error(error),
+        }
+    }
+}
+
+impl From<mica_format::InvalidName> for Error {
+    fn from(error: mica_format::InvalidName) -> Self {
+        ErrorKind::Usage.error(error)
+    }
+}

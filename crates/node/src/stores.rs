@@ -1,0 +1,113 @@
+//! Which store a root uses.
+
+use std::sync::Arc;
+
+use mica_format::Id;
+use mica_store::Store;
+use mica_store::host::{Host, SystemHost};
+
+use crate::access::{Location, Options};
+use crate::api::types::StoreInfo;
+use crate::root::{KnownStore, Root};
+use crate::{ErrorKind, Result};
+
+pub(crate) fn system_host() -> Result<Arc<dyn Host>> {
+    let host = SystemHost::new(tokio::runtime::Handle::current());
+    Ok(Arc::new(
+        host.map_err(|error| ErrorKind::Failed.error(format!("cannot start a thread: {error}.")))?,
+    ))
+}
+
+/// The store that was asked for, else the root's last one, else the folder inside the root.
+pub(crate) struct Choice {
+    location: Location,
+    options: Options,
+    embedded: bool,
+    /// The root's last store.
+    known: Option<(Location, Option<Id>)>,
+}
+
+impl Choice {
+    pub fn new(root: &Root, url: Option<&str>, mut options: Options) -> Result<Self> {
+        let embedded = Location::Folder(root.embedded_store());
+        let last = root.node_file()?.and_then(|file| file.store);
+        let locate = |url: Option<&str>| url.map_or(Ok(embedded.clone()), str::parse);
+        let known = last
+            .as_ref()
+            .map(|last| Ok::<_, crate::Error>((locate(last.url.as_deref())?, Id::parse(&last.id))))
+            .transpose()?;
+        let location = locate(url.or(last.as_ref().and_then(|last| last.url.as_deref())))?;
+        if let Some(last) =
+            last.filter(|_| known.as_ref().is_some_and(|(known, _)| *known == location))
+        {
+            options.set_default("AWS_ENDPOINT_URL", last.endpoint.as_deref());
+            options.set_default("AWS_REGION", last.region.as_deref());
+        }
+        Ok(Self { embedded: location == embedded, location, options, known })
+    }
+
+    fn store(&self, host: &Arc<dyn Host>, expected: Option<Id>) -> Result<Store> {
+        Ok(Store::new(
+            &self.location.to_string(),
+            self.location.bucket(&self.options)?,
+            host.clone(),
+            expected,
+        ))
+    }
+
+    fn remembered(&self, id: Id) -> KnownStore {
+        let setting = |name| {
+            self.options
+                .get(name)
+                .filter(|_| matches!(self.location, Location::Cloud { .. }))
+                .map(String::from)
+        };
+        KnownStore {
+            url: (!self.embedded).then(|| self.location.to_string()),
+            id: id.to_string(),
+            endpoint: setting("AWS_ENDPOINT_URL"),
+            region: setting("AWS_REGION"),
+        }
+    }
+
+    /// A root that `has_disks` keeps its store, and needs no answer from it to serve them.
+    pub async fn open(&self, host: &Arc<dyn Host>, has_disks: bool) -> Result<(Store, KnownStore)> {
+        let bound = self.known.as_ref().filter(|_| has_disks);
+        if let Some((location, Some(id))) = bound
+            && *location == self.location
+        {
+            return Ok((self.store(host, Some(*id))?, self.remembered(*id)));
+        }
+        let store = self.store(host, None)?;
+        if self.embedded && bound.is_none() {
+            store.init().await?;
+        }
+        let verified = store.verify().await.map(|(id, _)| id);
+        match bound {
+            Some((location, id)) if verified.as_ref().ok() != id.as_ref() => {
+                Err(still_in_use(location))
+            }
+            _ => Ok((store, self.remembered(verified?))),
+        }
+    }
+}
+
+pub(crate) fn still_in_use(store: &dyn std::fmt::Display) -> crate::Error {
+    ErrorKind::Conflict.error(format!("this root has disks attached from {store}. Detach them before changing the store, or use another --root."))
+}
+
+/// Creates the store unless it exists. If no daemon runs and no disk is attached, it becomes the
+/// root's store.
+pub async fn init_store(root: &Root, url: Option<&str>, options: Options) -> Result<StoreInfo> {
+    let (choice, host) = (Choice::new(root, url, options)?, system_host()?);
+    root.prepare()?;
+    let store = choice.store(&host, None)?;
+    let created = store.init().await?;
+    let (id, _) = store.verify().await?;
+    if let Some(lock) = root.try_lock()?.filter(|_| !root.has_disks()) {
+        let mut file = root.identify(&lock, host.new_id().to_string())?;
+        file.store = Some(choice.remembered(id));
+        root.save(&lock, &file)?;
+    }
+    Ok(StoreInfo { store: store.url().into(), id: id.to_string(), created })
+}

@@ -1,0 +1,174 @@
+//! A [`Bucket`] over `object_store`: S3, GCS, Azure or a folder.
+
+use std::error::Error as _;
+use std::ops::Range;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use futures::TryStreamExt;
+use object_store::list::{PaginatedListOptions, PaginatedListStore};
+use object_store::local::LocalFileSystem;
+use object_store::path::Path;
+use object_store::{ListResult, ObjectStore, ObjectStoreExt};
+
+use super::{Bucket, BucketError, ListRequest, Listed, Page};
+
+pub struct Adapter {
+    objects: Arc<dyn ObjectStore>,
+    /// A folder has no pages.
+    pages: Option<Arc<dyn PaginatedListStore>>,
+    /// Empty, or ends with `/`.
+    prefix: String,
+}
+
+impl Adapter {
+    pub fn cloud(client: impl ObjectStore + PaginatedListStore, prefix: &Path) -> Self {
+        let client = Arc::new(client);
+        Self { objects: client.clone(), pages: Some(client), prefix: with_slash(prefix) }
+    }
+
+    /// The folder need not exist yet. `path` is absolute.
+    pub fn folder(path: &std::path::Path) -> Result<Self, object_store::path::Error> {
+        let prefix = with_slash(&Path::from_absolute_path(path)?);
+        Ok(Self { objects: Arc::new(LocalFileSystem::new().with_fsync(true)), pages: None, prefix })
+    }
+
+    fn path(&self, key: &str) -> Result<Path, BucketError> {
+        Path::parse(format!("{}{key}", self.prefix)).map_err(|_| BucketError::NotFound)
+    }
+
+    async fn list_folder(
+        &self,
+        request: &ListRequest,
+        path: &Path,
+    ) -> object_store::Result<ListResult> {
+        if request.folders {
+            return self.objects.list_with_delimiter(Some(path)).await;
+        }
+        let objects = self.objects.list(Some(path)).try_collect().await?;
+        Ok(ListResult { objects, common_prefixes: Vec::new(), extensions: Default::default() })
+    }
+}
+
+fn with_slash(prefix: &Path) -> String {
+    if prefix.as_ref().is_empty() { String::new() } else { format!("{prefix}/") }
+}
+
+#[async_trait]
+impl Bucket for Adapter {
+    async fn put(&self, key: &str, bytes: Bytes) -> Result<(), BucketError> {
+        let reply = self.objects.put(&self.path(key)?, bytes.into()).await;
+        reply.map(drop).map_err(|error| without_object(classify(&error)))
+    }
+
+    async fn get(&self, key: &str, range: Option<Range<u64>>) -> Result<Bytes, BucketError> {
+        let path = self.path(key)?;
+        let Some(range) = range else {
+            let bytes = async { self.objects.get(&path).await?.bytes().await };
+            return bytes.await.map_err(|error| classify(&error));
+        };
+        match self.objects.get_range(&path, range.clone()).await.map_err(|error| classify(&error)) {
+            // Stores differ in how they refuse a range that starts past the end.
+            Err(error @ (BucketError::Rejected(_) | BucketError::Unavailable(_)))
+                if range.start > 0 =>
+            {
+                match self.head(key).await {
+                    Ok(size) if size <= range.start => Ok(Bytes::new()),
+                    _ => Err(error),
+                }
+            }
+            Err(error @ BucketError::Rejected(_)) => self.get(key, None).await.or(Err(error)),
+            reply => reply,
+        }
+    }
+
+    async fn head(&self, key: &str) -> Result<u64, BucketError> {
+        let reply = self.objects.head(&self.path(key)?).await;
+        reply.map(|meta| meta.size).map_err(|error| classify(&error))
+    }
+
+    async fn list(&self, request: &ListRequest) -> Result<Page, BucketError> {
+        let prefix = format!("{}{}", self.prefix, request.prefix);
+        let reply = match &self.pages {
+            Some(pages) => {
+                let options = PaginatedListOptions {
+                    delimiter: request.folders.then(|| "/".into()),
+                    max_keys: Some(request.limit),
+                    page_token: request.token.clone(),
+                    ..Default::default()
+                };
+                let page = pages.list_paginated(Some(&prefix), options).await;
+                page.map(|page| (page.result, page.page_token))
+            }
+            None => {
+                self.list_folder(request, &self.path(&request.prefix)?).await.map(|all| (all, None))
+            }
+        };
+        let (result, next) = reply.map_err(|error| without_object(classify(&error)))?;
+        let objects = result.objects.iter().filter_map(|meta| {
+            Some(Listed {
+                key: meta.location.as_ref().strip_prefix(&self.prefix)?.into(),
+                bytes: meta.size,
+                modified_ms: meta.last_modified.timestamp_millis().max(0) as u64,
+            })
+        });
+        let folders =
+            result.common_prefixes.iter().filter_map(|path| path.filename().map(String::from));
+        let mut page = Page { objects: objects.collect(), folders: folders.collect(), next };
+        page.objects.sort_by(|a, b| a.key.cmp(&b.key));
+        page.folders.sort();
+        Ok(page)
+    }
+
+    async fn delete(&self, key: &str) -> Result<(), BucketError> {
+        match self.objects.delete(&self.path(key)?).await.map_err(|error| classify(&error)) {
+            Err(BucketError::NotFound) => Ok(()),
+            reply => reply,
+        }
+    }
+}
+
+/// A request that needs no object to exist can only have missed the bucket.
+fn without_object(error: BucketError) -> BucketError {
+    if error == BucketError::NotFound { BucketError::NoBucket } else { error }
+}
+
+/// `object_store` keeps a reply's status in its message only.
+fn classify(error: &object_store::Error) -> BucketError {
+    let text = error.to_string();
+    let between = |open: &str, close: &str| Some(text.split_once(open)?.1.split_once(close)?.0);
+    let status = between("status code: ", " ").and_then(|digits| digits.parse::<u16>().ok());
+    let code = between("<Code>", "</Code>")
+        .filter(|code| code.len() < 64 && code.chars().all(|c| c.is_ascii_alphanumeric()));
+    let Some(status) = status else {
+        return match error {
+            object_store::Error::NotFound { .. } => BucketError::NotFound,
+            _ if text.contains("incorrectly configured region") => {
+                BucketError::Rejected("the bucket is in another region".into())
+            }
+            _ if text.contains("invalid list response") => {
+                BucketError::Rejected("the answer is not an object store's".into())
+            }
+            _ => BucketError::Unavailable(root_cause(error)),
+        };
+    };
+    let detail =
+        code.map_or_else(|| format!("HTTP {status}"), |code| format!("HTTP {status} {code}"));
+    match (status, code) {
+        (_, Some("NoSuchBucket" | "ContainerNotFound")) => BucketError::NoBucket,
+        (404, _) => BucketError::NotFound,
+        (401 | 403, _) => BucketError::Denied(detail),
+        (408 | 409 | 429 | 500.., _) | (_, Some("RequestTimeout")) => {
+            BucketError::Unavailable(detail)
+        }
+        _ => BucketError::Rejected(detail),
+    }
+}
+
+/// The innermost cause, such as "Connection refused", which names neither URL nor header.
+fn root_cause(error: &object_store::Error) -> String {
+    let causes = std::iter::successors(error.source(), |&cause| cause.source());
+    let text = causes.last().map_or_else(|| error.to_string(), ToString::to_string);
+    text.split(['\n', '<', '?']).next().unwrap_or_default().trim().chars().take(200).collect()
+}

@@ -1,0 +1,145 @@
+//! Listing, creating, changing and deleting names that are not attached.
+
+use futures::{StreamExt, TryStreamExt, stream};
+use mica_format::record::{Contents, Coverage, Holder, Record, RecordId, RecordKind};
+use mica_format::{Name, Space};
+
+use crate::{Claim, Claimed, Error, Head, Purpose, Result, Store, Subject};
+
+const LISTINGS_IN_FLIGHT: usize = 32;
+
+/// A name's state, and who holds it.
+#[derive(Clone, Debug)]
+pub struct Summary {
+    pub subject: Subject,
+    pub head: Head,
+    /// The holder, and when it claimed the name.
+    pub held: Option<(Holder, u64)>,
+}
+
+/// The commit that a root was taken from.
+#[derive(Clone, Debug)]
+pub struct Origin {
+    pub subject: Subject,
+    pub id: RecordId,
+}
+
+impl Store {
+    pub async fn summary(&self, subject: &Subject) -> Result<Summary> {
+        let listing = self.listing(subject).await?;
+        let not_found = || Error::NotFound(subject.clone());
+        let id = listing.live_state().ok_or_else(not_found)?;
+        let (state, _) = self.record(subject, &id).await?;
+        let hold = match listing.holds().next() {
+            Some(hold) if hold == id => Some(state.clone()),
+            Some(hold) => Some(self.record(subject, &hold).await?.0),
+            None => None,
+        };
+        Ok(Summary {
+            subject: subject.clone(),
+            head: Head {
+                id,
+                time_ms: state.time_ms,
+                contents: state.contents.ok_or_else(not_found)?,
+            },
+            held: hold.map(|Record { holder, claimed_ms, .. }| (holder, claimed_ms)),
+        })
+    }
+
+    /// Every name in `space` that ever had a record.
+    pub async fn subjects(&self, space: Space) -> Result<Vec<Subject>> {
+        self.verify().await?;
+        let folders = self.list_folders(space.folder()).await?;
+        let mut names: Vec<Name> = folders.iter().filter_map(|name| name.parse().ok()).collect();
+        names.sort();
+        Ok(names.into_iter().map(|name| Subject { space, name }).collect())
+    }
+
+    /// The names in `space` that exist and start with `prefix`, in order.
+    pub async fn summaries(&self, space: Space, prefix: &str) -> Result<Vec<Summary>> {
+        let mut subjects = self.subjects(space).await?;
+        subjects.retain(|subject| subject.name.as_str().starts_with(prefix));
+        let summaries = stream::iter(subjects).map(|subject| async move {
+            match self.summary(&subject).await {
+                Err(Error::NotFound(_)) => Ok(None),
+                summary => summary.map(Some),
+            }
+        });
+        summaries
+            .buffered(LISTINGS_IN_FLIGHT)
+            .try_filter_map(async |found| Ok(found))
+            .try_collect()
+            .await
+    }
+
+    /// Creates `subject` with `contents`, whose root is empty or came from `origin`.
+    pub async fn create(
+        &self,
+        subject: &Subject,
+        holder: &Holder,
+        contents: Contents,
+        origin: Option<&Origin>,
+    ) -> Result<Head> {
+        let Claimed { mut claim, .. } = self.claim(subject, holder, Purpose::Create).await?;
+        if let Some(origin) = origin
+            && let Err(error) = claim.borrow(self, &contents, origin).await
+        {
+            return Err(claim.abandon(self, error).await);
+        }
+        self.release(claim, contents, Coverage::default()).await
+    }
+
+    /// Commits a change to the size, settings or labels of a name that nobody holds.
+    pub async fn amend<E: From<Error>>(
+        &self,
+        subject: &Subject,
+        holder: &Holder,
+        change: impl FnOnce(&mut Contents) -> Result<(), E>,
+    ) -> Result<Head, E> {
+        let (claim, mut head) = self.claim_existing(subject, holder, Purpose::Open).await?;
+        if let Err(error) = change(&mut head.contents) {
+            return Err(claim.abandon(self, error).await);
+        }
+        Ok(self.release(claim, head.contents, Coverage::default()).await?)
+    }
+
+    pub async fn delete(&self, subject: &Subject, holder: &Holder) -> Result<()> {
+        let (claim, _) = self.claim_existing(subject, holder, Purpose::Open).await?;
+        claim.finish(self, None, Coverage::default()).await.map(drop)
+    }
+
+    pub async fn claim_existing(
+        &self,
+        subject: &Subject,
+        holder: &Holder,
+        purpose: Purpose,
+    ) -> Result<(Claim, Head)> {
+        let Claimed { claim, head } = self.claim(subject, holder, purpose).await?;
+        Ok((claim, head.ok_or_else(|| Error::NotFound(subject.clone()))?))
+    }
+
+    /// Commits `contents` as the last act of `claim`.
+    pub async fn release(
+        &self,
+        claim: Claim,
+        contents: Contents,
+        coverage: Coverage,
+    ) -> Result<Head> {
+        let id = claim.finish(&self.patient(), Some(contents.clone()), coverage).await?;
+        Ok(Head { id, time_ms: self.host().wall_ms(), contents })
+    }
+}
+
+impl Claim {
+    /// Makes it safe to commit a root that belongs to another commit. A collector that deletes that
+    /// commit afterwards is sure to find the pending record.
+    async fn borrow(&mut self, store: &Store, contents: &Contents, origin: &Origin) -> Result<()> {
+        let pending =
+            self.note(store, RecordKind::Pending, Some(contents.clone()), Coverage::default());
+        self.send(store, &pending).await?;
+        match store.size_of(&origin.subject.key(&origin.id)).await? {
+            Some(_) => Ok(()),
+            None => Err(Error::NotFound(origin.subject.clone())),
+        }
+    }
+}

@@ -1,0 +1,124 @@
+//! Finding the extents of a range of pages.
+
+use std::collections::HashMap;
+use std::ops::Range;
+use std::sync::Arc;
+
+use mica_format::frame::FrameRef;
+use mica_format::node::{Child, Extent, Layer, Node};
+
+use super::{Frames, MAX_DEPTH, misplaced};
+use crate::Result;
+
+/// Why a walk ended before its range did.
+pub enum Stop {
+    Missing(Missing),
+    /// The node is of the wrong kind, or too deep.
+    Misplaced(FrameRef),
+    /// The visitor wants no more.
+    Enough,
+}
+
+/// A node that is not in memory.
+pub struct Missing {
+    frame: FrameRef,
+    parent: Option<Arc<Node>>,
+}
+
+type Visit<'a> = dyn FnMut(Extent) -> Result<(), Stop> + 'a;
+type Lookup<'a> = dyn Fn(&FrameRef) -> Option<Arc<Node>> + 'a;
+
+/// Visits, in order, what the newest layer that has a page says of it. Pages that no layer has
+/// are skipped. It neither waits nor allocates.
+pub fn walk(
+    layers: &[Layer],
+    pages: Range<u64>,
+    node: &Lookup,
+    visit: &mut Visit,
+) -> Result<(), Stop> {
+    let Some((top, below)) = layers.split_last().filter(|_| !pages.is_empty()) else {
+        return Ok(());
+    };
+    let mut next = pages.start;
+    let mut fill_gaps = |extent: Extent| {
+        walk(below, next..extent.start, node, visit)?;
+        next = extent.end();
+        visit(extent)
+    };
+    walk_tree(&top.top, None, 0, &pages, node, &mut fill_gaps)?;
+    walk(below, next..pages.end, node, visit)
+}
+
+fn walk_tree(
+    frame: &FrameRef,
+    parent: Option<&Arc<Node>>,
+    depth: usize,
+    pages: &Range<u64>,
+    node: &Lookup,
+    visit: &mut Visit,
+) -> Result<(), Stop> {
+    let found = node(frame)
+        .ok_or_else(|| Stop::Missing(Missing { frame: *frame, parent: parent.cloned() }))?;
+    match &*found {
+        Node::Branch(children) if depth < MAX_DEPTH => {
+            let first =
+                children.partition_point(|child| child.start <= pages.start).saturating_sub(1);
+            let mut within = children[first..].iter().take_while(|child| child.start < pages.end);
+            within.try_for_each(|child| {
+                walk_tree(&child.node, Some(&found), depth + 1, pages, node, visit)
+            })
+        }
+        Node::Extents(extents) => {
+            let first = extents.partition_point(|extent| extent.end() <= pages.start);
+            extents[first..]
+                .iter()
+                .map_while(|extent| extent.clip(pages.clone()))
+                .try_for_each(visit)
+        }
+        _ => Err(Stop::Misplaced(*frame)),
+    }
+}
+
+/// The first `limit` extents of [`walk`], fetching nodes as they are needed.
+pub async fn extents(
+    frames: &dyn Frames,
+    layers: &[Layer],
+    pages: Range<u64>,
+    limit: usize,
+) -> Result<Vec<Extent>> {
+    let mut found: Vec<Extent> = Vec::new();
+    // Holds what one step needs, however soon the shared cache forgets it.
+    let mut held = HashMap::new();
+    loop {
+        let from = found.last().map_or(pages.start, Extent::end);
+        let before = found.len();
+        let node =
+            |frame: &FrameRef| held.get(&frame.id).cloned().or_else(|| frames.cached_node(frame));
+        let stop = walk(layers, from..pages.end, &node, &mut |extent| {
+            found.push(extent);
+            if found.len() < limit { Ok(()) } else { Err(Stop::Enough) }
+        });
+        match stop {
+            Ok(()) | Err(Stop::Enough) => return Ok(found),
+            Err(Stop::Misplaced(frame)) => return Err(misplaced(&frame)),
+            Err(Stop::Missing(missing)) => {
+                if found.len() > before && held.len() > MAX_DEPTH * layers.len() {
+                    held.clear();
+                }
+                let loaded = frames.load_nodes(&[missing.frame], &missing.nearby(layers)).await?;
+                held.extend(loaded.into_iter().map(|node| (missing.frame.id, node)));
+            }
+        }
+    }
+}
+
+impl Missing {
+    fn nearby(&self, layers: &[Layer]) -> Vec<FrameRef> {
+        match self.parent.as_deref() {
+            Some(Node::Branch(children)) => {
+                children.iter().map(|&Child { node, .. }| node).collect()
+            }
+            _ => layers.iter().map(|layer| layer.top).collect(),
+        }
+    }
+}

@@ -1,0 +1,227 @@
+//! Requests to the bucket, with deadlines and retries.
+
+use std::ops::Range;
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use mica_format::Id;
+use mica_format::envelope::Features;
+use mica_format::frame::Codec;
+use tokio::sync::{OnceCell, OwnedSemaphorePermit, Semaphore};
+use tokio::time::{Instant, sleep, timeout_at};
+
+use crate::bucket::{Bucket, BucketError, ListRequest, Listed, Page};
+use crate::host::Host;
+use crate::link::Link;
+use crate::{Error, Result};
+
+/// For the whole node. It also bounds the memory that checkpoints hold.
+pub const UPLOADS_IN_FLIGHT: usize = 16;
+const LIST_PAGE_KEYS: usize = 1000;
+
+/// A handle to a store. Clones share the link.
+#[derive(Clone)]
+pub struct Store {
+    shared: Arc<Shared>,
+    patience: Patience,
+}
+
+struct Shared {
+    url: String,
+    bucket: Arc<dyn Bucket>,
+    host: Arc<dyn Host>,
+    codec: Codec,
+    /// The store that the caller knows, if it knows one.
+    expected: Option<Id>,
+    verified: OnceCell<(Id, Features)>,
+    up: Link,
+    down: Link,
+    uploads: Arc<Semaphore>,
+}
+
+#[derive(Clone, Copy)]
+struct Patience {
+    /// No attempt begins this long after the first one began.
+    total: Duration,
+    /// What the first attempt may take, besides the time for its bytes. Each timeout doubles it.
+    round_trip: Duration,
+}
+
+impl Patience {
+    const BRIEF: Self = Self { total: Duration::from_secs(3), round_trip: Duration::from_secs(8) };
+    const LONG: Self = Self { total: Duration::from_secs(20), round_trip: Duration::from_secs(15) };
+}
+
+impl Store {
+    /// Makes no request. The first one that depends on the store's format checks it, and that the
+    /// store is the `expected` one. The handle gives up within seconds, as a person expects.
+    pub fn new(
+        url: &str,
+        bucket: Arc<dyn Bucket>,
+        host: Arc<dyn Host>,
+        expected: Option<Id>,
+    ) -> Self {
+        let shared = Shared {
+            url: url.into(),
+            bucket,
+            host,
+            codec: Codec::default(),
+            expected,
+            verified: OnceCell::new(),
+            up: Link::new(),
+            down: Link::new(),
+            uploads: Arc::new(Semaphore::new(UPLOADS_IN_FLIGHT)),
+        };
+        Self { shared: Arc::new(shared), patience: Patience::BRIEF }
+    }
+
+    /// A handle for moving data, which rides out a short outage.
+    pub fn patient(&self) -> Self {
+        Self { shared: self.shared.clone(), patience: Patience::LONG }
+    }
+
+    pub fn url(&self) -> &str {
+        &self.shared.url
+    }
+
+    pub fn host(&self) -> &Arc<dyn Host> {
+        &self.shared.host
+    }
+
+    pub fn codec(&self) -> &Codec {
+        &self.shared.codec
+    }
+
+    /// Checks, once, that this is a store which this version can read.
+    pub async fn verify(&self) -> Result<(Id, Features)> {
+        let check = || async {
+            let (id, features) = self.read_marker().await?;
+            if self.shared.expected.is_some_and(|expected| expected != id) {
+                return Err(Error::OtherStore(self.url().into()));
+            }
+            Ok((id, features))
+        };
+        self.shared.verified.get_or_try_init(check).await.copied()
+    }
+
+    pub(crate) async fn upload_slot(&self) -> OwnedSemaphorePermit {
+        self.shared.uploads.clone().acquire_owned().await.expect("the semaphore is never closed")
+    }
+
+    /// No key is ever written with two contents, so an attempt that lands late does no harm.
+    pub(crate) async fn put(&self, key: &str, bytes: Bytes) -> Result<()> {
+        let Shared { bucket, up, .. } = &*self.shared;
+        self.request(key, up, bytes.len() as u64, || bucket.put(key, bytes.clone())).await
+    }
+
+    pub async fn get(&self, key: &str, range: Option<Range<u64>>) -> Result<Bytes> {
+        let Shared { bucket, down, .. } = &*self.shared;
+        let bytes = range.as_ref().map_or(0, |range| range.end - range.start);
+        self.request(key, down, bytes, || bucket.get(key, range.clone())).await
+    }
+
+    /// The size of the object, if it exists.
+    pub(crate) async fn size_of(&self, key: &str) -> Result<Option<u64>> {
+        match self.request(key, &self.shared.down, 0, || self.shared.bucket.head(key)).await {
+            Err(Error::Missing(_)) => Ok(None),
+            reply => reply.map(Some),
+        }
+    }
+
+    pub(crate) async fn remove(&self, key: &str) -> Result<()> {
+        self.request(key, &self.shared.down, 0, || self.shared.bucket.delete(key)).await
+    }
+
+    /// One page. `request` is left at the next one; its token is `None` after the last.
+    pub(crate) async fn list_page(&self, request: &mut ListRequest) -> Result<Page> {
+        let Shared { bucket, down, .. } = &*self.shared;
+        let mut page = self.request(&request.prefix, down, 0, || bucket.list(request)).await?;
+        request.token = page.next.take();
+        request.limit = LIST_PAGE_KEYS;
+        Ok(page)
+    }
+
+    pub(crate) async fn list_objects(&self, prefix: &str) -> Result<Vec<Listed>> {
+        Ok(self.list_all(prefix, false).await?.objects)
+    }
+
+    pub(crate) async fn list_folders(&self, prefix: &str) -> Result<Vec<String>> {
+        Ok(self.list_all(prefix, true).await?.folders)
+    }
+
+    async fn list_all(&self, prefix: &str, folders: bool) -> Result<Page> {
+        let mut request =
+            ListRequest { prefix: prefix.into(), folders, limit: LIST_PAGE_KEYS, token: None };
+        let mut all = self.list_page(&mut request).await?;
+        while request.token.is_some() {
+            let page = self.list_page(&mut request).await?;
+            all.objects.extend(page.objects);
+            all.folders.extend(page.folders);
+        }
+        Ok(all)
+    }
+
+    async fn request<T, F>(
+        &self,
+        key: &str,
+        link: &Link,
+        bytes: u64,
+        send: impl Fn() -> F,
+    ) -> Result<T>
+    where
+        F: Future<Output = Result<T, BucketError>>,
+    {
+        let began = Instant::now();
+        let mut pause = Duration::from_millis(50);
+        let mut round_trip = self.patience.round_trip;
+        loop {
+            let cause = match attempt(link, bytes, round_trip, send()).await {
+                Some(Ok(reply)) => return Ok(reply),
+                Some(Err(BucketError::NotFound)) => return Err(Error::Missing(key.into())),
+                Some(Err(cause)) => cause,
+                None => {
+                    round_trip *= 2;
+                    BucketError::Unavailable(format!(
+                        "no answer in {} s",
+                        began.elapsed().as_secs()
+                    ))
+                }
+            };
+            if !matches!(cause, BucketError::Unavailable(_))
+                || began.elapsed() >= self.patience.total
+            {
+                return Err(Error::Bucket { store: self.url().into(), cause });
+            }
+            sleep(self.host().jitter(pause)).await;
+            pause = (pause * 2).min(self.patience.total / 6);
+        }
+    }
+}
+
+/// `None` if the reply did not come in time.
+async fn attempt<T>(
+    link: &Link,
+    bytes: u64,
+    round_trip: Duration,
+    reply: impl Future<Output = Result<T, BucketError>>,
+) -> Option<Result<T, BucketError>> {
+    let began = Instant::now();
+    let mut transfer = link.begin(bytes);
+    let mut reply = pin!(reply);
+    loop {
+        let deadline = began + round_trip + transfer.allowance();
+        if deadline <= Instant::now() {
+            transfer.timed_out_after(began.elapsed());
+            return None;
+        }
+        let look_again = deadline.min(Instant::now() + Duration::from_secs(5));
+        if let Ok(reply) = timeout_at(look_again, &mut reply).await {
+            if reply.is_ok() {
+                transfer.ended_after(began.elapsed());
+            }
+            return Some(reply);
+        }
+    }
+}

@@ -1,0 +1,87 @@
+//! Turning pages into frames. This is where a checkpoint spends its CPU time.
+
+use mica_format::frame::{Codec, Frame, FrameKind, FrameRef};
+use mica_format::node::{Extent, Pages};
+use mica_format::{CHUNK_PAGES, FRAME_PAGES, Hash, PAGE, is_zero};
+
+use crate::map::Frames;
+
+/// Up to a chunk's worth of pages, in address order.
+#[derive(Default)]
+pub struct Batch {
+    /// Each page's number, and its lost sectors.
+    pub pages: Vec<(u64, u8)>,
+    /// The pages' bytes, back to back.
+    pub data: Vec<u8>,
+    /// The pages are all of one chunk, and the chunk's other pages are zeros.
+    pub whole_chunk: bool,
+}
+
+pub(super) struct Encoded {
+    pub frames: Vec<Frame>,
+    /// The name of the object that the frames make up, if they are a chunk of their own.
+    pub chunk: Option<(Hash, Vec<u8>)>,
+    /// The pages in the frames, in order.
+    stored: Vec<(u64, u8)>,
+    zeros: Vec<u64>,
+}
+
+impl Batch {
+    /// A chunk with less data than this goes into a pack, since objects cost per request.
+    pub const CHUNK_OBJECT_MIN_PAGES: usize = 256;
+
+    /// The chunk that starts at `first_page`. `data` may end early, at a page boundary.
+    pub fn chunk(first_page: u64, data: Vec<u8>) -> Self {
+        debug_assert!(first_page.is_multiple_of(CHUNK_PAGES));
+        let pages = (first_page..).take(data.len() / PAGE).map(|page| (page, 0)).collect();
+        Self { pages, data, whole_chunk: true }
+    }
+
+    pub(super) fn encode(mut self, codec: &Codec, cache: Option<&dyn Frames>) -> Encoded {
+        let (mut stored, mut zeros) = (Vec::new(), Vec::new());
+        for (index, &(page, lost_sectors)) in self.pages.iter().enumerate() {
+            let bytes = index * PAGE..(index + 1) * PAGE;
+            if lost_sectors == 0 && is_zero(&self.data[bytes.clone()]) {
+                zeros.push(page);
+                continue;
+            }
+            if stored.len() < index {
+                self.data.copy_within(bytes, stored.len() * PAGE);
+            }
+            stored.push((page, lost_sectors));
+        }
+        let encode = |plain| {
+            let frame = codec.encode(FrameKind::Data, plain);
+            cache.inspect(|cache| cache.keep(&frame.id, plain));
+            frame
+        };
+        let frames: Vec<_> =
+            self.data[..stored.len() * PAGE].chunks(FRAME_PAGES * PAGE).map(encode).collect();
+        let chunk = (self.whole_chunk && stored.len() >= Self::CHUNK_OBJECT_MIN_PAGES).then(|| {
+            let mut object = self.data;
+            object.clear();
+            frames.iter().for_each(|frame| object.extend_from_slice(&frame.bytes));
+            (codec.hash(&object), object)
+        });
+        Encoded { frames, chunk, stored, zeros }
+    }
+}
+
+impl Encoded {
+    pub fn stored_pages(&self) -> u32 {
+        self.stored.len() as u32
+    }
+
+    /// Appends the batch's extents, given where each of its frames was put.
+    pub fn extents(&self, placed: &[FrameRef], out: &mut Vec<Extent>) {
+        let stored = self.stored.iter().enumerate().map(|(index, &(start, lost_sectors))| {
+            let (frame, slot) = (placed[index / FRAME_PAGES], (index % FRAME_PAGES) as u8);
+            Extent { start, count: 1, data: Some(Pages { frame, slot, lost_sectors }) }
+        });
+        for extent in stored.chain(self.zeros.iter().map(|&page| Extent::zeros(page..page + 1))) {
+            if !out.last_mut().is_some_and(|last| last.absorb(&extent)) {
+                out.push(extent);
+            }
+        }
+    }
+}

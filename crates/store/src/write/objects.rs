@@ -1,0 +1,166 @@
+//! Giving frames a place in an object, and uploading the objects.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use mica_format::frame::{Frame, FrameKind, FrameRef};
+use mica_format::node::Node;
+use mica_format::pack::PackBuilder;
+use mica_format::{Hash, ObjectId, WriterId};
+use tokio::task::JoinSet;
+
+use super::batch::Encoded;
+use crate::host::Work;
+use crate::map::{Frames, NodeSink};
+use crate::{Result, Store};
+
+const PACK_BYTES: usize = 16 << 20;
+/// Bounds the memory of a huge merge, which then waits for its uploads now and then.
+const MAX_UNSENT_NODES: usize = 2048;
+
+/// Hands out a writer's pack numbers, each once.
+#[derive(Clone, Debug)]
+pub struct PackNumbers {
+    writer: WriterId,
+    next: Arc<AtomicU64>,
+}
+
+impl PackNumbers {
+    /// `run` must be greater than in any earlier process that had this writer's claim.
+    pub fn new(writer: WriterId, run: u64) -> Self {
+        Self { writer, next: Arc::new(AtomicU64::new(run << 30)) }
+    }
+
+    pub fn next_unused(&self) -> u64 {
+        self.next.load(Ordering::Relaxed)
+    }
+
+    fn take(&self) -> ObjectId {
+        ObjectId::Pack { writer: self.writer, number: self.next.fetch_add(1, Ordering::Relaxed) }
+    }
+}
+
+pub(super) struct Objects {
+    store: Store,
+    frames: Arc<dyn Frames>,
+    numbers: PackNumbers,
+    pack: Option<PackBuilder>,
+    uploads: JoinSet<Result<()>>,
+    /// The pages and bytes of each object since the last [`Self::flush`].
+    sizes: BTreeMap<ObjectId, (u32, u32)>,
+    /// Nodes that cannot be fetched yet.
+    unsent_nodes: HashMap<Hash, Arc<Node>>,
+}
+
+impl Objects {
+    pub fn new(store: Store, frames: Arc<dyn Frames>, numbers: PackNumbers) -> Self {
+        let (uploads, sizes, unsent_nodes) = Default::default();
+        Self { store, frames, numbers, pack: None, uploads, sizes, unsent_nodes }
+    }
+
+    /// Where each of the batch's frames is, once everything is flushed.
+    pub async fn place(&mut self, batch: &mut Encoded) -> Result<Vec<FrameRef>> {
+        let mut placed = Vec::with_capacity(batch.frames.len());
+        let Some((hash, bytes)) = batch.chunk.take() else {
+            for frame in &batch.frames {
+                placed.push(self.pack_frame(frame).await?);
+            }
+            return Ok(placed);
+        };
+        let object = ObjectId::Chunk(hash);
+        for frame in &batch.frames {
+            let offset = placed.last().map_or(0, |last: &FrameRef| last.range().end);
+            placed.push(frame.placed(object, offset as usize));
+        }
+        if self.sizes.insert(object, (batch.stored_pages(), bytes.len() as u32)).is_none() {
+            self.upload(object, bytes.into()).await?;
+        }
+        Ok(placed)
+    }
+
+    async fn pack_frame(&mut self, frame: &Frame) -> Result<FrameRef> {
+        let pack = self.pack.get_or_insert_with(|| PackBuilder::new(self.numbers.take()));
+        let placed = pack.push(frame);
+        let (pages, bytes) = self.sizes.entry(placed.object).or_default();
+        (*pages, *bytes) = (*pages + u32::from(placed.pages), *bytes + placed.len);
+        if pack.bytes_so_far() >= PACK_BYTES {
+            self.close_pack().await?;
+        }
+        Ok(placed)
+    }
+
+    async fn close_pack(&mut self) -> Result<()> {
+        match self.pack.take() {
+            Some(pack) => self.upload(pack.id(), pack.finish().into()).await,
+            None => Ok(()),
+        }
+    }
+
+    /// Starts the upload as soon as the node has a slot for it.
+    async fn upload(&mut self, object: ObjectId, bytes: Bytes) -> Result<()> {
+        let slot = self.store.upload_slot().await;
+        while let Some(ended) = self.uploads.try_join_next() {
+            ended.expect("an upload neither panics nor is aborted")?;
+        }
+        let store = self.store.clone();
+        self.uploads.spawn(async move {
+            let _slot = slot;
+            let key = object.key();
+            let exists = matches!(object, ObjectId::Chunk(_))
+                && store.size_of(&key).await? == Some(bytes.len() as u64);
+            if exists { Ok(()) } else { store.put(&key, bytes).await }
+        });
+        Ok(())
+    }
+
+    /// Returns once every frame that was placed is in the store.
+    pub async fn flush(&mut self) -> Result<()> {
+        self.sizes.clear();
+        self.send_nodes().await
+    }
+
+    async fn send_nodes(&mut self) -> Result<()> {
+        self.close_pack().await?;
+        while let Some(ended) = self.uploads.join_next().await {
+            ended.expect("an upload neither panics nor is aborted")?;
+        }
+        self.unsent_nodes.clear();
+        Ok(())
+    }
+}
+
+#[async_trait]
+impl NodeSink for Objects {
+    async fn load(&mut self, frames: &[FrameRef]) -> Result<Vec<Arc<Node>>> {
+        let unsent = |frame: &FrameRef| self.unsent_nodes.get(&frame.id).cloned();
+        let wanted: Vec<_> =
+            frames.iter().filter(|frame| unsent(frame).is_none()).copied().collect();
+        let mut loaded = self.frames.load_nodes(&wanted, &[]).await?.into_iter();
+        Ok(frames.iter().filter_map(|frame| unsent(frame).or_else(|| loaded.next())).collect())
+    }
+
+    async fn store(&mut self, node: Node) -> Result<FrameRef> {
+        let (codec, frames, node) =
+            (self.store.codec().clone(), self.frames.clone(), Arc::new(node));
+        let to_encode = node.clone();
+        let encode = move || {
+            let plain = to_encode.encode();
+            let frame = codec.encode(FrameKind::Node, &plain);
+            frames.keep(&frame.id, &plain);
+            frame
+        };
+        let frame = self.store.host().run(Work::Background, encode).await;
+        if self.unsent_nodes.len() >= MAX_UNSENT_NODES {
+            self.send_nodes().await?;
+        }
+        self.unsent_nodes.insert(frame.id, node);
+        self.pack_frame(&frame).await
+    }
+
+    fn size_of(&self, object: &ObjectId) -> (u32, u32) {
+        self.sizes.get(object).copied().unwrap_or_default()
+    }
+}

@@ -1,0 +1,273 @@
+//! The command line.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{ArgGroup, Parser, Subcommand, ValueEnum};
+use mica_node::Name;
+use mica_node::config::{Limits, parse_log_limit};
+use mica_node::settings::parse_interval;
+use mica_node::units::parse_size;
+
+/// Disks that follow VMs and containers: stored in S3, served from a local SSD.
+#[derive(Parser)]
+#[command(
+    name = "mica",
+    version,
+    after_help = "Exit codes: 0 done, 1 failed, 2 usage, 3 not found, 4 held, in use or already there."
+)]
+pub struct Args {
+    #[command(flatten)]
+    pub global: Global,
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Global options")]
+pub struct Global {
+    /// The node's folder [default: /var/lib/mica for root, else under $XDG_STATE_HOME]
+    #[arg(long, global = true, env = "MICA_ROOT", value_name = "DIR")]
+    pub root: Option<std::ffi::OsString>,
+    /// s3://bucket/prefix, gs://, az:// or file:///dir [default: the root's last store]
+    #[arg(long, global = true, env = "MICA_STORE", value_name = "URL", hide_env_values = true)]
+    pub store: Option<String>,
+    /// A TOML file of settings [default: config.toml in the root, if there is one]
+    #[arg(long, global = true, env = "MICA_CONFIG", value_name = "FILE")]
+    pub config: Option<std::ffi::OsString>,
+    /// Print one JSON value
+    #[arg(long, global = true)]
+    pub json: bool,
+    /// Do not ask before anything destructive
+    #[arg(short, long, global = true)]
+    pub yes: bool,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Show this node and its attached disks
+    Status,
+    /// Create, attach and change disks
+    #[command(subcommand)]
+    Disk(DiskCommand),
+    /// Take, import and export snapshots
+    #[command(subcommand)]
+    Snapshot(SnapshotCommand),
+    /// Set up the store
+    #[command(subcommand)]
+    Store(StoreCommand),
+    /// Look at or empty the node's cache
+    #[command(subcommand)]
+    Cache(CacheCommand),
+    /// Start and stop the daemon in the background
+    #[command(subcommand)]
+    Service(ServiceCommand),
+    /// Run the daemon in the foreground
+    Daemon {
+        #[command(flatten)]
+        limits: LimitArgs,
+        /// Leave the terminal's session
+        #[arg(long, hide = true)]
+        background: bool,
+    },
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
+}
+
+#[derive(clap::Args)]
+pub struct LimitArgs {
+    /// The most that the cache holds [default: a tenth of its filesystem, up to 100G]
+    #[arg(long, env = "MICA_CACHE_SIZE", value_name = "SIZE", value_parser = parse_size)]
+    cache_size: Option<u64>,
+    /// Where the cache is [default: cache in the root]
+    #[arg(long, env = "MICA_CACHE_DIR", value_name = "DIR")]
+    cache_dir: Option<PathBuf>,
+    /// The most that all logs hold [default: a tenth of the root's filesystem, up to 16G]
+    #[arg(long, env = "MICA_LOG_LIMIT", value_name = "SIZE", value_parser = parse_log_limit)]
+    log_limit: Option<u64>,
+    /// How long a write may wait for its upload to begin [default: 60s]
+    #[arg(long, env = "MICA_CHECKPOINT_INTERVAL", value_name = "TIME", value_parser = parse_interval)]
+    checkpoint_interval: Option<Duration>,
+}
+
+impl From<LimitArgs> for Limits {
+    fn from(
+        LimitArgs { cache_size, cache_dir, log_limit, checkpoint_interval }: LimitArgs,
+    ) -> Self {
+        let cache_dir = cache_dir.map(|dir| std::path::absolute(&dir).unwrap_or(dir));
+        Self { cache_size, cache_dir, log_limit, checkpoint_interval }
+    }
+}
+
+#[derive(Subcommand)]
+pub enum DiskCommand {
+    /// List the store's disks
+    #[command(alias = "list")]
+    Ls {
+        /// Only names that start with this
+        #[arg(long, default_value = "", hide_default_value = true)]
+        prefix: String,
+        /// Only disks with this label
+        #[arg(long = "label", value_name = "K=V", value_parser = parse_pair)]
+        labels: Vec<(String, String)>,
+    },
+    /// Describe a disk
+    Show { name: Name },
+    /// Create an empty disk, or fork one without copying
+    #[command(group(ArgGroup::new("required").args(SOURCES).required(true)))]
+    Create {
+        name: Name,
+        #[command(flatten)]
+        source: CreateArgs,
+    },
+    /// Make this node the disk's writer, and offer it to a guest
+    Attach(AttachArgs),
+    /// Upload everything and let go of the disk
+    Detach {
+        name: Name,
+        /// Drop the writes that the store lacks, instead of uploading them
+        #[arg(long)]
+        discard: bool,
+    },
+    /// Upload everything and stay attached
+    Sync { name: Name },
+    /// Grow a disk
+    Resize {
+        name: Name,
+        #[arg(long, value_parser = parse_size)]
+        size: u64,
+    },
+    /// Change a disk's settings or labels
+    ///
+    /// checkpoint-interval=TIME replaces the node's interval. max-unsaved=SIZE makes writes wait
+    /// while that much is unsaved. wait-when-behind=true makes them wait while the disk is behind.
+    /// label.KEY=VALUE sets a label. An empty value restores the default.
+    Set {
+        name: Name,
+        #[arg(required = true, value_name = "KEY=VALUE", value_parser = parse_pair)]
+        pairs: Vec<(String, String)>,
+    },
+    /// Delete a disk that is not attached
+    #[command(alias = "rm")]
+    Delete { name: Name },
+}
+
+const SOURCES: [&str; 3] = ["size", "from_snapshot", "from_disk"];
+
+#[derive(clap::Args)]
+#[command(group(ArgGroup::new("source").args(SOURCES)))]
+pub struct CreateArgs {
+    /// Start empty, up to 64T; only what is written takes space
+    #[arg(long, value_parser = parse_size)]
+    pub size: Option<u64>,
+    /// Start as this snapshot
+    #[arg(long, value_name = "SNAP")]
+    pub from_snapshot: Option<Name>,
+    /// Start as this disk is now
+    #[arg(long, value_name = "DISK")]
+    pub from_disk: Option<String>,
+    #[arg(long = "label", value_name = "K=V", value_parser = parse_pair)]
+    pub labels: Vec<(String, String)>,
+}
+
+#[derive(clap::Args)]
+#[command(group(ArgGroup::new("creation").args(SOURCES).arg("labels").multiple(true).requires("create")))]
+pub struct AttachArgs {
+    pub name: Name,
+    /// How the guest reaches the disk
+    #[arg(long, value_enum, default_value_t = Frontend::Auto, ignore_case = true)]
+    pub frontend: Frontend,
+    /// A socket's path, a loopback port, or HOST:PORT [default: a socket in the root]
+    #[arg(long, value_name = "ADDR")]
+    pub listen: Option<String>,
+    /// Serve the newest commit beside the writer, and refuse writes
+    #[arg(long)]
+    pub read_only: bool,
+    /// Take the disk from a node that is gone; what that node had not uploaded is left behind
+    #[arg(long, conflicts_with = "read_only")]
+    pub force: bool,
+    /// Create the disk unless it exists
+    #[arg(long, requires = "source")]
+    pub create: bool,
+    #[command(flatten)]
+    pub source: CreateArgs,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum Frontend {
+    Auto,
+    Nbd,
+}
+
+#[derive(Subcommand)]
+pub enum SnapshotCommand {
+    /// List the store's snapshots
+    #[command(alias = "list")]
+    Ls,
+    /// Keep a disk as it is now, without copying
+    Create {
+        disk: Name,
+        #[arg(value_name = "SNAP")]
+        name: Name,
+        /// Take what the store has, even if another node holds the disk
+        #[arg(long)]
+        last_commit: bool,
+    },
+    /// Delete a snapshot; its forks are not affected
+    #[command(alias = "rm")]
+    Delete {
+        #[arg(value_name = "SNAP")]
+        name: Name,
+    },
+    /// Upload a raw image
+    Import {
+        /// A file, a block device, or - for standard input
+        source: PathBuf,
+        #[arg(value_name = "SNAP")]
+        name: Name,
+        /// Make it larger than the image
+        #[arg(long, value_parser = parse_size)]
+        size: Option<u64>,
+    },
+    /// Download a snapshot as a sparse raw image
+    Export {
+        #[arg(value_name = "SNAP")]
+        name: Name,
+        file: PathBuf,
+    },
+}
+
+#[derive(Subcommand)]
+pub enum StoreCommand {
+    /// Create the store at --store, and make it this root's
+    Init,
+}
+
+#[derive(Subcommand)]
+pub enum CacheCommand {
+    /// Show how full the cache is
+    Status,
+    /// Empty the cache; unsaved writes are not in it
+    Prune,
+}
+
+#[derive(Subcommand)]
+pub enum ServiceCommand {
+    /// Start the daemon unless it runs
+    Start(LimitArgs),
+    /// Stop the daemon
+    Stop {
+        /// Stop although disks are attached; their logs are kept
+        #[arg(long)]
+        force: bool,
+    },
+    /// Replace the daemon with this version of mica; disks stay attached
+    Restart(LimitArgs),
+    /// Exit with 0 only while a daemon runs
+    Status,
+}
+
+fn parse_pair(text: &str) -> Result<(String, String), String> {
+    let (key, value) = text.split_once('=').ok_or("write it as KEY=VALUE")?;
+    Ok((key.into(), value.into()))
+}

@@ -1,0 +1,229 @@
+//! `disk`.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use mica_node::api::types::{
+    Attach, Attached, Committed, CreateDisk, Deleted, Detach, Info, Resize, Status,
+};
+use mica_node::units::format_size;
+use mica_node::{Name, Result};
+use reqwest::Method;
+
+use crate::args::{AttachArgs, CreateArgs, DiskCommand, Frontend};
+use crate::client::Client;
+use crate::context::Context;
+use crate::output::{note, progress, short_time, table, titled};
+
+pub async fn run(context: &Context, command: DiskCommand) -> Result<()> {
+    let (client, output) = (context.daemon().await?, &context.output);
+    match command {
+        DiskCommand::Ls { prefix, labels } => {
+            let mut disks: Vec<Info> = client
+                .call(client.request(Method::GET, "disks").query(&[("prefix", prefix)]))
+                .await?;
+            disks.retain(|disk| {
+                labels.iter().all(|(key, value)| disk.labels.get(key) == Some(value))
+            });
+            output.print(&disks, |disks| list(disks))
+        }
+        DiskCommand::Show { name } => {
+            output.print(&client.get(&format!("disks/{name}")).await?, show)
+        }
+        DiskCommand::Create { name, source } => {
+            let info: Info =
+                client.put(&format!("disks/{name}"), &CreateDisk::from(source)).await?;
+            output.print(&info, |info| {
+                format!("Created disk \"{name}\" of {}.", format_size(info.size))
+            })
+        }
+        DiskCommand::Attach(args) => attach(context, &client, args).await,
+        DiskCommand::Detach { name, discard } => {
+            if discard {
+                output
+                    .confirm(&format!("drop the writes to disk \"{name}\" that the store lacks"))?;
+            }
+            let done: Committed = uploading(
+                &client,
+                &name,
+                client.post(&format!("disks/{name}/detach"), &Detach { discard }),
+            )
+            .await?;
+            output.print(&done, |done| {
+                format!("Disk \"{name}\" is detached, at point {}.", done.point)
+            })
+        }
+        DiskCommand::Sync { name } => {
+            let done: Committed =
+                uploading(&client, &name, client.post(&format!("disks/{name}/sync"), &())).await?;
+            output.print(&done, |done| {
+                format!("The store has all of disk \"{name}\", at point {}.", done.point)
+            })
+        }
+        DiskCommand::Resize { name, size } => {
+            let info: Info = client.post(&format!("disks/{name}/resize"), &Resize { size }).await?;
+            let hint = if info.attachment.is_some() {
+                " NBD clients see that when they connect again."
+            } else {
+                ""
+            };
+            output.print(&info, |info| {
+                format!("Disk \"{name}\" is now {}.{hint}", format_size(info.size))
+            })
+        }
+        DiskCommand::Set { name, pairs } => {
+            let pairs: BTreeMap<_, _> = pairs.into_iter().collect();
+            output.print(&client.post(&format!("disks/{name}/settings"), &pairs).await?, show)
+        }
+        DiskCommand::Delete { name } => delete(context, &client, "disk", &name).await,
+    }
+}
+
+/// `space` is `disk` or `snapshot`.
+pub async fn delete(context: &Context, client: &Client, space: &str, name: &Name) -> Result<()> {
+    let path = format!("{space}s/{name}");
+    if !context.output.yes {
+        let info: Info = client.get(&path).await?;
+        context.output.confirm(&format!(
+            "delete {space} \"{name}\" with its {} of data",
+            format_size(info.used_bytes)
+        ))?;
+    }
+    context
+        .output
+        .print(&client.delete::<Deleted>(&path).await?, |_| format!("Deleted {space} \"{name}\"."))
+}
+
+impl From<CreateArgs> for CreateDisk {
+    fn from(args: CreateArgs) -> Self {
+        let from_snapshot = args.from_snapshot.map(|name| name.to_string());
+        Self {
+            size: args.size,
+            from_snapshot,
+            from_disk: args.from_disk,
+            labels: args.labels.into_iter().collect(),
+        }
+    }
+}
+
+async fn attach(context: &Context, client: &Client, args: AttachArgs) -> Result<()> {
+    let name = args.name;
+    // The daemon has another working folder.
+    let listen = args.listen.map(|listen| {
+        match listen.strip_prefix("unix:").or(Some(&*listen).filter(|text| is_path(text))) {
+            Some(path) => {
+                std::path::absolute(path).map_or(listen.clone(), |path| path.display().to_string())
+            }
+            None => listen,
+        }
+    });
+    let create = args.create.then(|| args.source.into());
+    let request = Attach { listen, read_only: args.read_only, force: args.force, create };
+    let attached: Attached = client.post(&format!("disks/{name}/attach"), &request).await?;
+    if attached.path.is_none()
+        && !attached.uri.starts_with("nbd://127.")
+        && !attached.uri.starts_with("nbd://[::1]")
+    {
+        note(
+            "NBD has no login and no encryption: whoever can reach this address can use the disk.",
+        );
+    }
+    context.output.print(&attached, |Attached { uri, .. }| {
+        let why = if args.frontend == Frontend::Auto { ", the front end that needs neither root nor a kernel module" } else { "" };
+        let drive = uri.replace(',', ",,");
+        let uses = table([
+            ["  Look at it".into(), format!("qemu-img info '{uri}'")],
+            ["  Give it to a VM".into(), format!("qemu-system-x86_64 -drive 'file={drive},format=raw,if=virtio,discard=unmap' ...")],
+            ["  Save and let go".into(), format!("mica disk detach {name}")],
+        ]);
+        format!("Disk \"{name}\" is attached over NBD{why}:\n\n  {uri}\n\n{uses}")
+    })
+}
+
+fn is_path(listen: &str) -> bool {
+    !listen.starts_with("tcp:") && (listen.contains('/') || listen.ends_with(".sock"))
+}
+
+/// Shows how far the disk's upload is while `work` runs.
+pub async fn uploading<T>(
+    client: &Client,
+    name: &Name,
+    work: impl Future<Output = Result<T>>,
+) -> Result<T> {
+    let watch = async {
+        let mut bar = None;
+        loop {
+            tokio::time::sleep(Duration::from_millis(250)).await;
+            let disks =
+                client.get::<Status>("status").await.map(|status| status.disks).unwrap_or_default();
+            if let Some(disk) = disks.iter().find(|disk| disk.name == name.as_str()) {
+                let bar = bar.get_or_insert_with(|| progress("Uploading", 0));
+                bar.set_length(disk.unsaved_bytes);
+                bar.set_position(disk.staged_bytes.min(disk.unsaved_bytes));
+            }
+        }
+    };
+    tokio::select! {
+        done = work => done,
+        never = watch => never,
+    }
+}
+
+fn pairs(pairs: &BTreeMap<String, String>) -> String {
+    pairs.iter().map(|(key, value)| format!("{key}={value}")).collect::<Vec<_>>().join(" ")
+}
+
+fn list(disks: &[Info]) -> String {
+    let row = |disk: &Info| {
+        let owner = disk.owner_host.clone().unwrap_or("-".into());
+        [
+            disk.name.clone(),
+            format_size(disk.size),
+            format_size(disk.used_bytes),
+            owner,
+            pairs(&disk.labels),
+        ]
+    };
+    titled(
+        ["NAME", "SIZE", "USED", "OWNER", "LABELS"],
+        disks.iter().map(row).collect(),
+        "There are no disks.",
+    )
+}
+
+fn show(disk: &Info) -> String {
+    let here = disk.attachment.as_ref();
+    let rows = [
+        ("Name", Some(disk.name.clone())),
+        ("Size", Some(format_size(disk.size))),
+        (
+            "Used",
+            Some(format!(
+                "{}, in {} of objects",
+                format_size(disk.used_bytes),
+                format_size(disk.stored_bytes)
+            )),
+        ),
+        ("Created", Some(short_time(&disk.created))),
+        ("Parent", disk.parent.clone()),
+        ("Last commit", Some(format!("{} at {}", disk.point, short_time(&disk.time)))),
+        (
+            "Owner",
+            disk.owner_host
+                .as_ref()
+                .zip(disk.owner.as_ref())
+                .map(|(host, node)| format!("{host} ({node})")),
+        ),
+        (
+            "State",
+            here.map(|here| format!("{}, {} unsaved", here.state, format_size(here.unsaved_bytes))),
+        ),
+        ("At", here.and_then(|here| here.uri.clone())),
+        ("Last error", here.and_then(|here| here.last_error.clone())),
+        ("Settings", Some(pairs(&disk.settings))),
+        ("Labels", Some(pairs(&disk.labels))),
+    ];
+    table(rows.into_iter().filter_map(|(title, value)| {
+        Some([title.into(), value.filter(|value| !value.is_empty())?])
+    }))
+}

@@ -1,0 +1,139 @@
+//! `snapshot`.
+
+use std::convert::Infallible;
+use std::path::Path;
+
+use futures::{StreamExt, stream};
+use mica_node::api::image::{self, Piece};
+use mica_node::api::types::{CreateSnapshot, Info};
+use mica_node::units::format_size;
+use mica_node::{ErrorKind, Name, Result};
+use reqwest::{Body, Method};
+use serde_json::json;
+
+use super::disk;
+use crate::args::SnapshotCommand;
+use crate::context::Context;
+use crate::output::{progress, short_time, titled};
+use crate::raw::{RawSource, RawTarget};
+
+pub async fn run(context: &Context, command: SnapshotCommand) -> Result<()> {
+    match command {
+        SnapshotCommand::Ls => {
+            let snapshots: Vec<Info> = context.daemon().await?.get("snapshots").await?;
+            context.output.print(&snapshots, |snapshots| list(snapshots))
+        }
+        SnapshotCommand::Create { disk, name, last_commit } => {
+            let (client, request) =
+                (context.daemon().await?, CreateSnapshot { disk: disk.to_string(), last_commit });
+            let info: Info =
+                disk::uploading(&client, &disk, client.put(&format!("snapshots/{name}"), &request))
+                    .await?;
+            context
+                .output
+                .print(&info, |_| format!("Created snapshot \"{name}\" of disk \"{disk}\"."))
+        }
+        SnapshotCommand::Delete { name } => {
+            disk::delete(context, &context.daemon().await?, "snapshot", &name).await
+        }
+        SnapshotCommand::Import { source, name, size } => {
+            import(context, &source, &name, size).await
+        }
+        SnapshotCommand::Export { name, file } => export(context, &name, &file).await,
+    }
+}
+
+fn list(snapshots: &[Info]) -> String {
+    let row = |it: &Info| {
+        let parent = it.parent.clone().unwrap_or("import".into());
+        [
+            it.name.clone(),
+            format_size(it.size),
+            format_size(it.used_bytes),
+            short_time(&it.created),
+            parent,
+        ]
+    };
+    titled(
+        ["NAME", "SIZE", "USED", "CREATED", "FROM"],
+        snapshots.iter().map(row).collect(),
+        "There are no snapshots.",
+    )
+}
+
+async fn import(context: &Context, path: &Path, name: &Name, size: Option<u64>) -> Result<()> {
+    let mut source = RawSource::open(path)?;
+    let grow = move |image_bytes: u64| match size {
+        Some(size) if size < image_bytes => Err(ErrorKind::Usage.error(format!(
+            "--size is less than the image's {image_bytes} bytes. Raise it, or leave it out."
+        ))),
+        _ => Ok(size.unwrap_or(image_bytes)),
+    };
+    grow(source.size.unwrap_or(0))?;
+    let client = context.daemon().await?;
+
+    let bar = progress("Importing", source.size.unwrap_or(0));
+    let (sender, mut pieces) = tokio::sync::mpsc::channel(4);
+    let reading = bar.clone();
+    // An error travels to the daemon, which frees the name and answers with it.
+    std::thread::spawn(move || {
+        loop {
+            let piece = source.next().and_then(|piece| match piece {
+                Piece::End { size } => Ok(Piece::End { size: grow(size)? }),
+                data => Ok(data),
+            });
+            reading.set_position(source.offset());
+            let is_last = !matches!(piece, Ok(Piece::Data { .. }));
+            if sender.blocking_send(image::encode(piece)).is_err() || is_last {
+                return;
+            }
+        }
+    });
+    let body = stream::poll_fn(move |task| pieces.poll_recv(task))
+        .flat_map(stream::iter)
+        .map(Ok::<_, Infallible>);
+    let imported = client
+        .call(
+            client
+                .request(Method::PUT, &format!("snapshots/{name}/image"))
+                .body(Body::wrap_stream(body)),
+        )
+        .await;
+    bar.finish_and_clear();
+    context.output.print(&imported?, |info: &Info| {
+        let (size, used, stored) =
+            (format_size(info.size), format_size(info.used_bytes), format_size(info.stored_bytes));
+        format!("Imported snapshot \"{name}\" of {size}: {used} of data, stored in {stored}.")
+    })
+}
+
+async fn export(context: &Context, name: &Name, path: &Path) -> Result<()> {
+    let client = context.daemon().await?;
+    let info: Info = client.get(&format!("snapshots/{name}")).await?;
+    let target = RawTarget::create(path)?;
+    if path.metadata().is_ok_and(|existing| existing.len() > 0) {
+        context.output.confirm(&format!("replace {}", path.display()))?;
+    }
+    let response =
+        client.stream(client.request(Method::GET, &format!("snapshots/{name}/image"))).await?;
+    let (mut reader, bar) =
+        (image::Reader::new(response.bytes_stream()), progress("Exporting", info.size));
+    let receive = async {
+        loop {
+            match reader.next().await? {
+                Piece::Data { offset, bytes } => {
+                    target.write(offset, &bytes).map(|()| bar.set_position(offset))?
+                }
+                Piece::End { size } => return Ok(size),
+            }
+        }
+    };
+    let size = tokio::select! {
+        size = receive => size,
+        _ = tokio::signal::ctrl_c() => Err(ErrorKind::Failed.error("the export was interrupted, and left no file.")),
+    }?;
+    target.finish(size)?;
+    bar.finish_and_clear();
+    let done = json!({"name": name.as_str(), "path": path.to_string_lossy(), "size": size});
+    context.output.print(&done, |_| format!("Exported snapshot \"{name}\" to {}.", path.display()))
+}

@@ -1,0 +1,80 @@
+//! What every command starts from: the root, the config, and the way to the daemon.
+
+use std::path::PathBuf;
+
+use mica_node::access::Location;
+use mica_node::api::types::{Launch, Status, StoreInfo, UseStore};
+use mica_node::config::{Config, Limits};
+use mica_node::root::Root;
+use mica_node::{Error, Result};
+
+use crate::args::Global;
+use crate::client::Client;
+use crate::launch;
+use crate::output::Output;
+
+pub struct Context {
+    pub root: Root,
+    /// With the flags and the environment laid over it.
+    pub config: Config,
+    /// The file that was asked for.
+    pub config_path: Option<PathBuf>,
+    pub output: Output,
+}
+
+impl Context {
+    pub fn new(global: Global) -> Result<Self> {
+        // An empty variable counts as unset.
+        let path = |given: Option<std::ffi::OsString>| {
+            given.filter(|text| !text.is_empty()).map(PathBuf::from)
+        };
+        let root = Root::locate(path(global.root))?;
+        let absolute =
+            |path: PathBuf| std::path::absolute(&path).map_err(Error::file("find", &path));
+        let config_path = path(global.config).map(absolute).transpose()?;
+        let file = config_path.clone().or(Some(root.config()).filter(|default| default.exists()));
+        let mut config = file.map_or(Ok(Config::default()), |file| Config::load(&file))?;
+        let store = global.store.filter(|url| !url.trim().is_empty()).or(config.store);
+        config.store = store
+            .map(|url| url.parse::<Location>().map(|location| location.to_string()))
+            .transpose()?;
+        config.access = config.access.under_environment();
+        Ok(Self {
+            root,
+            config,
+            config_path,
+            output: Output { json: global.json, yes: global.yes },
+        })
+    }
+
+    pub fn launch(&self, limits: Limits) -> Launch {
+        Launch { config: self.config_path.clone(), limits }
+    }
+
+    /// The daemon, if one runs.
+    pub async fn running(&self) -> Result<Option<(Client, Status)>> {
+        Client::connect(&self.root).await
+    }
+
+    /// The daemon, which is started if none runs, on the store that was asked for.
+    pub async fn daemon(&self) -> Result<Client> {
+        self.daemon_with(Limits::default()).await
+    }
+
+    pub async fn daemon_with(&self, limits: Limits) -> Result<Client> {
+        let (client, status) = match self.running().await? {
+            Some(running) => running,
+            None => launch::start(self, &self.launch(limits), Vec::new()).await?,
+        };
+        if let Some(store) = self.config.store.as_ref().filter(|store| **store != status.store) {
+            self.use_store(&client, store).await?;
+        }
+        Ok(client)
+    }
+
+    pub async fn use_store(&self, client: &Client, store: &str) -> Result<StoreInfo> {
+        client
+            .put("store", &UseStore { store: store.into(), options: self.config.access.clone() })
+            .await
+    }
+}

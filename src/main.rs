@@ -1,0 +1,41 @@
+//! The `mica` command. Nearly all that it does is a request to the daemon.
+
+mod args;
+mod client;
+mod commands;
+mod context;
+mod launch;
+mod output;
+mod raw;
+
+use std::io::Write;
+use std::process::ExitCode;
+
+use clap::Parser;
+use mica_node::ErrorKind;
+
+/// Starts the line of an error, here and in the daemon's log.
+const ERROR_PREFIX: &str = "error: ";
+
+fn main() -> ExitCode {
+    let args = args::Args::parse();
+    let outcome = match tokio::runtime::Builder::new_multi_thread()
+        .enable_all()
+        .thread_name("mica-async")
+        .build()
+    {
+        Ok(runtime) => {
+            let outcome = runtime.block_on(commands::run(args));
+            runtime.shutdown_background();
+            outcome
+        }
+        Err(error) => Err(ErrorKind::Failed.error(format!("cannot start: {error}."))),
+    };
+    outcome.map_or_else(
+        |error| {
+            let _ = writeln!(std::io::stderr(), "{ERROR_PREFIX}{error}");
+            ExitCode::from(error.kind as u8)
+        },
+        |()| ExitCode::SUCCESS,
+    )
+}

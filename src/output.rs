@@ -1,0 +1,86 @@
+//! Tables for people, JSON for programs, questions and progress bars.
+
+use std::io::{IsTerminal, Write};
+
+use comfy_table::{Table, presets};
+use indicatif::{ProgressBar, ProgressStyle};
+use mica_node::{ErrorKind, Result};
+use serde::Serialize;
+
+pub struct Output {
+    pub json: bool,
+    pub yes: bool,
+}
+
+impl Output {
+    /// Prints `value` as JSON, or what `text` makes of it.
+    pub fn print<T: Serialize>(&self, value: &T, text: impl FnOnce(&T) -> String) -> Result<()> {
+        let text = if self.json {
+            serde_json::to_string_pretty(value).unwrap_or_default()
+        } else {
+            text(value)
+        };
+        print(format!("{text}\n").as_bytes())
+    }
+
+    /// Asks before doing `action`.
+    pub fn confirm(&self, action: &str) -> Result<()> {
+        if self.yes {
+            return Ok(());
+        }
+        if !std::io::stdin().is_terminal() {
+            return Err(ErrorKind::Usage.error(format!("this would {action}. Add -y to go ahead.")));
+        }
+        let _ = write!(std::io::stderr(), "This will {action}. Go ahead? [y/N] ");
+        let mut answer = String::new();
+        match std::io::stdin().read_line(&mut answer) {
+            Ok(_) if matches!(answer.trim().to_lowercase().as_str(), "y" | "yes") => Ok(()),
+            _ => Err(ErrorKind::Failed.error("nothing was done.")),
+        }
+    }
+}
+
+/// A reader that has gone, such as `head`, is no error.
+pub fn print(bytes: &[u8]) -> Result<()> {
+    match std::io::stdout().write_all(bytes) {
+        Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => {
+            Err(ErrorKind::Failed.error(format!("cannot print: {error}.")))
+        }
+        _ => Ok(()),
+    }
+}
+
+pub fn note(text: &str) {
+    let _ = writeln!(std::io::stderr(), "{text}");
+}
+
+pub fn table<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> String {
+    let mut table = Table::new();
+    table.load_style(presets::NOTHING).add_rows(rows);
+    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
+    table.trim_fmt()
+}
+
+/// A table under a row of titles, or `empty` if there are no rows.
+pub fn titled<const N: usize>(titles: [&str; N], rows: Vec<[String; N]>, empty: &str) -> String {
+    if rows.is_empty() {
+        empty.into()
+    } else {
+        table([titles.map(String::from)].into_iter().chain(rows))
+    }
+}
+
+/// An RFC 3339 time in UTC, to the second.
+pub fn short_time(time: &str) -> String {
+    format!("{} UTC", time.get(..19).unwrap_or(time).replace('T', " "))
+}
+
+/// Draws on standard error, and only on a terminal.
+pub fn progress(action: &'static str, total_bytes: u64) -> ProgressBar {
+    let style = ProgressStyle::with_template(
+        "{msg} {wide_bar} {binary_bytes}/{binary_total_bytes} {binary_bytes_per_sec}",
+    );
+    let bar = ProgressBar::new(total_bytes)
+        .with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()));
+    bar.with_message(action).with_finish(indicatif::ProgressFinish::AndClear)
+}
