@@ -7,7 +7,7 @@ use clap::{ArgGroup, Parser, Subcommand, ValueEnum};
 use mica_node::Name;
 use mica_node::config::{Limits, parse_log_limit};
 use mica_node::settings::parse_interval;
-use mica_node::units::parse_size;
+use mica_node::units::{parse_size, parse_time};
 
 /// Disks that follow VMs and containers: stored in S3, served from a local SSD.
 #[derive(Parser)]
@@ -35,6 +35,9 @@ pub struct Global {
     /// A TOML file of settings [default: config.toml in the root, if there is one]
     #[arg(long, global = true, env = "MICA_CONFIG", value_name = "FILE")]
     pub config: Option<std::ffi::OsString>,
+    /// The key of an encrypted store; given to `store init`, it encrypts the store
+    #[arg(long, global = true, env = "MICA_KEY_FILE", value_name = "FILE")]
+    pub key_file: Option<std::ffi::OsString>,
     /// Print one JSON value
     #[arg(long, global = true)]
     pub json: bool,
@@ -53,9 +56,36 @@ pub enum Command {
     /// Take, import and export snapshots
     #[command(subcommand)]
     Snapshot(SnapshotCommand),
-    /// Set up the store
+    /// Set up the store, and see what it holds
     #[command(subcommand)]
     Store(StoreCommand),
+    /// Manage the key files of an encrypted store
+    #[command(subcommand)]
+    Key(KeyCommand),
+    /// Compact disks and delete what nothing needs; safe beside everything else
+    Gc {
+        /// Keep objects younger than this [default: 24h]
+        #[arg(long, value_name = "TIME", value_parser = parse_time)]
+        grace: Option<Duration>,
+        /// Keep old commits for this long, unless their disk has a `retain` [default: all:24h,daily:7]
+        #[arg(long, value_name = "TIME", value_parser = parse_time)]
+        keep: Option<Duration>,
+        /// Only say what would be deleted
+        #[arg(long)]
+        dry_run: bool,
+        /// Replace the run of a node that is gone
+        #[arg(long)]
+        force: bool,
+    },
+    /// Check disks and snapshots in the store, and name what is hurt
+    Verify {
+        name: Option<Name>,
+        /// Download and check every frame, too
+        #[arg(long)]
+        data: bool,
+    },
+    /// Check the root and the store, with a remedy for each fault
+    Doctor,
     /// Look at or empty the node's cache
     #[command(subcommand)]
     Cache(CacheCommand),
@@ -141,7 +171,8 @@ pub enum DiskCommand {
     ///
     /// checkpoint-interval=TIME replaces the node's interval. max-unsaved=SIZE makes writes wait
     /// while that much is unsaved. wait-when-behind=true makes them wait while the disk is behind.
-    /// label.KEY=VALUE sets a label. An empty value restores the default.
+    /// retain=all:24h,hourly:N,daily:7,weekly:N says which old commits GC keeps. protect=true
+    /// forbids deleting the disk or rolling it back. label.KEY=VALUE sets a label. An empty value restores the default.
     Set {
         name: Name,
         #[arg(required = true, value_name = "KEY=VALUE", value_parser = parse_pair)]
@@ -150,6 +181,23 @@ pub enum DiskCommand {
     /// Delete a disk that is not attached
     #[command(alias = "rm")]
     Delete { name: Name },
+    /// Bring a deleted disk back, until GC has collected it
+    Undelete { name: Name },
+    /// List a disk's restore points, newest first
+    History { name: Name },
+    /// Set a detached disk back; its present state stays in its history
+    Rollback {
+        name: Name,
+        /// A snapshot, a point from `disk history`, or an RFC 3339 time
+        #[arg(long, value_name = "SNAP|POINT")]
+        to: String,
+    },
+    /// Make a new disk of what a fenced disk holds on this node
+    Rescue {
+        name: Name,
+        #[arg(long = "as", value_name = "NEW")]
+        new_name: Name,
+    },
 }
 
 const SOURCES: [&str; 3] = ["size", "from_snapshot", "from_disk"];
@@ -163,8 +211,8 @@ pub struct CreateArgs {
     /// Start as this snapshot
     #[arg(long, value_name = "SNAP")]
     pub from_snapshot: Option<Name>,
-    /// Start as this disk is now
-    #[arg(long, value_name = "DISK")]
+    /// Start as this disk is now, or as it was at a point or time
+    #[arg(long, value_name = "DISK[@POINT]")]
     pub from_disk: Option<String>,
     #[arg(long = "label", value_name = "K=V", value_parser = parse_pair)]
     pub labels: Vec<(String, String)>,
@@ -186,6 +234,12 @@ pub struct AttachArgs {
     /// Take the disk from a node that is gone; what that node had not uploaded is left behind
     #[arg(long, conflicts_with = "read_only")]
     pub force: bool,
+    /// Wait this long for another node to let go; with --force, take the disk only after that
+    #[arg(long, value_name = "TIME", value_parser = parse_time)]
+    pub wait: Option<Duration>,
+    /// Refuse a disk that was written or taken over after this point
+    #[arg(long, value_name = "POINT")]
+    pub expect_point: Option<String>,
     /// Create the disk unless it exists
     #[arg(long, requires = "source")]
     pub create: bool,
@@ -241,6 +295,20 @@ pub enum SnapshotCommand {
 pub enum StoreCommand {
     /// Create the store at --store, and make it this root's
     Init,
+    /// Count the store's objects and bytes
+    Usage,
+}
+
+#[derive(Subcommand)]
+pub enum KeyCommand {
+    /// List the keys that open the store
+    #[command(alias = "list")]
+    Ls,
+    /// Let another key file open the store; no data is rewritten
+    Add { file: PathBuf },
+    /// Stop a key from opening the store
+    #[command(alias = "rm")]
+    Remove { id: String },
 }
 
 #[derive(Subcommand)]

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use mica_node::access::Location;
+use mica_node::access::{Location, read_key_file};
 use mica_node::api::types::{Launch, Status, StoreInfo, UseStore};
 use mica_node::config::{Config, Limits};
 use mica_node::root::Root;
@@ -17,8 +17,9 @@ pub struct Context {
     pub root: Root,
     /// With the flags and the environment laid over it.
     pub config: Config,
-    /// The file that was asked for.
+    /// The files that flags or the environment asked for.
     pub config_path: Option<PathBuf>,
+    pub key_path: Option<PathBuf>,
     pub output: Output,
 }
 
@@ -38,17 +39,24 @@ impl Context {
         config.store = store
             .map(|url| url.parse::<Location>().map(|location| location.to_string()))
             .transpose()?;
+        let key_path = path(global.key_file).map(absolute).transpose()?;
         config.access = config.access.under_environment();
+        config.access.key = key_path
+            .as_ref()
+            .or(config.key_file.as_ref())
+            .map(|path| read_key_file(path))
+            .transpose()?;
         Ok(Self {
             root,
             config,
             config_path,
+            key_path,
             output: Output { json: global.json, yes: global.yes },
         })
     }
 
     pub fn launch(&self, limits: Limits) -> Launch {
-        Launch { config: self.config_path.clone(), limits }
+        Launch { config: self.config_path.clone(), key_file: self.key_path.clone(), limits }
     }
 
     /// The daemon, if one runs.
@@ -66,7 +74,9 @@ impl Context {
             Some(running) => running,
             None => launch::start(self, &self.launch(limits), Vec::new()).await?,
         };
-        if let Some(store) = self.config.store.as_ref().filter(|store| **store != status.store) {
+        let store = self.config.store.as_ref().unwrap_or(&status.store);
+        if *store != status.store || self.config.access.key.is_some_and(|key| !status.has_key(key))
+        {
             self.use_store(&client, store).await?;
         }
         Ok(client)

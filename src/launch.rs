@@ -71,10 +71,11 @@ fn spawn(
         let log = File::options().create(true).append(true).mode(0o600).open(&path)?;
         let log_start = log.metadata()?.len();
         let limits = &launch.limits;
-        let flags: [(&str, Option<OsString>); 7] = [
+        let flags: [(&str, Option<OsString>); 8] = [
             ("--root", Some(root.path().into())),
             ("--store", context.config.store.clone().map(Into::into)),
             ("--config", launch.config.clone().map(Into::into)),
+            ("--key-file", launch.key_file.clone().map(Into::into)),
             ("--cache-size", limits.cache_size.map(|bytes| bytes.to_string().into())),
             ("--cache-dir", limits.cache_dir.clone().map(Into::into)),
             ("--log-limit", limits.log_limit.map(|bytes| bytes.to_string().into())),
@@ -102,7 +103,7 @@ fn last_words(root: &Root, log_start: u64, exit: ExitStatus) -> Error {
     let kinds = [ErrorKind::Usage, ErrorKind::NotFound, ErrorKind::Conflict];
     let kind = kinds
         .into_iter()
-        .find(|kind| exit.code() == Some(*kind as i32))
+        .find(|kind| exit.code() == Some(kind.exit_code().into()))
         .unwrap_or(ErrorKind::Failed);
     match words.lines().rev().find_map(|line| line.strip_prefix(ERROR_PREFIX)) {
         Some(message) => kind.error(message),

@@ -34,7 +34,7 @@ fn main() -> ExitCode {
     outcome.map_or_else(
         |error| {
             let _ = writeln!(std::io::stderr(), "{ERROR_PREFIX}{error}");
-            ExitCode::from(error.kind as u8)
+            ExitCode::from(error.kind.exit_code())
         },
         |()| ExitCode::SUCCESS,
     )

@@ -84,3 +84,12 @@ pub fn progress(action: &'static str, total_bytes: u64) -> ProgressBar {
         .with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()));
     bar.with_message(action).with_finish(indicatif::ProgressFinish::AndClear)
 }
+
+/// Shows a spinner on a terminal while `work` runs.
+pub async fn busy<T>(action: &'static str, work: impl Future<Output = T>) -> T {
+    let spinner = ProgressBar::new_spinner()
+        .with_message(action)
+        .with_finish(indicatif::ProgressFinish::AndClear);
+    spinner.enable_steady_tick(std::time::Duration::from_millis(100));
+    work.await
+}

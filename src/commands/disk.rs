@@ -1,19 +1,22 @@
 //! `disk`.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use mica_node::api::types::{
-    Attach, Attached, Committed, CreateDisk, Deleted, Detach, Info, Resize, Status,
+    Attach, Attached, Committed, CreateDisk, Deleted, Detach, Info, Rescue, Resize, RestorePoint,
+    Rollback, Status,
 };
 use mica_node::units::format_size;
-use mica_node::{Name, Result};
+use mica_node::{ErrorKind, Name, Result};
 use reqwest::Method;
 
 use crate::args::{AttachArgs, CreateArgs, DiskCommand, Frontend};
 use crate::client::Client;
 use crate::context::Context;
 use crate::output::{note, progress, short_time, table, titled};
+
+const HELD_POLL: Duration = Duration::from_millis(500);
 
 pub async fn run(context: &Context, command: DiskCommand) -> Result<()> {
     let (client, output) = (context.daemon().await?, &context.output);
@@ -75,6 +78,40 @@ pub async fn run(context: &Context, command: DiskCommand) -> Result<()> {
             let pairs: BTreeMap<_, _> = pairs.into_iter().collect();
             output.print(&client.post(&format!("disks/{name}/settings"), &pairs).await?, show)
         }
+        DiskCommand::Undelete { name } => {
+            let info: Info = client.post(&format!("disks/{name}/undelete"), &()).await?;
+            output.print(&info, |_| format!("Disk \"{name}\" is back."))
+        }
+        DiskCommand::History { name } => output.print(
+            &client.get::<Vec<RestorePoint>>(&format!("disks/{name}/history")).await?,
+            |points| {
+                let row = |it: &RestorePoint| {
+                    [
+                        it.point.clone(),
+                        it.time.clone(),
+                        format_size(it.size),
+                        format_size(it.used_bytes),
+                    ]
+                };
+                titled(["POINT", "TIME", "SIZE", "USED"], points.iter().map(row).collect(), "")
+            },
+        ),
+        DiskCommand::Rollback { name, to } => {
+            output.confirm(&format!("set disk \"{name}\" back to {to}"))?;
+            let info: Info = client
+                .post(&format!("disks/{name}/rollback"), &Rollback { to: to.clone() })
+                .await?;
+            output.print(&info, |info| {
+                format!("Disk \"{name}\" is as it was at {to}, in the new point {}.", info.point)
+            })
+        }
+        DiskCommand::Rescue { name, new_name } => {
+            let request = Rescue { new_name: new_name.to_string() };
+            let info: Info =
+                uploading(&client, &name, client.post(&format!("disks/{name}/rescue"), &request))
+                    .await?;
+            output.print(&info, |_| format!("Disk \"{new_name}\" has all that this node had of \"{name}\", which is now detached here."))
+        }
         DiskCommand::Delete { name } => delete(context, &client, "disk", &name).await,
     }
 }
@@ -118,8 +155,25 @@ async fn attach(context: &Context, client: &Client, args: AttachArgs) -> Result<
         }
     });
     let create = args.create.then(|| args.source.into());
-    let request = Attach { listen, read_only: args.read_only, force: args.force, create };
-    let attached: Attached = client.post(&format!("disks/{name}/attach"), &request).await?;
+    let mut request = Attach {
+        listen,
+        read_only: args.read_only,
+        force: false,
+        expect_point: args.expect_point,
+        create,
+    };
+    // The waiting is done here, so that a command which is interrupted attaches nothing later.
+    let deadline = Instant::now() + args.wait.unwrap_or_default();
+    let attached: Attached = loop {
+        let left = deadline.saturating_duration_since(Instant::now());
+        request.force = args.force && left.is_zero();
+        match client.post(&format!("disks/{name}/attach"), &request).await {
+            Err(error) if error.kind == ErrorKind::Held && !left.is_zero() => {
+                tokio::time::sleep(left.min(HELD_POLL)).await
+            }
+            attached => break attached?,
+        }
+    };
     if attached.path.is_none()
         && !attached.uri.starts_with("nbd://127.")
         && !attached.uri.starts_with("nbd://[::1]")

@@ -4,9 +4,11 @@ mod disk;
 mod node;
 mod service;
 mod snapshot;
+mod upkeep;
 
 use clap::CommandFactory;
 use mica_node::Result;
+use mica_node::api::upkeep::{Collect, Verify};
 
 use crate::args::{Args, Command, StoreCommand};
 use crate::context::Context;
@@ -19,6 +21,18 @@ pub async fn run(args: Args) -> Result<()> {
         Command::Disk(command) => disk::run(&context()?, command).await,
         Command::Snapshot(command) => snapshot::run(&context()?, command).await,
         Command::Store(StoreCommand::Init) => node::init_store(&context()?).await,
+        Command::Store(StoreCommand::Usage) => upkeep::usage(&context()?).await,
+        Command::Key(command) => upkeep::key(&context()?, command).await,
+        Command::Gc { grace, keep, dry_run, force } => {
+            let [grace_ms, keep_ms] =
+                [grace, keep].map(|time| time.map(|time| time.as_millis() as u64));
+            upkeep::gc(&context()?, Collect { grace_ms, keep_ms, dry_run, force }).await
+        }
+        Command::Verify { name, data } => {
+            upkeep::verify(&context()?, Verify { name: name.map(|name| name.to_string()), data })
+                .await
+        }
+        Command::Doctor => upkeep::doctor(&context()?).await,
         Command::Cache(command) => node::cache(&context()?, command).await,
         Command::Service(command) => service::run(&context()?, command).await,
         Command::Daemon { limits, background } => {

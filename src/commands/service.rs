@@ -1,6 +1,7 @@
 //! `service` and `daemon`.
 
-use mica_node::api::types::{Launch, Status, Stop};
+use mica_node::access::{Options, read_key_file};
+use mica_node::api::types::{Launch, Status, Stop, StoreInfo, UseStore};
 use mica_node::config::Limits;
 use mica_node::{ErrorKind, Result};
 use serde::Serialize;
@@ -26,6 +27,12 @@ pub async fn daemon(context: Context, limits: Limits, background: bool) -> Resul
         .with_target(false)
         .log_internal_errors(false)
         .init();
+    // After a panic the state in memory is unknown, while the logs on the SSD can always be resumed.
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        report(panic);
+        std::process::abort();
+    }));
     let launch = context.launch(limits);
     mica_node::daemon::run(context.root, context.config, launch).await
 }
@@ -74,10 +81,15 @@ async fn restart(context: &Context, client: &Client, old: &Status, limits: Limit
     let before: Launch = client.get("service").await?;
     let launch = Launch {
         config: context.config_path.clone().or(before.config),
+        key_file: context.key_path.clone().or(before.key_file),
         limits: limits.or(before.limits),
     };
     // What would keep the new daemon from starting is found while the old one still serves.
     launch.config.as_deref().map(mica_node::config::Config::load).transpose()?;
+    if let Some(path) = launch.key_file.as_deref() {
+        let options = Options::with_key(read_key_file(path)?);
+        client.put::<StoreInfo>("store", &UseStore { store: old.store.clone(), options }).await?;
+    }
     context.daemon().await?;
     let environment = launch::store_environment(old.pid);
     stop(context, client, true).await?;

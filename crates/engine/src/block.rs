@@ -63,6 +63,10 @@ pub trait Block: Send + Sync + 'static {
     /// How many of `changes`, from the first on, it has done.
     fn try_write(&self, changes: &[Change]) -> usize;
 
+    /// Whether it has flushed. It does so only if that is one short wait for the SSD, so it suits
+    /// a thread that has nothing else to do.
+    fn try_flush(&self) -> bool;
+
     async fn read(&self, offset: u64, len: usize) -> Result<Vec<u8>, IoError>;
 
     /// Once its future is dropped, it writes nothing more.

@@ -5,17 +5,35 @@ use std::collections::BTreeMap;
 use mica_format::node::Root;
 use mica_format::record::Contents;
 use mica_format::{Name, Space};
-use mica_store::{Head, Origin, Subject};
+use mica_store::{Head, Origin, Subject, When};
 
-use crate::settings::{Edit, check_size, set_label};
+use crate::settings::{Edit, Settings, check_size, set_label};
 use crate::{Block, Engine, Error, Result};
 
-/// What a new disk starts as.
+/// Where a disk's bytes come from.
 #[derive(Clone, Debug)]
 pub enum Source {
-    Zeros { size_bytes: u64 },
+    Zeros {
+        size_bytes: u64,
+    },
     Snapshot(Name),
-    Disk(Name),
+    /// As it is now, or as it was then. One that is attached here is committed first.
+    Disk(Name, Option<When>),
+    /// What the store has of a disk, whoever holds it.
+    LastCommit(Name),
+}
+
+/// Tries again if the commit that `attempt` found was collected before it could use it.
+pub(crate) async fn despite_collection<T, F: Future<Output = Result<T>>>(
+    attempt: impl Fn() -> F,
+) -> Result<T> {
+    for _ in 1..mica_store::Error::COLLECTION_ATTEMPTS {
+        match attempt().await {
+            Err(Error::Store(error)) if error.is_collected() => {}
+            outcome => return outcome,
+        }
+    }
+    attempt().await
 }
 
 impl Engine {
@@ -34,68 +52,86 @@ impl Engine {
         if self.disk(name)?.is_some() {
             return Err(mica_store::Error::Exists(subject).into());
         }
-        let (from, head) = match source {
-            Source::Zeros { size_bytes } => {
-                contents.root = Root::empty(check_size(*size_bytes)?);
-                return Ok(self.store().create(&subject, self.holder(), contents, None).await?);
-            }
-            Source::Snapshot(from) => {
-                let from = Subject::snapshot(from);
-                let head = self.store().summary(&from).await?.head;
-                (from, head)
-            }
-            Source::Disk(from) => (Subject::disk(from), self.newest_commit(from, true).await?),
-        };
-        self.fork(&subject, contents, from, head).await
+        despite_collection(|| self.create(&subject, contents.clone(), source)).await
     }
 
-    /// A disk that is attached here is committed first. `last_commit` settles for what the store
-    /// has, which is the only way to a snapshot of a disk that another node holds.
+    /// `last_commit` settles for what the store has, which is the only way to a snapshot of a disk
+    /// that another node holds.
     pub async fn create_snapshot(
         &self,
         disk: &Name,
         name: &Name,
         last_commit: bool,
     ) -> Result<Head> {
-        let from = Subject::disk(disk);
-        let head = match last_commit {
-            true => self.store().summary(&from).await?.head,
-            false => self.newest_commit(disk, false).await?,
+        if !last_commit && self.disk(disk)?.is_none_or(|disk| disk.is_read_only()) {
+            self.newest_commit(disk).await?;
+        }
+        let source = if last_commit {
+            Source::LastCommit(disk.clone())
+        } else {
+            Source::Disk(disk.clone(), None)
         };
-        self.fork(&Subject::snapshot(name), self.new_contents(), from, head).await
+        let subject = Subject::snapshot(name);
+        despite_collection(|| self.create(&subject, self.new_contents(), &source)).await
     }
 
-    /// A commit with all that was written to the disk. One that another node holds has none such.
-    pub async fn newest_commit(&self, name: &Name, even_if_held: bool) -> Result<Head> {
-        if let Some(disk) = self.disk(name)?.filter(|disk| !disk.is_read_only()) {
-            return disk.sync().await;
+    async fn create(
+        &self,
+        subject: &Subject,
+        mut contents: Contents,
+        source: &Source,
+    ) -> Result<Head> {
+        let (from, origin) = self.resolve(source).await?;
+        contents.root = from.root;
+        if let Some(Origin { subject: parent, id }) = &origin {
+            contents.parent = Some(match parent.space {
+                Space::Snapshot => format!("snapshot:{}", parent.name),
+                Space::Disk => format!("disk:{}@{}", parent.name, id.point()),
+            });
+            if subject.space == Space::Disk {
+                contents.image = from.image;
+            }
         }
+        Ok(self.store().create(subject, self.holder(), contents, origin.as_ref()).await?)
+    }
+
+    async fn resolve(&self, source: &Source) -> Result<(Contents, Option<Origin>)> {
+        let subject = match source {
+            Source::Zeros { size_bytes } => {
+                return Ok((
+                    Contents { root: Root::empty(check_size(*size_bytes)?), ..Contents::default() },
+                    None,
+                ));
+            }
+            Source::Snapshot(name) => Subject::snapshot(name),
+            Source::Disk(name, _) | Source::LastCommit(name) => Subject::disk(name),
+        };
+        let head = match source {
+            Source::Disk(_, Some(when)) => self.store().restore_point(&subject, *when).await?,
+            Source::Disk(name, None)
+                if let Some(disk) = self.disk(name)?.filter(|disk| !disk.is_read_only()) =>
+            {
+                disk.sync().await?
+            }
+            _ => {
+                self.store()
+                    .head_at(&subject, self.store().summary(&subject).await?.head.id)
+                    .await?
+            }
+        };
+        Ok((head.contents, Some(Origin { subject, id: head.id })))
+    }
+
+    /// The commit with all that was written to a disk which this node does not hold. If another
+    /// node holds it, there is no such commit.
+    pub async fn newest_commit(&self, name: &Name) -> Result<Head> {
         let summary = self.store().summary(&Subject::disk(name)).await?;
-        match summary.held.filter(|_| !even_if_held) {
+        match summary.held {
             Some((holder, since_ms)) => {
                 Err(mica_store::Error::Held { subject: summary.subject, holder, since_ms }.into())
             }
             None => Ok(summary.head),
         }
-    }
-
-    async fn fork(
-        &self,
-        subject: &Subject,
-        mut contents: Contents,
-        from: Subject,
-        head: Head,
-    ) -> Result<Head> {
-        contents.parent = Some(match from.space {
-            Space::Snapshot => format!("snapshot:{}", from.name),
-            Space::Disk => format!("disk:{}@{}", from.name, head.id.point()),
-        });
-        if subject.space == Space::Disk {
-            contents.image = head.contents.image;
-        }
-        contents.root = head.contents.root;
-        let origin = Origin { subject: from, id: head.id };
-        Ok(self.store().create(subject, self.holder(), contents, Some(&origin)).await?)
     }
 
     pub(crate) fn new_contents(&self) -> Contents {
@@ -112,9 +148,20 @@ impl Engine {
         // What could never work is refused before it costs a claim.
         edit.apply(&mut Contents::default())?;
         self.store()
-            .amend(&Subject::disk(name), self.holder(), |contents| edit.apply(contents))
+            .amend(&Subject::disk(name), self.holder(), None, |contents| edit.apply(contents))
             .await
             .map(drop)
+    }
+
+    /// Makes the bytes and the size of `source` the disk's own, in a new commit. Its settings stay,
+    /// and so does its old state, in its history.
+    pub async fn roll_back(&self, name: &Name, source: &Source) -> Result<Head> {
+        self.check_detached(name)?;
+        let (subject, (from, origin)) = (Subject::disk(name), self.resolve(source).await?);
+        let change = |contents: &mut Contents| {
+            check_unprotected(name, contents).map(|()| contents.root = from.root)
+        };
+        self.store().amend(&subject, self.holder(), origin.as_ref(), change).await
     }
 
     /// Forks and snapshots of it are not affected.
@@ -122,6 +169,32 @@ impl Engine {
         if subject.space == Space::Disk {
             self.check_detached(&subject.name)?;
         }
-        Ok(self.store().delete(subject, self.holder()).await?)
+        self.store()
+            .delete(subject, self.holder(), |contents| check_unprotected(&subject.name, contents))
+            .await
+    }
+
+    /// Works until GC has collected the disk's last commit.
+    pub async fn undelete(&self, name: &Name) -> Result<Head> {
+        self.check_detached(name)?;
+        let subject = Subject::disk(name);
+        let last = self.store().last_before_deletion(&subject).await?;
+        let origin = Origin { subject: subject.clone(), id: last.id };
+        Ok(self.store().create(&subject, self.holder(), last.contents, Some(&origin)).await?)
+    }
+
+    /// Makes a new disk of what a fenced disk holds on this node, and detaches the fenced one.
+    pub async fn rescue(&self, name: &Name, new: &Name) -> Result<Head> {
+        let disk = self.disk(name)?.ok_or_else(|| Error::NotFenced(name.clone()))?;
+        self.check_detached(new).map_err(|_| mica_store::Error::Exists(Subject::disk(new)))?;
+        disk.rescue(&Subject::disk(new), self.new_contents()).await
+    }
+}
+
+fn check_unprotected(name: &Name, contents: &Contents) -> Result<()> {
+    if Settings::of(&contents.settings).protect {
+        Err(Error::Protected(name.clone()))
+    } else {
+        Ok(())
     }
 }

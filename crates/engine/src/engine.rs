@@ -8,13 +8,14 @@ use std::time::Duration;
 use mica_format::Name;
 use mica_format::record::Holder;
 use mica_store::host::Work;
-use mica_store::{Purpose, Store, Subject};
+use mica_store::{Head, Pin, Purpose, Store, Subject, When};
 use parking_lot::Mutex;
 use tokio::task::JoinSet;
 use tokio::time::Instant;
 
 use crate::base::Base;
 use crate::budget::Budget;
+use crate::catalog::despite_collection;
 use crate::disk::ledger::{self, Ledger, State};
 use crate::files::Files;
 use crate::{Cache, Condition, Disk, DiskStatus, Error, Result};
@@ -35,6 +36,8 @@ pub struct AttachOptions {
     pub read_only: bool,
     /// Replaces whoever holds the disk.
     pub force: bool,
+    /// Refuses a disk that was written after this.
+    pub expect: Option<When>,
     /// Kept with the disk for the caller. See [`Disk::attachment`].
     pub attachment: String,
 }
@@ -47,6 +50,7 @@ pub struct Engine {
     /// An error stands for a folder that could not be opened, and is left as it is.
     disks: Mutex<BTreeMap<Name, Result<Arc<Disk>>>>,
     tasks: Mutex<JoinSet<()>>,
+    pub(crate) collecting: tokio::sync::Mutex<()>,
 }
 
 pub(crate) struct Shared {
@@ -102,7 +106,13 @@ impl Engine {
             checkpoint_interval,
             made_room: Mutex::default(),
         });
-        let engine = Self { node, dir, disks: Mutex::default(), tasks: Mutex::default() };
+        let engine = Self {
+            node,
+            dir,
+            disks: Mutex::default(),
+            tasks: Mutex::default(),
+            collecting: Default::default(),
+        };
 
         let names = names.iter().filter_map(|name| name.parse::<Name>().ok());
         let resuming: Vec<_> = names.map(|name| (engine.on_ssd(&name, resume), name)).collect();
@@ -126,10 +136,6 @@ impl Engine {
 
     pub fn holder(&self) -> &Holder {
         &self.node.holder
-    }
-
-    pub fn checkpoint_interval(&self) -> Duration {
-        self.node.checkpoint_interval
     }
 
     /// The bytes that all logs take on the SSD, and their limit.
@@ -177,14 +183,20 @@ impl Engine {
     pub async fn attach(&self, name: &Name, options: AttachOptions) -> Result<Arc<Disk>> {
         self.check_detached(name)?;
         let (store, subject) = (self.store(), Subject::disk(name));
-        let (claim, head) = if options.read_only {
-            (None, store.summary(&subject).await?.head)
+        let expected = match options.expect {
+            Some(when) => Some(store.unchanged_since(&subject, when).await?),
+            None => None,
+        };
+        let (claim, pin, head) = if options.read_only {
+            let (pin, head) = despite_collection(|| self.pin(&subject, expected.as_ref())).await?;
+            (None, Some(pin), head)
         } else {
             let purpose = if options.force { Purpose::Force } else { Purpose::Open };
-            let (claim, head) = store.claim_existing(&subject, self.holder(), purpose).await?;
-            (Some(claim), head)
+            let claimed =
+                store.claim_at(&subject, self.holder(), purpose, expected.as_ref()).await?;
+            (Some(claimed.claim), None, claimed.head.ok_or(mica_store::Error::NotFound(subject))?)
         };
-        let state = State::new(claim.clone(), head.clone(), options.attachment);
+        let state = State::new(claim.clone(), pin, head, options.attachment);
         match self.on_ssd(name, move |node, name, dir| begin(node, name, dir, state)).await {
             Ok(disk) => {
                 disk.confirmed();
@@ -196,11 +208,21 @@ impl Engine {
                 let erased =
                     self.on_ssd(name, |node, _, dir| ledger::erase(&*node.files, &dir)).await;
                 if let Some(claim) = claim.filter(|_| erased.is_ok()) {
-                    store.release(claim, head.contents, Default::default()).await?;
+                    claim.withdraw(store).await?;
                 }
                 Err(error)
             }
         }
+    }
+
+    async fn pin(&self, subject: &Subject, expected: Option<&Head>) -> Result<(Pin, Head)> {
+        let head = self.store().summary(subject).await?.head;
+        if expected.is_some_and(|expected| expected.id != head.id) {
+            return Err(
+                mica_store::Error::Moved { subject: subject.clone(), to: head.id.point() }.into()
+            );
+        }
+        Ok((Pin::create(self.store(), self.holder(), subject, &head).await?, head))
     }
 
     /// Deletes the folder of a disk that could not be opened. The disk stays held in the store.

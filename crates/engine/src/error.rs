@@ -18,7 +18,7 @@ pub enum Error {
     #[error("disk \"{0}\" is attached read-only on this node. Detach it first.")]
     ReadOnly(Name),
     #[error(
-        "disk \"{name}\" now belongs to another node. Its {} of unsaved writes are kept here; `mica disk detach {name} --discard` drops them.",
+        "disk \"{name}\" now belongs to another node. Its {} of unsaved writes are kept here: `mica disk rescue {name} --as NEW` makes a disk of them, and `mica disk detach {name} --discard` drops them.",
         format_size(*unsaved_bytes)
     )]
     Fenced { name: Name, unsaved_bytes: u64 },
@@ -28,6 +28,12 @@ pub enum Error {
     Failed { name: Name, cause: String },
     #[error("disk \"{0}\" is being detached. Run `mica disk detach {0}` to finish that.")]
     Leaving(Name),
+    #[error(
+        "disk \"{0}\" is not fenced on this node, so there is nothing to rescue. See `mica status`."
+    )]
+    NotFenced(Name),
+    #[error("disk \"{0}\" is protected. Lift that with `mica disk set {0} protect=false`.")]
+    Protected(Name),
     #[error(
         "the bytes at offset {0} were unreadable when they were saved. Write them again, or use an older snapshot."
     )]

@@ -2,7 +2,7 @@
 
 use std::io;
 
-use mica_format::{PAGE, PAGE_BYTES, crc32c};
+use mica_format::{PAGE, PAGE_BYTES, page_crcs};
 
 use crate::files::{File, Wait};
 
@@ -30,8 +30,7 @@ pub fn read_checked(
             io::ErrorKind::UnexpectedEof => ReadFault::Damaged,
             _ => ReadFault::Io(error),
         })?;
-        let intact =
-            pages.chunks(PAGE).zip(first..).all(|(page, number)| crc32c(page) == crc(number));
+        let intact = page_crcs(pages).zip(first..).all(|(found, number)| found == crc(number));
         if intact { Ok(()) } else { Err(ReadFault::Damaged) }
     };
     while !buffer.is_empty() {

@@ -6,10 +6,13 @@ use std::time::Duration;
 use mica_format::record::Contents;
 use mica_format::{MAX_DISK_BYTES, SECTOR_BYTES};
 
+use mica_store::gc::Retention;
+
 use crate::units::{format_size, parse_size, parse_time};
 use crate::{Error, Result};
 
-pub const KEYS: [&str; 3] = ["checkpoint-interval", "max-unsaved", "wait-when-behind"];
+pub const KEYS: [&str; 5] =
+    ["checkpoint-interval", "max-unsaved", "wait-when-behind", "retain", "protect"];
 const MIN_INTERVAL: Duration = Duration::from_millis(100);
 /// Labels travel in every record, so they stay small.
 const MAX_LABELS: usize = 32;
@@ -23,14 +26,21 @@ pub struct Settings {
     pub max_unsaved_bytes: Option<u64>,
     /// Writes wait while the disk is behind.
     pub wait_when_behind: bool,
+    /// Which old commits GC keeps.
+    pub retain: Option<Retention>,
+    /// The disk can be neither deleted nor rolled back.
+    pub protect: bool,
 }
 
 impl Settings {
-    /// Skips what only a newer version knows.
+    /// Skips what only a newer version knows, except that it keeps all commits under a rule for
+    /// them that it cannot read.
     pub fn of(stored: &BTreeMap<String, String>) -> Self {
         let mut settings = Self::default();
         for (key, value) in stored {
-            let _ = settings.set(key, value);
+            if settings.set(key, value).is_err() && key == "retain" {
+                settings.retain = Some(Retention { all: Duration::MAX, ..Retention::default() });
+            }
         }
         settings
     }
@@ -42,6 +52,8 @@ impl Settings {
             "max-unsaved" => {
                 self.max_unsaved_bytes = Some(parse_size(value)?).filter(|&bytes| bytes > 0)
             }
+            "retain" => self.retain = Some(parse_retention(value)?),
+            "protect" => self.protect = parse_switch(value)?,
             "wait-when-behind" => self.wait_when_behind = parse_switch(value)?,
             _ => {
                 return Err(format!(
@@ -59,6 +71,25 @@ pub fn parse_interval(text: &str) -> Result<Duration, String> {
     interval.ok_or_else(|| {
         format!("{text:?} is too short for a checkpoint interval. Use 100ms or more.")
     })
+}
+
+/// `all:TIME`, `hourly:N`, `daily:N` and `weekly:N`, joined by commas. A time alone stands for the first.
+fn parse_retention(text: &str) -> Result<Retention, String> {
+    let mut retention = Retention::default();
+    for rule in text.split(',').map(str::trim).filter(|rule| *rule != "none") {
+        let invalid =
+            || format!("{rule:?} is no rule. Write it like all:24h,hourly:48,daily:7,weekly:4.");
+        let (kind, value) = rule.split_once(':').unwrap_or(("all", rule));
+        let count = || value.trim().parse().map_err(|_| invalid());
+        match kind.trim() {
+            "all" => retention.all = parse_time(value).map_err(|_| invalid())?,
+            "hourly" => retention.hourly = count()?,
+            "daily" => retention.daily = count()?,
+            "weekly" => retention.weekly = count()?,
+            _ => return Err(invalid()),
+        }
+    }
+    Ok(retention)
 }
 
 fn parse_switch(text: &str) -> Result<bool, String> {

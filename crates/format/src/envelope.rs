@@ -2,6 +2,8 @@
 
 use minicbor::{Decode, Encode};
 
+use crate::cipher::{AES_GCM_SIV, Keys, TAG_BYTES};
+use crate::frame::Codec;
 use crate::{Error, Fields, from_cbor, to_cbor};
 
 const VERSION: u32 = 1;
@@ -9,7 +11,7 @@ const HEADER_BYTES: usize = 32;
 const CHECKSUM_BYTES: usize = 16;
 
 /// Bits that a program must know before it reads a structure, writes beside it, or collects
-/// garbage around it. This version knows none.
+/// garbage around it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Features {
     pub read: u32,
@@ -18,6 +20,9 @@ pub struct Features {
 }
 
 impl Features {
+    /// In a store's marker: everything else in the store is sealed.
+    pub const ENCRYPTED: u32 = 1;
+
     pub fn check_write(self) -> Result<(), Error> {
         known("write", self.write)
     }
@@ -36,46 +41,71 @@ pub trait Enveloped: Encode<()> + for<'a> Decode<'a, ()> {
     const MAGIC: [u8; 4];
 }
 
-/// Wraps `value`, bound to `place`: it opens under no other name.
+/// Wraps `value` in the clear, bound to `place`: it opens under no other name.
 pub fn seal<T: Enveloped>(value: &T, place: &str) -> Vec<u8> {
     seal_with(value, place, Features::default())
 }
 
 pub fn seal_with<T: Enveloped>(value: &T, place: &str, features: Features) -> Vec<u8> {
-    let body = to_cbor(value);
-    let (cipher, key_id) = (0, 0);
+    wrap(value, place, features, None)
+}
+
+/// Opens the clear envelope at the start of `bytes`. What follows it is ignored.
+pub fn open<T: Enveloped>(bytes: &[u8], place: &str) -> Result<(T, Features), Error> {
+    Codec::default().open(bytes, place)
+}
+
+impl Codec {
+    /// As [`seal`], but encrypted if the store is.
+    pub fn seal<T: Enveloped>(&self, value: &T, place: &str) -> Vec<u8> {
+        wrap(value, place, Features::default(), self.keys())
+    }
+
+    /// As [`open`]. In an encrypted store, a clear envelope is a forgery.
+    pub fn open<T: Enveloped>(&self, bytes: &[u8], place: &str) -> Result<(T, Features), Error> {
+        let mut fields = Fields(bytes);
+        if fields.array()? != T::MAGIC {
+            return Err(Error::Damaged("it does not start as it should"));
+        }
+        let version = fields.u32()?;
+        let features = Features { read: fields.u32()?, write: fields.u32()?, gc: fields.u32()? };
+        let (cipher, key_id, len) = (fields.u32()?, fields.u32()?, fields.u32()?);
+        let body = fields.bytes(len as usize)?;
+        // Every version keeps this outer layout, so that damage is never taken for a newer format.
+        if fields.array()? != checksum(&bytes[..HEADER_BYTES + body.len()], place) {
+            return Err(Error::Damaged("its checksum is wrong"));
+        }
+        if version != VERSION {
+            return Err(Error::Newer(format!("format version {version}")));
+        }
+        known("read", features.read & !Features::ENCRYPTED)?;
+        let value = match self.keys() {
+            None if cipher == 0 => from_cbor(body)?,
+            Some(keys) if (cipher, key_id) == (AES_GCM_SIV.into(), keys.id) => {
+                let header = [&bytes[..HEADER_BYTES], place.as_bytes()].concat();
+                from_cbor(&keys.open(&keys.hash(place.as_bytes()), &header, body)?)?
+            }
+            _ => return Err(Error::Damaged("it is not under the store's key")),
+        };
+        Ok((value, features))
+    }
+}
+
+fn wrap<T: Enveloped>(value: &T, place: &str, features: Features, keys: Option<&Keys>) -> Vec<u8> {
+    let mut body = to_cbor(value);
+    let (cipher, key_id, tag_bytes) =
+        keys.map_or((0, 0, 0), |keys| (AES_GCM_SIV.into(), keys.id, TAG_BYTES));
     let mut bytes = T::MAGIC.to_vec();
-    let len = body.len() as u32;
+    let len = (body.len() + tag_bytes) as u32;
     for field in [VERSION, features.read, features.write, features.gc, cipher, key_id, len] {
         bytes.extend(field.to_le_bytes());
+    }
+    if let Some(keys) = keys {
+        keys.seal(&keys.hash(place.as_bytes()), &[&bytes, place.as_bytes()].concat(), &mut body);
     }
     bytes.extend(body);
     bytes.extend(checksum(&bytes, place));
     bytes
-}
-
-/// Opens the envelope at the start of `bytes`. What follows it is ignored.
-pub fn open<T: Enveloped>(bytes: &[u8], place: &str) -> Result<(T, Features), Error> {
-    let mut fields = Fields(bytes);
-    if fields.array()? != T::MAGIC {
-        return Err(Error::Damaged("it does not start as it should"));
-    }
-    let version = fields.u32()?;
-    let features = Features { read: fields.u32()?, write: fields.u32()?, gc: fields.u32()? };
-    let (cipher, _key_id, len) = (fields.u32()?, fields.u32()?, fields.u32()?);
-    let body = fields.bytes(len as usize)?;
-    // Every version keeps this outer layout, so that damage is never taken for a newer format.
-    if fields.array()? != checksum(&bytes[..HEADER_BYTES + body.len()], place) {
-        return Err(Error::Damaged("its checksum is wrong"));
-    }
-    if version != VERSION {
-        return Err(Error::Newer(format!("format version {version}")));
-    }
-    if cipher != 0 {
-        return Err(Error::Newer(format!("cipher {cipher}")));
-    }
-    known("read", features.read)?;
-    Ok((from_cbor(body)?, features))
 }
 
 fn checksum(bytes: &[u8], place: &str) -> [u8; CHECKSUM_BYTES] {

@@ -1,17 +1,19 @@
-//! Frames: up to 16 pages that are hashed and compressed together.
+//! Frames: up to 16 pages that are hashed, compressed and encrypted together.
 
+use std::borrow::Cow;
 use std::cell::RefCell;
 use std::ops::Range;
+use std::sync::Arc;
 
 use minicbor::{Decode, Encode};
 use zstd::bulk::{Compressor, Decompressor};
 
+use crate::cipher::{AES_GCM_SIV, Keys, Secret, TAG_BYTES};
 use crate::{Error, FRAME_PAGES, Fields, Hash, ObjectId, PAGE};
 
 const VERSION: u8 = 1;
 const HEADER_BYTES: usize = 16;
-/// Leaves room for a cipher's tag.
-const MAX_FRAME_BYTES: usize = HEADER_BYTES + FRAME_PAGES * PAGE + 64;
+const MAX_FRAME_BYTES: usize = HEADER_BYTES + FRAME_PAGES * PAGE + TAG_BYTES;
 const STORED: u8 = 0;
 const ZSTD: u8 = 1;
 /// Part of the format: another level, like another encoder, would rename every chunk.
@@ -74,11 +76,25 @@ impl FrameRef {
 
 /// Turns pages into frames and back. Equal pages give equal bytes.
 #[derive(Clone, Default)]
-pub struct Codec {}
+pub struct Codec(Option<Arc<Keys>>);
 
 impl Codec {
+    pub fn encrypting(key_id: u32, secret: &Secret) -> Self {
+        Self(Some(Arc::new(Keys::new(key_id, secret))))
+    }
+
+    pub(crate) fn keys(&self) -> Option<&Keys> {
+        self.0.as_deref()
+    }
+
+    /// Keyed in an encrypted store, so that nobody can test for data that they know.
     pub fn hash(&self, bytes: &[u8]) -> Hash {
-        Hash(*blake3::hash(bytes).as_bytes())
+        self.keys().map_or_else(|| Hash(*blake3::hash(bytes).as_bytes()), |keys| keys.hash(bytes))
+    }
+
+    /// The cipher, the key id and the bytes of the tag.
+    fn cipher(&self) -> (u8, u32, usize) {
+        self.keys().map_or((0, 0, 0), |keys| (AES_GCM_SIV, keys.id, TAG_BYTES))
     }
 
     /// Encodes 1 to 16 whole pages.
@@ -86,19 +102,21 @@ impl Codec {
         assert!(
             plain.len().is_multiple_of(PAGE) && (PAGE..=FRAME_PAGES * PAGE).contains(&plain.len())
         );
-        let compressed = COMPRESSOR.with_borrow_mut(|zstd| zstd.compress(plain));
-        let (codec, payload) = match &compressed {
-            Ok(compressed) if compressed.len() < plain.len() => (ZSTD, &compressed[..]),
-            _ => (STORED, plain),
+        let (codec, mut payload) = match COMPRESSOR.with_borrow_mut(|zstd| zstd.compress(plain)) {
+            Ok(compressed) if compressed.len() < plain.len() => (ZSTD, Cow::Owned(compressed)),
+            _ => (STORED, Cow::Borrowed(plain)),
         };
-        let pages = (plain.len() / PAGE) as u8;
-        let (cipher, key_id) = (0, 0u32);
-        let mut bytes = Vec::with_capacity(HEADER_BYTES + payload.len());
+        let (id, pages) = (self.hash(plain), (plain.len() / PAGE) as u8);
+        let (cipher, key_id, tag_bytes) = self.cipher();
+        let mut bytes = Vec::with_capacity(HEADER_BYTES + payload.len() + tag_bytes);
         bytes.extend([VERSION, kind as u8, codec, cipher, pages, 0, 0, 0]);
         bytes.extend(key_id.to_le_bytes());
-        bytes.extend((payload.len() as u32).to_le_bytes());
-        bytes.extend_from_slice(payload);
-        Frame { id: self.hash(plain), pages, bytes }
+        bytes.extend(((payload.len() + tag_bytes) as u32).to_le_bytes());
+        if let Some(keys) = self.keys() {
+            keys.seal(&id, &bytes, payload.to_mut());
+        }
+        bytes.extend_from_slice(&payload);
+        Frame { id, pages, bytes }
     }
 
     /// The pages of `frame`, only if they are the ones that it names.
@@ -108,14 +126,19 @@ impl Codec {
         let [version, _kind, codec, cipher, pages, ..] = fields.array::<8>()?;
         let (_key_id, len) = (fields.u32()?, fields.u32()?);
         // A newer frame is announced by a feature bit of its record, so here it can only be damage.
-        if (version, cipher, pages) != (VERSION, 0, frame.pages) {
+        if (version, cipher, pages) != (VERSION, self.cipher().0, frame.pages) {
             return Err(Error::Damaged("a frame's header is wrong"));
         }
-        let payload = fields.bytes(len as usize)?;
+        let mut payload = Cow::Borrowed(fields.bytes(len as usize)?);
+        if let Some(keys) = self.keys() {
+            payload = keys.open(&frame.id, &bytes[..HEADER_BYTES], &payload)?.into();
+        }
         let plain_bytes = usize::from(pages) * PAGE;
         let plain = match codec {
-            STORED => Some(payload.to_vec()),
-            ZSTD => DECOMPRESSOR.with_borrow_mut(|zstd| zstd.decompress(payload, plain_bytes)).ok(),
+            STORED => Some(payload.into_owned()),
+            ZSTD => {
+                DECOMPRESSOR.with_borrow_mut(|zstd| zstd.decompress(&payload, plain_bytes)).ok()
+            }
             _ => None,
         };
         plain

@@ -2,8 +2,11 @@
 //!
 //! `docs/format.md` describes each structure and argues why a crash cannot hurt it.
 
+pub mod cipher;
+mod crc;
 pub mod envelope;
 pub mod frame;
+pub mod gc;
 mod id;
 mod name;
 pub mod node;
@@ -11,6 +14,7 @@ pub mod pack;
 pub mod record;
 pub mod segment;
 
+pub use crc::{crc32c, page_crcs};
 pub use id::{Hash, Id, ObjectId, WriterId};
 pub use name::{InvalidName, Name, Space};
 
@@ -34,10 +38,6 @@ pub enum Error {
     Damaged(&'static str),
     #[error("was written by a newer mica ({0}). Upgrade mica on this node")]
     Newer(String),
-}
-
-pub fn crc32c(bytes: &[u8]) -> u32 {
-    crc_fast::crc32_iscsi(bytes)
 }
 
 pub fn is_zero(bytes: &[u8]) -> bool {

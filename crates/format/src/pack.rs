@@ -2,8 +2,8 @@
 
 use minicbor::{Decode, Encode};
 
-use crate::envelope::{self, Enveloped};
-use crate::frame::{Frame, FrameRef};
+use crate::envelope::Enveloped;
+use crate::frame::{Codec, Frame, FrameRef};
 use crate::{Error, Fields, Hash, ObjectId, crc32c};
 
 #[derive(Encode, Decode)]
@@ -46,9 +46,9 @@ impl PackBuilder {
         placed
     }
 
-    pub fn finish(mut self) -> Vec<u8> {
+    pub fn finish(mut self, codec: &Codec) -> Vec<u8> {
         let directory = Directory { frames: self.frames, frames_crc: crc32c(&self.bytes) };
-        let sealed = envelope::seal(&directory, &self.id.key());
+        let sealed = codec.seal(&directory, &self.id.key());
         self.bytes.extend_from_slice(&sealed);
         self.bytes.extend((sealed.len() as u32).to_le_bytes());
         self.bytes
@@ -56,12 +56,12 @@ impl PackBuilder {
 }
 
 /// The frames of a whole pack, only if every byte of it is intact.
-pub fn directory(object: ObjectId, pack: &[u8]) -> Result<Vec<FrameRef>, Error> {
+pub fn directory(codec: &Codec, object: ObjectId, pack: &[u8]) -> Result<Vec<FrameRef>, Error> {
     let short = || Error::Damaged("its directory is missing");
     let (rest, len) = pack.split_at(pack.len().checked_sub(4).ok_or_else(short)?);
     let start = rest.len().checked_sub(Fields(len).u32()? as usize).ok_or_else(short)?;
     let (frames, sealed) = rest.split_at(start);
-    let (directory, _) = envelope::open::<Directory>(sealed, &object.key())?;
+    let (directory, _) = codec.open::<Directory>(sealed, &object.key())?;
     if crc32c(frames) != directory.frames_crc {
         return Err(Error::Damaged("its checksum is wrong"));
     }

@@ -99,6 +99,13 @@ pub struct Point {
     pub sequence: u64,
 }
 
+impl Point {
+    pub fn parse(text: &str) -> Option<Self> {
+        let (epoch, sequence) = text.split_once('-')?;
+        Some(Self { epoch: epoch.parse().ok()?, sequence: sequence.parse().ok()? })
+    }
+}
+
 impl fmt::Display for Point {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}-{}", self.epoch, self.sequence)
@@ -146,7 +153,8 @@ pub struct Coverage {
     /// The writer's packs from this number on may be in flight.
     #[n(1)]
     pub next_pack: u64,
-    /// The guest would see no difference from the commit before.
+    /// The guest would see no difference from the commit before. On a claim: its writer only
+    /// compacts, and gives way to anyone.
     #[n(2)]
     pub maintenance: bool,
 }
@@ -179,6 +187,9 @@ pub struct Marker {
     pub store: Id,
     #[n(1)]
     pub created_ms: u64,
+    /// The id of the master key, if the store is encrypted.
+    #[n(2)]
+    pub key_id: Option<u32>,
 }
 
 impl Enveloped for Marker {

@@ -21,12 +21,16 @@ const BATCH_WRITES: usize = 32;
 /// What one connection may read before the others on its thread have their turn.
 const TURN_BYTES: usize = 4 << 20;
 
+/// How many flushes go to another thread after a request had to wait behind one.
+const FLUSHES_ELSEWHERE: u32 = 256;
+
 pub struct Connection {
     block: Arc<dyn Block>,
     terms: Terms,
     pub outbox: Arc<Outbox>,
     input: Buffer,
     intake: Intake,
+    flushes_elsewhere: u32,
 }
 
 /// The stream is broken, or is no NBD.
@@ -40,11 +44,21 @@ struct Turn<'a> {
     /// Writes that go into the log together.
     writes: SmallVec<[(Request, &'a [u8]); BATCH_WRITES]>,
     read_bytes: usize,
+    flushes_elsewhere: &'a mut u32,
+    /// Whether the client has sent nothing after the request at hand.
+    is_last: bool,
 }
 
 impl Connection {
     pub fn new(block: Arc<dyn Block>, terms: Terms, outbox: Arc<Outbox>) -> Self {
-        Self { block, terms, outbox, input: Buffer::default(), intake: Intake::Open }
+        Self {
+            block,
+            terms,
+            outbox,
+            input: Buffer::default(),
+            intake: Intake::Open,
+            flushes_elsewhere: 0,
+        }
     }
 
     /// Does what `events` allow, with `replies` as scratch. Returns whether the connection lives on.
@@ -97,6 +111,8 @@ impl Connection {
             replies,
             writes: SmallVec::new(),
             read_bytes: 0,
+            flushes_elsewhere: &mut self.flushes_elsewhere,
+            is_last: false,
         };
         let mut rest = self.input.data();
         if self.intake == Intake::Paused {
@@ -113,6 +129,7 @@ impl Connection {
                 self.intake = Intake::Paused;
                 break;
             }
+            turn.is_last = after.is_empty();
             self.intake = turn.serve(request, payload);
             rest = after;
         }
@@ -139,7 +156,7 @@ impl<'a> Turn<'a> {
         match request.command {
             Command::Write | Command::Zero => self.writes.push((request, payload)),
             Command::Read => self.read(request),
-            Command::Flush => deferred::flush(&**self.block, self.outbox, request),
+            Command::Flush => self.flush(request, self.is_last),
             Command::BlockStatus => deferred::start(self.block, self.outbox, request, &[]),
             Command::Invalid => self.replies.push(&request.refusal(wire::Errno::Invalid)),
             Command::Disconnect => return Intake::Ended,
@@ -148,6 +165,20 @@ impl<'a> Turn<'a> {
             self.outbox.send(self.replies);
         }
         Intake::Open
+    }
+
+    /// A client that only waits for its flush is spared the hop to another thread, as long as no
+    /// other client needs this one.
+    fn flush(&mut self, request: Request, is_last: bool) {
+        *self.flushes_elsewhere = self.flushes_elsewhere.saturating_sub(1);
+        let waits = is_last && self.replies.is_empty() && *self.flushes_elsewhere == 0;
+        if !(waits && self.outbox.queue.has_one_connection() && self.block.try_flush()) {
+            return deferred::flush(&**self.block, self.outbox, request);
+        }
+        if rustix::io::ioctl_fionread(&self.outbox.socket) != Ok(0) {
+            *self.flushes_elsewhere = FLUSHES_ELSEWHERE;
+        }
+        self.replies.push(&request.reply(Ok(())));
     }
 
     fn read(&mut self, request: Request) {
@@ -173,11 +204,12 @@ impl<'a> Turn<'a> {
             .map(|(request, payload)| deferred::change(request, payload))
             .collect();
         let done = self.block.try_write(&changes);
-        for (index, (request, payload)) in self.writes.drain(..).enumerate() {
+        let is_alone = self.is_last && changes.len() == 1;
+        for (index, (request, payload)) in take(&mut self.writes).into_iter().enumerate() {
             if index >= done {
                 deferred::start(self.block, self.outbox, request, payload);
             } else if request.wants_flush() {
-                deferred::flush(&**self.block, self.outbox, request);
+                self.flush(request, is_alone);
             } else {
                 self.replies.push(&request.reply(Ok(())));
             }

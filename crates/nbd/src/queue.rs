@@ -88,6 +88,10 @@ impl Queues {
 }
 
 impl Queue {
+    pub fn has_one_connection(&self) -> bool {
+        self.connections.load(Relaxed) == 1
+    }
+
     fn serve(&self, poll_for: Duration) {
         let mut connections: HashMap<u64, Connection> = HashMap::new();
         let mut events = [MaybeUninit::uninit(); 64];

@@ -14,8 +14,15 @@ use crate::{Error, ErrorKind, Result};
 
 const MAX_BYTES: u64 = 1 << 20;
 const MIN_LOG_BYTES: u64 = 1 << 20;
-const KEYS: [&str; 6] =
-    ["store", "cache-size", "cache-dir", "log-limit", "checkpoint-interval", "instance-metadata"];
+const KEYS: [&str; 7] = [
+    "store",
+    "key-file",
+    "cache-size",
+    "cache-dir",
+    "log-limit",
+    "checkpoint-interval",
+    "instance-metadata",
+];
 /// Keys that stand in for an environment variable.
 const VARIABLES: [(&str, &str); 11] = [
     ("s3.endpoint", "AWS_ENDPOINT_URL"),
@@ -34,6 +41,7 @@ const VARIABLES: [(&str, &str); 11] = [
 #[derive(Clone, Debug, Default)]
 pub struct Config {
     pub store: Option<String>,
+    pub key_file: Option<PathBuf>,
     pub limits: Limits,
     pub access: Options,
 }
@@ -71,7 +79,10 @@ impl Config {
         read.map_err(Error::file("read the config file", path))?;
         let parsed =
             decode_text(&bytes).and_then(|text| Self::parse(&text, path.parent().unwrap_or(path)));
-        parsed.map_err(|cause| ErrorKind::Usage.error(format!("{}: {cause}", path.display())))
+        let mut config = parsed
+            .map_err(|cause| ErrorKind::Usage.error(format!("{}: {cause}", path.display())))?;
+        config.access.config_file = Some(path.into());
+        Ok(config)
     }
 
     /// Its errors quote no value that could be a secret. Relative paths start at `dir`.
@@ -117,6 +128,7 @@ impl Config {
                 return Err("it is empty. Give it a value, or remove the line.".into());
             }
             "store" => self.store = Some(value),
+            "key-file" => self.key_file = Some(dir.join(value)),
             "cache-size" => self.limits.cache_size = Some(parse_size(&value)?),
             "cache-dir" => self.limits.cache_dir = Some(dir.join(value)),
             "log-limit" => self.limits.log_limit = Some(parse_log_limit(&value)?),

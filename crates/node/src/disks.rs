@@ -5,11 +5,12 @@ use std::time::Duration;
 
 use mica_engine::settings::Edit;
 use mica_engine::{AttachOptions, Block, Disk, Engine, Source};
+use mica_format::record::Point;
 use mica_format::{Name, Space};
 use mica_nbd::{Address, Server};
-use mica_store::{Subject, Summary};
+use mica_store::{Head, Subject, Summary, When};
 
-use crate::api::types::{Attach, Attached, Committed, CreateDisk, Info};
+use crate::api::types::{Attach, Attached, Committed, CreateDisk, Info, RestorePoint};
 use crate::attachment::{self, Attachment};
 use crate::node::Node;
 use crate::{ErrorKind, Result};
@@ -46,7 +47,7 @@ impl Node {
     pub async fn create_disk(&self, name: &Name, request: &CreateDisk) -> Result<Info> {
         let (_turn, engine) = (self.turn(Subject::disk(name)).await, self.engine().await);
         let head = engine.create_disk(name, &request.source()?, &request.labels).await?;
-        Ok(self.info(&engine, Summary { subject: Subject::disk(name), head, held: None }))
+        Ok(self.unheld(&engine, Subject::disk(name), head))
     }
 
     pub async fn create_snapshot(
@@ -57,7 +58,7 @@ impl Node {
     ) -> Result<Info> {
         let (_turn, engine) = (self.turn(Subject::snapshot(name)).await, self.engine().await);
         let head = engine.create_snapshot(disk, name, last_commit).await?;
-        Ok(self.info(&engine, Summary { subject: Subject::snapshot(name), head, held: None }))
+        Ok(self.unheld(&engine, Subject::snapshot(name), head))
     }
 
     pub async fn delete(&self, subject: &Subject) -> Result<()> {
@@ -86,6 +87,7 @@ impl Node {
 
     pub async fn attach(&self, name: &Name, request: &Attach) -> Result<Attached> {
         let wanted = Attachment::parse(request.listen.as_deref())?;
+        let expect = request.expect_point.as_deref().map(parse_when).transpose()?;
         let (_turn, engine) = (self.turn(Subject::disk(name)).await, self.engine().await);
         if let Some(disk) = engine.disk(name)? {
             return self.attach_again(&disk, request, wanted).await;
@@ -99,6 +101,7 @@ impl Node {
         let options = AttachOptions {
             read_only: request.read_only,
             force: request.force,
+            expect,
             attachment: wanted.encode(),
         };
         let disk = engine.attach(name, options).await?;
@@ -172,24 +175,23 @@ impl Node {
     /// Returns when the store has everything. If it cannot, the disk stays attached.
     pub async fn detach(&self, name: &Name, discard: bool) -> Result<Committed> {
         let (_turn, engine) = (self.turn(Subject::disk(name)).await, self.engine().await);
-        if discard && engine.disk(name).is_err() {
+        if discard {
             engine.discard_unopened(name).await?;
-            return Ok(Committed::new(
-                name,
-                engine.store().summary(&Subject::disk(name)).await?.head.id,
-            ));
         }
         let Some(disk) = engine.disk(name)? else {
-            return Ok(Committed::new(name, engine.newest_commit(name, false).await?.id));
+            // Nothing of the disk is here, which is all that a discard asks for.
+            let head = if discard {
+                engine.store().summary(&Subject::disk(name)).await?.head
+            } else {
+                engine.newest_commit(name).await?
+            };
+            return Ok(Committed::new(name, head.id));
         };
         // The bulk goes first, so that clients are cut off only for a detach that is likely to work.
         if !discard && disk.check_running().is_ok() {
             disk.sync().await?;
         }
-        let server = self.servers.lock().remove(name);
-        if let Some(Ok(server)) = server {
-            server.close().await;
-        }
+        self.withdraw_offer(name).await;
         let detached = disk.detach(discard).await;
         if detached.is_err() {
             self.offer_again(&disk).await;
@@ -197,11 +199,77 @@ impl Node {
         Ok(Committed::new(name, detached?))
     }
 
+    async fn withdraw_offer(&self, name: &Name) {
+        let server = self.servers.lock().remove(name);
+        if let Some(Ok(server)) = server {
+            server.close().await;
+        }
+    }
+
+    pub async fn history(&self, name: &Name) -> Result<Vec<RestorePoint>> {
+        let history = self.engine().await.store().history(&Subject::disk(name)).await?;
+        Ok(history.iter().map(RestorePoint::new).collect())
+    }
+
+    /// `to` is a snapshot, a point or a time.
+    pub async fn roll_back(&self, name: &Name, to: &str) -> Result<Info> {
+        let (_turn, engine) = (self.turn(Subject::disk(name)).await, self.engine().await);
+        let source = match (parse_when(to), to.parse::<Name>()) {
+            (Ok(when), Ok(snapshot))
+                if engine
+                    .store()
+                    .listing(&Subject::snapshot(&snapshot))
+                    .await?
+                    .live_state()
+                    .is_some() =>
+            {
+                if engine.store().restore_point(&Subject::disk(name), when).await.is_ok() {
+                    return Err(ErrorKind::Usage.error(format!(
+                        "{to} is both a snapshot and a point. Write snapshot:{to} or @{to}."
+                    )));
+                }
+                Source::Snapshot(snapshot)
+            }
+            (Ok(when), _) => Source::Disk(name.clone(), Some(when)),
+            (_, Ok(snapshot)) => Source::Snapshot(snapshot),
+            _ => match to.strip_prefix("snapshot:") {
+                Some(snapshot) => Source::Snapshot(snapshot.parse()?),
+                None => Source::Disk(name.clone(), Some(parse_when(to.trim_start_matches('@'))?)),
+            },
+        };
+        Ok(self.unheld(&engine, Subject::disk(name), engine.roll_back(name, &source).await?))
+    }
+
+    pub async fn undelete(&self, name: &Name) -> Result<Info> {
+        let (_turn, engine) = (self.turn(Subject::disk(name)).await, self.engine().await);
+        Ok(self.unheld(&engine, Subject::disk(name), engine.undelete(name).await?))
+    }
+
+    pub async fn rescue(&self, name: &Name, new: &Name) -> Result<Info> {
+        if name == new {
+            return Err(ErrorKind::Usage
+                .error("the rescued disk needs a name of its own. Choose another with --as."));
+        }
+        // In one order, so that two rescues cannot wait for each other.
+        let _turns = (
+            self.turn(Subject::disk(name.min(new))).await,
+            self.turn(Subject::disk(name.max(new))).await,
+        );
+        let engine = self.engine().await;
+        let head = engine.rescue(name, new).await?;
+        self.withdraw_offer(name).await;
+        Ok(self.unheld(&engine, Subject::disk(new), head))
+    }
+
+    pub(crate) fn unheld(&self, engine: &Engine, subject: Subject, head: Head) -> Info {
+        self.info(engine, Summary { subject, head, held: None })
+    }
+
     pub async fn sync(&self, name: &Name) -> Result<Committed> {
         let engine = self.engine().await;
         let head = match engine.disk(name)? {
             Some(disk) => disk.sync().await?,
-            None => engine.newest_commit(name, false).await?,
+            None => engine.newest_commit(name).await?,
         };
         Ok(Committed::new(name, head.id))
     }
@@ -212,9 +280,25 @@ impl CreateDisk {
         match (self.size, &self.from_snapshot, &self.from_disk) {
             (Some(size_bytes), None, None) => Ok(Source::Zeros { size_bytes }),
             (None, Some(snapshot), None) => Ok(Source::Snapshot(snapshot.parse()?)),
-            (None, None, Some(disk)) => Ok(Source::Disk(disk.parse()?)),
+            (None, None, Some(disk)) => match disk.split_once('@') {
+                Some((disk, when)) => Ok(Source::Disk(disk.parse()?, Some(parse_when(when)?))),
+                None => Ok(Source::Disk(disk.parse()?, None)),
+            },
             _ => Err(ErrorKind::Usage
                 .error("a new disk needs exactly one of --size, --from-snapshot and --from-disk.")),
         }
     }
+}
+
+/// An id from `disk history`, or an RFC 3339 time.
+fn parse_when(text: &str) -> Result<When> {
+    let time = || {
+        text.trim()
+            .parse::<jiff::Timestamp>()
+            .ok()
+            .map(|time| When::Time(time.as_millisecond().max(0) as u64))
+    };
+    Point::parse(text.trim()).map(When::Point).or_else(time).ok_or_else(|| {
+        ErrorKind::Usage.error(format!("{text:?} is not a point. Give one from `mica disk history`, or a time like 2030-01-31T14:00:00Z."))
+    })
 }

@@ -18,18 +18,28 @@ pub struct Error {
     pub message: String,
 }
 
-/// The value is the exit code.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum ErrorKind {
-    Failed = 1,
-    Usage = 2,
-    NotFound = 3,
-    /// Held by another node, in use, or already there.
-    Conflict = 4,
+    Failed,
+    Usage,
+    NotFound,
+    /// In use, or already there.
+    Conflict,
+    /// By another node, which may let go.
+    Held,
 }
 
 impl ErrorKind {
+    pub fn exit_code(self) -> u8 {
+        match self {
+            Self::Failed => 1,
+            Self::Usage => 2,
+            Self::NotFound => 3,
+            Self::Conflict | Self::Held => 4,
+        }
+    }
+
     pub fn error(self, message: impl Display) -> Error {
         Error { kind: self, message: message.to_string() }
     }
@@ -55,7 +65,7 @@ impl From<mica_store::Error> for Error {
         match &error {
             Held { subject, holder, since_ms } => {
                 let (host, node, since) = (&holder.host, holder.node, time(*since_ms));
-                ErrorKind::Conflict.error(match subject.space {
+                ErrorKind::Held.error(match subject.space {
                     Space::Disk => format!(
                         "{subject} is attached on node {host} ({node}, since {since}). Detach it there, or use `disk attach --force` if that node is gone."
                     ),
@@ -64,12 +74,19 @@ impl From<mica_store::Error> for Error {
                     ),
                 })
             }
-            NotFound(_) | NoStore(_) | Bucket { cause: BucketError::NoBucket, .. } => {
-                ErrorKind::NotFound.error(error)
-            }
-            Exists(_) | Contended(_) | Fenced(_) | OtherStore(_) => {
-                ErrorKind::Conflict.error(error)
-            }
+            NotFound(_)
+            | NoStore(_)
+            | NoPoint(_)
+            | Collected(_)
+            | NoSuchKey(_)
+            | Bucket { cause: BucketError::NoBucket, .. } => ErrorKind::NotFound.error(error),
+            Contended(_) | Fenced(_) => ErrorKind::Held.error(error),
+            Exists(_)
+            | OtherStore(_)
+            | Moved { .. }
+            | LastKey(_)
+            | Collecting(_)
+            | CollectorReplaced => ErrorKind::Conflict.error(error),
             _ => ErrorKind::Failed.error(error),
         }
     }
@@ -80,8 +97,9 @@ impl From<mica_engine::Error> for Error {
         use mica_engine::Error::*;
         match error {
             Store(error) => error.into(),
+            NotFenced(_) => ErrorKind::NotFound.error(error),
             Invalid(_) => ErrorKind::Usage.error(error),
-            Attached(_) | ReadOnly(_) | Fenced { .. } | Leaving(_) => {
+            Attached(_) | ReadOnly(_) | Fenced { .. } | Leaving(_) | Protected(_) => {
                 ErrorKind::Conflict.error(error)
             }
             _ => ErrorKind::Failed.error(error),

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use mica_engine::files::SystemFiles;
 use mica_engine::{Cache, Engine, EngineOptions};
+use mica_format::cipher::Secret;
 use mica_format::record::Holder;
 use mica_format::{Id, Name};
 use mica_nbd::{Queues, Server};
@@ -128,11 +129,27 @@ impl Node {
         turn.lock_owned().await
     }
 
-    /// Moves to another store, if nothing is attached or running.
+    /// Moves to another store, if nothing is attached or running. For the store that it has, it
+    /// only checks the caller's key.
     pub async fn use_store(&self, url: &str, options: Options) -> Result<StoreInfo> {
         let in_use = async || still_in_use(&self.engine().await.store().url());
+        let store = self.engine().await.store().clone();
+        if let Some(key) = options.key.filter(|_| url == store.url() && store.key().is_some()) {
+            let id = store.open().await?.id;
+            if store.keys().await?.iter().any(|known| known.id == Secret(key).slot_name(id)) {
+                return Ok(StoreInfo { store: url.into(), id: id.to_string(), created: false });
+            }
+            if self.root.has_disks() || options.variables.is_empty() {
+                return Err(mica_store::Error::WrongKey(url.into()).into());
+            }
+        }
         if self.root.has_disks() {
-            return Err(in_use().await);
+            let has_other_key = url == store.url() && options.key.is_some();
+            return Err(if has_other_key {
+                mica_store::Error::NotEncrypted(url.into()).into()
+            } else {
+                in_use().await
+            });
         }
         let (store, known) =
             Choice::new(&self.root, Some(url), options)?.open(&self.parts.host, false).await?;
@@ -162,6 +179,7 @@ impl Node {
             host: self.parts.holder.host.clone(),
             root: self.root.path().into(),
             store: engine.store().url().into(),
+            key_id: engine.store().key().zip(known.as_ref().and_then(|known| Id::parse(&known.id))).map(|(key, id)| key.slot_name(id)),
             store_id: known.map(|known| known.id).unwrap_or_default(),
             warning: embedded.then(|| "The store is a folder inside the root, so it is no backup. Choose a bucket with --store.".into()),
             log_bytes,

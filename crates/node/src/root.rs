@@ -43,6 +43,7 @@ pub struct KnownStore {
     /// `None` for the folder inside the root.
     pub url: Option<String>,
     pub id: String,
+    pub encrypted: bool,
     pub endpoint: Option<String>,
     pub region: Option<String>,
 }

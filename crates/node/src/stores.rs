@@ -1,8 +1,10 @@
 //! Which store a root uses.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use mica_format::Id;
+use mica_format::cipher::Secret;
 use mica_store::Store;
 use mica_store::host::{Host, SystemHost};
 
@@ -25,12 +27,14 @@ pub(crate) struct Choice {
     embedded: bool,
     /// The root's last store.
     known: Option<(Location, Option<Id>)>,
+    was_encrypted: bool,
 }
 
 impl Choice {
     pub fn new(root: &Root, url: Option<&str>, mut options: Options) -> Result<Self> {
         let embedded = Location::Folder(root.embedded_store());
         let last = root.node_file()?.and_then(|file| file.store);
+        let was_encrypted = last.as_ref().is_some_and(|last| last.encrypted);
         let locate = |url: Option<&str>| url.map_or(Ok(embedded.clone()), str::parse);
         let known = last
             .as_ref()
@@ -43,15 +47,16 @@ impl Choice {
             options.set_default("AWS_ENDPOINT_URL", last.endpoint.as_deref());
             options.set_default("AWS_REGION", last.region.as_deref());
         }
-        Ok(Self { embedded: location == embedded, location, options, known })
+        Ok(Self { embedded: location == embedded, location, options, known, was_encrypted })
     }
 
-    fn store(&self, host: &Arc<dyn Host>, expected: Option<Id>) -> Result<Store> {
+    pub fn store(&self, host: &Arc<dyn Host>, expected: Option<Id>) -> Result<Store> {
         Ok(Store::new(
             &self.location.to_string(),
             self.location.bucket(&self.options)?,
             host.clone(),
             expected,
+            self.options.key.map(Secret),
         ))
     }
 
@@ -65,6 +70,7 @@ impl Choice {
         KnownStore {
             url: (!self.embedded).then(|| self.location.to_string()),
             id: id.to_string(),
+            encrypted: self.options.key.is_some(),
             endpoint: setting("AWS_ENDPOINT_URL"),
             region: setting("AWS_REGION"),
         }
@@ -76,18 +82,36 @@ impl Choice {
         if let Some((location, Some(id))) = bound
             && *location == self.location
         {
-            return Ok((self.store(host, Some(*id))?, self.remembered(*id)));
+            let store = self.store(host, Some(*id))?;
+            self.check_key(&store).await?;
+            return Ok((store, self.remembered(*id)));
         }
         let store = self.store(host, None)?;
         if self.embedded && bound.is_none() {
             store.init().await?;
         }
-        let verified = store.verify().await.map(|(id, _)| id);
+        let verified = store.open().await.map(|opened| opened.id);
         match bound {
             Some((location, id)) if verified.as_ref().ok() != id.as_ref() => {
                 Err(still_in_use(location))
             }
             _ => Ok((store, self.remembered(verified?))),
+        }
+    }
+
+    /// A key that is wrong is refused now if the store answers soon, and shows in `status` otherwise.
+    async fn check_key(&self, store: &Store) -> Result<()> {
+        use mica_store::Error::{NoKey, NotEncrypted, WrongKey};
+        match (self.was_encrypted, store.key()) {
+            (false, None) => Ok(()),
+            (true, None) => Err(NoKey(store.url().into()).into()),
+            (false, Some(_)) => Err(NotEncrypted(store.url().into()).into()),
+            (true, Some(_)) => {
+                match tokio::time::timeout(Duration::from_secs(2), store.open()).await {
+                    Ok(Err(error @ WrongKey(_))) => Err(error.into()),
+                    _ => Ok(()),
+                }
+            }
         }
     }
 }
@@ -103,7 +127,7 @@ pub async fn init_store(root: &Root, url: Option<&str>, options: Options) -> Res
     root.prepare()?;
     let store = choice.store(&host, None)?;
     let created = store.init().await?;
-    let (id, _) = store.verify().await?;
+    let id = store.open().await?.id;
     if let Some(lock) = root.try_lock()?.filter(|_| !root.has_disks()) {
         let mut file = root.identify(&lock, host.new_id().to_string())?;
         file.store = Some(choice.remembered(id));

@@ -1,10 +1,10 @@
 //! Listing, creating, changing and deleting names that are not attached.
 
 use futures::{StreamExt, TryStreamExt, stream};
-use mica_format::record::{Contents, Coverage, Holder, Record, RecordId, RecordKind};
+use mica_format::record::{Contents, Coverage, Holder, RecordKind};
 use mica_format::{Name, Space};
 
-use crate::{Claim, Claimed, Error, Head, Purpose, Result, Store, Subject};
+use crate::{Claim, Claimed, Error, Head, Origin, Purpose, Result, Store, Subject};
 
 const LISTINGS_IN_FLIGHT: usize = 32;
 
@@ -17,42 +17,51 @@ pub struct Summary {
     pub held: Option<(Holder, u64)>,
 }
 
-/// The commit that a root was taken from.
-#[derive(Clone, Debug)]
-pub struct Origin {
-    pub subject: Subject,
-    pub id: RecordId,
-}
-
 impl Store {
     pub async fn summary(&self, subject: &Subject) -> Result<Summary> {
+        // The commit that a listing shows may be superseded and collected before it is read.
+        for _ in 1..Error::COLLECTION_ATTEMPTS {
+            match self.summary_once(subject).await {
+                Err(error) if error.is_collected() => {}
+                outcome => return outcome,
+            }
+        }
+        self.summary_once(subject).await
+    }
+
+    async fn summary_once(&self, subject: &Subject) -> Result<Summary> {
         let listing = self.listing(subject).await?;
         let not_found = || Error::NotFound(subject.clone());
         let id = listing.live_state().ok_or_else(not_found)?;
         let (state, _) = self.record(subject, &id).await?;
-        let hold = match listing.holds().next() {
-            Some(hold) if hold == id => Some(state.clone()),
-            Some(hold) => Some(self.record(subject, &hold).await?.0),
-            None => None,
-        };
+        let mut held = None;
+        for hold in listing.holds() {
+            let record =
+                if hold == id { state.clone() } else { self.record(subject, &hold).await?.0 };
+            if hold.kind != RecordKind::Claim || !record.coverage.maintenance {
+                held = Some((record.holder, record.claimed_ms));
+                break;
+            }
+        }
+        let contents = state.contents.ok_or_else(not_found)?;
         Ok(Summary {
             subject: subject.clone(),
-            head: Head {
-                id,
-                time_ms: state.time_ms,
-                contents: state.contents.ok_or_else(not_found)?,
-            },
-            held: hold.map(|Record { holder, claimed_ms, .. }| (holder, claimed_ms)),
+            head: Head { id, time_ms: state.time_ms, contents },
+            held,
         })
     }
 
-    /// Every name in `space` that ever had a record.
+    /// Every name in `space` that has a record.
     pub async fn subjects(&self, space: Space) -> Result<Vec<Subject>> {
-        self.verify().await?;
+        self.open().await?;
         let folders = self.list_folders(space.folder()).await?;
         let mut names: Vec<Name> = folders.iter().filter_map(|name| name.parse().ok()).collect();
         names.sort();
         Ok(names.into_iter().map(|name| Subject { space, name }).collect())
+    }
+
+    pub async fn all_subjects(&self) -> Result<Vec<Subject>> {
+        Ok([self.subjects(Space::Disk).await?, self.subjects(Space::Snapshot).await?].concat())
     }
 
     /// The names in `space` that exist and start with `prefix`, in order.
@@ -80,32 +89,37 @@ impl Store {
         contents: Contents,
         origin: Option<&Origin>,
     ) -> Result<Head> {
-        let Claimed { mut claim, .. } = self.claim(subject, holder, Purpose::Create).await?;
-        if let Some(origin) = origin
-            && let Err(error) = claim.borrow(self, &contents, origin).await
-        {
-            return Err(claim.abandon(self, error).await);
-        }
-        self.release(claim, contents, Coverage::default()).await
+        let claim = self.claim(subject, holder, Purpose::Create).await?.claim;
+        self.release_borrowed(claim, contents, origin).await
     }
 
-    /// Commits a change to the size, settings or labels of a name that nobody holds.
+    /// Commits a change to a name that nobody holds. If it brings another root, that came from `origin`.
     pub async fn amend<E: From<Error>>(
         &self,
         subject: &Subject,
         holder: &Holder,
+        origin: Option<&Origin>,
         change: impl FnOnce(&mut Contents) -> Result<(), E>,
     ) -> Result<Head, E> {
         let (claim, mut head) = self.claim_existing(subject, holder, Purpose::Open).await?;
         if let Err(error) = change(&mut head.contents) {
             return Err(claim.abandon(self, error).await);
         }
-        Ok(self.release(claim, head.contents, Coverage::default()).await?)
+        Ok(self.release_borrowed(claim, head.contents, origin).await?)
     }
 
-    pub async fn delete(&self, subject: &Subject, holder: &Holder) -> Result<()> {
-        let (claim, _) = self.claim_existing(subject, holder, Purpose::Open).await?;
-        claim.finish(self, None, Coverage::default()).await.map(drop)
+    /// Deletes a name that nobody holds, if `allow` lets it.
+    pub async fn delete<E: From<Error>>(
+        &self,
+        subject: &Subject,
+        holder: &Holder,
+        allow: impl FnOnce(&Contents) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let (claim, head) = self.claim_existing(subject, holder, Purpose::Open).await?;
+        if let Err(error) = allow(&head.contents) {
+            return Err(claim.abandon(self, error).await);
+        }
+        Ok(claim.finish(&self.patient(), None, Coverage::default()).await.map(drop)?)
     }
 
     pub async fn claim_existing(
@@ -116,6 +130,20 @@ impl Store {
     ) -> Result<(Claim, Head)> {
         let Claimed { claim, head } = self.claim(subject, holder, purpose).await?;
         Ok((claim, head.ok_or_else(|| Error::NotFound(subject.clone()))?))
+    }
+
+    async fn release_borrowed(
+        &self,
+        mut claim: Claim,
+        contents: Contents,
+        origin: Option<&Origin>,
+    ) -> Result<Head> {
+        if let Some(origin) = origin
+            && let Err(error) = claim.borrow(self, &contents, origin).await
+        {
+            return Err(claim.abandon(self, error).await);
+        }
+        self.release(claim, contents, Coverage::default()).await
     }
 
     /// Commits `contents` as the last act of `claim`.
@@ -131,15 +159,16 @@ impl Store {
 }
 
 impl Claim {
-    /// Makes it safe to commit a root that belongs to another commit. A collector that deletes that
-    /// commit afterwards is sure to find the pending record.
-    async fn borrow(&mut self, store: &Store, contents: &Contents, origin: &Origin) -> Result<()> {
+    /// Makes it safe to commit a root that belongs to another commit, or to build on it.
+    pub async fn borrow(
+        &mut self,
+        store: &Store,
+        contents: &Contents,
+        origin: &Origin,
+    ) -> Result<()> {
         let pending =
             self.note(store, RecordKind::Pending, Some(contents.clone()), Coverage::default());
         self.send(store, &pending).await?;
-        match store.size_of(&origin.subject.key(&origin.id)).await? {
-            Some(_) => Ok(()),
-            None => Err(Error::NotFound(origin.subject.clone())),
-        }
+        store.check_origin(origin).await
     }
 }

@@ -1,31 +1,18 @@
-//! Becoming the one writer of a name, and committing as that writer.
-//!
-//! Each side writes first and looks second, so of two rivals at least one sees the other.
+//! Committing as the one writer of a name.
 
 use std::time::Duration;
 
 use mica_format::WriterId;
-use mica_format::envelope;
+
 use mica_format::record::{Contents, Coverage, Holder, Record, RecordId, RecordKind};
 use minicbor::{Decode, Encode};
 use tokio::time::sleep;
 
 use crate::{Error, Head, Listing, Result, Store, Subject};
 
-const CLAIM_ATTEMPTS: u32 = 10;
 /// How often, and how long apart, a writer looks whether a rival's claim has been withdrawn.
 const RIVAL_LOOKS: u32 = 8;
 const RIVAL_PAUSE: Duration = Duration::from_millis(50);
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Purpose {
-    /// The name must be unused or deleted.
-    Create,
-    /// The name must exist, and nobody may hold it.
-    Open,
-    /// The name must exist. Whoever holds it is replaced.
-    Force,
-}
 
 /// The right to commit under one name. A node keeps it on its SSD to resume it after a restart.
 #[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
@@ -42,12 +29,6 @@ pub struct Claim {
     /// The commit that the next one follows.
     #[n(4)]
     base: Option<RecordId>,
-}
-
-pub struct Claimed {
-    pub claim: Claim,
-    /// The state to start from. `None` for [`Purpose::Create`].
-    pub head: Option<Head>,
 }
 
 /// A record whose bytes are settled. Kept on the SSD before it is sent, it can be finished after
@@ -79,72 +60,13 @@ impl Commit {
     }
 }
 
-impl Store {
-    /// Claims `subject` for `holder`, which must not be using the name in any other way: a claim
-    /// of its own that is still open counts as abandoned.
-    pub async fn claim(
-        &self,
-        subject: &Subject,
-        holder: &Holder,
-        purpose: Purpose,
-    ) -> Result<Claimed> {
-        let (_, features) = self.verify().await?;
-        features.check_write().map_err(Error::format(&format!("the store {}", self.url())))?;
-        for attempt in 0..CLAIM_ATTEMPTS {
-            let before = self.listing(subject).await?;
-            self.check_free(subject, holder, purpose, &before).await?;
-            let mut claim = Claim::after(&before, subject, holder, self);
-            match claim.contend(self, purpose).await {
-                Ok(Some(head)) => return Ok(Claimed { claim, head }),
-                Ok(None) => claim.withdraw(self).await?,
-                Err(error) => return Err(claim.abandon(self, error).await),
-            }
-            sleep(self.host().jitter(Duration::from_millis(20 << attempt.min(6)))).await;
-        }
-        Err(Error::Contended(subject.clone()))
-    }
-
-    async fn check_free(
-        &self,
-        subject: &Subject,
-        holder: &Holder,
-        purpose: Purpose,
-        listing: &Listing,
-    ) -> Result<()> {
-        check_state(subject, purpose, listing)?;
-        if purpose == Purpose::Force {
-            return Ok(());
-        }
-        for hold in listing.holds() {
-            match self.held_by(subject, &hold).await {
-                Error::Held { holder: other, .. }
-                    if other.node == holder.node && hold.kind == RecordKind::Claim =>
-                {
-                    self.withdraw(subject, hold).await?;
-                }
-                error => return Err(error),
-            }
-        }
-        Ok(())
-    }
-
-    /// A withdrawal is empty, so that anyone who sends it again sends the same bytes.
-    async fn withdraw(&self, subject: &Subject, claim: RecordId) -> Result<()> {
-        let id = RecordId { sequence: u64::MAX, kind: RecordKind::Withdrawal, ..claim };
-        self.put(&subject.key(&id), Default::default()).await
-    }
-}
-
-fn check_state(subject: &Subject, purpose: Purpose, listing: &Listing) -> Result<()> {
-    match (purpose, listing.live_state()) {
-        (Purpose::Create, Some(_)) => Err(Error::Exists(subject.clone())),
-        (Purpose::Open | Purpose::Force, None) => Err(Error::NotFound(subject.clone())),
-        _ => Ok(()),
-    }
-}
-
 impl Claim {
-    fn after(listing: &Listing, subject: &Subject, holder: &Holder, store: &Store) -> Self {
+    pub(crate) fn after(
+        listing: &Listing,
+        subject: &Subject,
+        holder: &Holder,
+        store: &Store,
+    ) -> Self {
         let writer = WriterId(store.host().random());
         Self {
             subject: subject.clone(),
@@ -160,30 +82,14 @@ impl Claim {
         }
     }
 
-    /// Announces this claim and looks for rivals. `None` if it has to give way.
-    async fn contend(&mut self, store: &Store, purpose: Purpose) -> Result<Option<Option<Head>>> {
-        let claim = self.seal(store, self.last, None, Coverage::default());
-        store.put(&self.subject.key(&claim.id), claim.bytes.into()).await?;
-        let after = store.listing(&self.subject).await?;
-        let rivals: Vec<_> = after.holds().filter(|hold| hold.writer != self.writer()).collect();
-        let outranked =
-            after.state().iter().chain(&rivals).any(|other| other.epoch >= self.epoch());
-        if outranked || (!rivals.is_empty() && purpose != Purpose::Force) {
-            return Ok(None);
-        }
-        if !after.0.contains(&self.last) {
-            return Err(Error::Inconsistent(store.url().into()));
-        }
-        check_state(&self.subject, purpose, &after)?;
-        self.base = after.state();
-        let Some(state) = after.live_state() else { return Ok(Some(None)) };
-        let head = store.head_at(&self.subject, state).await?;
-        if rivals.is_empty() {
-            return Ok(Some(Some(head)));
-        }
-        let coverage = Coverage { maintenance: true, ..Coverage::default() };
-        let takeover = self.note(store, RecordKind::Takeover, Some(head.contents), coverage);
-        Ok(Some(Some(self.commit(store, &takeover).await?.head)))
+    pub(crate) async fn announce(&self, store: &Store, maintenance: bool) -> Result<RecordId> {
+        let claim =
+            self.seal(store, self.last, None, Coverage { maintenance, ..Coverage::default() });
+        store.put(&self.subject.key(&claim.id), claim.bytes.into()).await.map(|()| claim.id)
+    }
+
+    pub(crate) fn start_from(&mut self, state: Option<RecordId>) {
+        self.base = state;
     }
 
     pub fn subject(&self) -> &Subject {
@@ -233,7 +139,7 @@ impl Claim {
             contents,
             coverage,
         };
-        Noted { id, bytes: envelope::seal(&record, &self.subject.key(&id)), record }
+        Noted { id, bytes: store.codec().seal(&record, &self.subject.key(&id)), record }
     }
 
     /// Sends a record without looking for rivals. That is enough where no data hangs on it.
@@ -310,13 +216,25 @@ impl Claim {
         Ok(noted.id)
     }
 
-    /// Gives up a claim under which nothing was committed.
+    /// Gives up a claim under which no commit was sent but a takeover that counts.
     pub async fn withdraw(self, store: &Store) -> Result<()> {
-        store.withdraw(&self.subject, self.last).await
+        if let Some(takeover) = self.base.filter(|base| base.writer == self.writer()) {
+            let contents = store.head_at(&self.subject, takeover).await?.contents;
+            return self
+                .finish(
+                    store,
+                    Some(contents),
+                    Coverage { maintenance: true, ..Coverage::default() },
+                )
+                .await
+                .map(drop);
+        }
+        let id = RecordId { sequence: u64::MAX, kind: RecordKind::Withdrawal, ..self.last };
+        store.put(&self.subject.key(&id), Default::default()).await
     }
 
     /// Withdraws because of `error`, which it returns. If the store is what failed, the claim
-    /// stays until this node's next claim on the name clears it.
+    /// stays until this node's next claim on the name replaces it.
     pub async fn abandon<E>(self, store: &Store, error: E) -> E {
         let subject = self.subject.clone();
         let withdrawal = tokio::time::timeout(Duration::from_secs(3), self.withdraw(store)).await;

@@ -1,4 +1,4 @@
-use mica_format::record::Holder;
+use mica_format::record::{Holder, Point};
 
 use crate::Subject;
 use crate::bucket::BucketError;
@@ -35,16 +35,71 @@ pub enum Error {
     Contended(Subject),
     #[error("{0} was taken over by another node")]
     Fenced(Subject),
-    #[error("object {0} is missing from the store")]
+    #[error(
+        "{subject} is at point {to}, not at the one that was expected. See `mica disk history`."
+    )]
+    Moved { subject: Subject, to: Point },
+    #[error("{0} has no such point. See `mica disk history`.")]
+    NoPoint(Subject),
+    #[error(
+        "that commit of {0} has been collected. See `mica disk history` for those that remain."
+    )]
+    Collected(Subject),
+    #[error("the store {0} is encrypted. Give its key with --key-file or MICA_KEY_FILE.")]
+    NoKey(String),
+    #[error(
+        "the key file is not a key of the store {0}. Give the right one with --key-file or MICA_KEY_FILE."
+    )]
+    WrongKey(String),
+    #[error(
+        "the store {0} is not encrypted, so it has no keys. Leave out --key-file, or give it to `mica store init` for a new store."
+    )]
+    NotEncrypted(String),
+    #[error("the store has no key {0:?}. See `mica key ls`.")]
+    NoSuchKey(String),
+    #[error(
+        "key {0} is the store's last, and nothing could be read without it. Add another first."
+    )]
+    LastKey(String),
+    #[error("node {} ({}) is collecting garbage. Wait for it, or use `gc --force` if that node is gone.", .0.host, .0.node)]
+    Collecting(Holder),
+    #[error("another `gc --force` has replaced this run, which stopped.")]
+    CollectorReplaced,
+    #[error(
+        "GC stopped, because it cannot tell what {subject} needs at point {point}: {cause} See `mica verify`."
+    )]
+    Unreadable { subject: Subject, point: Point, cause: String },
+    #[error("object {0} is missing from the store.")]
     Missing(String),
     #[error("{key} {cause}.")]
     Format { key: String, cause: mica_format::Error },
 }
 
 impl Error {
-    /// Whether the same call may succeed later, once the network or the credentials are mended.
+    /// Whether the same call may succeed later, once the network or the settings are mended.
     pub fn is_transient(&self) -> bool {
-        matches!(self, Self::Bucket { .. })
+        matches!(
+            self,
+            Self::Bucket { .. }
+                | Self::NoStore(_)
+                | Self::OtherStore(_)
+                | Self::SeveralMarkers(_)
+                | Self::NoKey(_)
+                | Self::WrongKey(_)
+                | Self::NotEncrypted(_)
+        )
+    }
+
+    /// How often to look for a name's newest commit again, if each is collected before it is used.
+    pub const COLLECTION_ATTEMPTS: u32 = 8;
+
+    /// Whether a record that was there a moment ago is gone.
+    pub fn is_collected(&self) -> bool {
+        matches!(self, Self::Missing(_) | Self::Collected(_))
+    }
+
+    pub(crate) fn or_collected(self, subject: &Subject) -> Self {
+        if self.is_collected() { Self::Collected(subject.clone()) } else { self }
     }
 
     /// Makes the error for the object at `key` that did not decode.

@@ -1,4 +1,4 @@
-//! The bucket's side of mica: the map from pages to frames, records, and who may write a disk.
+//! The bucket's side of mica: the map from pages to frames, records, ownership and GC.
 //!
 //! A [`Claim`] makes its holder the one writer of a name. It stages a new root with a [`Writer`],
 //! and commits that. [`map`] finds a page in a root.
@@ -6,18 +6,32 @@
 pub mod bucket;
 mod catalog;
 mod claim;
+mod contend;
 mod error;
+pub mod gc;
+mod history;
 pub mod host;
+mod keys;
 mod link;
 pub mod map;
 mod marker;
+mod pin;
 mod records;
 mod store;
+mod survey;
+mod verify;
 mod write;
 
-pub use catalog::{Origin, Summary};
-pub use claim::{Claim, Claimed, Commit, Noted, Purpose};
+pub use catalog::Summary;
+pub use claim::{Claim, Commit, Noted};
+pub use contend::{Claimed, Purpose};
 pub use error::{Error, Result};
+pub use history::{Origin, When};
+pub use keys::KeyInfo;
+pub use marker::Opened;
+pub use pin::Pin;
 pub use records::{Head, Listing, Subject};
-pub use store::{Store, UPLOADS_IN_FLIGHT};
+pub use store::Store;
+pub use survey::Usage;
+pub use verify::{Problem, Verifier};
 pub use write::{Batch, PackNumbers, Writer};

@@ -2,9 +2,9 @@
 
 use std::fmt;
 
-use mica_format::envelope::{self, Features};
+use mica_format::envelope::Features;
 use mica_format::record::{Contents, Record, RecordId, RecordKind};
-use mica_format::{Name, Space};
+use mica_format::{Name, Space, WriterId};
 use minicbor::{Decode, Encode};
 
 use crate::bucket::ListRequest;
@@ -46,7 +46,7 @@ impl fmt::Display for Subject {
     }
 }
 
-/// A name's records from the newest down to its newest commit.
+/// A name's records, newest first, at least down to its newest commit.
 #[derive(Clone, Debug, Default)]
 pub struct Listing(pub Vec<RecordId>);
 
@@ -64,14 +64,18 @@ impl Listing {
     /// The claims above the state's epoch that are not withdrawn, newest first.
     pub fn open_claims(&self) -> impl Iterator<Item = RecordId> + '_ {
         let floor = self.state().map_or(0, |state| state.epoch);
-        let withdrawn = |claim: &RecordId| {
-            let ends = |other: &RecordId| {
-                other.kind == RecordKind::Withdrawal && other.writer == claim.writer
-            };
-            self.0.iter().any(ends)
-        };
         let claims = self.0.iter().copied().filter(|record| record.kind == RecordKind::Claim);
-        claims.filter(move |claim| claim.epoch > floor && !withdrawn(claim))
+        claims.filter(move |claim| claim.epoch > floor && !self.is_withdrawn(claim.writer))
+    }
+
+    pub fn is_withdrawn(&self, writer: WriterId) -> bool {
+        self.0.iter().any(|record| record.kind == RecordKind::Withdrawal && record.writer == writer)
+    }
+
+    /// Whether the writer of the pending `record` may still commit its root.
+    pub fn is_pending(&self, record: &RecordId) -> bool {
+        !self.is_withdrawn(record.writer)
+            && self.state().is_none_or(|state| state.point() < record.point())
     }
 
     /// The records by which the name is held. The first one's writer is the likeliest owner.
@@ -97,7 +101,7 @@ pub struct Head {
 
 impl Store {
     pub async fn listing(&self, subject: &Subject) -> Result<Listing> {
-        self.verify().await?;
+        self.open().await?;
         let prefix = subject.folder();
         let mut request = ListRequest { prefix, limit: FIRST_PAGE_KEYS, ..Default::default() };
         let mut listing = Listing::default();
@@ -117,13 +121,17 @@ impl Store {
     }
 
     pub async fn record(&self, subject: &Subject, id: &RecordId) -> Result<(Record, Features)> {
-        let key = subject.key(id);
+        self.record_at(&subject.key(id)).await
+    }
+
+    pub(crate) async fn record_at(&self, key: &str) -> Result<(Record, Features)> {
+        let codec = &self.open().await?.codec;
         let decode = |bytes: &[u8]| {
-            let (record, features) = envelope::open::<Record>(bytes, &key)?;
+            let (record, features) = codec.open::<Record>(bytes, key)?;
             record.contents.iter().try_for_each(|contents| contents.root.check())?;
             Ok((record, features))
         };
-        decode(&self.get(&key, None).await?).map_err(Error::format(&key))
+        decode(&self.get(key, None).await?).map_err(Error::format(key))
     }
 
     /// The commit `id`, for a caller that may build on it.
@@ -132,15 +140,5 @@ impl Store {
         features.check_write().map_err(Error::format(&subject.to_string()))?;
         let contents = record.contents.ok_or_else(|| Error::NotFound(subject.clone()))?;
         Ok(Head { id, time_ms: record.time_ms, contents })
-    }
-
-    /// The error that says who holds `subject` by the record `hold`.
-    pub async fn held_by(&self, subject: &Subject, hold: &RecordId) -> Error {
-        match self.record(subject, hold).await {
-            Ok((Record { holder, claimed_ms, .. }, _)) => {
-                Error::Held { subject: subject.clone(), holder, since_ms: claimed_ms }
-            }
-            Err(error) => error,
-        }
     }
 }

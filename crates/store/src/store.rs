@@ -3,23 +3,27 @@
 use std::ops::Range;
 use std::pin::pin;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use bytes::Bytes;
 use mica_format::Id;
-use mica_format::envelope::Features;
-use mica_format::frame::Codec;
+use mica_format::cipher::Secret;
+use mica_format::frame::{Codec, FrameRef};
+use mica_format::node::Node;
+use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::{OnceCell, OwnedSemaphorePermit, Semaphore};
 use tokio::time::{Instant, sleep, timeout_at};
 
 use crate::bucket::{Bucket, BucketError, ListRequest, Listed, Page};
+use crate::gc::lists;
 use crate::host::Host;
 use crate::link::Link;
-use crate::{Error, Result};
+use crate::{Error, Opened, Result};
 
 /// For the whole node. It also bounds the memory that checkpoints hold.
-pub const UPLOADS_IN_FLIGHT: usize = 16;
-const LIST_PAGE_KEYS: usize = 1000;
+const UPLOADS_IN_FLIGHT: usize = 16;
 
 /// A handle to a store. Clones share the link.
 #[derive(Clone)]
@@ -32,10 +36,11 @@ struct Shared {
     url: String,
     bucket: Arc<dyn Bucket>,
     host: Arc<dyn Host>,
-    codec: Codec,
+    key: Option<Secret>,
     /// The store that the caller knows, if it knows one.
     expected: Option<Id>,
-    verified: OnceCell<(Id, Features)>,
+    opened: OnceCell<Opened>,
+    lists: Mutex<lists::Known>,
     up: Link,
     down: Link,
     uploads: Arc<Semaphore>,
@@ -62,14 +67,16 @@ impl Store {
         bucket: Arc<dyn Bucket>,
         host: Arc<dyn Host>,
         expected: Option<Id>,
+        key: Option<Secret>,
     ) -> Self {
         let shared = Shared {
             url: url.into(),
             bucket,
             host,
-            codec: Codec::default(),
+            key,
             expected,
-            verified: OnceCell::new(),
+            opened: OnceCell::new(),
+            lists: Mutex::default(),
             up: Link::new(),
             down: Link::new(),
             uploads: Arc::new(Semaphore::new(UPLOADS_IN_FLIGHT)),
@@ -90,20 +97,35 @@ impl Store {
         &self.shared.host
     }
 
-    pub fn codec(&self) -> &Codec {
-        &self.shared.codec
+    pub fn key(&self) -> Option<&Secret> {
+        self.shared.key.as_ref()
     }
 
-    /// Checks, once, that this is a store which this version can read.
-    pub async fn verify(&self) -> Result<(Id, Features)> {
-        let check = || async {
-            let (id, features) = self.read_marker().await?;
-            if self.shared.expected.is_some_and(|expected| expected != id) {
-                return Err(Error::OtherStore(self.url().into()));
-            }
-            Ok((id, features))
-        };
-        self.shared.verified.get_or_try_init(check).await.copied()
+    /// For a caller that has seen [`Self::open`] succeed, as every listing of records does.
+    pub fn codec(&self) -> &Codec {
+        &self.shared.opened.get().expect("the store was opened").codec
+    }
+
+    /// Checks, once, that this is a store which this version and this key can read.
+    pub async fn open(&self) -> Result<&Opened> {
+        self.shared.opened.get_or_try_init(|| self.read_marker(self.shared.expected)).await
+    }
+
+    pub(crate) fn known_lists(&self) -> MutexGuard<'_, lists::Known> {
+        self.shared.lists.lock()
+    }
+
+    /// A frame's pages, straight from the bucket.
+    pub(crate) async fn frame(&self, frame: &FrameRef) -> Result<Vec<u8>> {
+        let key = frame.object.key();
+        let bytes = self.get(&key, Some(frame.range())).await?;
+        self.codec().decode(frame, &bytes).map_err(Error::format(&key))
+    }
+
+    pub(crate) async fn node(&self, frame: &FrameRef) -> Result<Arc<Node>> {
+        Node::decode(&self.frame(frame).await?)
+            .map(Arc::new)
+            .map_err(Error::format(&frame.object.key()))
     }
 
     pub(crate) async fn upload_slot(&self) -> OwnedSemaphorePermit {
@@ -130,8 +152,14 @@ impl Store {
         }
     }
 
-    pub(crate) async fn remove(&self, key: &str) -> Result<()> {
-        self.request(key, &self.shared.down, 0, || self.shared.bucket.delete(key)).await
+    /// Says whether its first attempt was answered. If not, that one may still land.
+    pub(crate) async fn remove(&self, key: &str) -> Result<bool> {
+        let attempts = AtomicU32::new(0);
+        let delete = || {
+            attempts.fetch_add(1, Relaxed);
+            self.shared.bucket.delete(key)
+        };
+        self.request(key, &self.shared.down, 0, delete).await.map(|()| attempts.into_inner() == 1)
     }
 
     /// One page. `request` is left at the next one; its token is `None` after the last.
@@ -139,7 +167,7 @@ impl Store {
         let Shared { bucket, down, .. } = &*self.shared;
         let mut page = self.request(&request.prefix, down, 0, || bucket.list(request)).await?;
         request.token = page.next.take();
-        request.limit = LIST_PAGE_KEYS;
+        request.limit = ListRequest::PAGE_KEYS;
         Ok(page)
     }
 
@@ -152,8 +180,7 @@ impl Store {
     }
 
     async fn list_all(&self, prefix: &str, folders: bool) -> Result<Page> {
-        let mut request =
-            ListRequest { prefix: prefix.into(), folders, limit: LIST_PAGE_KEYS, token: None };
+        let mut request = ListRequest { folders, ..ListRequest::all(prefix) };
         let mut all = self.list_page(&mut request).await?;
         while request.token.is_some() {
             let page = self.list_page(&mut request).await?;

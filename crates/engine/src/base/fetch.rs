@@ -120,12 +120,17 @@ impl Fetcher {
     async fn download(&self, get: Get) -> HashMap<Hash, Result<Bytes>> {
         let key = get.object.key();
         let _slot = self.downloads.acquire().await;
-        let reply = self.store.get(&key, Some(get.range.clone())).await;
-        let (codec, cache) = (self.store.codec().clone(), self.cache.clone());
+        let reply = async {
+            Ok((
+                self.store.open().await?.codec.clone(),
+                self.store.get(&key, Some(get.range.clone())).await?,
+            ))
+        };
+        let (reply, cache): (Result<_>, _) = (reply.await, self.cache.clone());
         let decode = move |frame: &FrameRef| {
             let start = (frame.range().start - get.range.start) as usize;
-            let bytes =
-                reply.as_ref().map_err(Error::clone)?.get(start..start + frame.len as usize);
+            let (codec, bytes) = reply.as_ref().map_err(Error::clone)?;
+            let bytes = bytes.get(start..start + frame.len as usize);
             let pages =
                 codec.decode(frame, bytes.unwrap_or_default()).map_err(Error::format(&key))?;
             cache.insert(&frame.id, &pages);

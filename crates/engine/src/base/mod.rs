@@ -125,12 +125,25 @@ impl Base {
     /// One page, with its lost sectors instead of an error for them.
     pub async fn page(&self, root: &Root, page: u64) -> mica_store::Result<(Vec<u8>, u8)> {
         let extent = self.extents(root, page..page + 1, 1).await?.pop();
-        let Some(Pages { frame, slot, lost_sectors }) = extent.and_then(|extent| extent.data)
-        else {
-            return Ok((vec![0; PAGE], 0));
-        };
-        let frames = self.fetcher.frames(&[frame], &[]).await?;
-        Ok((frames[&frame.id][usize::from(slot) * PAGE..][..PAGE].to_vec(), lost_sectors))
+        match extent.and_then(|extent| extent.data.map(|data| (extent, data.lost_sectors))) {
+            Some((extent, lost_sectors)) => Ok((self.bytes_of(&[extent]).await?, lost_sectors)),
+            None => Ok((vec![0; PAGE], 0)),
+        }
+    }
+
+    /// The pages of those `extents` that have data, back to back.
+    pub async fn bytes_of(&self, extents: &[Extent]) -> mica_store::Result<Vec<u8>> {
+        let runs = extents.iter().filter_map(|extent| Some((extent.data?, extent.count as usize)));
+        let frames = self
+            .fetcher
+            .frames(&runs.clone().map(|(data, _)| data.frame).collect::<Vec<_>>(), &[])
+            .await?;
+        let slices: Vec<_> = runs
+            .map(|(data, count)| {
+                &frames[&data.frame.id][usize::from(data.slot) * PAGE..][..count * PAGE]
+            })
+            .collect();
+        Ok(slices.concat())
     }
 
     pub async fn extents(

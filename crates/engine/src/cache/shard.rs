@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use lru::LruCache;
-use mica_format::{FRAME_PAGES, Fields, Hash, PAGE, PAGE_BYTES, crc32c};
+use mica_format::{FRAME_PAGES, Fields, Hash, PAGE_BYTES, crc32c, page_crcs};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
@@ -130,7 +130,7 @@ impl Shard {
     pub fn insert(&self, id: &Hash, pages: &[u8]) {
         let Some((slot, stamp)) = self.reserve(id) else { return };
         let mut line = Line { slot, stamp, crcs: [0; FRAME_PAGES] };
-        line.crcs.iter_mut().zip(pages.chunks(PAGE)).for_each(|(crc, page)| *crc = crc32c(page));
+        line.crcs.iter_mut().zip(page_crcs(pages)).for_each(|(slot, crc)| *slot = crc);
         let written = self.data.write(pages, u64::from(slot) * LINE_BYTES).and_then(|()| {
             self.records.write(&line.encode(id), u64::from(slot) * RECORD_BYTES as u64)
         });

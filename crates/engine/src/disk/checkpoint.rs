@@ -1,5 +1,7 @@
 //! Moving the log into the store.
 
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use mica_format::record::{Contents, Coverage, RecordKind};
@@ -19,8 +21,22 @@ pub(super) type Turn<'a> = tokio::sync::MutexGuard<'a, ()>;
 impl Disk {
     /// Returns the commit that holds every write which was acknowledged before the call.
     pub async fn sync(&self) -> Result<Head> {
-        self.save(&self.turn.lock().await).await?;
+        self.save(&self.take_turn().await).await?;
         Ok(self.head())
+    }
+
+    /// Takes the turn from compaction, or waits for anyone else.
+    pub(super) async fn take_turn(&self) -> Turn<'_> {
+        struct Waiting<'a>(&'a AtomicUsize);
+        impl Drop for Waiting<'_> {
+            fn drop(&mut self) {
+                self.0.fetch_sub(1, SeqCst);
+            }
+        }
+        self.turn_waiters.fetch_add(1, SeqCst);
+        let _waiting = Waiting(&self.turn_waiters);
+        self.turn_wanted.notify_waiters();
+        self.turn.lock().await
     }
 
     /// Makes every write so far survive a power cut of this node.
@@ -49,14 +65,23 @@ impl Disk {
         let frozen = self.log.freeze();
         // Taken after the freeze, so that the size covers every frozen write.
         let description = self.description();
-        let root = self.stage(&frozen, description.root.size_bytes).await?;
+        let packs = self.packs.clone().ok_or_else(|| Error::ReadOnly(self.name.clone()))?;
+        let root = self
+            .stage(&frozen, self.head().contents.root, packs, description.root.size_bytes)
+            .await?;
         // A commit that is finished after a power cut must not be ahead of the log that lies on it.
         self.sync_log().await?;
         let noted = self
-            .note(turn, RecordKind::Commit, Contents { root, ..description }, frozen.sequence())
+            .note(
+                turn,
+                RecordKind::Commit,
+                Contents { root, ..description },
+                Some(frozen.sequence()),
+            )
             .await?;
         let commit = self.commit(turn, &noted).await?;
         self.log.release(&commit);
+        self.saved.notify_one();
         Ok(())
     }
 
@@ -75,22 +100,26 @@ impl Disk {
         Ok(())
     }
 
+    /// Without a `log_sequence` it is maintenance, which covers no more of the log than before.
     pub(super) async fn note(
         &self,
         _: &Turn<'_>,
         kind: RecordKind,
         contents: Contents,
-        log_sequence: u64,
+        log_sequence: Option<u64>,
     ) -> Result<Noted> {
         let next_pack = self.packs.as_ref().map_or(0, |packs| packs.next_unused());
-        let coverage = Coverage { log_sequence, next_pack, maintenance: false };
+        let (maintenance, covered) = (log_sequence.is_none(), self.state.lock().covered);
+        let coverage =
+            Coverage { log_sequence: log_sequence.unwrap_or(covered), next_pack, maintenance };
+        self.store().open().await?;
         let noted = self.claim()?.note(self.store(), kind, Some(contents), coverage);
         let kept = noted.clone();
         self.update(move |state| Ok(state.noted = Some(kept))).await?;
         Ok(noted)
     }
 
-    async fn commit(&self, _: &Turn<'_>, noted: &Noted) -> Result<Commit> {
+    pub(super) async fn commit(&self, _: &Turn<'_>, noted: &Noted) -> Result<Commit> {
         let mut claim = self.claim()?;
         let commit = claim.commit(&self.store().patient(), noted).await?;
         self.confirmed();
@@ -114,7 +143,10 @@ impl Disk {
         let error =
             outcome.as_ref().err().map(|error| format!("the last checkpoint failed: {error}"));
         match (&health.save_error, &error) {
-            (None, Some(error)) => tracing::warn!("disk \"{}\": {error}", self.name),
+            (None, Some(error)) => {
+                tracing::warn!("disk \"{}\": {error}", self.name);
+                self.log.dirtied.notify_one();
+            }
             (Some(_), None) => tracing::info!("disk \"{}\": checkpoints work again", self.name),
             _ => {}
         }

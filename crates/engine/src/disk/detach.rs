@@ -14,7 +14,7 @@ impl Disk {
     ///
     /// After an error the disk serves I/O again if [`Self::check_running`] says so.
     pub async fn detach(&self, discard: bool) -> Result<RecordId> {
-        let turn = self.turn.lock().await;
+        let turn = self.take_turn().await;
         self.log.set_paused(true);
         let detached = self.leave(&turn, discard).await;
         if self.stopped.get().is_none() {
@@ -45,7 +45,12 @@ impl Disk {
         {
             self.check_running()?;
         }
+        let pin = self.state.lock().pin.clone();
         self.erase().await?;
+        if let Some(pin) = pin {
+            // One that stays lapses within a week.
+            let _ = pin.release(self.store()).await;
+        }
         Ok(self.head().id)
     }
 
@@ -57,11 +62,7 @@ impl Disk {
             // Finds out while the disk can still go on whether the store is there.
             self.health.lock().confirmed = None;
             self.settle(self.catch_up(turn).await).await?;
-            let (head, covered) = {
-                let state = self.state.lock();
-                (state.head.clone(), state.covered)
-            };
-            self.note(turn, RecordKind::Release, head.contents, covered).await?;
+            self.note(turn, RecordKind::Release, self.head().contents, None).await?;
             let _ = self.stopped.set(Stop::Leaving);
             self.log.dirtied.notify_one();
         }
@@ -83,7 +84,7 @@ impl Disk {
         Ok(())
     }
 
-    async fn erase(&self) -> Result<()> {
+    pub(super) async fn erase(&self) -> Result<()> {
         let _ = self.stopped.set(Stop::Leaving);
         // If the SSD cannot take this, erasing still leaves no log without its state.
         let _ = self.update(|state| Ok(state.detached = true)).await;

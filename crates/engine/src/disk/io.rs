@@ -56,6 +56,10 @@ impl Block for Disk {
         self.log.append(changes).map_or_else(|(done, _)| done, |()| changes.len())
     }
 
+    fn try_flush(&self) -> bool {
+        self.admit(0, 0).is_ok() && self.log.is_quick_to_sync() && self.log.sync().is_ok()
+    }
+
     async fn read(&self, offset: u64, len: usize) -> Result<Vec<u8>, IoError> {
         self.until_read(offset, len as u64, |range| self.read_once(range)).await
     }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use mica_format::envelope::{self, Enveloped};
 use mica_format::record::{Contents, RecordId, RecordKind};
-use mica_store::{Claim, Head, Noted};
+use mica_store::{Claim, Head, Noted, Pin};
 use minicbor::{Decode, Encode};
 
 use crate::files::{File, Files};
@@ -47,6 +47,9 @@ pub struct State {
     /// The disk is detached, and only its files remain.
     #[n(9)]
     pub detached: bool,
+    /// What keeps `head` from GC, for a read-only disk.
+    #[n(10)]
+    pub pin: Option<Pin>,
 }
 
 impl Enveloped for State {
@@ -54,7 +57,7 @@ impl Enveloped for State {
 }
 
 impl State {
-    pub fn new(claim: Option<Claim>, head: Head, attachment: String) -> Self {
+    pub fn new(claim: Option<Claim>, pin: Option<Pin>, head: Head, attachment: String) -> Self {
         let wanted = without_data(&head.contents);
         Self {
             generation: 0,
@@ -67,6 +70,7 @@ impl State {
             attachment,
             fenced: false,
             detached: false,
+            pin,
         }
     }
 

@@ -4,13 +4,15 @@ mod checkpoint;
 mod detach;
 mod io;
 pub(crate) mod ledger;
+mod maintain;
+mod rescue;
 mod stage;
 mod status;
 mod tasks;
 
 use std::path::PathBuf;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -44,6 +46,11 @@ pub struct Disk {
     settings: RwLock<Settings>,
     /// Held by whoever sends this disk's records.
     turn: tokio::sync::Mutex<()>,
+    /// Who waits for the turn, for compaction to give way to.
+    turn_waiters: AtomicUsize,
+    turn_wanted: Notify,
+    /// Told after each checkpoint.
+    saved: Notify,
     /// Set once the disk serves no more I/O.
     stopped: OnceLock<Stop>,
     health: Mutex<Health>,
@@ -75,6 +82,10 @@ impl Disk {
         // A root that was copied to another machine is another node, and holds no claim.
         state.fenced |=
             state.claim.as_ref().is_some_and(|claim| claim.holder().node != node.holder.node);
+
+        if let Some(pin) = &mut state.pin {
+            pin.adopt(node.holder.node, host.random());
+        }
         ledger.write(&mut state)?;
         node.files.sync_dir(&dir)?;
 
@@ -102,6 +113,9 @@ impl Disk {
             ledger: Arc::new(Mutex::new(ledger)),
             state: Arc::new(Mutex::new(state)),
             turn: Default::default(),
+            turn_waiters: 0.into(),
+            turn_wanted: Notify::new(),
+            saved: Notify::new(),
             stopped: stop.map_or_else(OnceLock::new, OnceLock::from),
             health: Mutex::default(),
             used: false.into(),

@@ -9,9 +9,10 @@ use mica_format::node::{ALL_SECTORS, Root};
 use mica_format::segment::pages_of;
 use mica_format::{CHUNK_BYTES, CHUNK_PAGES, PAGE, PAGE_BYTES};
 use mica_store::host::Work;
-use mica_store::{Batch, Writer};
+use mica_store::{Batch, PackNumbers, Writer};
 
 use super::Disk;
+use crate::base::Base;
 use crate::files::Wait;
 use crate::log::{Frozen, Part, Parts, Piece};
 use crate::pages::{ReadFault, sector_mask};
@@ -23,6 +24,7 @@ const OLD_PAGES_IN_FLIGHT: usize = 32;
 struct Stage<'a> {
     disk: &'a Disk,
     frozen: &'a Frozen<'a>,
+    base: Arc<Root>,
     writer: Writer,
     /// The dirty pages of the chunk that the scan is in.
     chunk: Vec<u64>,
@@ -31,14 +33,19 @@ struct Stage<'a> {
 }
 
 impl Disk {
-    /// Uploads the frozen writes, and returns the root that holds them.
-    pub(super) async fn stage(&self, frozen: &Frozen<'_>, size_bytes: u64) -> Result<Root> {
-        let packs = self.packs.clone().ok_or_else(|| Error::ReadOnly(self.name.clone()))?;
+    /// Uploads the frozen writes, and returns the root that has them over `base`.
+    pub(super) async fn stage(
+        &self,
+        frozen: &Frozen<'_>,
+        base: Root,
+        packs: PackNumbers,
+        size_bytes: u64,
+    ) -> Result<Root> {
         let writer =
-            Writer::new(self.store(), self.node.base.clone(), packs, Root::clone(frozen.base()))
-                .caching_data();
+            Writer::new(self.store(), self.node.base.clone(), packs, base.clone()).caching_data();
+        let (chunk, scattered) = Default::default();
         let mut stage =
-            Stage { disk: self, frozen, writer, chunk: Vec::new(), scattered: Vec::new() };
+            Stage { disk: self, frozen, base: Arc::new(base), writer, chunk, scattered };
         let mut from = 0;
         loop {
             let pieces = frozen.pieces(from, SCAN_PIECES);
@@ -107,7 +114,7 @@ impl Stage<'_> {
                 .disk
                 .node
                 .base
-                .extents(self.frozen.base(), pages_within(&gap.bytes), usize::MAX)
+                .extents(&self.base, pages_within(&gap.bytes), usize::MAX)
                 .await?;
             if extents.iter().any(|extent| extent.data.is_some()) {
                 return Ok(false);
@@ -120,7 +127,7 @@ impl Stage<'_> {
         if pages.is_empty() {
             return Ok(());
         }
-        self.disk.check_running()?;
+
         let mut parts = Parts::new();
         for run in pages.chunk_by(|a, b| a + 1 == *b) {
             self.frozen
@@ -147,7 +154,7 @@ impl Stage<'_> {
         let gaps = parts.iter().filter(|part| part.piece.is_none());
         let mut partial: Vec<_> = gaps.flat_map(|gap| pages_of(gap.bytes.clone())).collect();
         partial.dedup();
-        let (base, root) = (self.disk.node.base.clone(), self.frozen.base().clone());
+        let (base, root) = (self.disk.node.base.clone(), self.base.clone());
         let fetch = move |page| OldPage::fetch(base.clone(), root.clone(), page);
         stream::iter(partial).map(fetch).buffered(OLD_PAGES_IN_FLIGHT).try_collect().await
     }
@@ -161,7 +168,7 @@ struct OldPage {
 
 impl OldPage {
     /// A page that the store has lost fails alone: it must not keep all other writes from being saved.
-    async fn fetch(base: Arc<crate::base::Base>, root: Arc<Root>, page: u64) -> Result<Self> {
+    async fn fetch(base: Arc<Base>, root: Arc<Root>, page: u64) -> Result<Self> {
         for _ in 0..3 {
             match base.page(&root, page).await {
                 Ok((bytes, lost_sectors)) => return Ok(Self { page, bytes, lost_sectors }),

@@ -26,7 +26,7 @@ impl Disk {
     pub(crate) async fn run(self: Arc<Self>) {
         let mut gone = self.gone.subscribe();
         let work = async {
-            tokio::join!(biased; self.keep_saving(), self.keep_tidy(), self.keep_looking())
+            tokio::join!(biased; self.keep_saving(), self.keep_tidy(), self.keep_looking(), self.keep_compact(), self.keep_pinned())
         };
         select! {
             biased;
@@ -51,7 +51,7 @@ impl Disk {
                 }
                 continue;
             }
-            let turn = self.turn.lock().await;
+            let turn = self.take_turn().await;
             let outcome = match self.stopped.get() {
                 Some(Stop::Leaving) => self.leave(&turn, false).await.map(drop),
                 _ if self.check_running().is_err() => Ok(()),
@@ -81,6 +81,10 @@ impl Disk {
                 || self.node.budget.presses_on(self.log.held_bytes(), unsaved.pieces)
         };
         match unsaved.since {
+            // The last attempt may have left a noted commit, even if it was compaction's.
+            _ if self.health.lock().save_error.is_some() && self.packs.is_some() => {
+                Some(Instant::now())
+            }
             _ if self.state.lock().has_unsaved_edits() => Some(Instant::now()),
             Some(since) if pressed() => Some(since),
             since => since.map(|since| since + self.interval()),

@@ -5,7 +5,7 @@ use std::io::{self, IoSlice};
 use mica_format::segment::{
     ENTRY_PAGES, Entry, FIRST_BLOCK_AT, SEAL_POINTER_AT, SealPointer, SegmentHeader, pages_of,
 };
-use mica_format::{PAGE, PAGE_BYTES, crc32c, envelope};
+use mica_format::{PAGE, PAGE_BYTES, crc32c, envelope, page_crcs};
 use smallvec::SmallVec;
 use tokio::time::Instant;
 
@@ -145,7 +145,7 @@ impl Log {
                     len: now.len,
                     payload_at: at,
                 };
-                let crcs = head.segment.note_crcs(at.unwrap_or(0), page_crcs(&now));
+                let crcs = head.segment.note_crcs(at.unwrap_or(0), payload_crcs(&now));
                 entry.encode(head.segment.nonce, crcs, &mut head.entries);
                 group.push(entry, &now);
             }
@@ -302,17 +302,16 @@ fn split_for_entry(change: Change, free_pages: u64) -> (Change, Change) {
 }
 
 /// The CRC of each page of the payload, padding included.
-fn page_crcs<'a>(change: &Change<'a>) -> impl Iterator<Item = u32> + 'a {
-    let mut data = change.data.unwrap_or_default();
-    let mut skip = (change.offset % PAGE_BYTES) as usize;
-    std::iter::from_fn(move || {
-        let bytes =
-            data.split_off(..data.len().min(PAGE - skip)).filter(|bytes| !bytes.is_empty())?;
-        if bytes.len() == PAGE {
-            return Some(crc32c(bytes));
-        }
-        let mut page = [0; PAGE];
-        page[std::mem::take(&mut skip)..][..bytes.len()].copy_from_slice(bytes);
-        Some(crc32c(&page))
-    })
+fn payload_crcs<'a>(change: &Change<'a>) -> impl Iterator<Item = u32> + 'a {
+    let (data, skip) = (change.data.unwrap_or_default(), (change.offset % PAGE_BYTES) as usize);
+    let (first, rest) = data.split_at(data.len().min((PAGE - skip) % PAGE));
+    let (whole, last) = rest.split_at(rest.len() / PAGE * PAGE);
+    let padded = |bytes: &[u8], at: usize| {
+        (!bytes.is_empty()).then(|| {
+            let mut page = [0; PAGE];
+            page[at..][..bytes.len()].copy_from_slice(bytes);
+            crc32c(&page)
+        })
+    };
+    padded(first, skip).into_iter().chain(page_crcs(whole)).chain(padded(last, 0))
 }

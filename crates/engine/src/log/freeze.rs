@@ -4,7 +4,6 @@ use std::mem::take;
 use std::ops::Range;
 use std::sync::Arc;
 
-use mica_format::node::Root;
 use mica_store::Commit;
 
 use super::view::{self, Parts};
@@ -14,7 +13,6 @@ use super::{Log, Piece};
 pub struct Frozen<'a> {
     log: &'a Log,
     sequence: u64,
-    base: Arc<Root>,
 }
 
 impl Log {
@@ -22,11 +20,8 @@ impl Log {
         let mut tail = self.tail.lock();
         assert!(tail.frozen.is_none(), "one checkpoint runs at a time");
         tail.frozen = Some(tail.last_sequence);
-        let base = self.change_view(&tail, |view| {
-            view.frozen = take(&mut view.active);
-            view.base.clone()
-        });
-        Frozen { log: self, sequence: tail.last_sequence, base }
+        self.change_view(&tail, |view| view.frozen = take(&mut view.active));
+        Frozen { log: self, sequence: tail.last_sequence }
     }
 
     /// Puts the log on a newer root. Only a commit that counts lets local data go.
@@ -55,11 +50,6 @@ impl Log {
 impl Frozen<'_> {
     pub fn sequence(&self) -> u64 {
         self.sequence
-    }
-
-    /// The root that the frozen writes lie on.
-    pub fn base(&self) -> &Arc<Root> {
-        &self.base
     }
 
     /// The first `limit` pieces from `offset` on.

@@ -59,6 +59,11 @@ impl Log {
         tail.synced >= tail.last_sequence
     }
 
+    pub fn is_quick_to_sync(&self) -> bool {
+        let tail = self.tail.lock();
+        tail.last_sequence - tail.synced < FEW_ENTRIES && !self.syncing.is_locked()
+    }
+
     /// Makes every entry so far survive a power cut. It waits for the SSD.
     pub fn sync(&self) -> Result<(), IoError> {
         let _one_at_a_time = self.syncing.lock();

@@ -2,12 +2,15 @@
 
 mod clouds;
 mod profile;
+mod rotation;
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::io::Read;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use mica_format::cipher::Secret;
 use mica_store::bucket::{Adapter, Bucket};
 use object_store::path::Path;
 use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, utf8_percent_encode};
@@ -20,10 +23,37 @@ pub const VARIABLE_PREFIXES: [&str; 3] = ["AWS_", "GOOGLE_", "AZURE_"];
 
 /// Settings and credentials, under the names of the usual environment variables.
 #[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Options {
     pub variables: BTreeMap<String, String>,
     /// Whether the cloud's instance metadata service may be asked for credentials.
     pub instance_metadata: bool,
+    /// What the key file stands for.
+    pub key: Option<[u8; 32]>,
+    /// Where `variables` came from, so that they can be read again.
+    pub(crate) config_file: Option<PathBuf>,
+    environment: BTreeMap<String, String>,
+}
+
+/// The key that the file at `path` stands for.
+pub fn read_key_file(path: &std::path::Path) -> Result<[u8; 32]> {
+    const MAX_BYTES: u64 = 1 << 20;
+    let mut bytes = Vec::new();
+    let read =
+        std::fs::File::open(path).and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes));
+    let refuse = |why: &dyn fmt::Display| {
+        let path = path.display();
+        ErrorKind::Failed.error(format!(
+            "the key file {path} {why}. A key is made with `head -c 32 /dev/urandom > FILE`."
+        ))
+    };
+    match read {
+        Err(cause) => Err(refuse(&format!("cannot be read: {cause}"))),
+        Ok(len) if len as u64 > MAX_BYTES => Err(refuse(&"is larger than 1 MiB")),
+        Ok(_) => Secret::from_key_file(&bytes).map(|secret| secret.0).ok_or_else(|| {
+            refuse(&"is too short or too uniform: it needs 32 random bytes or more")
+        }),
+    }
 }
 
 impl fmt::Debug for Options {
@@ -33,8 +63,12 @@ impl fmt::Debug for Options {
 }
 
 impl Options {
+    pub fn with_key(key: [u8; 32]) -> Self {
+        Self { key: Some(key), ..Self::default() }
+    }
+
     /// Puts the process's environment over these options.
-    pub fn under_environment(mut self) -> Self {
+    pub fn under_environment(self) -> Self {
         let environment = std::env::vars_os().filter_map(|(name, value)| {
             Some((name.into_string().ok()?, value.into_string().ok()?))
         });
@@ -52,13 +86,34 @@ impl Options {
                 aliases.iter().filter_map(|alias| environment.remove(*alias)).collect();
             environment.extend(values.into_iter().next().map(|value| (usual.to_owned(), value)));
         }
+        self.under(environment)
+    }
+
+    /// These options, with the config file as it is now.
+    fn reloaded(&self) -> Result<Self> {
+        let Some(path) = &self.config_file else { return Ok(self.clone()) };
+        let mut options = crate::config::Config::load(path)?.access.under(self.environment.clone());
+        // Only the credentials rotate. Another endpoint would be another store.
+        for name in [
+            "AWS_ENDPOINT_URL",
+            "AWS_REGION",
+            "AZURE_STORAGE_ENDPOINT",
+            "AZURE_STORAGE_ACCOUNT_NAME",
+        ] {
+            options.variables.remove(name);
+            options.set_default(name, self.get(name));
+        }
+        Ok(options)
+    }
+
+    fn under(mut self, environment: BTreeMap<String, String>) -> Self {
         // A key, its secret and its token only work together, so they come from one source.
         if environment.contains_key("AWS_ACCESS_KEY_ID") || environment.contains_key("AWS_PROFILE")
         {
             self.variables.retain(|name, _| !profile::CREDENTIALS.contains(&name.as_str()));
         }
-        self.variables.extend(environment);
-        self
+        self.variables.extend(environment.clone());
+        Self { environment, ..self }
     }
 
     pub(crate) fn get(&self, name: &str) -> Option<&str> {
@@ -157,6 +212,13 @@ impl fmt::Display for Location {
 impl Location {
     /// Makes no request.
     pub(crate) fn bucket(&self, options: &Options) -> Result<Arc<dyn Bucket>> {
+        match self {
+            Self::Folder(_) => self.client(options),
+            Self::Cloud { .. } => Ok(Arc::new(rotation::Rotating::new(self, options)?)),
+        }
+    }
+
+    fn client(&self, options: &Options) -> Result<Arc<dyn Bucket>> {
         Ok(Arc::new(match self {
             Self::Folder(path) => Adapter::folder(path).map_err(|_| {
                 ErrorKind::Usage.error(format!(

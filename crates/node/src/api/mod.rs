@@ -3,5 +3,6 @@
 pub mod image;
 mod routes;
 pub mod types;
+pub mod upkeep;
 
 pub(crate) use routes::{Service, router};

@@ -10,18 +10,19 @@ use axum::http::StatusCode;
 use axum::http::request::Parts;
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
-use axum::routing::{get, post, put};
+use axum::routing::{delete, get, post, put};
 use axum::{Json, Router};
 use futures::{StreamExt, stream};
 use mica_engine::settings::Edit;
 use mica_format::{Name, Space};
-use mica_store::{Subject, Summary};
+use mica_store::Subject;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use tokio::sync::Notify;
 
 use super::image::{self, Piece};
 use super::types::*;
+use super::upkeep::{AddKey, Key};
 use crate::node::Node;
 use crate::{Error, ErrorKind, Result};
 
@@ -40,6 +41,20 @@ pub fn router(service: Arc<Service>) -> Router {
         .route("/service", get(async |app: App| Json(app.launch.clone())))
         .route("/service/stop", post(stop))
         .route("/store", put(use_store))
+        .route("/store/usage", get(async |app: App| app.node.usage().await.map(Json)))
+        .route(
+            "/gc",
+            post(async |app: App, Input(request)| app.node.collect(request).await.map(Json)),
+        )
+        .route(
+            "/verify",
+            post(async |app: App, Input(request)| app.node.verify(request).await.map(Json)),
+        )
+        .route("/keys", get(async |app: App| app.node.keys().await.map(Json)).post(add_key))
+        .route(
+            "/keys/{id}",
+            delete(async |app: App, id: Path<String>| app.node.remove_key(&id).await.map(Json)),
+        )
         .route("/cache", get(async |app: App| Json(app.node.cache_info())))
         .route("/cache/prune", post(async |app: App| Json(app.node.prune_cache().await)))
         .merge(names(Space::Disk, "/disks"))
@@ -47,6 +62,16 @@ pub fn router(service: Arc<Service>) -> Router {
         .route("/disks/{name}/attach", post(attach))
         .route("/disks/{name}/detach", post(detach))
         .route("/disks/{name}/sync", post(sync))
+        .route(
+            "/disks/{name}/history",
+            get(async |app: App, Named(name)| app.node.history(&name).await.map(Json)),
+        )
+        .route(
+            "/disks/{name}/undelete",
+            post(async |app: App, Named(name)| app.node.undelete(&name).await.map(Json)),
+        )
+        .route("/disks/{name}/rollback", post(roll_back))
+        .route("/disks/{name}/rescue", post(rescue))
         .route("/disks/{name}/resize", post(resize))
         .route("/disks/{name}/settings", post(set))
         .merge(names(Space::Snapshot, "/snapshots"))
@@ -126,6 +151,18 @@ async fn sync(app: App, Named(name): Named) -> Reply<Committed> {
     app.node.sync(&name).await.map(Json)
 }
 
+async fn add_key(app: App, Input(request): Input<AddKey>) -> Reply<Key> {
+    app.node.add_key(request.key).await.map(Json)
+}
+
+async fn roll_back(app: App, Named(name): Named, Input(request): Input<Rollback>) -> Reply<Info> {
+    app.node.roll_back(&name, &request.to).await.map(Json)
+}
+
+async fn rescue(app: App, Named(name): Named, Input(request): Input<Rescue>) -> Reply<Info> {
+    app.node.rescue(&name, &request.new_name.parse()?).await.map(Json)
+}
+
 async fn resize(app: App, Named(name): Named, Input(request): Input<Resize>) -> Reply<Info> {
     app.node.edit(&name, Edit::Resize(request.size)).await.map(Json)
 }
@@ -184,7 +221,7 @@ impl Node {
             Ok(size) => import.finish(size).await?,
             Err(error) => return Err(import.abandon(error).await),
         };
-        Ok(self.info(&engine, Summary { subject: Subject::snapshot(name), head, held: None }))
+        Ok(self.unheld(&engine, Subject::snapshot(name), head))
     }
 }
 
@@ -225,7 +262,7 @@ impl IntoResponse for Error {
             ErrorKind::Failed => StatusCode::INTERNAL_SERVER_ERROR,
             ErrorKind::Usage => StatusCode::BAD_REQUEST,
             ErrorKind::NotFound => StatusCode::NOT_FOUND,
-            ErrorKind::Conflict => StatusCode::CONFLICT,
+            ErrorKind::Conflict | ErrorKind::Held => StatusCode::CONFLICT,
         };
         (status, Json(self)).into_response()
     }

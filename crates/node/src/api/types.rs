@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use mica_engine::Condition;
-use mica_format::Name;
+use mica_format::cipher::Secret;
 use mica_format::record::{Contents, RecordId};
-use mica_store::Summary;
+use mica_format::{Id, Name};
+use mica_store::{Head, Summary};
 use serde::{Deserialize, Serialize};
 
 use crate::access::Options;
@@ -28,10 +29,19 @@ pub struct Status {
     pub root: PathBuf,
     pub store: String,
     pub store_id: String,
+    /// The key that the daemon was started with.
+    pub key_id: Option<String>,
     pub warning: Option<String>,
     pub log_bytes: u64,
     pub log_limit: u64,
     pub disks: Vec<DiskStatus>,
+}
+
+impl Status {
+    /// Whether the daemon was started with this key.
+    pub fn has_key(&self, key: [u8; 32]) -> bool {
+        Id::parse(&self.store_id).map(|store| Secret(key).slot_name(store)) == self.key_id
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -153,6 +163,7 @@ pub struct Attach {
     pub listen: Option<String>,
     pub read_only: bool,
     pub force: bool,
+    pub expect_point: Option<String>,
     /// Creates the disk unless it exists.
     pub create: Option<CreateDisk>,
 }
@@ -191,6 +202,39 @@ pub struct Resize {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct RestorePoint {
+    pub point: String,
+    pub time: String,
+    pub size: u64,
+    pub used_bytes: u64,
+}
+
+impl RestorePoint {
+    pub(crate) fn new(Head { id, time_ms, contents }: &Head) -> Self {
+        Self {
+            point: id.point().to_string(),
+            time: time(*time_ms),
+            size: contents.root.size_bytes,
+            used_bytes: contents.root.used_bytes(),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Rollback {
+    /// A snapshot, a point or a time.
+    pub to: String,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Rescue {
+    #[serde(rename = "as")]
+    pub new_name: String,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Deleted {
     pub name: String,
     pub deleted: bool,
@@ -224,6 +268,7 @@ pub struct StoreInfo {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Launch {
     pub config: Option<PathBuf>,
+    pub key_file: Option<PathBuf>,
     pub limits: Limits,
 }
 

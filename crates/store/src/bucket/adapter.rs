@@ -16,7 +16,7 @@ use super::{Bucket, BucketError, ListRequest, Listed, Page};
 
 pub struct Adapter {
     objects: Arc<dyn ObjectStore>,
-    /// A folder has no pages.
+    /// `None` for a folder.
     pages: Option<Arc<dyn PaginatedListStore>>,
     /// Empty, or ends with `/`.
     prefix: String,
@@ -38,16 +38,31 @@ impl Adapter {
         Path::parse(format!("{}{key}", self.prefix)).map_err(|_| BucketError::NotFound)
     }
 
+    /// A page ends with a whole subfolder, so that a large store is never in memory at once.
     async fn list_folder(
         &self,
         request: &ListRequest,
         path: &Path,
-    ) -> object_store::Result<ListResult> {
+    ) -> object_store::Result<(ListResult, Option<String>)> {
+        let mut page = self.objects.list_with_delimiter(Some(path)).await?;
         if request.folders {
-            return self.objects.list_with_delimiter(Some(path)).await;
+            return Ok((page, None));
         }
-        let objects = self.objects.list(Some(path)).try_collect().await?;
-        Ok(ListResult { objects, common_prefixes: Vec::new(), extensions: Default::default() })
+        let mut subfolders = std::mem::take(&mut page.common_prefixes);
+        subfolders.retain(|subfolder| {
+            request.token.as_deref().is_none_or(|done| subfolder.as_ref() > done)
+        });
+        subfolders.sort();
+        if request.token.is_some() {
+            page.objects.clear();
+        }
+        for subfolder in subfolders {
+            page.objects.extend(self.objects.list(Some(&subfolder)).try_collect::<Vec<_>>().await?);
+            if page.objects.len() >= ListRequest::PAGE_KEYS {
+                return Ok((page, Some(subfolder.into())));
+            }
+        }
+        Ok((page, None))
     }
 }
 
@@ -101,9 +116,7 @@ impl Bucket for Adapter {
                 let page = pages.list_paginated(Some(&prefix), options).await;
                 page.map(|page| (page.result, page.page_token))
             }
-            None => {
-                self.list_folder(request, &self.path(&request.prefix)?).await.map(|all| (all, None))
-            }
+            None => self.list_folder(request, &self.path(&request.prefix)?).await,
         };
         let (result, next) = reply.map_err(|error| without_object(classify(&error)))?;
         let objects = result.objects.iter().filter_map(|meta| {

@@ -46,6 +46,15 @@ pub struct ListRequest {
     pub token: Option<String>,
 }
 
+impl ListRequest {
+    pub const PAGE_KEYS: usize = 1000;
+
+    /// The first page of all objects below `prefix`.
+    pub fn all(prefix: &str) -> Self {
+        Self { prefix: prefix.into(), folders: false, limit: Self::PAGE_KEYS, token: None }
+    }
+}
+
 /// A page of a listing, in the order of its keys.
 #[derive(Clone, Debug, Default)]
 pub struct Page {

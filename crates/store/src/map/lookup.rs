@@ -8,7 +8,7 @@ use mica_format::frame::FrameRef;
 use mica_format::node::{Child, Extent, Layer, Node};
 
 use super::{Frames, MAX_DEPTH, misplaced};
-use crate::Result;
+use crate::{Error, Result};
 
 /// Why a walk ended before its range did.
 pub enum Stop {
@@ -23,6 +23,8 @@ pub enum Stop {
 pub struct Missing {
     frame: FrameRef,
     parent: Option<Arc<Node>>,
+    /// The pages of the walk that lie under it.
+    pages: Range<u64>,
 }
 
 type Visit<'a> = dyn FnMut(Extent) -> Result<(), Stop> + 'a;
@@ -57,15 +59,19 @@ fn walk_tree(
     node: &Lookup,
     visit: &mut Visit,
 ) -> Result<(), Stop> {
-    let found = node(frame)
-        .ok_or_else(|| Stop::Missing(Missing { frame: *frame, parent: parent.cloned() }))?;
+    let found = node(frame).ok_or_else(|| {
+        Stop::Missing(Missing { frame: *frame, parent: parent.cloned(), pages: pages.clone() })
+    })?;
     match &*found {
         Node::Branch(children) if depth < MAX_DEPTH => {
             let first =
                 children.partition_point(|child| child.start <= pages.start).saturating_sub(1);
-            let mut within = children[first..].iter().take_while(|child| child.start < pages.end);
-            within.try_for_each(|child| {
-                walk_tree(&child.node, Some(&found), depth + 1, pages, node, visit)
+            let ends = children.iter().skip(first + 1).map(|next| next.start).chain([u64::MAX]);
+            let mut within =
+                children[first..].iter().zip(ends).take_while(|(child, _)| child.start < pages.end);
+            within.try_for_each(|(child, end)| {
+                let pages = pages.start.max(child.start)..pages.end.min(end);
+                walk_tree(&child.node, Some(&found), depth + 1, &pages, node, visit)
             })
         }
         Node::Extents(extents) => {
@@ -86,6 +92,17 @@ pub async fn extents(
     pages: Range<u64>,
     limit: usize,
 ) -> Result<Vec<Extent>> {
+    let (found, stopped) = extents_until_error(frames, layers, pages, limit).await;
+    stopped.map_or(Ok(found), |(_, error)| Err(error))
+}
+
+/// As [`extents`], up to a node that cannot be had. With the error come the pages that it hides.
+pub async fn extents_until_error(
+    frames: &dyn Frames,
+    layers: &[Layer],
+    pages: Range<u64>,
+    limit: usize,
+) -> (Vec<Extent>, Option<(Range<u64>, Error)>) {
     let mut found: Vec<Extent> = Vec::new();
     // Holds what one step needs, however soon the shared cache forgets it.
     let mut held = HashMap::new();
@@ -99,14 +116,20 @@ pub async fn extents(
             if found.len() < limit { Ok(()) } else { Err(Stop::Enough) }
         });
         match stop {
-            Ok(()) | Err(Stop::Enough) => return Ok(found),
-            Err(Stop::Misplaced(frame)) => return Err(misplaced(&frame)),
+            Ok(()) | Err(Stop::Enough) => return (found, None),
+            Err(Stop::Misplaced(frame)) => {
+                return (found, Some((from..pages.end, misplaced(&frame))));
+            }
             Err(Stop::Missing(missing)) => {
                 if found.len() > before && held.len() > MAX_DEPTH * layers.len() {
                     held.clear();
                 }
-                let loaded = frames.load_nodes(&[missing.frame], &missing.nearby(layers)).await?;
-                held.extend(loaded.into_iter().map(|node| (missing.frame.id, node)));
+                match frames.load_nodes(&[missing.frame], &missing.nearby(layers)).await {
+                    Ok(loaded) => {
+                        held.extend(loaded.into_iter().map(|node| (missing.frame.id, node)))
+                    }
+                    Err(error) => return (found, Some((missing.pages, error))),
+                }
             }
         }
     }

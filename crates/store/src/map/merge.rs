@@ -1,14 +1,14 @@
-//! Putting a checkpoint's changes into a root: which layers are merged, and the table that results.
+//! Putting a checkpoint's changes into a root: which layers are merged, and how.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeSet, VecDeque};
 use std::ops::Range;
 
 use mica_format::frame::FrameRef;
-use mica_format::node::{Extent, Layer, NODE_ENTRIES, Node, ObjectUse, Root};
+use mica_format::node::{Extent, Layer, NODE_ENTRIES, Node, Root};
 use mica_format::{ObjectId, PAGE_BYTES};
 
 use super::rewrite::{Changes, Rewrite};
-use super::{Frames, NodeSink, Tally, extents};
+use super::{Frames, NodeSink, Tally, extents, table};
 use crate::Result;
 
 /// How many extents of the layers that are merged away are in memory at once.
@@ -104,7 +104,7 @@ pub async fn apply(
     }
 
     let layers = kept.iter().copied().chain(layer).collect();
-    update_table(Root { layers, ..root.clone() }, tally.used_pages, sink).await
+    table::update(Root { layers, ..root.clone() }, tally.used_pages, sink).await
 }
 
 fn grown(old: Option<&Layer>, top: FrameRef, tally: &Tally) -> Layer {
@@ -118,27 +118,22 @@ fn grown(old: Option<&Layer>, top: FrameRef, tally: &Tally) -> Layer {
     }
 }
 
-/// The table does not count its own nodes. Whoever reads it has seen where they are.
-async fn update_table(
-    root: Root,
-    used_pages: BTreeMap<ObjectId, i64>,
+/// The same disk, with none of its nodes in `objects`.
+pub async fn evacuate(
+    root: &Root,
+    objects: &BTreeSet<ObjectId>,
     sink: &mut dyn NodeSink,
 ) -> Result<Root> {
-    let row = |(object, change)| {
-        let (total_pages, total_bytes) = sink.size_of(&object);
-        (ObjectUse { object, used_pages: 0, total_pages, total_bytes }, change)
-    };
-    let mut rows: Vec<_> =
-        used_pages.into_iter().filter(|(_, change)| *change != 0).map(row).collect();
-    rows.sort_by_key(|(row, _)| row.object.position());
-    let mut tally = Tally::default();
-    let table =
-        Rewrite { sink, tally: &mut tally }.tree(root.table, UseChanges(rows.into())).await?;
-    Ok(Root {
-        table,
-        stored_bytes: root.stored_bytes.saturating_add_signed(tally.stored_bytes),
-        ..root
-    })
+    let (mut root, mut tally) = (root.clone(), Tally::default());
+    for layer in &mut root.layers {
+        layer.top = Rewrite { sink, tally: &mut tally }.evacuate(layer.top, objects).await?;
+    }
+    root = table::update(root, tally.used_pages, sink).await?;
+    if let Some(table) = root.table {
+        root.table =
+            Some(Rewrite { sink, tally: &mut Tally::default() }.evacuate(table, objects).await?);
+    }
+    Ok(root)
 }
 
 /// Extents that replace whatever they overlap.
@@ -197,48 +192,5 @@ impl Changes for Overlay {
 
     fn leaf(extents: Vec<Extent>) -> Node {
         Node::Extents(extents)
-    }
-}
-
-/// For each object, the row that it gets if it has none, and the change to its used pages.
-struct UseChanges(VecDeque<(ObjectUse, i64)>);
-
-impl Changes for UseChanges {
-    type Entry = ObjectUse;
-
-    fn is_empty(&self) -> bool {
-        self.0.is_empty()
-    }
-
-    fn split_off_below(&mut self, key: u64) -> Self {
-        let count = self.0.partition_point(|(row, _)| key == u64::MAX || Self::key(row) < key);
-        Self(self.0.drain(..count).collect())
-    }
-
-    fn apply_to(self, old: &[ObjectUse]) -> Vec<ObjectUse> {
-        let mut rows: BTreeMap<_, _> =
-            old.iter().map(|row| ((Self::key(row), row.object), *row)).collect();
-        for (new, change) in self.0 {
-            let row = rows.entry((Self::key(&new), new.object)).or_insert(new);
-            debug_assert!(
-                row.used_pages.checked_add_signed(change).is_some(),
-                "a use was never counted"
-            );
-            // Were a count ever wrong, the object would stay for good rather than go too soon.
-            row.used_pages = row.used_pages.checked_add_signed(change).unwrap_or(u64::MAX / 2);
-        }
-        rows.into_values().filter(|row| row.used_pages > 0).collect()
-    }
-
-    fn key(row: &ObjectUse) -> u64 {
-        row.object.position()
-    }
-
-    fn entries(leaf: &Node) -> Option<&[ObjectUse]> {
-        if let Node::Objects(uses) = leaf { Some(uses) } else { None }
-    }
-
-    fn leaf(uses: Vec<ObjectUse>) -> Node {
-        Node::Objects(uses)
     }
 }

@@ -6,16 +6,18 @@
 mod lookup;
 mod merge;
 mod rewrite;
+mod table;
 
 use std::sync::Arc;
 
 use async_trait::async_trait;
-pub use lookup::{Missing, Stop, extents, walk};
-pub(crate) use merge::apply;
+pub use lookup::{Missing, Stop, extents, extents_until_error, walk};
+pub(crate) use merge::{apply, evacuate};
 use mica_format::Hash;
 use mica_format::frame::FrameRef;
 use mica_format::node::Node;
 pub(crate) use rewrite::{NodeSink, Tally};
+pub use table::rows;
 
 use crate::{Error, Result};
 
@@ -33,7 +35,7 @@ pub trait Frames: Send + Sync {
     fn keep(&self, id: &Hash, pages: &[u8]);
 }
 
-fn misplaced(frame: &FrameRef) -> Error {
+pub(crate) fn misplaced(frame: &FrameRef) -> Error {
     let cause =
         mica_format::Error::Damaged("it holds a node that does not fit its place in the map");
     Error::Format { key: frame.object.key(), cause }

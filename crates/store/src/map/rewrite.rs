@@ -1,6 +1,6 @@
 //! Changing a copy-on-write tree: only the nodes on the way to a change are written again.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use async_trait::async_trait;
@@ -181,6 +181,45 @@ impl Rewrite<'_> {
         let frame = self.sink.store(node.clone()).await?;
         self.tally.count(&frame, &node, 1);
         Ok(Child { start, node: frame })
+    }
+
+    /// Writes again every node under `top` that lies in one of `objects`, and those above it.
+    pub async fn evacuate(
+        &mut self,
+        top: FrameRef,
+        objects: &BTreeSet<ObjectId>,
+    ) -> Result<FrameRef> {
+        let node = self.sink.load(&[top]).await?.remove(0);
+        self.evacuate_node(top, node, objects, 0).await
+    }
+
+    fn evacuate_node<'s>(
+        &'s mut self,
+        frame: FrameRef,
+        old: Arc<Node>,
+        objects: &'s BTreeSet<ObjectId>,
+        depth: usize,
+    ) -> BoxFuture<'s, Result<FrameRef>> {
+        let evacuate = async move {
+            let mut new = Node::clone(&old);
+            if let Node::Branch(children) = &mut new {
+                let frames: Vec<_> = children.iter().map(|child| child.node).collect();
+                let nodes = if depth < MAX_DEPTH {
+                    self.sink.load(&frames).await?
+                } else {
+                    return Err(misplaced(&frame));
+                };
+                for (child, node) in children.iter_mut().zip(nodes) {
+                    child.node = self.evacuate_node(child.node, node, objects, depth + 1).await?;
+                }
+            }
+            if new == *old && !objects.contains(&frame.object) {
+                return Ok(frame);
+            }
+            self.tally.count(&frame, &old, -1);
+            Ok(self.store(0, new).await?.node)
+        };
+        evacuate.boxed()
     }
 
     /// Counts a whole tree as gone.

@@ -1,5 +1,6 @@
 //! Turning pages into frames. This is where a checkpoint spends its CPU time.
 
+use bytes::Bytes;
 use mica_format::frame::{Codec, Frame, FrameKind, FrameRef};
 use mica_format::node::{Extent, Pages};
 use mica_format::{CHUNK_PAGES, FRAME_PAGES, Hash, PAGE, is_zero};
@@ -20,7 +21,7 @@ pub struct Batch {
 pub(super) struct Encoded {
     pub frames: Vec<Frame>,
     /// The name of the object that the frames make up, if they are a chunk of their own.
-    pub chunk: Option<(Hash, Vec<u8>)>,
+    pub chunk: Option<(Hash, Bytes)>,
     /// The pages in the frames, in order.
     stored: Vec<(u64, u8)>,
     zeros: Vec<u64>,
@@ -61,7 +62,8 @@ impl Batch {
             let mut object = self.data;
             object.clear();
             frames.iter().for_each(|frame| object.extend_from_slice(&frame.bytes));
-            (codec.hash(&object), object)
+            object.shrink_to_fit();
+            (codec.hash(&object), object.into())
         });
         Encoded { frames, chunk, stored, zeros }
     }

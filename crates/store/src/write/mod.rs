@@ -3,7 +3,7 @@
 mod batch;
 mod objects;
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -11,6 +11,7 @@ pub use batch::Batch;
 use batch::Encoded;
 use futures::FutureExt;
 use futures::future::BoxFuture;
+use mica_format::ObjectId;
 use mica_format::node::{Extent, Root};
 use objects::Objects;
 pub use objects::PackNumbers;
@@ -22,6 +23,9 @@ use crate::{Result, Store};
 /// Changes go into the root whenever this many have gathered, which bounds the memory.
 const MAX_CHANGES: usize = 1 << 19;
 
+/// How many chunks are announced to the collector in one request.
+const WAVE_CHUNKS: usize = 8;
+
 /// Each page may be given to a writer once.
 pub struct Writer {
     store: Store,
@@ -29,6 +33,8 @@ pub struct Writer {
     cache_data: bool,
     root: Root,
     encoding: VecDeque<BoxFuture<'static, Encoded>>,
+    /// Encoded chunks that wait to be announced.
+    wave: Vec<Encoded>,
     changes: Vec<Extent>,
     objects: Objects,
 }
@@ -37,8 +43,8 @@ impl Writer {
     pub fn new(store: &Store, frames: Arc<dyn Frames>, numbers: PackNumbers, base: Root) -> Self {
         let store = store.patient();
         let objects = Objects::new(store.clone(), frames.clone(), numbers);
-        let (encoding, changes) = Default::default();
-        Self { store, frames, cache_data: false, root: base, encoding, changes, objects }
+        let (encoding, wave, changes) = Default::default();
+        Self { store, frames, cache_data: false, root: base, encoding, wave, changes, objects }
     }
 
     /// Offers the data to the cache too, and not only the map.
@@ -58,39 +64,65 @@ impl Writer {
         self.encoding.push_back(self.store.host().run(Work::Background, encode).boxed());
         self.place_encoded(self.store.host().cores()).await?;
         if self.changes.len() >= MAX_CHANGES {
-            self.apply().await?;
+            self.apply(false).await?;
         }
         Ok(())
     }
 
     /// The new root, once everything that it needs is in the store.
     pub async fn finish(mut self, size_bytes: u64) -> Result<Root> {
-        self.apply().await?;
+        self.apply(false).await?;
         Ok(Root { size_bytes, ..self.root })
+    }
+
+    /// As [`Self::finish`], with all layers merged into one, and no node left in `vacated`.
+    pub async fn finish_compacted(mut self, vacated: &BTreeSet<ObjectId>) -> Result<Root> {
+        self.apply(true).await?;
+        let root = map::evacuate(&self.root, vacated, &mut self.objects).await?;
+        self.objects.flush().await.map(|()| root)
     }
 
     async fn place_encoded(&mut self, leave: usize) -> Result<()> {
         while self.encoding.len() > leave
             && let Some(encoding) = self.encoding.pop_front()
         {
-            let mut batch = encoding.await;
-            let placed = self.objects.place(&mut batch).await?;
-            batch.extents(&placed, &mut self.changes);
+            match encoding.await {
+                batch if batch.chunk.is_some() => self.wave.push(batch),
+                batch => self.place(batch).await?,
+            }
+            if self.wave.len() == WAVE_CHUNKS {
+                self.place_wave().await?;
+            }
         }
         Ok(())
     }
 
-    async fn apply(&mut self) -> Result<()> {
+    async fn place_wave(&mut self) -> Result<()> {
+        self.objects.reserve(&mut self.wave).await?;
+        for batch in std::mem::take(&mut self.wave) {
+            self.place(batch).await?;
+        }
+        Ok(())
+    }
+
+    async fn place(&mut self, mut batch: Encoded) -> Result<()> {
+        let placed = self.objects.place(&mut batch).await?;
+        batch.extents(&placed, &mut self.changes);
+        Ok(())
+    }
+
+    async fn apply(&mut self, fold: bool) -> Result<()> {
         self.place_encoded(0).await?;
+        self.place_wave().await?;
         let mut changes = std::mem::take(&mut self.changes);
-        if changes.is_empty() {
+        if changes.is_empty() && !fold {
             return Ok(());
         }
         changes.sort_unstable_by_key(|extent| extent.start);
         changes.dedup_by(|next, last| last.absorb(next));
         assert!(changes.is_sorted_by(|a, b| a.end() <= b.start), "a page was given twice");
-        self.root =
-            map::apply(&self.root, changes, false, &*self.frames, &mut self.objects).await?;
+        self.objects.end_data().await?;
+        self.root = map::apply(&self.root, changes, fold, &*self.frames, &mut self.objects).await?;
         self.objects.flush().await
     }
 }

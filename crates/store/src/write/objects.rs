@@ -13,11 +13,13 @@ use mica_format::{Hash, ObjectId, WriterId};
 use tokio::task::JoinSet;
 
 use super::batch::Encoded;
+use crate::gc::lists::intent_key;
 use crate::host::Work;
 use crate::map::{Frames, NodeSink};
 use crate::{Result, Store};
 
 const PACK_BYTES: usize = 16 << 20;
+const MIXED_PACK_BYTES: usize = 256 << 10;
 /// Bounds the memory of a huge merge, which then waits for its uploads now and then.
 const MAX_UNSENT_NODES: usize = 2048;
 
@@ -38,8 +40,8 @@ impl PackNumbers {
         self.next.load(Ordering::Relaxed)
     }
 
-    fn take(&self) -> ObjectId {
-        ObjectId::Pack { writer: self.writer, number: self.next.fetch_add(1, Ordering::Relaxed) }
+    fn take(&self) -> u64 {
+        self.next.fetch_add(1, Ordering::Relaxed)
     }
 }
 
@@ -61,7 +63,28 @@ impl Objects {
         Self { store, frames, numbers, pack: None, uploads, sizes, unsent_nodes }
     }
 
-    /// Where each of the batch's frames is, once everything is flushed.
+    /// Gives each of these batches its chunk object, unless a collector has doomed that. Then it
+    /// goes into a pack.
+    pub async fn reserve(&mut self, batches: &mut [Encoded]) -> Result<()> {
+        let chunks: Vec<_> =
+            batches.iter().filter_map(|batch| Some(batch.chunk.as_ref()?.0)).collect();
+        if chunks.is_empty() {
+            return Ok(());
+        }
+        let intent = intent_key(self.numbers.writer, self.numbers.take());
+        let allowed = self.store.reserve_chunks(&intent, &chunks).await?;
+        for (batch, _) in batches
+            .iter_mut()
+            .filter(|batch| batch.chunk.is_some())
+            .zip(allowed)
+            .filter(|(_, allowed)| !allowed)
+        {
+            batch.chunk = None;
+        }
+        Ok(())
+    }
+
+    /// Where each of the batch's frames is, once everything is flushed. Its chunk must be reserved.
     pub async fn place(&mut self, batch: &mut Encoded) -> Result<Vec<FrameRef>> {
         let mut placed = Vec::with_capacity(batch.frames.len());
         let Some((hash, bytes)) = batch.chunk.take() else {
@@ -76,13 +99,26 @@ impl Objects {
             placed.push(frame.placed(object, offset as usize));
         }
         if self.sizes.insert(object, (batch.stored_pages(), bytes.len() as u32)).is_none() {
-            self.upload(object, bytes.into()).await?;
+            self.upload(object, bytes).await?;
         }
         Ok(placed)
     }
 
+    /// Keeps the nodes that come next out of a large pack, which one of them could keep alive.
+    pub async fn end_data(&mut self) -> Result<()> {
+        match &self.pack {
+            Some(pack) if pack.bytes_so_far() >= MIXED_PACK_BYTES => self.close_pack().await,
+            _ => Ok(()),
+        }
+    }
+
     async fn pack_frame(&mut self, frame: &Frame) -> Result<FrameRef> {
-        let pack = self.pack.get_or_insert_with(|| PackBuilder::new(self.numbers.take()));
+        let pack = self.pack.get_or_insert_with(|| {
+            PackBuilder::new(ObjectId::Pack {
+                writer: self.numbers.writer,
+                number: self.numbers.take(),
+            })
+        });
         let placed = pack.push(frame);
         let (pages, bytes) = self.sizes.entry(placed.object).or_default();
         (*pages, *bytes) = (*pages + u32::from(placed.pages), *bytes + placed.len);
@@ -94,7 +130,7 @@ impl Objects {
 
     async fn close_pack(&mut self) -> Result<()> {
         match self.pack.take() {
-            Some(pack) => self.upload(pack.id(), pack.finish().into()).await,
+            Some(pack) => self.upload(pack.id(), pack.finish(self.store.codec()).into()).await,
             None => Ok(()),
         }
     }

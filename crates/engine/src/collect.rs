@@ -1,0 +1,47 @@
+//! Garbage collection as a node runs it: compaction first, so that there is more to delete.
+
+use std::time::Duration;
+
+use mica_format::Space;
+use mica_store::gc::{Options, Report, Retention};
+
+use crate::settings::Settings;
+use crate::{Engine, Error, Result};
+
+#[derive(Clone, Copy, Debug)]
+pub struct GcOptions {
+    pub grace: Duration,
+    /// Replaces the default retention, never a disk's own.
+    pub keep: Option<Duration>,
+    pub dry_run: bool,
+    pub force: bool,
+}
+
+impl Engine {
+    /// Returns what it deleted, and how many disks it compacted.
+    pub async fn collect(&self, options: GcOptions) -> Result<(Report, u64)> {
+        let busy = |_| mica_store::Error::Collecting(self.holder().clone());
+        let _only_run = self.collecting.try_lock().map_err(busy)?;
+        let mut compacted = 0;
+        for subject in
+            if options.dry_run { Vec::new() } else { self.store().subjects(Space::Disk).await? }
+        {
+            match self.compact(&subject.name).await {
+                Ok(any) => compacted += u64::from(any),
+                Err(Error::Store(error)) if error.is_transient() => return Err(error.into()),
+                // It was attached, deleted or is damaged. None of that is a reason not to collect.
+                Err(error) => tracing::debug!("{subject} was not compacted: {error}"),
+            }
+        }
+        let options = Options {
+            grace: options.grace,
+            retention: options
+                .keep
+                .map_or(Retention::DEFAULT, |all| Retention { all, ..Retention::default() }),
+            retention_of: |contents| Settings::of(&contents.settings).retain,
+            dry_run: options.dry_run,
+            force: options.force,
+        };
+        Ok((self.store().collect(self.holder(), &options).await?, compacted))
+    }
+}

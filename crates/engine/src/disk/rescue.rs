@@ -1,0 +1,71 @@
+//! Turning a fenced disk's log into a new disk.
+
+use mica_format::record::{Contents, Coverage};
+use mica_store::{Claim, Head, Origin, PackNumbers, Purpose, Subject};
+
+use super::{Disk, Stop};
+use crate::{Error, Result};
+
+impl Disk {
+    /// Creates `subject` as this disk was here when it was fenced, and then detaches this one.
+    pub(crate) async fn rescue(&self, subject: &Subject, new: Contents) -> Result<Head> {
+        let _turn = self.take_turn().await;
+        if let Some(cause) = self.log.failure() {
+            return Err(Error::Failed { name: self.name.clone(), cause: cause.into() });
+        }
+        if self.stopped.get() != Some(&Stop::Fenced) || self.is_detached() {
+            return Err(Error::NotFenced(self.name.clone()));
+        }
+        let mut claim =
+            self.store().claim(subject, &self.node.holder, Purpose::Create).await?.claim;
+        let contents = match self.stage_rescue(&mut claim, new).await {
+            Ok(contents) => contents,
+            Err(error) => return Err(claim.abandon(self.store(), error).await),
+        };
+        let head = self.store().release(claim, contents, Coverage::default()).await?;
+        self.erase().await.map(|()| head)
+    }
+
+    async fn stage_rescue(&self, claim: &mut Claim, new: Contents) -> Result<Contents> {
+        let base = self.borrow_base(claim).await?;
+        let (frozen, here) = (self.log.freeze(), self.description());
+        let root = self
+            .stage(
+                &frozen,
+                base.contents.root,
+                PackNumbers::new(claim.writer(), 0),
+                here.root.size_bytes,
+            )
+            .await?;
+        let parent = Some(format!("disk:{}@{}", self.name, base.id.point()));
+        Ok(Contents { uuid: new.uuid, created_ms: new.created_ms, parent, root, ..here })
+    }
+
+    /// The log lies on the last commit that counted, and just as well on one that was noted after
+    /// it. GC keeps whichever of the two the new owner started from.
+    async fn borrow_base(&self, claim: &mut Claim) -> Result<Head> {
+        let state = self.state.lock().clone();
+        let noted = state.noted.and_then(|noted| {
+            Some(Head {
+                id: noted.id,
+                time_ms: noted.record.time_ms,
+                contents: noted.record.contents?,
+            })
+        });
+        let subject = Subject::disk(&self.name);
+        for base in [Some(state.head), noted].into_iter().flatten() {
+            match claim
+                .borrow(
+                    self.store(),
+                    &base.contents,
+                    &Origin { subject: subject.clone(), id: base.id },
+                )
+                .await
+            {
+                Err(error) if error.is_collected() => {}
+                borrowed => return Ok(borrowed.map(|()| base)?),
+            }
+        }
+        Err(mica_store::Error::Collected(subject).into())
+    }
+}

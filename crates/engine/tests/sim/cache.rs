@@ -1,0 +1,95 @@
+//! The node's cache.
+
+use mica_engine::Source;
+use mica_testkit::sim::{Options, SimNode, simulate};
+use mica_testkit::{KIB, MIB, assert_same, noise};
+
+use crate::*;
+
+fn downloads(node: &SimNode) -> usize {
+    node.bucket.take_requests().iter().filter(|request| request.key.starts_with("chunks/")).count()
+}
+
+#[test]
+fn cache_keeps_its_size_and_evicts_what_was_used_longest_ago() {
+    simulate(1, async |world| {
+        stored_disk(&world, "d", &noise(1, 16 * MIB)).await;
+        let node =
+            world.node_with(Options { cache_bytes: 4 * MIB as u64, ..Default::default() }).await;
+        let disk = node.attach("d").await;
+        for mib in 1..16 {
+            read(&disk, 0, 64 * KIB).await;
+            read(&disk, mib * MIB, MIB).await;
+        }
+        assert!(node.ssd.used_bytes("/cache/") <= 4 * MIB);
+        downloads(&node);
+        read(&disk, 0, 64 * KIB).await;
+        assert_eq!(downloads(&node), 0);
+        read(&disk, MIB, 64 * KIB).await;
+        assert_eq!(downloads(&node), 1);
+    });
+}
+
+#[test]
+fn cache_survives_a_restart_and_serves_forks() {
+    simulate(1, async |world| {
+        let data = noise(1, 4 * MIB);
+        stored_disk(&world, "d", &data).await;
+        let mut node = world.node().await;
+        read(&*node.attach("d").await, 0, 4 * MIB).await;
+        node.start().await;
+        node.engine()
+            .create_disk(&name("fork"), &Source::Disk(name("d"), None), &Default::default())
+            .await
+            .unwrap();
+        downloads(&node);
+        assert_same(&read(&*node.attach("fork").await, 0, 4 * MIB).await, &data);
+        assert_eq!(downloads(&node), 0);
+    });
+}
+
+#[test]
+fn damaged_cache_files_are_only_misses() {
+    let damages: [fn(&mut Vec<u8>); 4] = [
+        |bytes| bytes.clear(),
+        |bytes| *bytes = bytes[..bytes.len() / 3].to_vec(),
+        |bytes| bytes.iter_mut().step_by(1001).for_each(|byte| *byte ^= 4),
+        |bytes| {
+            let by = if bytes.len() > MIB { 64 * KIB } else { 128 };
+            bytes.rotate_left(by)
+        },
+    ];
+    for (damage, file, restart) in damages
+        .into_iter()
+        .flat_map(|it| [(it, ".data", false), (it, ".data", true), (it, ".index", true)])
+    {
+        simulate(1, async |world| {
+            let data = noise(1, 2 * MIB);
+            stored_disk(&world, "d", &data).await;
+            let mut node = world.node().await;
+            read(&*node.attach("d").await, 0, 2 * MIB).await;
+            node.ssd.damage(file, damage);
+            if restart {
+                node.start().await;
+            }
+            assert_same(&read(&node.disk("d"), 0, 2 * MIB).await, &data);
+        });
+    }
+}
+
+#[test]
+fn filling_the_cache_while_uploads_are_stuck_evicts_no_unsaved_data() {
+    simulate(1, async |world| {
+        stored_disk(&world, "clean", &noise(1, 8 * MIB)).await;
+        let node = world.node_with(Options { cache_bytes: MIB as u64, ..Default::default() }).await;
+        let (clean, dirty) = (node.attach("clean").await, node.create("dirty", GIB).await);
+        node.bucket.set_faults(Faults {
+            held: Some((mica_testkit::sim::Verb::Put, "")),
+            ..Default::default()
+        });
+        write(&dirty, 0, &noise(2, 8 * MIB)).await;
+        tokio::time::sleep(seconds(300)).await;
+        read(&clean, 0, 8 * MIB).await;
+        assert_same(&read(&dirty, 0, 8 * MIB).await, &noise(2, 8 * MIB));
+    });
+}

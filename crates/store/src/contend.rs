@@ -1,0 +1,190 @@
+//! Becoming the one writer of a name.
+//!
+//! Each side writes first and looks second, so of two rivals at least one sees the other.
+
+use std::time::Duration;
+
+use mica_format::WriterId;
+use mica_format::record::{Coverage, Holder, RecordId, RecordKind};
+use tokio::time::sleep;
+
+use crate::{Claim, Error, Head, Listing, Result, Store, Subject};
+
+const ATTEMPTS: u32 = 12;
+/// How often a forced claim looks whether another one, which it found under way, gets through.
+const TAKEOVER_LOOKS: u32 = 5;
+const TAKEOVER_PAUSE: Duration = Duration::from_millis(25);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Purpose {
+    /// The name must be unused or deleted.
+    Create,
+    /// The name must exist, and nobody may hold it.
+    Open,
+    /// The name must exist. Whoever holds it now is replaced, but not one who wins it meanwhile.
+    Force,
+    /// As `Open`, for compaction. Any other claim replaces this one.
+    Maintain,
+}
+
+pub struct Claimed {
+    pub claim: Claim,
+    /// The state to start from. `None` for [`Purpose::Create`].
+    pub head: Option<Head>,
+}
+
+struct Contender<'a> {
+    store: &'a Store,
+    subject: &'a Subject,
+    holder: &'a Holder,
+    purpose: Purpose,
+    /// The state must be this commit.
+    expected: Option<&'a Head>,
+    /// The writers that may be replaced.
+    replaceable: Vec<WriterId>,
+}
+
+/// What a claim that met no rival starts from.
+struct Start {
+    head: Option<Head>,
+    /// Someone who was replaced may still send a commit.
+    replaces: bool,
+}
+
+impl Store {
+    /// Claims `subject` for `holder`. Unless it only maintains, the holder must not be using the
+    /// name in any other way: a claim of its own that is still open counts as abandoned.
+    pub async fn claim(
+        &self,
+        subject: &Subject,
+        holder: &Holder,
+        purpose: Purpose,
+    ) -> Result<Claimed> {
+        self.claim_at(subject, holder, purpose, None).await
+    }
+
+    /// As [`Self::claim`], but only if the state is `expected`.
+    pub async fn claim_at(
+        &self,
+        subject: &Subject,
+        holder: &Holder,
+        purpose: Purpose,
+        expected: Option<&Head>,
+    ) -> Result<Claimed> {
+        self.open()
+            .await?
+            .features
+            .check_write()
+            .map_err(Error::format(&format!("the store {}", self.url())))?;
+        let mut contender =
+            Contender { store: self, subject, holder, purpose, expected, replaceable: Vec::new() };
+        for attempt in 0..ATTEMPTS {
+            let mut before = self.listing(subject).await?;
+            if purpose == Purpose::Force && attempt == 0 {
+                before = contender.choose_victims(before).await?;
+            }
+            match contender.check_free(&before).await {
+                Err(error) if error.is_collected() => continue,
+                checked => checked?,
+            }
+            let mut claim = Claim::after(&before, subject, holder, self);
+            match contender.contend(&mut claim).await {
+                Ok(Some(start)) => return contender.begin(claim, start).await,
+                Ok(None) => claim.withdraw(self).await?,
+                Err(error) => return Err(claim.abandon(self, error).await),
+            }
+            sleep(self.host().jitter(Duration::from_millis(20 << attempt.min(6)))).await;
+        }
+        Err(Error::Contended(subject.clone()))
+    }
+}
+
+impl Contender<'_> {
+    /// A claim over an owner is someone's takeover. If that gets through, this one has lost the race.
+    async fn choose_victims(&mut self, mut listing: Listing) -> Result<Listing> {
+        let (first_state, is_contested) = (listing.state(), listing.holds().count() > 1);
+        for look in 0..if is_contested { TAKEOVER_LOOKS } else { 0 } {
+            sleep(TAKEOVER_PAUSE * (1 << look)).await;
+            let now = self.store.listing(self.subject).await?;
+            if now.state().map(|state| state.writer) != first_state.map(|state| state.writer) {
+                return Ok(now);
+            }
+            listing.0.retain(|record| {
+                record.kind != RecordKind::Claim || now.holds().any(|hold| hold == *record)
+            });
+        }
+        self.replaceable.extend(listing.holds().map(|hold| hold.writer));
+        if is_contested { self.store.listing(self.subject).await } else { Ok(listing) }
+    }
+
+    async fn check_free(&mut self, listing: &Listing) -> Result<()> {
+        self.check_state(listing)?;
+        for hold in listing.holds().collect::<Vec<_>>() {
+            if self.replaceable.contains(&hold.writer) {
+                continue;
+            }
+            let (record, _) = self.store.record(self.subject, &hold).await?;
+            let abandoned =
+                record.holder.node == self.holder.node && self.purpose != Purpose::Maintain;
+            if hold.kind != RecordKind::Claim || !(abandoned || record.coverage.maintenance) {
+                return Err(Error::Held {
+                    subject: self.subject.clone(),
+                    holder: record.holder,
+                    since_ms: record.claimed_ms,
+                });
+            }
+            self.replaceable.push(hold.writer);
+        }
+        Ok(())
+    }
+
+    fn check_state(&self, listing: &Listing) -> Result<()> {
+        match (self.purpose, listing.live_state()) {
+            (Purpose::Create, Some(_)) => Err(Error::Exists(self.subject.clone())),
+            (Purpose::Create, None) | (_, Some(_)) => Ok(()),
+            (_, None) => Err(Error::NotFound(self.subject.clone())),
+        }
+    }
+
+    /// Announces the claim and looks for rivals. `None` if it has to give way.
+    async fn contend(&self, claim: &mut Claim) -> Result<Option<Start>> {
+        let id = claim.announce(self.store, self.purpose == Purpose::Maintain).await?;
+        let after = self.store.listing(self.subject).await?;
+        let rivals: Vec<_> = after.holds().filter(|hold| hold.writer != id.writer).collect();
+        let outranks = |other: &RecordId| other.epoch >= id.epoch;
+        if after.state().iter().chain(&rivals).any(outranks)
+            || rivals.iter().any(|rival| !self.replaceable.contains(&rival.writer))
+        {
+            return Ok(None);
+        }
+        if !after.0.contains(&id) {
+            return Err(Error::Inconsistent(self.store.url().into()));
+        }
+        self.check_state(&after)?;
+        claim.start_from(after.state());
+        let head = match after.live_state() {
+            Some(state) => Some(self.store.head_at(self.subject, state).await?),
+            None => None,
+        };
+        if let Some((head, expected)) = head.as_ref().zip(self.expected)
+            && head.id != expected.id
+        {
+            return Err(Error::Moved { subject: self.subject.clone(), to: head.id.point() });
+        }
+        Ok(Some(Start { head, replaces: !rivals.is_empty() }))
+    }
+
+    /// From here on the claim is never withdrawn: the old owner would go on, and a takeover that
+    /// landed late would void what it committed.
+    async fn begin(&self, mut claim: Claim, start: Start) -> Result<Claimed> {
+        let Some(head) =
+            start.head.clone().filter(|_| start.replaces && self.purpose != Purpose::Maintain)
+        else {
+            return Ok(Claimed { claim, head: start.head });
+        };
+        let coverage = Coverage { maintenance: true, ..Coverage::default() };
+        let takeover = claim.note(self.store, RecordKind::Takeover, Some(head.contents), coverage);
+        let head = claim.commit(&self.store.patient(), &takeover).await?.head().clone();
+        Ok(Claimed { claim, head: Some(head) })
+    }
+}

@@ -1,0 +1,247 @@
+//! Finding out which objects something needs. It reads records and tables, and never a map.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+
+use futures::{StreamExt, TryStreamExt, stream};
+use mica_format::frame::FrameRef;
+use mica_format::node::Node;
+use mica_format::record::{Record, RecordId, RecordKind};
+use mica_format::{ObjectId, WriterId};
+
+use super::lists::{DROPPED, INTENTS, parse_intent_key};
+use crate::bucket::Listed;
+use crate::{Error, Result, Store, Subject, pin};
+
+const NAMES_IN_FLIGHT: usize = 8;
+const READS_IN_FLIGHT: usize = 32;
+
+/// Objects that may be garbage, in the order of their places in a table.
+pub struct Candidates {
+    /// The id, the bytes, and whether it is needed.
+    objects: Vec<(ObjectId, u64, bool)>,
+}
+
+impl Candidates {
+    pub fn new(objects: impl IntoIterator<Item = (ObjectId, u64)>) -> Self {
+        let mut objects: Vec<_> =
+            objects.into_iter().map(|(id, bytes)| (id, bytes, false)).collect();
+        objects.sort_unstable_by_key(|(id, ..)| id.position());
+        Self { objects }
+    }
+
+    pub fn unneeded(&self) -> impl Iterator<Item = (ObjectId, u64)> {
+        self.objects.iter().filter(|(.., needed)| !needed).map(|&(id, bytes, _)| (id, bytes))
+    }
+
+    fn spare_at(&mut self, position: u64, matches: impl Fn(&ObjectId) -> bool) {
+        let first = self.objects.partition_point(|(id, ..)| id.position() < position);
+        let there =
+            self.objects[first..].iter_mut().take_while(|(id, ..)| id.position() == position);
+        there.for_each(|(id, _, needed)| *needed |= matches(id));
+    }
+
+    fn spare(&mut self, object: &ObjectId) {
+        self.spare_at(object.position(), |id| id == object);
+    }
+}
+
+/// What marking needs of a record.
+#[derive(Clone, Copy)]
+struct Reach {
+    table: Option<FrameRef>,
+    next_pack: u64,
+    follows: Option<RecordId>,
+}
+
+/// A root, and the commit that it belongs to if GC may not go on without it.
+type Rooted = (FrameRef, Option<(Subject, RecordId)>);
+
+pub struct Marker<'a> {
+    store: &'a Store,
+    /// Records that a dry run takes for deleted, by their keys.
+    ignored: &'a HashSet<String>,
+    /// Records never change, so each is read once in a run.
+    records: parking_lot::Mutex<HashMap<String, Reach>>,
+    /// The table nodes that have been marked into the present candidates.
+    visited: HashSet<FrameRef>,
+    /// For each writer that may still commit, its lowest number that is in flight.
+    in_flight: HashMap<WriterId, u64>,
+}
+
+impl<'a> Marker<'a> {
+    pub fn new(store: &'a Store, ignored: &'a HashSet<String>) -> Self {
+        Self {
+            store,
+            ignored,
+            records: Default::default(),
+            visited: HashSet::new(),
+            in_flight: HashMap::new(),
+        }
+    }
+
+    pub fn forget_marks(&mut self) {
+        self.visited.clear();
+    }
+
+    fn is_in_flight(&self, writer: WriterId, number: u64) -> bool {
+        self.in_flight.get(&writer).is_some_and(|&lowest| number >= lowest)
+    }
+
+    /// Spares whatever a record, a pin or a writer at work needs now. Returns the spent intents.
+    pub async fn mark(&mut self, candidates: &mut Candidates) -> Result<Vec<Listed>> {
+        // Before the records: an intent that they show as spent has its commit among them.
+        let intents = self.store.list_objects(INTENTS).await?;
+        let subjects = self.store.all_subjects().await?;
+        let reads: Vec<_> = subjects.into_iter().map(|subject| self.read_name(subject)).collect();
+        let names: Vec<_> = stream::iter(reads).buffered(NAMES_IN_FLIGHT).try_collect().await?;
+        let pins = self.read_pins().await?;
+        self.in_flight = names.iter().flat_map(|(_, writers)| writers.iter().copied()).collect();
+        for (table, commit) in names.into_iter().flat_map(|(roots, _)| roots).chain(pins) {
+            self.mark_root(table, commit, candidates).await?;
+        }
+        for (id, _, needed) in &mut candidates.objects {
+            *needed |= matches!(*id, ObjectId::Pack { writer, number } if self.is_in_flight(writer, number));
+        }
+        let parsed =
+            intents.into_iter().filter_map(|intent| Some((parse_intent_key(&intent.key)?, intent)));
+        let (live, spent): (Vec<_>, Vec<_>) =
+            parsed.partition(|((writer, number), _)| self.is_in_flight(*writer, *number));
+        for (_, intent) in live {
+            for &prefix in self.store.get_list(&intent.key).await?.unwrap_or_default().as_slice() {
+                candidates.spare_at(prefix, |id| matches!(id, ObjectId::Chunk(_)));
+            }
+        }
+        Ok(spent.into_iter().map(|(_, intent)| intent).collect())
+    }
+
+    /// The name's roots, and its writers that may still commit.
+    async fn read_name(&self, subject: Subject) -> Result<(Vec<Rooted>, Vec<(WriterId, u64)>)> {
+        let (listing, _) = self.store.all_records(&subject).await?;
+        let has_root = |id: &&RecordId| {
+            id.kind.is_commit() || (id.kind == RecordKind::Pending && listing.is_pending(id))
+        };
+        let ids: Vec<_> = listing.0.iter().filter(has_root).copied().collect();
+        let reads: Vec<_> = ids.iter().map(|id| self.reach(subject.key(id))).collect();
+        let reaches: Vec<_> = stream::iter(reads).buffered(READS_IN_FLIGHT).try_collect().await?;
+
+        let (mut roots, mut follows) = (Vec::new(), None::<Option<RecordId>>);
+        for (id, reach) in ids.iter().zip(&reaches) {
+            // The state is deleted only after a newer one was written, which this listing lacks.
+            let Some(reach) = reach else {
+                match listing.state() == Some(*id) && id.kind != RecordKind::Tombstone {
+                    true => return Err(Error::Missing(subject.key(id))),
+                    false => continue,
+                }
+            };
+            let counts = id.kind.is_commit()
+                && follows.is_none_or(|follows| Some(id.point()) <= follows.map(|id| id.point()));
+            if counts {
+                follows = Some(reach.follows);
+            }
+            roots.extend(reach.table.map(|table| (table, counts.then(|| (subject.clone(), *id)))));
+        }
+        let next_pack = |hold: RecordId| {
+            ids.iter()
+                .zip(&reaches)
+                .find(|(id, _)| **id == hold)
+                .and_then(|(_, reach)| *reach)
+                .map_or(0, |reach| reach.next_pack)
+        };
+        Ok((roots, listing.holds().map(|hold| (hold.writer, next_pack(hold))).collect()))
+    }
+
+    async fn read_pins(&self) -> Result<Vec<Rooted>> {
+        let mut roots = Vec::new();
+        for object in self.store.list_objects(pin::FOLDER).await? {
+            if let Some((_, Some(_))) = pin::parse_key(&object.key) {
+                roots.extend(
+                    self.reach(object.key).await?.and_then(|reach| Some((reach.table?, None))),
+                );
+            }
+        }
+        Ok(roots)
+    }
+
+    /// `None` if the record is gone.
+    async fn reach(&self, key: String) -> Result<Option<Reach>> {
+        if self.ignored.contains(&key) {
+            return Ok(None);
+        }
+        if let Some(known) = self.records.lock().get(&key) {
+            return Ok(Some(*known));
+        }
+        let (Record { contents, coverage, follows, .. }, features) =
+            match self.store.record_at(&key).await {
+                Err(Error::Missing(_)) => return Ok(None),
+                read => read?,
+            };
+        features.check_gc().map_err(Error::format(&key))?;
+        let reach = Reach {
+            table: contents.and_then(|contents| contents.root.table),
+            next_pack: coverage.next_pack,
+            follows,
+        };
+        self.records.lock().insert(key, reach);
+        Ok(Some(reach))
+    }
+
+    /// A pending record, a pin or a void commit may have come too late for its root, and so may a
+    /// commit that was dropped before. Any other root that cannot be read stops the run.
+    async fn mark_root(
+        &mut self,
+        table: FrameRef,
+        commit: Option<(Subject, RecordId)>,
+        candidates: &mut Candidates,
+    ) -> Result<()> {
+        let mut marked = Vec::new();
+        let Err(cause) = self.mark_table(table, candidates, &mut marked).await else {
+            return Ok(());
+        };
+        marked.iter().for_each(|node| _ = self.visited.remove(node));
+        match commit {
+            None if matches!(cause, Error::Missing(_)) => Ok(()),
+            Some((subject, id)) if !cause.is_transient() => {
+                let prefix = self.store.record_prefix(&subject, &id);
+                let was_dropped =
+                    self.store.lists(DROPPED).await?.iter().any(|list| list.contains(prefix));
+                if was_dropped {
+                    Ok(())
+                } else {
+                    Err(Error::Unreadable { subject, point: id.point(), cause: cause.to_string() })
+                }
+            }
+            _ => Err(cause),
+        }
+    }
+
+    async fn mark_table(
+        &mut self,
+        table: FrameRef,
+        candidates: &mut Candidates,
+        marked: &mut Vec<FrameRef>,
+    ) -> Result<()> {
+        let mut unread = vec![table];
+        while !unread.is_empty() {
+            let mut batch = unread.split_off(unread.len().saturating_sub(READS_IN_FLIGHT));
+            batch.retain(|node| self.visited.insert(*node));
+            marked.extend(&batch);
+            let nodes: Vec<Arc<Node>> =
+                futures::future::try_join_all(batch.iter().map(|node| self.store.node(node)))
+                    .await?;
+            for (frame, node) in batch.iter().zip(nodes) {
+                candidates.spare(&frame.object);
+                match &*node {
+                    Node::Branch(children) => {
+                        unread.extend(children.iter().map(|child| child.node))
+                    }
+                    Node::Objects(uses) => {
+                        uses.iter().for_each(|row| candidates.spare(&row.object))
+                    }
+                    Node::Extents(_) => return Err(crate::map::misplaced(frame)),
+                }
+            }
+        }
+        Ok(())
+    }
+}

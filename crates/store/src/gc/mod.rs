@@ -1,0 +1,265 @@
+//! Deleting what nothing needs, beside everything else. `docs/guarantees.md` argues why it is safe.
+
+pub(crate) mod lists;
+mod mark;
+mod prune;
+mod retention;
+mod run;
+
+use std::collections::HashSet;
+use std::time::Duration;
+
+use futures::{StreamExt, TryStreamExt, stream};
+use lists::{DOOMED, DROPPED, is_ours};
+use mark::{Candidates, Marker};
+use mica_format::ObjectId;
+use mica_format::record::{Contents, Holder};
+pub use retention::Retention;
+use run::Run;
+
+use crate::bucket::{ListRequest, Listed};
+use crate::{Error, Result, Store, pin};
+
+/// Nothing is paused for this long: no request, no node and no collector.
+pub(crate) const WEEK: Duration = Duration::from_secs(7 * 24 * 3600);
+/// How many objects are weighed in one round, which bounds the memory.
+const ROUND_OBJECTS: usize = 1 << 18;
+const DELETES_IN_FLIGHT: usize = 32;
+const NAMES_IN_FLIGHT: usize = 8;
+
+#[derive(Clone, Copy)]
+pub struct Options {
+    /// Younger objects stay. It is a second guard: the protocol is safe without it.
+    pub grace: Duration,
+    /// For the names that have no setting of their own.
+    pub retention: Retention,
+    pub retention_of: fn(&Contents) -> Option<Retention>,
+    pub dry_run: bool,
+    /// Replaces another node's run.
+    pub force: bool,
+}
+
+/// What a run deleted, or would have.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Report {
+    pub records: u64,
+    pub objects: u64,
+    pub bytes: u64,
+    pub kept_objects: u64,
+    pub kept_bytes: u64,
+}
+
+struct Collector<'a> {
+    store: &'a Store,
+    options: &'a Options,
+    /// `None` in a dry run.
+    run: Option<&'a Run>,
+    now_ms: u64,
+    lists: u64,
+    report: Report,
+}
+
+impl Store {
+    /// The node must not be running another collection.
+    pub async fn collect(&self, holder: &Holder, options: &Options) -> Result<Report> {
+        self.open()
+            .await?
+            .features
+            .check_gc()
+            .map_err(Error::format(&format!("the store {}", self.url())))?;
+        let run = if options.dry_run {
+            None
+        } else {
+            Some(Run::begin(self, holder, options.force).await?)
+        };
+        // The store's clock, where there is one to go by, since it dates the objects too.
+        let now_ms = run
+            .as_ref()
+            .map_or_else(|| self.host().wall_ms(), |run| run.began_ms.min(self.host().wall_ms()));
+        let store = self.patient();
+        let mut collector = Collector {
+            store: &store,
+            options,
+            run: run.as_ref(),
+            now_ms,
+            lists: 0,
+            report: Report::default(),
+        };
+        let outcome = collector.collect().await.map(|()| collector.report);
+        if let Some(run) = run {
+            run.end(&store).await;
+        }
+        outcome
+    }
+}
+
+impl Collector<'_> {
+    async fn collect(&mut self) -> Result<()> {
+        let deleted = self.delete_records().await?;
+        let mut marker = Marker::new(self.store, &deleted);
+        let mut listing = ObjectListing::new();
+        loop {
+            // Objects are listed before records are read, so the claim of each pack's writer is seen.
+            let (candidates, is_last) = self.list_candidates(&mut listing).await?;
+            let spent_intents = self.sweep(&mut marker, candidates).await?;
+            if is_last {
+                return self
+                    .delete(spent_intents.into_iter().map(|intent| intent.key))
+                    .await
+                    .map(drop);
+            }
+        }
+    }
+
+    /// Returns the keys that a dry run would have deleted.
+    async fn delete_records(&mut self) -> Result<HashSet<String>> {
+        let (store, options, now_ms) = (self.store, self.options, self.now_ms);
+        let stale = async |subject| {
+            Ok::<_, Error>((store.stale_records(&subject, options, now_ms).await?, subject))
+        };
+        let names: Vec<_> = store.all_subjects().await?.into_iter().map(stale).collect();
+        let names: Vec<_> = stream::iter(names).buffered(NAMES_IN_FLIGHT).try_collect().await?;
+        let records =
+            || names.iter().flat_map(|(ids, subject)| ids.iter().map(move |id| (subject, id)));
+        let mut keys: Vec<_> = records().map(|(subject, id)| subject.key(id)).collect();
+        keys.extend(self.lapsed_pins().await?);
+        self.report.records = keys.len() as u64;
+        let Some(run) = self.run else { return Ok(keys.into_iter().collect()) };
+
+        for folder in [DOOMED, DROPPED] {
+            let lists = store.list_objects(folder).await?.into_iter();
+            keys.extend(
+                lists
+                    .filter(|list| is_ours(folder, &list.key) && self.is_older(list, WEEK))
+                    .map(|list| list.key),
+            );
+        }
+        run.check(store).await?;
+        let dropped = records()
+            .filter(|(_, id)| id.kind.is_commit())
+            .map(|(subject, id)| store.record_prefix(subject, id));
+        self.publish(DROPPED, dropped.collect()).await?;
+        self.delete(keys).await.map(|_| HashSet::new())
+    }
+
+    async fn lapsed_pins(&self) -> Result<Vec<String>> {
+        let objects = self.store.list_objects(pin::FOLDER).await?;
+        let pins: Vec<_> = objects
+            .iter()
+            .filter_map(|object| Some((pin::parse_key(&object.key)?, object)))
+            .collect();
+        let mut lapsed = Vec::new();
+        for pin in pins.chunk_by(|((a, _), _), ((b, _), _)| a == b) {
+            let is_released = pin.iter().any(|((_, generation), _)| generation.is_none());
+            let is_lapsed = |((_, generation), object): &&((_, Option<u64>), &Listed)| {
+                self.is_older(object, WEEK) || (is_released && generation.is_some())
+            };
+            lapsed.extend(pin.iter().filter(is_lapsed).map(|(_, object)| object.key.clone()));
+        }
+        Ok(lapsed)
+    }
+
+    fn is_older(&self, object: &Listed, age: Duration) -> bool {
+        u128::from(self.now_ms.saturating_sub(object.modified_ms)) >= age.as_millis()
+    }
+
+    /// The next round's objects that are past the grace, and whether they are the last.
+    async fn list_candidates(&mut self, listing: &mut ObjectListing) -> Result<(Candidates, bool)> {
+        let mut objects = Vec::new();
+        while objects.len() < ROUND_OBJECTS {
+            let Some(page) = listing.next(self.store).await? else {
+                return Ok((Candidates::new(objects), true));
+            };
+            for (id, object) in
+                page.iter().filter_map(|object| Some((ObjectId::from_key(&object.key)?, object)))
+            {
+                self.report.kept_objects += 1;
+                self.report.kept_bytes += object.bytes;
+                objects.extend(
+                    self.is_older(object, self.options.grace).then_some((id, object.bytes)),
+                );
+            }
+        }
+        Ok((Candidates::new(objects), false))
+    }
+
+    /// Marks, announces what is left, marks again, and deletes what is still left.
+    async fn sweep(
+        &mut self,
+        marker: &mut Marker<'_>,
+        mut candidates: Candidates,
+    ) -> Result<Vec<Listed>> {
+        marker.forget_marks();
+        let spent_intents = marker.mark(&mut candidates).await?;
+        if candidates.unneeded().next().is_none() {
+            return Ok(spent_intents);
+        }
+        let chunks = candidates
+            .unneeded()
+            .filter(|(id, _)| matches!(id, ObjectId::Chunk(_)))
+            .map(|(id, _)| id.position());
+        let doomed = self.publish(DOOMED, chunks.collect()).await?;
+        let marked = async {
+            marker.mark(&mut candidates).await?;
+            if let Some(run) = self.run { run.check(self.store).await } else { Ok(()) }
+        };
+        if let Err(error) = marked.await {
+            return self.delete(doomed).await.and(Err(error));
+        }
+        // A DELETE that got no answer may still land, so its chunk has to stay doomed.
+        if self.delete(candidates.unneeded().map(|(id, _)| id.key())).await? {
+            self.delete(doomed).await?;
+        }
+        for (_, bytes) in candidates.unneeded() {
+            let report = &mut self.report;
+            (report.objects, report.bytes) = (report.objects + 1, report.bytes + bytes);
+            (report.kept_objects, report.kept_bytes) =
+                (report.kept_objects - 1, report.kept_bytes - bytes);
+        }
+        Ok(spent_intents)
+    }
+
+    /// Returns the list's key, unless there was nothing to write.
+    async fn publish(
+        &mut self,
+        folder: &str,
+        list: mica_format::gc::Prefixes,
+    ) -> Result<Option<String>> {
+        let Some(run) = self.run.filter(|_| !list.as_slice().is_empty()) else { return Ok(None) };
+        self.lists += 1;
+        let key = format!("{folder}{:016x}-{:016x}", run.number, self.lists);
+        self.store.put_list(&key, &list).await.map(|()| Some(key))
+    }
+
+    /// Whether every attempt was answered.
+    async fn delete(&self, keys: impl IntoIterator<Item = String, IntoIter: Send>) -> Result<bool> {
+        let (mut keys, mut all_answered) = (keys.into_iter().peekable(), true);
+        while self.run.is_some() && keys.peek().is_some() {
+            let batch: Vec<_> = keys.by_ref().take(1024).collect();
+            let deletes: Vec<_> = batch.iter().map(|key| self.store.remove(key)).collect();
+            let answers: Vec<_> =
+                stream::iter(deletes).buffer_unordered(DELETES_IN_FLIGHT).try_collect().await?;
+            all_answered &= answers.into_iter().all(|at_first_attempt| at_first_attempt);
+        }
+        Ok(all_answered)
+    }
+}
+
+/// Everything under `chunks/` and `packs/`, a page at a time.
+struct ObjectListing {
+    /// The last is under way.
+    requests: Vec<ListRequest>,
+}
+
+impl ObjectListing {
+    fn new() -> Self {
+        Self { requests: ["packs/", "chunks/"].map(ListRequest::all).into() }
+    }
+
+    async fn next(&mut self, store: &Store) -> Result<Option<Vec<Listed>>> {
+        let Some(request) = self.requests.last_mut() else { return Ok(None) };
+        let page = store.list_page(request).await?;
+        self.requests.pop_if(|request| request.token.is_none());
+        Ok(Some(page.objects))
+    }
+}

@@ -1,0 +1,175 @@
+//! Choosing the records that are no longer needed.
+
+use std::collections::{BTreeMap, HashSet};
+
+use mica_format::record::{Point, RecordId, RecordKind};
+
+use super::{Options, Retention, WEEK};
+use crate::history::Stored;
+use crate::{Error, Listing, Result, Store, Subject};
+
+/// A name's records, as a first and a second listing showed them.
+struct Records<'a> {
+    listing: &'a Listing,
+    received_ms: &'a BTreeMap<Point, u64>,
+    commits: &'a [Stored],
+    now_ms: u64,
+}
+
+impl Store {
+    /// The records of `subject` to delete.
+    pub(super) async fn stale_records(
+        &self,
+        subject: &Subject,
+        options: &Options,
+        now_ms: u64,
+    ) -> Result<Vec<RecordId>> {
+        let (listing, received_ms) = self.all_records(subject).await?;
+        let commits = self.commits(subject, &listing).await?;
+        for commit in &commits {
+            commit.features.check_gc().map_err(Error::format(&subject.key(&commit.id)))?;
+        }
+        let records =
+            Records { listing: &listing, received_ms: &received_ms, commits: &commits, now_ms };
+        let mut stale = records.expired_commits(options);
+        if !stale.is_empty() {
+            let floor = self.claimed_from(subject, &listing).await?;
+            stale.retain(|commit| floor.is_none_or(|floor| commit.point() < floor));
+        }
+        stale.extend(records.spent_others());
+        Ok(stale)
+    }
+
+    /// The oldest commit that someone who is claiming the name may start from.
+    ///
+    /// A listing can show a commit and miss the claim that was made before it. The second cannot.
+    async fn claimed_from(&self, subject: &Subject, first: &Listing) -> Result<Option<Point>> {
+        let (second, _) = self.all_records(subject).await?;
+        let epoch = first.state().map_or(0, |state| state.epoch);
+        let claims = first
+            .0
+            .iter()
+            .chain(&second.0)
+            .filter(|record| record.kind == RecordKind::Claim && record.epoch > epoch);
+        let mut floor = None;
+        for claim in claims.filter(|claim| !second.is_withdrawn(claim.writer)) {
+            let named = self
+                .record(subject, claim)
+                .await?
+                .0
+                .follows
+                .map_or(Point { epoch: 0, sequence: 0 }, |id| id.point());
+            floor = Some(floor.map_or(named, |floor: Point| floor.min(named)));
+        }
+        Ok(floor)
+    }
+}
+
+impl Records<'_> {
+    /// When a record came, by the clock that is further on: its writer's or the store's.
+    fn time_ms(&self, commit: &Stored) -> u64 {
+        commit.record.time_ms.max(self.received_ms.get(&commit.id.point()).copied().unwrap_or(0))
+    }
+
+    fn is_a_week_old(&self, id: &RecordId) -> bool {
+        self.received_ms
+            .get(&id.point())
+            .is_some_and(|&ms| u128::from(self.now_ms.saturating_sub(ms)) >= WEEK.as_millis())
+    }
+
+    /// Whether a writer that `commit` replaced could still send a record. `commit` then has to stay
+    /// to void it, and the commit before it for a rescue of that writer's log.
+    fn fences_someone(&self, commit: &Stored) -> bool {
+        let from_epoch = commit.record.follows.map_or(0, |id| id.epoch);
+        let passed = |claim: &RecordId| {
+            claim.kind == RecordKind::Claim
+                && (from_epoch + 1..commit.id.epoch).contains(&claim.epoch)
+                && !self.listing.is_withdrawn(claim.writer)
+        };
+        !self.is_a_week_old(&commit.id)
+            && (commit.id.kind == RecordKind::Takeover || self.listing.0.iter().any(passed))
+    }
+
+    fn expired_commits(&self, options: &Options) -> Vec<RecordId> {
+        let chain: Vec<_> = self.commits.iter().filter(|commit| !commit.void).collect();
+        let fencing = chain.iter().filter(|commit| self.fences_someone(commit));
+        let pinned: HashSet<_> =
+            fencing.flat_map(|commit| [Some(commit.id), commit.record.follows]).flatten().collect();
+        let mut expired: Vec<_> =
+            self.commits.iter().filter(|commit| commit.void).map(|commit| commit.id).collect();
+        // What voids a record has to outlast it.
+        let voids_one = |commit: &Stored| {
+            let from = commit.record.follows.map(|id| id.point());
+            self.commits.iter().any(|other| {
+                other.void && Some(other.id.point()) > from && other.id.point() < commit.id.point()
+            })
+        };
+
+        // A disk's setting is the one in its newest commit.
+        let mut rules: Option<(_, Retention)> = None;
+        let has_voids = !expired.is_empty();
+        for (index, commit) in chain.iter().enumerate() {
+            if let Some(contents) = commit
+                .record
+                .contents
+                .as_ref()
+                .filter(|contents| rules.is_none_or(|(uuid, _)| uuid != contents.uuid))
+            {
+                rules = Some((
+                    contents.uuid,
+                    (options.retention_of)(contents).unwrap_or(options.retention),
+                ));
+            }
+            let is_expired = match (index.checked_sub(1).map(|newer| chain[newer]), rules) {
+                // Without its tombstone, an older commit or claim would bring the name back.
+                (None, _) => {
+                    commit.id.kind == RecordKind::Tombstone
+                        && self.listing.0 == [commit.id]
+                        && self.is_a_week_old(&commit.id)
+                }
+                (Some(_), _) if commit.id.kind == RecordKind::Tombstone => {
+                    self.is_a_week_old(&commit.id)
+                }
+                (Some(next), Some((_, retention))) => {
+                    let is_last = next.id.kind == RecordKind::Tombstone
+                        && next.record.follows == Some(commit.id);
+                    !retention.keeps(
+                        commit.record.time_ms,
+                        self.until_ms(commit, next),
+                        is_last,
+                        self.now_ms,
+                    )
+                }
+                (Some(_), None) => false,
+            };
+            if is_expired && !pinned.contains(&commit.id) && !(has_voids && voids_one(commit)) {
+                expired.push(commit.id);
+            }
+        }
+        expired
+    }
+
+    /// When `commit` stopped being the state. If the commit that followed it is collected, the
+    /// periods up to the next one that is left are still its own, which errs towards keeping.
+    fn until_ms(&self, commit: &Stored, next: &Stored) -> u64 {
+        self.time_ms(next).max(commit.record.time_ms)
+    }
+
+    /// Claims, withdrawals and pending records that can have no effect any more.
+    fn spent_others(&self) -> impl Iterator<Item = RecordId> {
+        let listing = self.listing;
+        let state_epoch = listing.state().map_or(0, |state| state.epoch);
+        listing.0.iter().copied().filter(move |record| {
+            let is_over = record.epoch <= state_epoch || listing.is_withdrawn(record.writer);
+            let is_alone =
+                || !listing.0.iter().any(|other| other.writer == record.writer && other != record);
+            match record.kind {
+                RecordKind::Pending => !listing.is_pending(record),
+                RecordKind::Claim => is_over && self.is_a_week_old(record),
+                // It goes after its claim, which would otherwise be open again.
+                RecordKind::Withdrawal => self.is_a_week_old(record) && is_alone(),
+                _ => false,
+            }
+        })
+    }
+}

@@ -1,0 +1,65 @@
+//! Which of a disk's old commits stay.
+
+use std::time::Duration;
+
+const HOUR_MS: u64 = 3_600_000;
+
+/// A commit stays if any rule wants it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Retention {
+    /// Every commit, for this long after the next one was made.
+    pub all: Duration,
+    /// The last commit of each of this many hours, days and weeks, counted back from now in UTC.
+    pub hourly: u32,
+    pub daily: u32,
+    pub weekly: u32,
+}
+
+impl Retention {
+    pub const DEFAULT: Self =
+        Self { all: Duration::from_secs(24 * 3600), hourly: 0, daily: 7, weekly: 0 };
+
+    /// Whether to keep a commit that was the disk's state from `from_ms` until `until_ms`.
+    /// `is_last` says that no commit with data came after it, only a deletion.
+    pub fn keeps(&self, from_ms: u64, until_ms: u64, is_last: bool, now_ms: u64) -> bool {
+        let ends_a_period = |(count, period_ms): (u32, u64)| {
+            let (from, until) = (from_ms / period_ms, until_ms / period_ms);
+            // It stands for every period that ended while it was the state.
+            let newest =
+                if is_last { Some(until) } else { until.checked_sub(1).filter(|_| from < until) };
+            count > 0
+                && newest.is_some_and(|newest| newest + u64::from(count) >= now_ms / period_ms)
+        };
+        u128::from(now_ms.saturating_sub(until_ms)) < self.all.as_millis()
+            || [(self.hourly, HOUR_MS), (self.daily, 24 * HOUR_MS), (self.weekly, 7 * 24 * HOUR_MS)]
+                .into_iter()
+                .any(ends_a_period)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn default_keeps_a_day_of_everything_and_the_end_of_seven_days() {
+        let now = 30 * 24 + 12;
+        let kept = (0..now).filter(|hour| {
+            Retention::DEFAULT.keeps(hour * HOUR_MS, (hour + 1) * HOUR_MS, false, now * HOUR_MS)
+        });
+        let ends_of_days = (23..29).map(|day| day * 24 + 23);
+        assert!(kept.eq(ends_of_days.chain(now - 24..now)));
+    }
+
+    #[test]
+    fn deleted_disk_stays_for_a_week_by_default_and_not_at_all_with_no_rules() {
+        let keeps = |retention: Retention, days: u64| {
+            retention.keeps(0, HOUR_MS, true, days * 24 * HOUR_MS + HOUR_MS)
+        };
+        assert!(
+            keeps(Retention::DEFAULT, 7)
+                && !keeps(Retention::DEFAULT, 8)
+                && !keeps(Retention::default(), 0)
+        );
+    }
+}

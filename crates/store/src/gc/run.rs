@@ -1,0 +1,85 @@
+//! Being the one collector.
+
+use std::time::Duration;
+
+use mica_format::gc::RunMarker;
+use mica_format::record::Holder;
+
+use super::WEEK;
+use super::lists::is_ours;
+use crate::{Error, Result, Store};
+
+const FOLDER: &str = "gc/runs/";
+const ATTEMPTS: u32 = 4;
+
+pub struct Run {
+    pub number: u64,
+    /// When it began, by the store's clock.
+    pub began_ms: u64,
+    key: String,
+}
+
+impl Run {
+    /// A dead run is replaced if it is this node's, a week old, or if `force` says so. The node
+    /// must not be running another.
+    pub async fn begin(store: &Store, holder: &Holder, force: bool) -> Result<Self> {
+        let mut attempt = 0;
+        loop {
+            let number = store.host().random();
+            let mut run = Self { number, began_ms: 0, key: format!("{FOLDER}{number:016x}") };
+            let Err(error) = run.announce(store, holder, force).await else { return Ok(run) };
+            run.end(store).await;
+            attempt += 1;
+            // Two that began at once see each other, and both step back.
+            if !matches!(error, Error::Collecting(_)) || attempt == ATTEMPTS {
+                return Err(error);
+            }
+            tokio::time::sleep(store.host().jitter(Duration::from_millis(30 << attempt))).await;
+        }
+    }
+
+    async fn announce(&mut self, store: &Store, holder: &Holder, force: bool) -> Result<()> {
+        store
+            .put(
+                &self.key,
+                store.codec().seal(&RunMarker { holder: holder.clone() }, &self.key).into(),
+            )
+            .await?;
+        let mut markers = store.list_objects(FOLDER).await?;
+        markers.retain(|marker| is_ours(FOLDER, &marker.key));
+        let own = markers.iter().find(|marker| marker.key == self.key);
+        self.began_ms = own.ok_or_else(|| Error::Inconsistent(store.url().into()))?.modified_ms;
+        for other in markers.iter().filter(|marker| marker.key != self.key) {
+            if !force
+                && u128::from(self.began_ms.saturating_sub(other.modified_ms)) < WEEK.as_millis()
+            {
+                let bytes = match store.get(&other.key, None).await {
+                    Err(Error::Missing(_)) => continue,
+                    bytes => bytes?,
+                };
+                let (marker, _) = store
+                    .codec()
+                    .open::<RunMarker>(&bytes, &other.key)
+                    .map_err(Error::format(&other.key))?;
+                if marker.holder.node != holder.node {
+                    return Err(Error::Collecting(marker.holder));
+                }
+            }
+            store.remove(&other.key).await?;
+        }
+        Ok(())
+    }
+
+    /// Checks that no other run has replaced this one, so that none deleted anything while this
+    /// one was reading. It comes between the reading and the deleting.
+    pub async fn check(&self, store: &Store) -> Result<()> {
+        store.size_of(&self.key).await?.map(drop).ok_or(Error::CollectorReplaced)
+    }
+
+    /// A marker that stays is replaced by this node's next run.
+    pub async fn end(self, store: &Store) {
+        if let Err(error) = store.remove(&self.key).await {
+            tracing::warn!("could not remove {}: {error}", self.key);
+        }
+    }
+}

@@ -1,0 +1,108 @@
+//! Pins: roots in use by readers that hold no claim.
+
+use std::time::Duration;
+
+use mica_format::record::{Coverage, Holder, Record};
+use mica_format::{Id, WriterId};
+use minicbor::{Decode, Encode};
+
+use crate::history::Origin;
+use crate::{Head, Result, Store, Subject};
+
+pub(crate) const FOLDER: &str = "pins/";
+const RELEASED: &str = "released";
+
+/// It lasts a week from its last renewal.
+#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
+pub struct Pin {
+    #[n(0)]
+    id: WriterId,
+    #[n(1)]
+    generation: u64,
+    #[n(2)]
+    pub renewed_ms: u64,
+    #[n(3)]
+    node: Id,
+}
+
+/// A key under `pins/`: the pin, and the generation or `None` for its release.
+pub(crate) fn parse_key(key: &str) -> Option<(WriterId, Option<u64>)> {
+    let (id, name) = key.strip_prefix(FOLDER)?.split_once('/')?;
+    let id = WriterId(u64::from_str_radix(id, 16).ok()?);
+    let generation =
+        if name == RELEASED { None } else { Some(u64::from_str_radix(name, 16).ok()?) };
+    (self::key(id, generation) == key).then_some((id, generation))
+}
+
+fn key(id: WriterId, generation: Option<u64>) -> String {
+    generation.map_or_else(
+        || format!("{FOLDER}{id}/{RELEASED}"),
+        |generation| format!("{FOLDER}{id}/{generation:016x}"),
+    )
+}
+
+impl Pin {
+    pub const RENEW_EVERY: Duration = Duration::from_secs(24 * 3600);
+
+    /// Keeps the collector from `head`, which is a commit of `subject`.
+    pub async fn create(
+        store: &Store,
+        holder: &Holder,
+        subject: &Subject,
+        head: &Head,
+    ) -> Result<Self> {
+        let pin = Self {
+            id: WriterId(store.host().random()),
+            generation: 0,
+            renewed_ms: store.host().wall_ms(),
+            node: holder.node,
+        };
+        pin.put(store, head).await?;
+        match store.check_origin(&Origin { subject: subject.clone(), id: head.id }).await {
+            Ok(()) => Ok(pin),
+            Err(error) => pin.release(store).await.and(Err(error)),
+        }
+    }
+
+    /// In a root that was copied, it becomes another pin that is overdue for renewal.
+    pub fn adopt(&mut self, node: Id, random: u64) {
+        if self.node != node {
+            *self = Self { id: WriterId(random), generation: 0, renewed_ms: 0, node };
+        }
+    }
+
+    /// The renewed pin. It fails if this one has lapsed and the commit is collected.
+    pub async fn renew(&self, store: &Store, subject: &Subject, head: &Head) -> Result<Self> {
+        let renewed =
+            Self { generation: self.generation + 1, renewed_ms: store.host().wall_ms(), ..*self };
+        renewed.put(store, head).await?;
+        // Within half its life no collector takes a pin for lapsed, whatever the clocks say.
+        let is_fresh = store.host().wall_ms().saturating_sub(self.renewed_ms)
+            < crate::gc::WEEK.as_millis() as u64 / 2;
+        if !is_fresh {
+            store.check_origin(&Origin { subject: subject.clone(), id: head.id }).await?;
+        }
+        Ok(renewed)
+    }
+
+    /// Its bytes depend on nothing that changes, so a renewal can be sent again after a crash.
+    async fn put(&self, store: &Store, head: &Head) -> Result<()> {
+        let codec = &store.open().await?.codec;
+        let (holder, contents) =
+            (Holder { node: self.node, host: String::new() }, Some(head.contents.clone()));
+        let record = Record {
+            holder,
+            claimed_ms: 0,
+            time_ms: head.time_ms,
+            follows: Some(head.id),
+            contents,
+            coverage: Coverage::default(),
+        };
+        let key = key(self.id, Some(self.generation));
+        store.put(&key, codec.seal(&record, &key).into()).await
+    }
+
+    pub async fn release(&self, store: &Store) -> Result<()> {
+        store.put(&key(self.id, None), Default::default()).await
+    }
+}

@@ -1,0 +1,148 @@
+//! An HTTP proxy in front of an S3 server, which counts requests and makes them fail.
+
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::net::{TcpListener, TcpStream};
+use std::sync::Arc;
+use std::thread;
+use std::time::Duration;
+
+use parking_lot::{Condvar, Mutex};
+
+use super::{S3Server, StoreAccess};
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum Fault {
+    #[default]
+    None,
+    /// Requests get no answer until the fault is lifted.
+    Hang,
+    /// Requests whose first line holds this text get this status.
+    Refuse(&'static str, u16),
+    /// As `Refuse`, for the one such request with this number.
+    RefuseOne(&'static str, u16, usize),
+}
+
+/// A request that arrived.
+#[derive(Clone, Debug)]
+pub struct Seen {
+    pub line: String,
+    pub sent_bytes: usize,
+    pub received_bytes: usize,
+}
+
+pub struct Proxy {
+    pub access: StoreAccess,
+    shared: Arc<Shared>,
+}
+
+#[derive(Default)]
+struct Shared {
+    fault: Mutex<Fault>,
+    lifted: Condvar,
+    seen: Mutex<Vec<Seen>>,
+}
+
+impl Proxy {
+    pub fn new(server: &S3Server) -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let access = server
+            .access()
+            .with("AWS_ENDPOINT_URL", &format!("http://{}", listener.local_addr().unwrap()));
+        let (shared, port) = (Arc::new(Shared::default()), server.port);
+        let serving = shared.clone();
+        thread::spawn(move || {
+            for client in listener.incoming().flatten() {
+                let shared = serving.clone();
+                thread::spawn(move || shared.relay(client, port));
+            }
+        });
+        Self { access, shared }
+    }
+
+    pub fn set(&self, fault: Fault) {
+        *self.shared.fault.lock() = fault;
+        self.shared.lifted.notify_all();
+    }
+
+    /// The requests since the last call.
+    pub fn take(&self) -> Vec<Seen> {
+        std::mem::take(&mut self.shared.seen.lock())
+    }
+
+    /// The bytes of the requests' bodies since the last [`Self::take`].
+    pub fn take_uploaded_bytes(&self) -> usize {
+        self.take().iter().map(|seen| seen.sent_bytes).sum()
+    }
+}
+
+impl Shared {
+    fn relay(&self, client: TcpStream, port: u16) -> io::Result<()> {
+        let server = TcpStream::connect(("127.0.0.1", port))?;
+        client.set_nodelay(true).and(server.set_nodelay(true))?;
+        server.set_read_timeout(Some(Duration::from_secs(120)))?;
+        let (mut client, mut server) = (BufReader::new(client), BufReader::new(server));
+        loop {
+            let (head, body) = read_message(&mut client, true)?;
+            let line = head.lines().next().unwrap_or_default().to_owned();
+            let reply = match self.refusal(&line) {
+                Some(status) => {
+                    format!("HTTP/1.1 {status} Fault\r\ncontent-length: 0\r\n\r\n").into_bytes()
+                }
+                None => {
+                    server.get_mut().write_all(&[head.as_bytes(), &body].concat())?;
+                    let (head, body) = read_message(&mut server, !line.starts_with("HEAD"))?;
+                    [head.as_bytes(), &body].concat()
+                }
+            };
+            self.seen.lock().push(Seen {
+                line,
+                sent_bytes: body.len(),
+                received_bytes: reply.len(),
+            });
+            client.get_mut().write_all(&reply)?;
+        }
+    }
+
+    fn refusal(&self, line: &str) -> Option<u16> {
+        let mut fault = self.fault.lock();
+        self.lifted.wait_while(&mut fault, |fault| *fault == Fault::Hang);
+        match &mut *fault {
+            Fault::Refuse(text, status) if line.contains(*text) => Some(*status),
+            Fault::RefuseOne(text, status, countdown) if line.contains(*text) => {
+                *countdown = countdown.wrapping_sub(1);
+                (*countdown == 0).then_some(*status)
+            }
+            _ => None,
+        }
+    }
+}
+
+/// The head, and the body as it was framed.
+fn read_message(stream: &mut impl BufRead, has_body: bool) -> io::Result<(String, Vec<u8>)> {
+    let mut head = String::new();
+    while !head.ends_with("\r\n\r\n") {
+        if stream.read_line(&mut head)? == 0 {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
+    }
+    let lower = head.to_lowercase();
+    let header = |name: &str| {
+        lower.lines().find_map(|line| line.strip_prefix(name)).map(str::trim).filter(|_| has_body)
+    };
+    let mut body = Vec::new();
+    if header("transfer-encoding:") == Some("chunked") {
+        loop {
+            let mut size = String::new();
+            stream.read_line(&mut size)?;
+            let len = u64::from_str_radix(size.trim(), 16).map_err(io::Error::other)?;
+            body.extend(size.as_bytes());
+            stream.take(len + 2).read_to_end(&mut body)?;
+            if len == 0 {
+                return Ok((head, body));
+            }
+        }
+    }
+    body.resize(header("content-length:").map_or(0, |len| len.parse().unwrap()), 0);
+    stream.read_exact(&mut body)?;
+    Ok((head, body))
+}

@@ -1,0 +1,91 @@
+//! MinIO and Garage on loopback, each with one empty bucket.
+
+use std::fs;
+use std::net::TcpStream;
+use std::process::Stdio;
+
+use tempfile::TempDir;
+
+use super::{Process, StoreAccess, free_port, run, tool, wait_until};
+
+const BUCKET: &str = "disks";
+const KEY_ID: &str = "GK0123456789abcdef01234567";
+const SECRET: &str = "5ec2e75ec2e75ec2e75ec2e75ec2e75ec2e75ec2e75ec2e75ec2e75ec2e75ec2";
+
+pub struct S3Server {
+    pub port: u16,
+    _process: Process,
+    _dir: TempDir,
+}
+
+impl S3Server {
+    pub fn minio() -> Self {
+        let (dir, port) = (TempDir::with_prefix("mica-minio-").unwrap(), free_port());
+        fs::create_dir_all(dir.path().join("data").join(BUCKET)).unwrap();
+        let mut command = tool("minio");
+        command
+            .args(["server", "--quiet", "--address", &format!("127.0.0.1:{port}")])
+            .arg(dir.path().join("data"));
+        command.envs([
+            ("MINIO_ROOT_USER", KEY_ID),
+            ("MINIO_ROOT_PASSWORD", SECRET),
+            ("MINIO_BROWSER", "off"),
+            ("MINIO_UPDATE", "off"),
+        ]);
+        let process = Process::spawn(
+            command.env("HOME", dir.path()).stdout(Stdio::null()).stderr(Stdio::null()),
+        );
+        wait_until("MinIO is ready", || is_healthy(port, "/minio/health/cluster"));
+        Self { port, _process: process, _dir: dir }
+    }
+
+    /// Garage has no conditional writes.
+    pub fn garage() -> Self {
+        let (dir, port) = (TempDir::with_prefix("mica-garage-").unwrap(), free_port());
+        let (config, path, rpc) =
+            (dir.path().join("garage.toml"), dir.path().display(), free_port());
+        let text = format!(
+            "metadata_dir = '{path}/meta'\ndata_dir = '{path}/data'\ndb_engine = 'sqlite'\nreplication_factor = 1\n\
+             rpc_bind_addr = '127.0.0.1:{rpc}'\nrpc_public_addr = '127.0.0.1:{rpc}'\nrpc_secret = '{SECRET}'\n\
+             [s3_api]\ns3_region = 'us-east-1'\napi_bind_addr = '127.0.0.1:{port}'\n"
+        );
+        fs::write(&config, text).unwrap();
+        let garage = |line: &str| {
+            let mut command = tool("garage");
+            command.arg("-c").arg(&config).args(line.split(' '));
+            command
+        };
+        let process = Process::spawn(garage("server").stdout(Stdio::null()).stderr(Stdio::null()));
+        wait_until("Garage is ready", || {
+            TcpStream::connect(("127.0.0.1", port)).is_ok()
+                && garage("status").output().unwrap().status.success()
+        });
+        let id = run(&mut garage("node id -q"));
+        run(&mut garage(&format!("layout assign -z here -c 10G {}", &id[..16])));
+        run(&mut garage("layout apply --version 1"));
+        run(&mut garage(&format!("bucket create {BUCKET}")));
+        run(&mut garage(&format!("key import --yes -n test {KEY_ID} {SECRET}")));
+        run(&mut garage(&format!("bucket allow --read --write {BUCKET} --key {KEY_ID}")));
+        Self { port, _process: process, _dir: dir }
+    }
+
+    /// For a store under a prefix of the bucket.
+    pub fn access(&self) -> StoreAccess {
+        StoreAccess::default()
+            .with("MICA_STORE", &format!("s3://{BUCKET}/some/prefix"))
+            .with("AWS_ENDPOINT_URL", &format!("http://127.0.0.1:{}", self.port))
+            .with("AWS_ACCESS_KEY_ID", KEY_ID)
+            .with("AWS_SECRET_ACCESS_KEY", SECRET)
+    }
+}
+
+fn is_healthy(port: u16, path: &str) -> bool {
+    use std::io::{Read, Write};
+    let ask = || {
+        let mut stream = TcpStream::connect(("127.0.0.1", port))?;
+        stream.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes())?;
+        let mut reply = String::new();
+        stream.read_to_string(&mut reply).map(|_| reply)
+    };
+    ask().is_ok_and(|reply| reply.split(' ').nth(1) == Some("200"))
+}

@@ -1,0 +1,330 @@
+//! A bucket in memory, behind a network that delays, refuses and loses.
+
+use std::collections::{BTreeMap, HashMap};
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use mica_store::bucket::{Bucket, BucketError, ListRequest, Listed, Page};
+use parking_lot::Mutex;
+use tokio::time::sleep;
+
+use super::Dice;
+use super::host::Clock;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verb {
+    Put,
+    Get,
+    Head,
+    List,
+    Delete,
+}
+
+#[derive(Clone, Debug)]
+pub struct Request {
+    pub verb: Verb,
+    pub key: String,
+    pub bytes: usize,
+}
+
+/// What one node's network does to its requests.
+#[derive(Clone, Debug, Default)]
+pub struct Faults {
+    /// Every request is refused.
+    pub down: bool,
+    /// No request is ever answered.
+    pub hung: bool,
+    pub refused_percent: u64,
+    /// The request takes effect, and the caller gets an error.
+    pub lost_reply_percent: u64,
+    /// The caller gets an error, and the request takes effect up to a minute later.
+    pub late_percent: u64,
+    pub max_delay_ms: u64,
+    /// Shared by all transfers. 0 is no limit.
+    pub bytes_per_second: u64,
+    /// The most keys in a page of a listing. 0 is no limit.
+    pub page_keys: usize,
+    /// Such requests wait for as long as this is set.
+    pub held: Option<(Verb, &'static str)>,
+}
+
+/// One node's way to the bucket. Others are made with [`MemBucket::another_link`].
+#[derive(Clone)]
+pub struct MemBucket {
+    objects: Arc<Mutex<Objects>>,
+    link: Arc<Mutex<Link>>,
+    alive: Arc<AtomicBool>,
+    dice: Dice,
+    clock: Clock,
+}
+
+#[derive(Default)]
+struct Objects {
+    current: BTreeMap<String, (Bytes, u64)>,
+    /// What each key ever held.
+    written: HashMap<String, Bytes>,
+    rewritten: Option<String>,
+}
+
+#[derive(Default)]
+struct Link {
+    faults: Faults,
+    requests: Vec<Request>,
+    transfers: u64,
+    held: usize,
+    puts: usize,
+    most_puts: usize,
+}
+
+/// Undoes a count when a request ends or is dropped.
+struct Counted<'a>(&'a Mutex<Link>, fn(&mut Link));
+
+impl Drop for Counted<'_> {
+    fn drop(&mut self) {
+        self.1(&mut self.0.lock());
+    }
+}
+
+impl MemBucket {
+    pub(super) fn new(dice: &Dice, clock: Clock) -> Self {
+        Self {
+            objects: Arc::default(),
+            link: Arc::default(),
+            alive: Arc::new(true.into()),
+            dice: dice.clone(),
+            clock,
+        }
+    }
+
+    pub fn another_link(&self) -> Self {
+        Self { link: Arc::default(), ..self.clone() }
+    }
+
+    /// This link for a process that sends nothing once `alive` is false.
+    pub(super) fn for_process(&self, alive: &Arc<AtomicBool>) -> Self {
+        Self { alive: alive.clone(), ..self.clone() }
+    }
+
+    pub fn set_faults(&self, faults: Faults) {
+        self.link.lock().faults = faults;
+    }
+
+    /// The requests on this link since the last call.
+    pub fn take_requests(&self) -> Vec<Request> {
+        std::mem::take(&mut self.link.lock().requests)
+    }
+
+    pub fn take_uploaded_bytes(&self) -> usize {
+        self.take_requests()
+            .iter()
+            .filter(|request| request.verb == Verb::Put)
+            .map(|request| request.bytes)
+            .sum()
+    }
+
+    pub fn most_puts_in_flight(&self) -> usize {
+        self.link.lock().most_puts
+    }
+
+    /// Returns once a request waits for [`Faults::held`] to be lifted.
+    pub async fn until_one_is_held(&self) {
+        while self.link.lock().held == 0 {
+            sleep(Duration::from_millis(1)).await;
+        }
+    }
+
+    pub fn keys(&self, prefix: &str) -> Vec<String> {
+        self.objects.lock().current.keys().filter(|key| key.starts_with(prefix)).cloned().collect()
+    }
+
+    pub fn stored_bytes(&self) -> usize {
+        self.objects.lock().current.values().map(|(bytes, _)| bytes.len()).sum()
+    }
+
+    pub fn object(&self, key: &str) -> Option<Vec<u8>> {
+        self.objects.lock().current.get(key).map(|(bytes, _)| bytes.to_vec())
+    }
+
+    /// Replaces or removes an object behind mica's back.
+    pub fn tamper(&self, key: &str, bytes: Option<Vec<u8>>) {
+        let current = &mut self.objects.lock().current;
+        match bytes {
+            Some(bytes) => current.insert(key.into(), (bytes.into(), self.clock.wall_ms())),
+            None => current.remove(key),
+        };
+    }
+
+    /// A key that was written with two different contents.
+    pub fn rewritten_key(&self) -> Option<String> {
+        self.objects.lock().rewritten.clone()
+    }
+
+    /// Carries a request with `sent` bytes to the bucket, and the reply with `received` bytes back.
+    async fn exchange<T: Send + 'static>(
+        &self,
+        (verb, key, sent): (Verb, &str, usize),
+        effect: impl FnOnce(&mut Objects) -> Result<(T, usize), BucketError> + Send + 'static,
+    ) -> Result<T, BucketError> {
+        let faults = self.link.lock().faults.clone();
+        if faults.hung || !self.alive.load(Relaxed) {
+            self.link.lock().requests.push(Request { verb, key: key.into(), bytes: 0 });
+            std::future::pending::<()>().await;
+        }
+        let delay = || sleep(Duration::from_millis(self.dice.below(faults.max_delay_ms + 1)));
+        let unavailable = || Err(BucketError::Unavailable("HTTP 503".into()));
+        self.wait_while_held(verb, key).await;
+        delay().await;
+        if faults.down || self.dice.percent(faults.refused_percent) {
+            self.link.lock().requests.push(Request { verb, key: key.into(), bytes: 0 });
+            return unavailable();
+        }
+        if self.dice.percent(faults.late_percent) {
+            let (objects, late) =
+                (self.objects.clone(), Duration::from_millis(self.dice.below(60_000)));
+            tokio::spawn(async move {
+                sleep(late).await;
+                let _ = effect(&mut objects.lock());
+            });
+            return unavailable();
+        }
+        self.transfer(sent).await;
+        let outcome = effect(&mut self.objects.lock());
+        let received = outcome.as_ref().map_or(0, |(_, received)| *received);
+        self.link.lock().requests.push(Request { verb, key: key.into(), bytes: sent + received });
+        self.transfer(received).await;
+        delay().await;
+        if self.dice.percent(faults.lost_reply_percent) {
+            unavailable()
+        } else {
+            outcome.map(|(reply, _)| reply)
+        }
+    }
+
+    async fn wait_while_held(&self, verb: Verb, key: &str) {
+        self.link.lock().held += 1;
+        let _held = Counted(&self.link, |link| link.held -= 1);
+        while self
+            .link
+            .lock()
+            .faults
+            .held
+            .is_some_and(|(held, text)| held == verb && key.contains(text))
+        {
+            sleep(Duration::from_millis(100)).await;
+        }
+    }
+
+    async fn transfer(&self, bytes: usize) {
+        self.link.lock().transfers += 1;
+        let _transfer = Counted(&self.link, |link| link.transfers -= 1);
+        let mut left = bytes as u64;
+        while left > 0 {
+            let (rate, transfers) = {
+                let link = self.link.lock();
+                (link.faults.bytes_per_second, link.transfers)
+            };
+            if rate == 0 {
+                return;
+            }
+            sleep(Duration::from_millis(100)).await;
+            left = left.saturating_sub(rate / transfers / 10);
+        }
+    }
+}
+
+#[async_trait]
+impl Bucket for MemBucket {
+    async fn put(&self, key: &str, bytes: Bytes) -> Result<(), BucketError> {
+        {
+            let mut link = self.link.lock();
+            link.puts += 1;
+            link.most_puts = link.most_puts.max(link.puts);
+        }
+        let _put = Counted(&self.link, |link| link.puts -= 1);
+        let (name, clock) = (key.to_owned(), self.clock);
+        let request = (Verb::Put, key, bytes.len());
+        let put = move |objects: &mut Objects| {
+            if objects
+                .written
+                .insert(name.clone(), bytes.clone())
+                .is_some_and(|before| before != bytes)
+            {
+                objects.rewritten = Some(name.clone());
+            }
+            objects.current.insert(name, (bytes, clock.wall_ms()));
+            Ok(((), 0))
+        };
+        self.exchange(request, put).await
+    }
+
+    async fn get(&self, key: &str, range: Option<Range<u64>>) -> Result<Bytes, BucketError> {
+        let name = key.to_owned();
+        let get = move |objects: &mut Objects| {
+            let (bytes, _) = objects.current.get(&name).ok_or(BucketError::NotFound)?;
+            let within = |at: u64| (at as usize).min(bytes.len());
+            let part = range
+                .map_or(bytes.clone(), |range| bytes.slice(within(range.start)..within(range.end)));
+            Ok((part.clone(), part.len()))
+        };
+        self.exchange((Verb::Get, key, 0), get).await
+    }
+
+    async fn head(&self, key: &str) -> Result<u64, BucketError> {
+        let name = key.to_owned();
+        let head = move |objects: &mut Objects| {
+            Ok((objects.current.get(&name).ok_or(BucketError::NotFound)?.0.len() as u64, 0))
+        };
+        self.exchange((Verb::Head, key, 0), head).await
+    }
+
+    async fn list(&self, request: &ListRequest) -> Result<Page, BucketError> {
+        let ListRequest { prefix, folders, limit, token } = request.clone();
+        let limit = Some(self.link.lock().faults.page_keys)
+            .filter(|&keys| keys > 0)
+            .unwrap_or(limit)
+            .min(limit);
+        let list = move |objects: &mut Objects| {
+            let mut page = Page::default();
+            let mut after = token.unwrap_or(prefix.clone());
+            while let Some((key, (bytes, modified_ms))) = objects
+                .current
+                .range(format!("{after}\0")..)
+                .next()
+                .filter(|(key, _)| key.starts_with(&prefix))
+            {
+                if page.objects.len() + page.folders.len() == limit {
+                    page.next = Some(after);
+                    break;
+                }
+                after = key.clone();
+                match key[prefix.len()..].split_once('/').filter(|_| folders) {
+                    Some((folder, _)) => {
+                        page.folders.push(folder.into());
+                        after = format!("{prefix}{folder}/\u{10ffff}");
+                    }
+                    None => page.objects.push(Listed {
+                        key: key.clone(),
+                        bytes: bytes.len() as u64,
+                        modified_ms: *modified_ms,
+                    }),
+                }
+            }
+            let bytes = 300 * (1 + page.objects.len() + page.folders.len());
+            Ok((page, bytes))
+        };
+        self.exchange((Verb::List, &request.prefix, 0), list).await
+    }
+
+    async fn delete(&self, key: &str) -> Result<(), BucketError> {
+        let name = key.to_owned();
+        self.exchange((Verb::Delete, key, 0), move |objects: &mut Objects| {
+            Ok((drop(objects.current.remove(&name)), 0))
+        })
+        .await
+    }
+}

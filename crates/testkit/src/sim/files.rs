@@ -1,0 +1,356 @@
+//! An SSD that keeps only what was synced, and any part of the rest.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io::{Error, ErrorKind, IoSlice, Result};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
+use mica_engine::files::{File, Files, Wait};
+use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
+
+use super::Dice;
+
+const BLOCK: usize = 4096;
+const SECTOR: usize = 512;
+
+#[derive(Clone)]
+pub struct Ssd(Arc<Mutex<State>>);
+
+type Hook = Box<dyn FnMut() + Send>;
+
+struct State {
+    dice: Dice,
+    /// `None` is a folder.
+    names: Names,
+    synced_names: Names,
+    /// The process that has the files open.
+    alive: Arc<AtomicBool>,
+    changes_until_crash: Option<u64>,
+    capacity_bytes: usize,
+    failing_syncs: bool,
+    cold_percent: u64,
+    during_sync: Option<Hook>,
+}
+
+type Names = BTreeMap<PathBuf, Option<Arc<Mutex<Inode>>>>;
+
+#[derive(Default)]
+struct Inode {
+    bytes: Vec<u8>,
+    synced_len: usize,
+    /// For each block that changed since the last sync, what it held before each change.
+    versions: BTreeMap<usize, Vec<Vec<u8>>>,
+}
+
+impl Inode {
+    fn block(&self, number: usize) -> Vec<u8> {
+        let mut block =
+            self.bytes.iter().skip(number * BLOCK).take(BLOCK).copied().collect::<Vec<_>>();
+        block.resize(BLOCK, 0);
+        block
+    }
+
+    fn write(&mut self, bytes: &[u8], at: usize) {
+        for number in at / BLOCK..(at + bytes.len()).div_ceil(BLOCK) {
+            let before = self.block(number);
+            self.versions.entry(number).or_default().push(before);
+        }
+        self.bytes.resize(self.bytes.len().max(at + bytes.len()), 0);
+        self.bytes[at..at + bytes.len()].copy_from_slice(bytes);
+    }
+
+    /// Each unsynced block ends up as any of its versions, a mix of two by sector, or garbage.
+    fn cut_power(&mut self, dice: &Dice, keep_percent: u64) {
+        for (number, versions) in std::mem::take(&mut self.versions) {
+            if dice.percent(keep_percent) {
+                continue;
+            }
+            let older = &versions
+                [if dice.percent(60) { 0 } else { dice.below(versions.len() as u64) as usize }];
+            let (garbage, torn) = (dice.percent(10), dice.percent(30));
+            let end = self.bytes.len().min((number + 1) * BLOCK);
+            let block = self.bytes.get_mut(number * BLOCK..end).unwrap_or_default();
+            for (sector, old) in block.chunks_mut(SECTOR).zip(older.chunks(SECTOR)) {
+                if garbage {
+                    sector.fill(dice.below(256) as u8);
+                } else if !torn || dice.percent(50) {
+                    sector.copy_from_slice(&old[..sector.len()]);
+                }
+            }
+        }
+        if self.bytes.len() > self.synced_len && !dice.percent(keep_percent.max(50)) {
+            self.bytes.truncate(
+                self.synced_len + dice.below((self.bytes.len() - self.synced_len) as u64) as usize,
+            );
+        }
+        self.synced_len = self.bytes.len();
+    }
+}
+
+impl Ssd {
+    pub fn new(dice: &Dice) -> Self {
+        let names: Names = ["/disks", "/cache"].map(|dir| (dir.into(), None)).into();
+        Self(Arc::new(Mutex::new(State {
+            dice: dice.clone(),
+            synced_names: names.clone(),
+            names,
+            alive: Arc::default(),
+            changes_until_crash: None,
+            capacity_bytes: usize::MAX,
+            failing_syncs: false,
+            cold_percent: 0,
+            during_sync: None,
+        })))
+    }
+
+    /// The files as the process `alive` sees them. Once that is false, it can do nothing to them.
+    pub fn mount(&self, alive: &Arc<AtomicBool>) -> Arc<dyn Files> {
+        self.0.lock().alive = alive.clone();
+        Arc::new(Mount { ssd: self.clone(), alive: alive.clone() })
+    }
+
+    /// Kills the process at its change to the files after `changes` more. A write is then cut short.
+    pub fn crash_after(&self, changes: Option<u64>) {
+        self.0.lock().changes_until_crash = changes;
+    }
+
+    pub fn set_capacity(&self, bytes: usize) {
+        self.0.lock().capacity_bytes = bytes;
+    }
+
+    pub fn set_failing_syncs(&self, failing: bool) {
+        self.0.lock().failing_syncs = failing;
+    }
+
+    /// How many reads find their bytes not in memory.
+    pub fn set_cold_percent(&self, percent: u64) {
+        self.0.lock().cold_percent = percent;
+    }
+
+    /// Runs `hook` in the middle of every sync of a log segment, as another thread could.
+    pub fn during_sync(&self, hook: Option<Hook>) {
+        self.0.lock().during_sync = hook;
+    }
+
+    pub fn cut_power(&self) {
+        let state = &mut *self.0.lock();
+        state.alive.store(false, Relaxed);
+        let keep_percent = state.dice.pick(&[0, 0, 50, 90, 99]);
+        let paths: BTreeSet<_> =
+            state.names.keys().chain(state.synced_names.keys()).cloned().collect();
+        let mut names = Names::new();
+        for path in paths {
+            let side =
+                if state.dice.percent(keep_percent) { &state.names } else { &state.synced_names };
+            let has_parent = path
+                .parent()
+                .is_some_and(|parent| parent == Path::new("/") || names.contains_key(parent));
+            if let Some(entry) = side.get(&path).filter(|_| has_parent) {
+                entry.iter().for_each(|inode| inode.lock().cut_power(&state.dice, keep_percent));
+                names.insert(path, entry.clone());
+            }
+        }
+        (state.synced_names, state.names) = (names.clone(), names);
+    }
+
+    /// The bytes in the files whose path holds `text`.
+    pub fn used_bytes(&self, text: &str) -> usize {
+        self.0.lock().used_bytes(text)
+    }
+
+    /// Changes the files whose path holds `text`, as rot would.
+    pub fn damage(&self, text: &str, mut change: impl FnMut(&mut Vec<u8>)) {
+        let state = self.0.lock();
+        for inode in state.files(text) {
+            let mut inode = inode.lock();
+            change(&mut inode.bytes);
+            inode.synced_len = inode.synced_len.min(inode.bytes.len());
+        }
+    }
+}
+
+impl State {
+    fn files(&self, text: &str) -> impl Iterator<Item = &Arc<Mutex<Inode>>> {
+        self.names
+            .iter()
+            .filter(move |(path, _)| path.to_string_lossy().contains(text))
+            .filter_map(|(_, inode)| inode.as_ref())
+    }
+
+    fn used_bytes(&self, text: &str) -> usize {
+        self.files(text).map(|inode| inode.lock().bytes.len()).sum()
+    }
+
+    fn crashes_now(&mut self) -> bool {
+        let crashes = self.changes_until_crash == Some(0);
+        self.changes_until_crash =
+            self.changes_until_crash.and_then(|changes| changes.checked_sub(1));
+        if crashes {
+            self.alive.store(false, Relaxed);
+        }
+        crashes
+    }
+}
+
+#[derive(Clone)]
+struct Mount {
+    ssd: Ssd,
+    alive: Arc<AtomicBool>,
+}
+
+fn killed() -> Error {
+    Error::other("the process was killed")
+}
+
+impl Mount {
+    fn look(&self) -> Result<MappedMutexGuard<'_, State>> {
+        if self.alive.load(Relaxed) {
+            Ok(MutexGuard::map(self.ssd.0.lock(), |state| state))
+        } else {
+            Err(killed())
+        }
+    }
+
+    fn change(&self) -> Result<MappedMutexGuard<'_, State>> {
+        let mut state = self.look()?;
+        if state.crashes_now() { Err(killed()) } else { Ok(state) }
+    }
+}
+
+impl Files for Mount {
+    fn open(&self, path: &Path) -> Result<Arc<dyn File>> {
+        let mut state = self.change()?;
+        state.names.get(path.parent().unwrap()).ok_or(ErrorKind::NotFound)?;
+        let inode =
+            state.names.entry(path.into()).or_insert_with(|| Some(Arc::default())).clone().unwrap();
+        Ok(Arc::new(Open {
+            mount: self.clone(),
+            inode,
+            is_segment: path.to_string_lossy().contains("/log."),
+        }))
+    }
+
+    fn remove(&self, path: &Path) -> Result<()> {
+        self.change()?.names.remove(path).map(drop).ok_or(ErrorKind::NotFound.into())
+    }
+
+    fn create_dir(&self, path: &Path) -> Result<()> {
+        self.change()?.names.insert(path.into(), None);
+        Ok(())
+    }
+
+    fn list(&self, path: &Path) -> Result<Vec<String>> {
+        let state = self.look()?;
+        let children = state.names.keys().filter(|child| child.parent() == Some(path));
+        Ok(children.map(|child| child.file_name().unwrap().to_string_lossy().into()).collect())
+    }
+
+    fn remove_dir(&self, path: &Path) -> Result<()> {
+        if self.list(path)?.is_empty() {
+            self.remove(path)
+        } else {
+            Err(ErrorKind::DirectoryNotEmpty.into())
+        }
+    }
+
+    fn sync_dir(&self, path: &Path) -> Result<()> {
+        let state = &mut *self.change()?;
+        let is_child = |child: &PathBuf| child.parent() == Some(path);
+        state.synced_names.retain(|child, _| !is_child(child));
+        state.synced_names.extend(
+            state
+                .names
+                .iter()
+                .filter(|(child, _)| is_child(child))
+                .map(|(child, inode)| (child.clone(), inode.clone())),
+        );
+        Ok(())
+    }
+}
+
+struct Open {
+    mount: Mount,
+    inode: Arc<Mutex<Inode>>,
+    is_segment: bool,
+}
+
+impl File for Open {
+    fn read_at(&self, buffer: &mut [u8], at: u64, wait: Wait) -> Result<()> {
+        let state = self.mount.look()?;
+        if wait == Wait::No && state.dice.percent(state.cold_percent) {
+            return Err(ErrorKind::WouldBlock.into());
+        }
+        let inode = self.inode.lock();
+        let bytes = inode.bytes.get(at as usize..at as usize + buffer.len());
+        buffer.copy_from_slice(
+            bytes.or(buffer.is_empty().then_some(&[])).ok_or(ErrorKind::UnexpectedEof)?,
+        );
+        Ok(())
+    }
+
+    fn write_at(&self, parts: &mut [IoSlice], at: u64) -> Result<()> {
+        let (bytes, at) =
+            (parts.iter().map(|part| &**part).collect::<Vec<_>>().concat(), at as usize);
+        let mut state = self.mount.look()?;
+        let free = if state.capacity_bytes == usize::MAX {
+            usize::MAX / 2
+        } else {
+            state.capacity_bytes.saturating_sub(state.used_bytes(""))
+        };
+        let mut inode = self.inode.lock();
+        let (end, outcome) = if state.crashes_now() {
+            (
+                (at + state.dice.below(bytes.len() as u64 + 1) as usize) / BLOCK * BLOCK,
+                Err(killed()),
+            )
+        } else if at + bytes.len() > (inode.bytes.len() + free).next_multiple_of(BLOCK) {
+            ((inode.bytes.len() + free).next_multiple_of(BLOCK), Err(ErrorKind::StorageFull.into()))
+        } else {
+            (at + bytes.len(), Ok(()))
+        };
+        if end > at {
+            inode.write(&bytes[..end - at], at);
+        }
+        outcome
+    }
+
+    /// What is written while it runs is not synced by it.
+    fn sync(&self) -> Result<()> {
+        if self.mount.change()?.failing_syncs {
+            return Err(Error::other("the SSD is failing"));
+        }
+        let (len, covered): (_, Vec<_>) = {
+            let inode = self.inode.lock();
+            (
+                inode.bytes.len(),
+                inode.versions.iter().map(|(&number, versions)| (number, versions.len())).collect(),
+            )
+        };
+        let hook = self.mount.look()?.during_sync.take_if(|_| self.is_segment);
+        if let Some(mut hook) = hook {
+            hook();
+            self.mount.look()?.during_sync = Some(hook);
+        }
+        let mut inode = self.inode.lock();
+        for (number, count) in covered {
+            inode.versions.entry(number).and_modify(|versions| drop(versions.drain(..count)));
+        }
+        inode.versions.retain(|_, versions| !versions.is_empty());
+        inode.synced_len = len;
+        Ok(())
+    }
+
+    fn size(&self) -> Result<u64> {
+        self.mount.look().map(|_| self.inode.lock().bytes.len() as u64)
+    }
+
+    fn truncate(&self, size: u64) -> Result<()> {
+        let _state = self.mount.change()?;
+        let mut inode = self.inode.lock();
+        inode.bytes.resize(size as usize, 0);
+        inode.synced_len = inode.synced_len.min(size as usize);
+        Ok(())
+    }
+}

@@ -1,0 +1,193 @@
+//! Nodes that run the real engine in a simulated world.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use mica_engine::{AttachOptions, Cache, Disk, Engine, EngineOptions, Source};
+use mica_format::cipher::Secret;
+use mica_format::record::Holder;
+use mica_format::{Id, Name};
+use mica_store::Store;
+use mica_store::host::Host;
+use tokio::time::Instant;
+
+use super::host::{Clock, SimHost};
+use super::{Dice, MemBucket, Ssd};
+
+pub fn name(text: &str) -> Name {
+    text.parse().unwrap()
+}
+
+#[derive(Clone)]
+pub struct World {
+    pub dice: Dice,
+    /// A link without faults.
+    pub bucket: MemBucket,
+    clock: Clock,
+    store_id: Id,
+    key: Option<Secret>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Options {
+    pub cache_bytes: u64,
+    pub log_limit_bytes: u64,
+    pub checkpoint_interval: Duration,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            cache_bytes: 256 << 20,
+            log_limit_bytes: 256 << 20,
+            checkpoint_interval: Duration::from_secs(60),
+        }
+    }
+}
+
+pub struct SimNode {
+    pub ssd: Ssd,
+    /// This node's link to the bucket.
+    pub bucket: MemBucket,
+    pub holder: Holder,
+    pub options: Options,
+    world: World,
+    alive: Arc<AtomicBool>,
+    engine: Option<Arc<Engine>>,
+}
+
+impl World {
+    /// Every fifth seed has an encrypted store.
+    pub(super) async fn new(seed: u64) -> Self {
+        let (dice, clock) = (Dice::new(seed), Clock(Instant::now()));
+        let key = (seed % 5 == 4).then_some(Secret([seed as u8; 32]));
+        let mut world = Self {
+            bucket: MemBucket::new(&dice, clock),
+            dice,
+            clock,
+            store_id: Id::default(),
+            key,
+        };
+        let store = Store::new(
+            "sim://store",
+            Arc::new(world.bucket.clone()),
+            world.host(&Arc::new(true.into())),
+            None,
+            key,
+        );
+        store.init().await.unwrap();
+        world.store_id = store.open().await.unwrap().id;
+        world
+    }
+
+    fn host(&self, alive: &Arc<AtomicBool>) -> Arc<dyn Host> {
+        Arc::new(SimHost { dice: self.dice.clone(), clock: self.clock, alive: alive.clone() })
+    }
+
+    fn store_over(&self, bucket: &MemBucket, alive: &Arc<AtomicBool>) -> Store {
+        Store::new(
+            "sim://store",
+            Arc::new(bucket.for_process(alive)),
+            self.host(alive),
+            Some(self.store_id),
+            self.key,
+        )
+    }
+
+    /// The store, over the link without faults.
+    pub fn store(&self) -> Store {
+        self.store_over(&self.bucket, &Arc::new(true.into()))
+    }
+
+    pub async fn node(&self) -> SimNode {
+        self.node_with(Options::default()).await
+    }
+
+    pub async fn node_with(&self, options: Options) -> SimNode {
+        let node = self.host(&Arc::default()).new_id();
+        let (ssd, bucket) = (Ssd::new(&self.dice), self.bucket.another_link());
+        let holder = Holder { node, host: format!("host-{}", node.0[0]) };
+        let mut node = SimNode {
+            ssd,
+            bucket,
+            holder,
+            options,
+            world: self.clone(),
+            alive: Arc::default(),
+            engine: None,
+        };
+        node.start().await;
+        node
+    }
+}
+
+impl SimNode {
+    pub fn engine(&self) -> &Arc<Engine> {
+        self.engine.as_ref().expect("the node runs")
+    }
+
+    /// False once the process is dead, which the SSD can bring about in the middle of a call.
+    pub fn is_alive(&self) -> bool {
+        self.alive.load(Relaxed)
+    }
+
+    pub fn alive(&self) -> Arc<AtomicBool> {
+        self.alive.clone()
+    }
+
+    pub fn kill(&mut self) {
+        self.alive.store(false, Relaxed);
+        self.ssd.during_sync(None);
+        self.engine = None;
+    }
+
+    pub fn cut_power(&mut self) {
+        self.kill();
+        self.ssd.cut_power();
+    }
+
+    /// Kills the process if it runs, and starts another. That one may die as it starts.
+    pub async fn start(&mut self) {
+        self.kill();
+        self.alive = Arc::new(true.into());
+        let files = self.ssd.mount(&self.alive);
+        let Ok(cache) = Cache::open(&*files, "/cache".as_ref(), self.options.cache_bytes) else {
+            return self.kill();
+        };
+        let opening = Engine::open(EngineOptions {
+            store: self.world.store_over(&self.bucket, &self.alive),
+            files,
+            cache: Arc::new(cache),
+            dir: "/disks".into(),
+            holder: self.holder.clone(),
+            log_limit_bytes: self.options.log_limit_bytes,
+            checkpoint_interval: self.options.checkpoint_interval,
+        });
+        self.engine = tokio::time::timeout(Duration::from_secs(1), opening)
+            .await
+            .ok()
+            .and_then(Result::ok)
+            .map(Arc::new);
+        assert!(self.engine.is_some() || !self.is_alive(), "the engine does not open");
+    }
+
+    /// Creates an empty disk, and attaches it.
+    pub async fn create(&self, disk: &str, size_bytes: u64) -> Arc<Disk> {
+        self.engine()
+            .create_disk(&name(disk), &Source::Zeros { size_bytes }, &Default::default())
+            .await
+            .unwrap();
+        self.attach(disk).await
+    }
+
+    pub async fn attach(&self, disk: &str) -> Arc<Disk> {
+        self.engine().attach(&name(disk), AttachOptions::default()).await.unwrap()
+    }
+
+    /// A disk that is attached here.
+    pub fn disk(&self, disk: &str) -> Arc<Disk> {
+        self.engine().disk(&name(disk)).unwrap().expect("the disk is attached")
+    }
+}

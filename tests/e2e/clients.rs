@@ -1,0 +1,59 @@
+//! Real NBD clients agree with each other, on real S3 servers.
+
+use std::os::unix::fs::FileExt;
+
+use mica_testkit::real::S3Server;
+use mica_testkit::{MIB, noise};
+use serde_json::Value;
+
+use crate::*;
+
+fn clients_agree(server: &S3Server) {
+    let (first, second) = pair(&server.access());
+    let image = std::fs::File::create(first.path("image.raw")).unwrap();
+    image.set_len(96 * MIB as u64).unwrap();
+    image.write_all_at(&noise(1, 21 * MIB), 4096).unwrap();
+    image.write_all_at(&b"compressible ".repeat(300_000), 64 * MIB as u64).unwrap();
+    let image = first.path("image.raw").display().to_string();
+
+    let uri = first.uri("copy --create --size 96M");
+    shell(&first, &format!("nbdcopy --connections=4 {image} {uri}"));
+    shell(&first, &format!("qemu-img compare -f raw -F raw {image} {uri}"));
+    let fio = |node: &Node, uri: &str, more: &str| {
+        let job = "--ioengine=nbd --size=32m --rw=randwrite --bsrange=512-256k --blockalign=512 --iodepth=16 --verify=crc32c --verify_fatal=1";
+        shell(node, &format!("fio --name=verify --uri={uri} {job} {more}"))
+    };
+    fio(&first, &first.uri("fio --create --size 32M"), "--fsync=32");
+    first.run("disk detach copy");
+    first.run("disk detach fio");
+
+    fio(&second, &second.uri("fio"), "--verify_only");
+    let uri = second.uri("copy --listen 0");
+    assert!(uri.starts_with("nbd://127.0.0.1:"));
+    shell(&second, &format!("nbdcopy {uri} back.raw"));
+    shell(&second, &format!("cmp {image} back.raw"));
+    shell(&second, &format!("qemu-img compare -f raw -F raw {image} {uri}"));
+    let info: Value =
+        serde_json::from_str(&shell(&second, &format!("nbdinfo --json {uri}"))).unwrap();
+    let export = &info["exports"][0];
+    assert_eq!((&info["structured"], &export["export-size"]), (&true.into(), &(96 * MIB).into()));
+    assert!(
+        ["can_flush", "can_fua", "can_trim", "can_zero", "can_multi_conn"]
+            .iter()
+            .all(|ability| export[ability] == true)
+    );
+    let totals: Value =
+        serde_json::from_str(&shell(&second, &format!("nbdinfo --map --totals --json {uri}")))
+            .unwrap();
+    assert_eq!(totals[0]["size"], 21 * MIB + 3_900_000usize.next_multiple_of(4096));
+}
+
+#[test]
+fn clients_agree_on_minio() {
+    clients_agree(&S3Server::minio());
+}
+
+#[test]
+fn clients_agree_on_garage() {
+    clients_agree(&S3Server::garage());
+}

@@ -1,0 +1,68 @@
+//! The `mica` binary with real S3 servers, real NBD clients and a real kernel.
+
+#![allow(clippy::unwrap_used, reason = "these are tests")]
+
+mod boot;
+mod cli;
+mod clients;
+mod crash;
+mod images;
+mod mistakes;
+mod protocol;
+mod requests;
+mod room;
+mod trust;
+
+use std::process::Command;
+
+use mica_testkit::real::{Node, StoreAccess};
+
+fn node(access: &StoreAccess) -> Node {
+    Node::new(env!("CARGO_BIN_EXE_mica"), access)
+}
+
+/// A node on the folder inside its root.
+fn lone_node() -> Node {
+    node(&StoreAccess::default())
+}
+
+/// Two nodes on a new store.
+fn pair(access: &StoreAccess) -> (Node, Node) {
+    let (first, second) = (node(access), node(access));
+    first.run("store init");
+    (first, second)
+}
+
+/// Two nodes on a new folder store, which lasts as long as the first.
+fn folder_pair() -> (Node, Node) {
+    let mut first = lone_node();
+    first.access = StoreAccess::folder(&first.path("store"));
+    first.run("store init");
+    let second = node(&first.access);
+    (first, second)
+}
+
+/// Runs `line`, split at spaces, in the node's folder. It has to succeed.
+#[track_caller]
+fn shell(node: &Node, line: &str) -> String {
+    let mut words = line.split_whitespace();
+    mica_testkit::real::run(
+        Command::new(words.next().unwrap()).args(words).current_dir(node.dir.path()),
+    )
+}
+
+/// The files below `dir`, largest first.
+fn files_below(dir: &std::path::Path) -> Vec<(u64, std::path::PathBuf)> {
+    let entries = std::fs::read_dir(dir).into_iter().flatten().flatten();
+    let below = |entry: std::fs::DirEntry| match entry.metadata() {
+        Ok(metadata) if metadata.is_file() => vec![(metadata.len(), entry.path())],
+        _ => files_below(&entry.path()),
+    };
+    let mut files: Vec<_> = entries.flat_map(below).collect();
+    files.sort_by(|a, b| b.cmp(a));
+    files
+}
+
+fn bytes_below(dir: &std::path::Path) -> usize {
+    files_below(dir).iter().map(|(bytes, _)| *bytes as usize).sum()
+}

@@ -1,0 +1,90 @@
+//! What the daemon asks of a real S3 server, and what it does when that fails.
+
+use mica_testkit::real::{Fault, Nbd, Proxy, S3Server, wait_until};
+use mica_testkit::{MIB, assert_same, noise};
+
+use crate::*;
+
+#[test]
+fn cold_attach_of_16_tib_takes_few_requests_and_an_idle_disk_none() {
+    let server = S3Server::minio();
+    let proxy = Proxy::new(&server);
+    let (first, second) = pair(&proxy.access);
+    let mut client = first.attach("d --create --size 16T");
+    (0..500).for_each(|step| client.write(step << 35, &noise(step, 4096)));
+    first.run("disk set d checkpoint-interval=100ms");
+    first.run("disk detach d");
+    proxy.take();
+
+    let mut client = second.attach("d");
+    let seen = proxy.take();
+    assert!(
+        seen.len() <= 8
+            && seen.iter().map(|seen| seen.sent_bytes + seen.received_bytes).sum::<usize>() < MIB,
+        "{seen:#?}"
+    );
+    second.run("status");
+    std::thread::sleep(std::time::Duration::from_secs(1));
+    assert!(proxy.take().is_empty());
+    assert_same(&client.read(499 << 35, 4096), &noise(499, 4096));
+}
+
+#[test]
+fn only_cold_reads_wait_for_a_store_that_hangs_or_refuses() {
+    let server = S3Server::minio();
+    let proxy = Proxy::new(&server);
+    let ((first, second), data) = (pair(&proxy.access), noise(1, 8 * MIB));
+    first.attach("d --create --size 8M").write(0, &data);
+    first.run("disk detach d");
+    let mut client = second.attach("d");
+    for (fault, at) in [(Fault::Hang, 0), (Fault::Refuse("", 503), 4 * MIB)] {
+        proxy.set(fault);
+        let cold = client.send(Nbd::READ, at as u64, 4096, &[]).unwrap();
+        client.write(at as u64 + 8192, &[7; 512]);
+        client.flush();
+        assert_eq!(client.read(at as u64 + 8192, 512), [7; 512]);
+        proxy.set(Fault::None);
+        let mut found = vec![0; 4096];
+        assert_eq!(client.receive().unwrap(), (cold, 0));
+        std::io::Read::read_exact(&mut client.stream, &mut found).unwrap();
+        assert_same(&found, &data[at..at + 4096]);
+    }
+}
+
+#[test]
+fn detach_never_succeeds_while_the_store_refuses_and_a_restart_needs_no_store() {
+    let server = S3Server::minio();
+    let proxy = Proxy::new(&server);
+    let (first, second) = pair(&proxy.access);
+    first.run("service start --checkpoint-interval 200ms");
+    let mut client = first.attach("d --create --size 1M");
+    proxy.set(Fault::Refuse("", 403));
+    client.write(0, b"precious");
+    first.fails("disk detach d", 1, "refused the credentials");
+    assert_eq!(client.read(0, 8), b"precious");
+
+    first.run("service restart");
+    assert_eq!(first.attach("d").read(0, 8), b"precious");
+    wait_until("the disk is behind", || first.status_of("d")["state"] == "behind");
+    assert_eq!(first.status_of("d")["unsaved_bytes"], 8);
+    proxy.set(Fault::None);
+    wait_until("it uploads unasked", || first.status_of("d")["unsaved_bytes"] == 0);
+    first.run("disk detach d");
+    assert_eq!(second.attach("d").read(0, 8), b"precious");
+}
+
+#[test]
+fn import_or_export_with_one_failed_part_leaves_nothing() {
+    let server = S3Server::minio();
+    let proxy = Proxy::new(&server);
+    let (first, second) = pair(&proxy.access);
+    std::fs::write(first.path("image.raw"), noise(1, 40 * MIB)).unwrap();
+    proxy.set(Fault::RefuseOne("PUT /disks/some/prefix/chunks", 403, 4));
+    first.fails("snapshot import image.raw s", 1, "403");
+    assert_eq!(first.run("snapshot ls"), serde_json::json!([]));
+    first.run("snapshot import image.raw s");
+
+    proxy.set(Fault::RefuseOne("GET /disks/some/prefix/chunks", 404, 7));
+    second.fails("snapshot export s out.raw", 1, "missing");
+    assert!(files_below(second.dir.path()).iter().all(|(_, path)| path.starts_with(&second.root)));
+}
