@@ -33,7 +33,7 @@ fn main() -> ExitCode {
     };
     outcome.map_or_else(
         |error| {
-            let _ = writeln!(std::io::stderr(), "{ERROR_PREFIX}{error}");
+            let _ = std::io::stderr().write_all(format!("{ERROR_PREFIX}{error}\n").as_bytes());
             ExitCode::from(error.kind.exit_code())
         },
         |()| ExitCode::SUCCESS,

@@ -20,8 +20,8 @@ fn clients_agree(server: &S3Server) {
     shell(&first, &format!("nbdcopy --connections=4 {image} {uri}"));
     shell(&first, &format!("qemu-img compare -f raw -F raw {image} {uri}"));
     let fio = |node: &Node, uri: &str, more: &str| {
-        let job = "--ioengine=nbd --size=32m --rw=randwrite --bsrange=512-256k --blockalign=512 --iodepth=16 --verify=crc32c --verify_fatal=1";
-        shell(node, &format!("fio --name=verify --uri={uri} {job} {more}"))
+        let job = "--ioengine=nbd --size=32m --rw=randwrite --bsrange=512-256k  --iodepth=16 --verify=crc32c --verify_fatal=1";
+        shell(node, &format!("fio --name=verify {job} --uri={uri} {more}"))
     };
     fio(&first, &first.uri("fio --create --size 32M"), "--fsync=32");
     first.run("disk detach copy");

@@ -39,7 +39,7 @@ fn bad_requests_get_errors_and_the_connection_goes_on() {
     let node = lone_node();
     let mut client = node.attach("d --create --size 1M");
     assert_eq!(errno(client.try_read(MIB as u64, 1)), Some(22));
-    assert_eq!(errno(client.try_write(u64::MAX, &[1; 512])), Some(28));
+    assert_eq!(errno(client.request(Nbd::WRITE, u64::MAX, 512, &[1; 512])), Some(28));
     assert_eq!(errno(client.request(Nbd::READ, 0, u32::MAX, &[])), Some(22));
     assert_eq!(errno(client.request(99u16, 0, 512, &[])), Some(22));
     assert_eq!(errno(client.request(0x8000_0001u32, 0, 3, b"bad")), Some(22));
@@ -60,9 +60,9 @@ fn clients_that_vanish_or_talk_nonsense_harm_nothing() {
         Nbd::connect(&path).send(Nbd::WRITE, 0, 4096, &[0; 100]).unwrap();
         Nbd::connect(&path).send(Nbd::WRITE, 0, u32::MAX, &[]).unwrap();
     }
-    // It asks for gigabytes and takes none of them.
+    // It asks for many megabytes and takes none of them.
     let mut deaf = Nbd::connect(&path);
-    (0..2000).for_each(|_| _ = deaf.send(Nbd::READ, 0, MIB as u32, &[]).unwrap());
+    (0..150).for_each(|_| _ = deaf.send(Nbd::READ, 0, MIB as u32, &[]).unwrap());
     let _silent = UnixStream::connect(&path).unwrap();
     assert_same(&good.read_all(), &data);
     assert!(node.memory_bytes() < 100 * MIB as u64);

@@ -79,8 +79,8 @@ fn import_or_export_with_one_failed_part_leaves_nothing() {
     let proxy = Proxy::new(&server);
     let (first, second) = pair(&proxy.access);
     std::fs::write(first.path("image.raw"), noise(1, 40 * MIB)).unwrap();
-    proxy.set(Fault::RefuseOne("PUT /disks/some/prefix/chunks", 403, 4));
-    first.fails("snapshot import image.raw s", 1, "403");
+    proxy.set(Fault::RefuseOne("PUT /disks/some/prefix/chunks", 404, 4));
+    first.fails("snapshot import image.raw s", 3, "bucket");
     assert_eq!(first.run("snapshot ls"), serde_json::json!([]));
     first.run("snapshot import image.raw s");
 

@@ -237,7 +237,7 @@ impl Engine {
     fn adopt(&self, disk: Arc<Disk>) {
         let mut tasks = self.tasks.lock();
         while tasks.try_join_next().is_some() {}
-        tasks.spawn(disk.clone().run());
+        tasks.spawn(disk.clone().run(disk.has_unsaved()));
         self.disks.lock().insert(disk.name().clone(), Ok(disk));
     }
 

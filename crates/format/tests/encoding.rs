@@ -34,7 +34,10 @@ fn flips(bytes: &[u8]) -> impl Iterator<Item = Vec<u8>> {
 #[test]
 fn encoder_gives_the_bytes_that_it_always_gave() {
     let frame = Codec::default().encode(FrameKind::Data, &text());
-    assert_eq!(Codec::default().hash(&frame.bytes).to_string(), "GOLDEN");
+    assert_eq!(
+        Codec::default().hash(&frame.bytes).to_string(),
+        "c30e24b77bc49d6835bb1588077ceebe19e403d3c98d99cb261899d6bc5c8d4b"
+    );
 }
 
 #[test]
@@ -133,7 +136,10 @@ fn pages_summed_side_by_side_have_their_own_crcs() {
 fn encryption_is_deterministic_and_hides_text_and_hashes() {
     let [codec, other] = [1, 2].map(|byte| Codec::encrypting(7, &Secret([byte; 32])));
     let frame = codec.encode(FrameKind::Data, &text());
-    assert_eq!(Codec::default().hash(&frame.bytes).to_string(), "GOLDEN2");
+    assert_eq!(
+        Codec::default().hash(&frame.bytes).to_string(),
+        "f8ac6c8845d57f8cbe93215372c504c7a70c23b97b6369e880ac50bcdd384c07"
+    );
     assert_ne!(frame.id, Codec::default().hash(&text()));
     assert_eq!(codec.decode(&frame.placed(PACK, 0), &frame.bytes).unwrap(), text());
     assert!(other.decode(&frame.placed(PACK, 0), &frame.bytes).is_err());

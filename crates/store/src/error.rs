@@ -18,9 +18,13 @@ pub enum Error {
     )]
     OtherStore(String),
     #[error(
-        "{0} has several objects under format/, so a `mica store init` is running or was cut short. If this lasts, delete all but the oldest."
+        "{0} has several markers under format/, as if two stores had been copied into one. Delete the one that does not belong."
     )]
     SeveralMarkers(String),
+    #[error(
+        "another `mica store init` is at work on {0}, or has just died. Try again in a minute."
+    )]
+    InitContended(String),
     #[error(
         "the store {0} does not list an object that it has accepted. mica needs a store whose listings show completed uploads."
     )]

@@ -26,12 +26,11 @@ fn folder(master_id: u32) -> String {
 }
 
 impl Store {
-    /// Returns the slot's key in the bucket.
-    pub(crate) async fn put_slot(&self, master: &Master, key: &Secret) -> Result<String> {
+    pub(crate) async fn put_slot(&self, master: &Master, key: &Secret) -> Result<()> {
         let place = folder(master.id) + &key.slot_name(master.store);
         let sealed =
             Codec::encrypting(master.id, key).seal(&Slot { master: master.secret.0 }, &place);
-        self.put(&place, sealed.into()).await.map(|()| place)
+        self.put(&place, sealed.into()).await
     }
 
     pub(crate) async fn unwrap_master(&self, store: Id, id: u32, key: &Secret) -> Result<Master> {

@@ -8,10 +8,14 @@ use mica_format::envelope::{self, Features};
 use mica_format::frame::Codec;
 use mica_format::record::Marker;
 
+use crate::bucket::Listed;
 use crate::keys::Master;
 use crate::{Error, Result, Store};
 
 const FOLDER: &str = "format/";
+const OFFER: &str = ".offer";
+/// An older offer is from a `store init` that died.
+const OFFER_LASTS_MS: u64 = 60_000;
 const ATTEMPTS: u32 = 8;
 
 /// What the marker says.
@@ -30,19 +34,47 @@ impl Store {
             match self.open().await {
                 Ok(_) => return Ok(false),
                 Err(Error::NoStore(_)) if self.offer_marker().await? => return Ok(true),
-                Err(Error::NoStore(_) | Error::SeveralMarkers(_) | Error::Missing(_)) => {}
+                Err(Error::NoStore(_)) => {}
                 Err(error) => return Err(error),
             }
             tokio::time::sleep(self.host().jitter(Duration::from_millis(20 << attempt))).await;
         }
-        Err(Error::SeveralMarkers(self.url().into()))
+        Err(Error::InitContended(self.url().into()))
     }
 
-    /// Writes first and looks second, so of two rivals at least one sees the other and withdraws.
+    /// Writes an offer first and looks second, so of two rivals at least one sees the other and
+    /// withdraws. Only then comes the marker, so nobody ever opens a store that is withdrawn.
     async fn offer_marker(&self) -> Result<bool> {
+        let store = self.host().new_id();
+        let offer = format!("{FOLDER}{store}{OFFER}");
+        self.put(&offer, Default::default()).await?;
+        let created = async {
+            let listed = self.list_objects(FOLDER).await?;
+            let own = listed
+                .iter()
+                .find(|object| object.key == offer)
+                .ok_or_else(|| Error::Inconsistent(self.url().into()))?;
+            let is_rival = |other: &Listed| match other.key.strip_suffix(OFFER) {
+                Some(key) => {
+                    is_marker(key)
+                        && other.key != offer
+                        && own.modified_ms.saturating_sub(other.modified_ms) < OFFER_LASTS_MS
+                }
+                None => is_marker(&other.key),
+            };
+            // One listing may miss both a rival's marker and the offer that it removed after that.
+            if listed.iter().any(is_rival) || !self.marker_keys().await?.is_empty() {
+                return Ok(false);
+            }
+            self.put_marker(store).await.map(|()| true)
+        };
+        let created = created.await;
+        self.remove(&offer).await.and(created)
+    }
+
+    async fn put_marker(&self, store: Id) -> Result<()> {
         let host = self.host();
-        let mut marker = Marker { store: host.new_id(), created_ms: host.wall_ms(), key_id: None };
-        let mut written = vec![format!("{FOLDER}{}", marker.store)];
+        let mut marker = Marker { store, created_ms: host.wall_ms(), key_id: None };
         if let Some(key) = self.key() {
             let secret = Secret(
                 [host.new_id().0, host.new_id().0]
@@ -50,27 +82,16 @@ impl Store {
                     .try_into()
                     .expect("two ids are 32 bytes"),
             );
-            let master = Master { store: marker.store, id: host.random() as u32, secret };
-            written.push(self.put_slot(&master, key).await?);
+            let master = Master { store, id: host.random() as u32, secret };
+            self.put_slot(&master, key).await?;
             marker.key_id = Some(master.id);
         }
         let features = Features {
             read: marker.key_id.map_or(0, |_| Features::ENCRYPTED),
             ..Features::default()
         };
-        self.put(&written[0], envelope::seal_with(&marker, &written[0], features).into()).await?;
-        let markers = self.marker_keys().await?;
-        if markers == written[..1] {
-            return Ok(true);
-        }
-        for key in &written {
-            self.remove(key).await?;
-        }
-        if markers.contains(&written[0]) {
-            Ok(false)
-        } else {
-            Err(Error::Inconsistent(self.url().into()))
-        }
+        let key = format!("{FOLDER}{store}");
+        self.put(&key, envelope::seal_with(&marker, &key, features).into()).await
     }
 
     pub(crate) async fn read_marker(&self, expected: Option<Id>) -> Result<Opened> {
@@ -100,6 +121,10 @@ impl Store {
 
     async fn marker_keys(&self) -> Result<Vec<String>> {
         let keys = self.list_objects(FOLDER).await?.into_iter().map(|object| object.key);
-        Ok(keys.filter(|key| key.strip_prefix(FOLDER).and_then(Id::parse).is_some()).collect())
+        Ok(keys.filter(|key| is_marker(key)).collect())
     }
+}
+
+fn is_marker(key: &str) -> bool {
+    key.strip_prefix(FOLDER).and_then(Id::parse).is_some()
 }

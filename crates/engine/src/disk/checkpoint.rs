@@ -46,7 +46,7 @@ impl Disk {
         synced.or_else(|_| self.check_running())
     }
 
-    pub(super) fn has_unsaved(&self) -> bool {
+    pub(crate) fn has_unsaved(&self) -> bool {
         let state = self.state.lock();
         self.log.unsaved().since.is_some() || state.noted.is_some() || state.has_unsaved_edits()
     }

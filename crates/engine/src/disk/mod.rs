@@ -17,8 +17,8 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use ledger::{Ledger, State};
-use mica_format::Name;
 use mica_format::record::Contents;
+use mica_format::{Name, WriterId};
 use mica_store::host::Work;
 use mica_store::{Head, PackNumbers};
 use parking_lot::{Mutex, RwLock};
@@ -136,6 +136,11 @@ impl Disk {
     /// The size, settings and labels as they are here, which the store may lack yet.
     pub fn description(&self) -> Contents {
         self.state.lock().wanted.clone()
+    }
+
+    /// `None` for a read-only disk.
+    pub fn writer(&self) -> Option<WriterId> {
+        self.state.lock().claim.as_ref().map(|claim| claim.writer())
     }
 
     pub fn claimed_ms(&self) -> u64 {

@@ -23,10 +23,10 @@ const SHRINK_WHEN_QUIET_FOR: Duration = Duration::from_secs(30);
 
 impl Disk {
     /// Runs until the disk is detached.
-    pub(crate) async fn run(self: Arc<Self>) {
+    pub(crate) async fn run(self: Arc<Self>, overdue: bool) {
         let mut gone = self.gone.subscribe();
         let work = async {
-            tokio::join!(biased; self.keep_saving(), self.keep_tidy(), self.keep_looking(), self.keep_compact(), self.keep_pinned())
+            tokio::join!(biased; self.keep_saving(overdue), self.keep_tidy(), self.keep_looking(), self.keep_compact(), self.keep_pinned())
         };
         select! {
             biased;
@@ -35,11 +35,11 @@ impl Disk {
         }
     }
 
-    async fn keep_saving(&self) {
+    /// Writes that a restart found, or that failed to upload, are `overdue`.
+    async fn keep_saving(&self, mut overdue: bool) {
         let mut pressure = self.node.budget.watch_pressure();
         let mut pause = FIRST_RETRY_PAUSE;
-        // Writes that a restart found, or that failed to upload, are overdue.
-        let mut overdue = true;
+
         loop {
             let due = if overdue { Some(Instant::now()) } else { self.checkpoint_due() };
             if due.is_none_or(|due| due > Instant::now()) {

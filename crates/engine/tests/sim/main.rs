@@ -5,10 +5,12 @@
 mod cache;
 mod checkpoint;
 mod crash;
+mod gc;
 mod io;
 mod map;
 mod ownership;
 mod pressure;
+mod random;
 
 use std::sync::Arc;
 use std::time::Duration;

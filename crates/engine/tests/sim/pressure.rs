@@ -81,13 +81,10 @@ fn full_filesystem_costs_the_cache_then_makes_writes_wait_and_say_why() {
         node.bucket.set_faults(down());
         let written = write_until_blocked(&disk, &data).await;
         assert!(written > 5 * MIB, "the cache kept its room");
-        let waiting = async {
-            tokio::join!(write(&disk, written, &data[written..][..MIB]), sleep(seconds(1)))
-        };
-        tokio::select! {
-            _ = waiting => panic!("the write found room"),
-            () = sleep(seconds(5)) => assert!(disk.status().last_error.unwrap().contains("no space")),
-        }
+        let mut waiting = Box::pin(write(&disk, written, &data[written..][..MIB]));
+        assert!(timeout(seconds(5), &mut waiting).await.is_err());
+        assert!(disk.status().last_error.unwrap().contains("no space"));
+        drop(waiting);
         // The filesystem stays small, so checkpoints alone have to make the room.
         resumes(&world, &node, &data, written).await;
     });

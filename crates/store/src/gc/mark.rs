@@ -90,7 +90,7 @@ impl<'a> Marker<'a> {
 
     /// Spares whatever a record, a pin or a writer at work needs now. Returns the spent intents.
     pub async fn mark(&mut self, candidates: &mut Candidates) -> Result<Vec<Listed>> {
-        // Before the records: an intent that they show as spent has its commit among them.
+        // Before the records, so that the claim of each intent's writer is among them.
         let intents = self.store.list_objects(INTENTS).await?;
         let subjects = self.store.all_subjects().await?;
         let reads: Vec<_> = subjects.into_iter().map(|subject| self.read_name(subject)).collect();

@@ -16,7 +16,7 @@ pub enum Fault {
     None,
     /// Requests get no answer until the fault is lifted.
     Hang,
-    /// Requests whose first line holds this text get this status.
+    /// Requests whose head holds this text get this status.
     Refuse(&'static str, u16),
     /// As `Refuse`, for the one such request with this number.
     RefuseOne(&'static str, u16, usize),
@@ -84,7 +84,7 @@ impl Shared {
         loop {
             let (head, body) = read_message(&mut client, true)?;
             let line = head.lines().next().unwrap_or_default().to_owned();
-            let reply = match self.refusal(&line) {
+            let reply = match self.refusal(&head) {
                 Some(status) => {
                     format!("HTTP/1.1 {status} Fault\r\ncontent-length: 0\r\n\r\n").into_bytes()
                 }
@@ -103,12 +103,12 @@ impl Shared {
         }
     }
 
-    fn refusal(&self, line: &str) -> Option<u16> {
+    fn refusal(&self, head: &str) -> Option<u16> {
         let mut fault = self.fault.lock();
         self.lifted.wait_while(&mut fault, |fault| *fault == Fault::Hang);
         match &mut *fault {
-            Fault::Refuse(text, status) if line.contains(*text) => Some(*status),
-            Fault::RefuseOne(text, status, countdown) if line.contains(*text) => {
+            Fault::Refuse(text, status) if head.contains(*text) => Some(*status),
+            Fault::RefuseOne(text, status, countdown) if head.contains(*text) => {
                 *countdown = countdown.wrapping_sub(1);
                 (*countdown == 0).then_some(*status)
             }

@@ -19,6 +19,13 @@ pub struct S3Server {
 }
 
 impl S3Server {
+    pub const KEY_ID: &str = KEY_ID;
+    /// Another id and secret that Garage accepts.
+    pub const SECOND_KEY: [&str; 2] = [
+        "GK76543210fedcba9876543210",
+        "07e107e107e107e107e107e107e107e107e107e107e107e107e107e107e107e1",
+    ];
+
     pub fn minio() -> Self {
         let (dir, port) = (TempDir::with_prefix("mica-minio-").unwrap(), free_port());
         fs::create_dir_all(dir.path().join("data").join(BUCKET)).unwrap();
@@ -64,8 +71,10 @@ impl S3Server {
         run(&mut garage(&format!("layout assign -z here -c 10G {}", &id[..16])));
         run(&mut garage("layout apply --version 1"));
         run(&mut garage(&format!("bucket create {BUCKET}")));
-        run(&mut garage(&format!("key import --yes -n test {KEY_ID} {SECRET}")));
-        run(&mut garage(&format!("bucket allow --read --write {BUCKET} --key {KEY_ID}")));
+        for [id, secret] in [[KEY_ID, SECRET], Self::SECOND_KEY] {
+            run(&mut garage(&format!("key import --yes -n {id} {id} {secret}")));
+            run(&mut garage(&format!("bucket allow --read --write {BUCKET} --key {id}")));
+        }
         Self { port, _process: process, _dir: dir }
     }
 
@@ -83,7 +92,10 @@ fn is_healthy(port: u16, path: &str) -> bool {
     use std::io::{Read, Write};
     let ask = || {
         let mut stream = TcpStream::connect(("127.0.0.1", port))?;
-        stream.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes())?;
+        stream.write_all(
+            format!("GET {path} HTTP/1.1\r\nHost: 127.0.0.1\r\nConnection: close\r\n\r\n")
+                .as_bytes(),
+        )?;
         let mut reply = String::new();
         stream.read_to_string(&mut reply).map(|_| reply)
     };

@@ -69,6 +69,7 @@ struct Objects {
     /// What each key ever held.
     written: HashMap<String, Bytes>,
     rewritten: Option<String>,
+    changes: u64,
 }
 
 #[derive(Default)]
@@ -157,6 +158,15 @@ impl MemBucket {
             Some(bytes) => current.insert(key.into(), (bytes.into(), self.clock.wall_ms())),
             None => current.remove(key),
         };
+    }
+
+    /// Counts PUTs and DELETEs.
+    pub fn changes(&self) -> u64 {
+        self.objects.lock().changes
+    }
+
+    pub fn has(&self, key: &str) -> bool {
+        self.objects.lock().current.contains_key(key)
     }
 
     /// A key that was written with two different contents.
@@ -256,6 +266,7 @@ impl Bucket for MemBucket {
             {
                 objects.rewritten = Some(name.clone());
             }
+            objects.changes += 1;
             objects.current.insert(name, (bytes, clock.wall_ms()));
             Ok(((), 0))
         };
@@ -323,7 +334,9 @@ impl Bucket for MemBucket {
     async fn delete(&self, key: &str) -> Result<(), BucketError> {
         let name = key.to_owned();
         self.exchange((Verb::Delete, key, 0), move |objects: &mut Objects| {
-            Ok((drop(objects.current.remove(&name)), 0))
+            objects.changes += 1;
+            objects.current.remove(&name);
+            Ok(((), 0))
         })
         .await
     }

@@ -46,8 +46,8 @@ struct Inode {
 
 impl Inode {
     fn block(&self, number: usize) -> Vec<u8> {
-        let mut block =
-            self.bytes.iter().skip(number * BLOCK).take(BLOCK).copied().collect::<Vec<_>>();
+        let rest = self.bytes.get(number * BLOCK..).unwrap_or_default();
+        let mut block = rest[..rest.len().min(BLOCK)].to_vec();
         block.resize(BLOCK, 0);
         block
     }
@@ -118,6 +118,10 @@ impl Ssd {
 
     pub fn set_capacity(&self, bytes: usize) {
         self.0.lock().capacity_bytes = bytes;
+    }
+
+    pub fn is_limited(&self) -> bool {
+        self.0.lock().capacity_bytes < usize::MAX
     }
 
     pub fn set_failing_syncs(&self, failing: bool) {

@@ -82,6 +82,10 @@ impl World {
         world
     }
 
+    pub fn elapsed(&self) -> Duration {
+        self.clock.0.elapsed()
+    }
+
     fn host(&self, alive: &Arc<AtomicBool>) -> Arc<dyn Host> {
         Arc::new(SimHost { dice: self.dice.clone(), clock: self.clock, alive: alive.clone() })
     }

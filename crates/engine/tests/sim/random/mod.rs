@@ -1,0 +1,117 @@
+//! Random histories on several nodes, with an oracle after every step.
+//!
+//! `SEED=n` replays one history, and prints its steps. `SEEDS=a..b` runs that range.
+
+mod guest;
+mod oracle;
+mod steps;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use guest::{Guest, Shape};
+use mica_format::Name;
+use mica_testkit::sim::{Options, SimNode, simulate};
+use oracle::Oracle;
+use parking_lot::Mutex;
+use tokio::task::JoinSet;
+
+use crate::*;
+
+const STEPS: usize = 90;
+const CI_SEEDS: &str = "0..400";
+
+struct Machine {
+    node: SimNode,
+    guests: BTreeMap<Name, Arc<Mutex<Guest>>>,
+    /// Operations that are running, with the names that they keep others from.
+    operations: JoinSet<()>,
+    busy: Arc<Mutex<Vec<Name>>>,
+    /// The SSD has failed since the last power cut, so what is on it is unknown.
+    is_suspect: bool,
+}
+
+struct Run {
+    world: World,
+    shape: Shape,
+    machines: Vec<Machine>,
+    oracle: Oracle,
+    verbose: bool,
+}
+
+async fn history(world: World, verbose: bool) {
+    let dice = &world.dice;
+    // Only a disk of 1 MiB has chunk objects, and only small units make partly written pages.
+    let shape = if dice.percent(12) {
+        Shape { units: 260, unit_bytes: 4096 }
+    } else {
+        Shape { units: dice.pick(&[41, 160]), unit_bytes: 512 }
+    };
+    let mut machines = Vec::new();
+    for _ in 0..2 + dice.below(2) {
+        let options = Options {
+            cache_bytes: dice.pick(&[0, 300 << 10, 8 << 20]),
+            log_limit_bytes: dice.pick(&[200 << 10, 1 << 20, 8 << 20]),
+            checkpoint_interval: seconds(dice.pick(&[1, 10, 60])),
+        };
+        let node = world.node_with(options).await;
+        node.ssd.set_cold_percent(dice.pick(&[0, 30]));
+        machines.push(Machine {
+            node,
+            guests: BTreeMap::new(),
+            operations: JoinSet::new(),
+            busy: Arc::default(),
+            is_suspect: false,
+        });
+    }
+    machines[0].node.create("a", shape.bytes() as u64).await;
+    let mut run = Run { oracle: Oracle::new(&world, shape), world, shape, machines, verbose };
+    run.observe().await;
+    for _ in 0..STEPS {
+        run.step().await;
+        run.observe().await;
+    }
+    run.settle().await;
+}
+
+#[test]
+fn random_histories_keep_every_promise() {
+    let replay = std::env::var("SEED").ok().map(|seed| seed.parse::<u64>().unwrap());
+    let seeds = std::env::var("SEEDS").unwrap_or(CI_SEEDS.into());
+    let (first, end) = seeds
+        .split_once("..")
+        .map(|(first, end)| (first.parse().unwrap(), end.parse().unwrap()))
+        .unwrap();
+    let (next, end) = replay.map_or((AtomicU64::new(first), end), |seed| (seed.into(), seed + 1));
+    let failed = Mutex::new(Vec::new());
+    let work = || {
+        for seed in std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed))
+            .take_while(|&seed| seed < end && failed.lock().len() < 5)
+        {
+            if std::panic::catch_unwind(|| {
+                simulate(seed, async |world| history(world, replay.is_some()).await)
+            })
+            .is_err()
+            {
+                failed.lock().push(format!("SEED={seed}"));
+            }
+        }
+    };
+    std::thread::scope(|scope| {
+        (0..std::thread::available_parallelism().unwrap().get())
+            .for_each(|_| drop(scope.spawn(work)))
+    });
+    assert!(failed.lock().is_empty(), "replay with any of {:?}", failed.lock());
+}
+
+#[test]
+fn seed_replays_the_same_history() {
+    let outcome = || {
+        simulate(11, async |world| {
+            history(world.clone(), false).await;
+            (world.bucket.keys(""), world.dice.below(u64::MAX))
+        })
+    };
+    assert_eq!(outcome(), outcome());
+}
