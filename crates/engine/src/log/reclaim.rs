@@ -108,7 +108,7 @@ impl Log {
         let used: u64 = tail.held.values().map(|held| u64::from(held.end)).sum();
         let live: u64 = tail.held.values().map(Held::live_bytes).sum();
         let segment_bytes = u64::from(self.home.budget.segment_bytes());
-        if starved { used > live + live / 4 } else { used > 2 * live + 2 * segment_bytes }
+        if starved { used > live + live / 2 } else { used > 2 * live + 2 * segment_bytes }
     }
 
     /// Syncs if dead segments wait only for that, and says whether there were any.
@@ -122,7 +122,7 @@ impl Log {
 
     /// Copies what is live in the emptiest segments to the head, and says whether it emptied any.
     fn empty_sparse_segments(&self, starved: bool) -> bool {
-        let victims = self.sparsest(if starved { 75 } else { 50 });
+        let victims = self.sparsest(if starved { 66 } else { 50 });
         let is_victim =
             |piece: &Piece| victims.iter().any(|victim| Arc::ptr_eq(victim, &piece.segment));
         let mut from = Some(0).filter(|_| !victims.is_empty());

@@ -140,9 +140,17 @@ impl Node {
 
     /// The daemon's memory, without mapped files.
     pub fn memory_bytes(&self) -> u64 {
+        self.process_bytes("RssAnon:")
+    }
+
+    pub fn peak_memory_bytes(&self) -> u64 {
+        self.process_bytes("VmHWM:")
+    }
+
+    fn process_bytes(&self, field: &str) -> u64 {
         let status =
             std::fs::read_to_string(format!("/proc/{}/status", self.pid().unwrap())).unwrap();
-        let line = status.lines().find_map(|line| line.strip_prefix("RssAnon:")).unwrap();
+        let line = status.lines().find_map(|line| line.strip_prefix(field)).unwrap();
         line.trim().trim_end_matches(" kB").parse::<u64>().unwrap() * 1024
     }
 }

@@ -43,7 +43,7 @@ struct Run {
 async fn history(world: World, verbose: bool) {
     let dice = &world.dice;
     // Only a disk of 1 MiB has chunk objects, and only small units make partly written pages.
-    let shape = if dice.percent(12) {
+    let shape = if dice.percent(4) {
         Shape { units: 260, unit_bytes: 4096 }
     } else {
         Shape { units: dice.pick(&[41, 160]), unit_bytes: 512 }
