@@ -17,13 +17,19 @@ fn main() {
         let store = tempfile::tempdir_in("/dev/shm").unwrap();
         let node = Node::new(env!("CARGO_BIN_EXE_mica"), &StoreAccess::folder(store.path()));
         node.run("store init");
-        (0..256).for_each(|byte| fs::create_dir_all(store.path().join(format!("chunks/{byte:02x}"))).unwrap());
+        (0..256).for_each(|byte| {
+            fs::create_dir_all(store.path().join(format!("chunks/{byte:02x}"))).unwrap()
+        });
         for number in 0..objects {
             let chunk = ObjectId::Chunk(Codec::default().hash(&number.to_le_bytes()));
             fs::File::create(store.path().join(chunk.key())).unwrap();
         }
         let began = Instant::now();
         assert_eq!(node.run("gc --grace 0")["deleted_objects"], objects);
-        println!("| {objects} | {} MiB | {} |", node.peak_memory_bytes() >> 20, began.elapsed().as_secs());
+        println!(
+            "| {objects} | {} MiB | {} |",
+            node.peak_memory_bytes() >> 20,
+            began.elapsed().as_secs()
+        );
     }
 }

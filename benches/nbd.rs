@@ -1,7 +1,7 @@
 //! fio over NBD against mica, `nbdkit file` and `qemu-nbd`, interleaved in one run.
 //!
 //! `cargo bench --bench nbd [-- NAME...]` runs the jobs whose name holds one of the NAMEs.
-//! `ROUNDS` and `SECONDS` set how often and how long each job runs.
+//! `ROUNDS` and `RUNTIME` set how often and for how many seconds each job runs.
 
 #![allow(clippy::unwrap_used, reason = "a benchmark that cannot run should say where")]
 
@@ -30,7 +30,7 @@ const JOBS: [(&str, &str); 9] = [
 fn main() {
     let setting =
         |name, default| std::env::var(name).map_or(default, |value| value.parse().unwrap());
-    let (rounds, seconds) = (setting("ROUNDS", 3), setting("SECONDS", 3));
+    let (rounds, seconds) = (setting("ROUNDS", 3), setting("RUNTIME", 3));
     let wanted: Vec<_> = std::env::args().skip(1).filter(|word| !word.starts_with("--")).collect();
 
     let node = Node::new(env!("CARGO_BIN_EXE_mica"), &StoreAccess::default());

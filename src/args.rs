@@ -184,7 +184,12 @@ pub enum DiskCommand {
     /// Bring a deleted disk back, until GC has collected it
     Undelete { name: Name },
     /// List a disk's restore points, newest first
-    History { name: Name },
+    History {
+        name: Name,
+        /// Also those of deleted disks that had the name
+        #[arg(long)]
+        all: bool,
+    },
     /// Set a detached disk back; its present state stays in its history
     Rollback {
         name: Name,
@@ -192,7 +197,7 @@ pub enum DiskCommand {
         #[arg(long, value_name = "SNAP|POINT")]
         to: String,
     },
-    /// Make a new disk of what a fenced disk holds on this node
+    /// Make a new disk of what a fenced or failed disk holds on this node
     Rescue {
         name: Name,
         #[arg(long = "as", value_name = "NEW")]

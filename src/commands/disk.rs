@@ -52,6 +52,7 @@ pub async fn run(context: &Context, command: DiskCommand) -> Result<()> {
                 client.post(&format!("disks/{name}/detach"), &Detach { discard }),
             )
             .await?;
+            done.warning.iter().for_each(|damage| note(&format!("warning: {damage}")));
             output.print(&done, |done| {
                 format!("Disk \"{name}\" is detached, at point {}.", done.point)
             })
@@ -59,6 +60,7 @@ pub async fn run(context: &Context, command: DiskCommand) -> Result<()> {
         DiskCommand::Sync { name } => {
             let done: Committed =
                 uploading(&client, &name, client.post(&format!("disks/{name}/sync"), &())).await?;
+            done.warning.iter().for_each(|damage| note(&format!("warning: {damage}")));
             output.print(&done, |done| {
                 format!("The store has all of disk \"{name}\", at point {}.", done.point)
             })
@@ -82,8 +84,8 @@ pub async fn run(context: &Context, command: DiskCommand) -> Result<()> {
             let info: Info = client.post(&format!("disks/{name}/undelete"), &()).await?;
             output.print(&info, |_| format!("Disk \"{name}\" is back."))
         }
-        DiskCommand::History { name } => output.print(
-            &client.get::<Vec<RestorePoint>>(&format!("disks/{name}/history")).await?,
+        DiskCommand::History { name, all } => output.print(
+            &client.get::<Vec<RestorePoint>>(&format!("disks/{name}/history?all={all}")).await?,
             |points| {
                 let row = |it: &RestorePoint| {
                     [
@@ -98,11 +100,10 @@ pub async fn run(context: &Context, command: DiskCommand) -> Result<()> {
         ),
         DiskCommand::Rollback { name, to } => {
             output.confirm(&format!("set disk \"{name}\" back to {to}"))?;
-            let info: Info = client
-                .post(&format!("disks/{name}/rollback"), &Rollback { to: to.clone() })
-                .await?;
+            let info: Info =
+                client.post(&format!("disks/{name}/rollback"), &Rollback { to }).await?;
             output.print(&info, |info| {
-                format!("Disk \"{name}\" is as it was at {to}, in the new point {}.", info.point)
+                format!("Disk \"{name}\" is rolled back, in the new point {}.", info.point)
             })
         }
         DiskCommand::Rescue { name, new_name } => {
@@ -110,7 +111,20 @@ pub async fn run(context: &Context, command: DiskCommand) -> Result<()> {
             let info: Info =
                 uploading(&client, &name, client.post(&format!("disks/{name}/rescue"), &request))
                     .await?;
-            output.print(&info, |_| format!("Disk \"{new_name}\" has all that this node had of \"{name}\", which is now detached here."))
+            if client
+                .get::<Status>("status")
+                .await?
+                .disks
+                .iter()
+                .any(|disk| disk.name == name.as_str())
+            {
+                note(
+                    "The log had failed, so some ranges may hold older data. Check the new disk; the log stays until `disk detach --discard`.",
+                );
+            }
+            output.print(&info, |_| {
+                format!("Disk \"{new_name}\" has all that this node had of \"{name}\".")
+            })
         }
         DiskCommand::Delete { name } => delete(context, &client, "disk", &name).await,
     }

@@ -34,13 +34,22 @@ pub async fn daemon(context: Context, limits: Limits, background: bool) -> Resul
         std::process::abort();
     }));
     let launch = context.launch(limits);
-    mica_node::daemon::run(context.root, context.config, launch).await
+    mica_node::daemon::run(context.root, context.config, launch, background).await
 }
 
 pub async fn run(context: &Context, command: ServiceCommand) -> Result<()> {
     let running = context.running().await?;
     let pid = match (command, running) {
-        (ServiceCommand::Start(limits), _) | (ServiceCommand::Restart(limits), None) => {
+        (ServiceCommand::Start(limits), Some((client, status))) => {
+            let now = client.get::<Launch>("service").await?.limits;
+            if Limits::from(limits).or(now.clone()) != now {
+                return Err(ErrorKind::Conflict.error(
+                    "the daemon runs with other limits. Give these to `mica service restart`.",
+                ));
+            }
+            context.daemon().await.map(|_| Some(status.pid))?
+        }
+        (ServiceCommand::Start(limits) | ServiceCommand::Restart(limits), None) => {
             Some(context.daemon_with(limits.into()).await?.get::<Status>("status").await?.pid)
         }
         (ServiceCommand::Restart(limits), Some((client, status))) => {

@@ -58,7 +58,7 @@ pub async fn verify(context: &Context, request: Verify) -> Result<()> {
     hurt.dedup();
     match report.ok {
         true => Ok(()),
-        false => Err(ErrorKind::Failed.error(format!("damage in {}. Put the objects back from a copy of the bucket, or roll back to a sound point.", hurt.join(", ")))),
+        false => Err(ErrorKind::Failed.error(format!("damage in {}. Put the objects back from a copy of the bucket, or fork a sound point with `disk create --from-disk DISK@POINT`.", hurt.join(", ")))),
     }
 }
 

@@ -110,3 +110,25 @@ fn copy_of_a_root_is_another_node_but_a_renamed_root_is_the_same() {
     assert_eq!(first.attach("d").read(0, 7), b"unsaved");
     assert_eq!(first.run("status")["node"], id);
 }
+
+#[test]
+fn store_folder_that_is_away_takes_no_commit_and_fences_nobody() {
+    let (first, second) = folder_pair();
+    let mut client = first.attach("d --create --size 1M");
+    client.write(0, b"precious");
+    shell(&first, "mv store away");
+    first.fails("disk detach d", 3, "does not exist");
+    first.fails("disk create other --size 1M", 3, "does not exist");
+    shell(&first, "mv -T away store");
+    first.run("disk detach d");
+    assert_eq!(second.attach("d").read(0, 8), b"precious");
+}
+
+#[test]
+fn daemon_that_replaces_a_killed_one_keeps_its_limits() {
+    let node = lone_node();
+    node.run("service start --log-limit 32M");
+    node.fails("service start --log-limit 64M", 4, "service restart");
+    node.kill();
+    assert_eq!(node.run("status")["log_limit"], 32 * MIB);
+}

@@ -29,8 +29,11 @@ impl Engine {
             match self.compact(&subject.name).await {
                 Ok(any) => compacted += u64::from(any),
                 Err(Error::Store(error)) if error.is_transient() => return Err(error.into()),
-                // It was attached, deleted or is damaged. None of that is a reason not to collect.
-                Err(error) => tracing::debug!("{subject} was not compacted: {error}"),
+                Err(Error::Store(
+                    mica_store::Error::NotFound(_) | mica_store::Error::Held { .. },
+                )) => {}
+                // That is no reason not to collect.
+                Err(error) => tracing::warn!("{subject} was not compacted: {error}"),
             }
         }
         let options = Options {

@@ -23,19 +23,19 @@ pub enum Error {
     )]
     Fenced { name: Name, unsaved_bytes: u64 },
     #[error(
-        "disk \"{name}\" has stopped: {cause}. Its log is kept; restart the daemon once the SSD is sound, or drop the log with `mica disk detach {name} --discard`."
+        "disk \"{name}\" has stopped: {cause}. Its log is kept; restart the daemon once the SSD is sound, save what is left with `mica disk rescue {name} --as NEW`, or drop the log with `mica disk detach {name} --discard`."
     )]
     Failed { name: Name, cause: String },
     #[error("disk \"{0}\" is being detached. Run `mica disk detach {0}` to finish that.")]
     Leaving(Name),
     #[error(
-        "disk \"{0}\" is not fenced on this node, so there is nothing to rescue. See `mica status`."
+        "disk \"{0}\" is neither fenced nor failed on this node, so there is nothing to rescue. See `mica status`."
     )]
     NotFenced(Name),
     #[error("disk \"{0}\" is protected. Lift that with `mica disk set {0} protect=false`.")]
     Protected(Name),
     #[error(
-        "the bytes at offset {0} were unreadable when they were saved. Write them again, or use an older snapshot."
+        "the bytes at offset {0} were unreadable when their page was saved. Write them again, or get them from `mica disk history`."
     )]
     Lost(u64),
     #[error("cannot use {}: {cause}.", path.display())]

@@ -13,7 +13,7 @@ use crate::{Error, Hash, Id};
 pub const AES_GCM_SIV: u8 = 1;
 pub const TAG_BYTES: usize = 16;
 const MIN_KEY_BYTES: usize = 32;
-/// Random hex has more, and a file of zeros or of one repeated word has fewer.
+/// Random hex has more. No test can tell a guessable file from a random one.
 const MIN_DISTINCT_BYTES: usize = 8;
 
 /// 256 bits that are never printed.
@@ -34,7 +34,11 @@ impl Secret {
             .map(|text| text.trim_start_matches('\u{feff}').trim_ascii().replace("\r\n", "\n"));
         let bytes = text.as_ref().map_or(bytes, String::as_bytes);
         let distinct = bytes.iter().collect::<std::collections::BTreeSet<_>>().len();
-        (bytes.len() >= MIN_KEY_BYTES && distinct >= MIN_DISTINCT_BYTES)
+        let repeats = || {
+            (1..MIN_KEY_BYTES.min(bytes.len() / 2 + 1))
+                .any(|period| bytes[period..] == bytes[..bytes.len() - period])
+        };
+        (bytes.len() >= MIN_KEY_BYTES && distinct >= MIN_DISTINCT_BYTES && !repeats())
             .then(|| Self(blake3::derive_key("mica 1 key file", bytes)))
     }
 

@@ -138,6 +138,9 @@ pub struct Record {
     pub contents: Option<Contents>,
     #[n(5)]
     pub coverage: Coverage,
+    /// The oldest commit that only maintenance lies between, unless it is this one.
+    #[n(6)]
+    pub same_since: Option<RecordId>,
 }
 
 impl Enveloped for Record {

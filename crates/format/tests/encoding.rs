@@ -161,7 +161,7 @@ fn key_file_needs_entropy_and_survives_an_editor() {
         plain.is_some() && plain == Secret::from_key_file(format!("\u{feff}{key}\r\n").as_bytes())
     );
     assert!(
-        [&b"hunter2"[..], &[0; 64], &b"pass".repeat(20)]
+        [&b"hunter2"[..], &[0; 64], &b"abcdefgh".repeat(4)]
             .iter()
             .all(|weak| Secret::from_key_file(weak).is_none())
     );

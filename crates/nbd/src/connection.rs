@@ -63,7 +63,7 @@ impl Connection {
 
     /// Does what `events` allow, with `replies` as scratch. Returns whether the connection lives on.
     pub fn advance(&mut self, events: EventFlags, replies: &mut Buffer) -> bool {
-        let hung_up = events.intersects(EventFlags::HUP | EventFlags::ERR)
+        let hung_up = events.intersects(EventFlags::HUP | EventFlags::ERR | EventFlags::RDHUP)
             && !events.contains(EventFlags::IN);
         if hung_up || *self.outbox.closed.borrow() {
             return false;
@@ -93,7 +93,13 @@ impl Connection {
             (Request::BYTES + request.payload_bytes).saturating_sub(self.input.len())
         });
         let long = begun.is_some_and(|request| request.payload_bytes >= RECEIVE_BYTES);
-        let room = self.input.room(if long { lacking + Request::BYTES } else { RECEIVE_BYTES });
+        // Memory follows the bytes that have come, not those that a header promises.
+        let at_most = self.input.len().max(4 * RECEIVE_BYTES);
+        let room = self.input.room(if long {
+            (lacking + Request::BYTES).min(at_most)
+        } else {
+            RECEIVE_BYTES
+        });
         match rustix::net::recv(&self.outbox.socket, room, RecvFlags::DONTWAIT) {
             Ok((0, _)) => return Err(Hangup),
             Ok((received, _)) => self.input.filled(received),

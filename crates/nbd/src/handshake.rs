@@ -2,7 +2,6 @@
 
 use std::io::{Error, Result};
 
-use mica_engine::Block;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 use crate::wire::{ADVERTISED_PAYLOAD_BYTES, ALLOCATION_CONTEXT, Terms};
@@ -38,17 +37,23 @@ const ALLOCATION: &[u8] = b"base:allocation";
 /// The replies to one option before its ACK, or the error that answers it.
 type Replies = std::result::Result<Vec<(u32, Vec<u8>)>, u32>;
 
+/// The disk, as a client is told of it.
+#[derive(Clone, Copy)]
+pub struct Offer<'a> {
+    pub name: &'a str,
+    pub size_bytes: u64,
+    pub read_only: bool,
+}
+
 struct Negotiation<'a> {
-    name: &'a str,
-    block: &'a dyn Block,
+    offer: Offer<'a>,
     terms: Terms,
 }
 
-/// `None` if the client left without choosing the disk. It answers to `name` and to the empty name.
+/// `None` if the client left without choosing the disk. It answers to its name and to the empty name.
 pub async fn negotiate(
     stream: &mut (impl AsyncRead + AsyncWrite + Unpin),
-    name: &str,
-    block: &dyn Block,
+    offer: Offer<'_>,
 ) -> Result<Option<Terms>> {
     let offered = FIXED_NEWSTYLE | NO_ZEROES;
     stream.write_all(&[b"NBDMAGIC", &OPTION_MAGIC[..], &offered.to_be_bytes()].concat()).await?;
@@ -56,7 +61,7 @@ pub async fn negotiate(
     if client_flags & !u32::from(offered) != 0 {
         return Err(Error::other("the client has flags that were not offered"));
     }
-    let mut negotiation = Negotiation { name, block, terms: Terms::default() };
+    let mut negotiation = Negotiation { offer, terms: Terms::default() };
     loop {
         let (option, data) = read_option(stream).await?;
         if option == EXPORT_NAME {
@@ -108,7 +113,7 @@ impl Negotiation<'_> {
         match option {
             ABORT => Ok(Vec::new()),
             LIST | STRUCTURED_REPLY if !data.is_empty() => Err(INVALID),
-            LIST => Ok(vec![(SERVER, counted(self.name.as_bytes()))]),
+            LIST => Ok(vec![(SERVER, counted(self.offer.name.as_bytes()))]),
             STRUCTURED_REPLY => {
                 self.terms.structured_replies = true;
                 Ok(Vec::new())
@@ -133,7 +138,7 @@ impl Negotiation<'_> {
         let block_sizes = [512, 4096, ADVERTISED_PAYLOAD_BYTES].map(u32::to_be_bytes).concat();
         let mut infos = vec![(INFO_EXPORT, self.size_and_flags()), (INFO_BLOCK_SIZE, block_sizes)];
         if asked.as_chunks().0.contains(&INFO_NAME.to_be_bytes()) {
-            infos.push((INFO_NAME, self.name.into()));
+            infos.push((INFO_NAME, self.offer.name.into()));
         }
         Ok(infos
             .iter()
@@ -164,7 +169,7 @@ impl Negotiation<'_> {
     }
 
     fn is_ours(&self, name: &[u8]) -> bool {
-        name.is_empty() || name == self.name.as_bytes()
+        name.is_empty() || name == self.offer.name.as_bytes()
     }
 
     fn size_and_flags(&self) -> Vec<u8> {
@@ -174,10 +179,10 @@ impl Negotiation<'_> {
         const TRIM_AND_ZEROES: u16 = 1 << 5 | 1 << 6 | 1 << 11;
         const DONT_FRAGMENT: u16 = 1 << 7;
         const MULTI_CONNECTION: u16 = 1 << 8;
-        let access = if self.block.is_read_only() { READ_ONLY } else { TRIM_AND_ZEROES };
+        let access = if self.offer.read_only { READ_ONLY } else { TRIM_AND_ZEROES };
         let replies = if self.terms.structured_replies { DONT_FRAGMENT } else { 0 };
         let flags = HAS_FLAGS | FLUSH_AND_FUA | MULTI_CONNECTION | access | replies;
-        [&self.block.size_bytes().to_be_bytes()[..], &flags.to_be_bytes()].concat()
+        [&self.offer.size_bytes.to_be_bytes()[..], &flags.to_be_bytes()].concat()
     }
 }
 

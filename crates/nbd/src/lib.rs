@@ -6,7 +6,7 @@
 mod buffer;
 mod connection;
 mod deferred;
-mod handshake;
+pub mod handshake;
 mod outbox;
 mod queue;
 mod server;

@@ -49,9 +49,11 @@ pub enum Intake {
 
 impl State {
     fn has_room(&self) -> bool {
-        self.unsent_bytes < MAX_UNSENT_BYTES
-            && self.deferred_bytes < MAX_DEFERRED_BYTES
-            && self.deferred_requests < MAX_DEFERRED_REQUESTS
+        self.unsent_bytes < MAX_UNSENT_BYTES && self.may_defer()
+    }
+
+    fn may_defer(&self) -> bool {
+        self.deferred_bytes < MAX_DEFERRED_BYTES && self.deferred_requests < MAX_DEFERRED_REQUESTS
     }
 
     fn is_drained(&self) -> bool {
@@ -179,6 +181,8 @@ impl Outbox {
         };
         let mut interest = EventFlags::empty();
         interest.set(EventFlags::IN, state.intake == Intake::Open);
+        // Over TCP, that is the only sign that a client whose requests all wait has gone.
+        interest.set(EventFlags::RDHUP, state.intake == Intake::Paused && !state.may_defer());
         interest.set(EventFlags::OUT, needs_queue || !state.unsent.is_empty());
         if std::mem::replace(&mut state.interest, interest) != interest
             && epoll::modify(

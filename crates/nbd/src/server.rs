@@ -16,7 +16,7 @@ use tokio::sync::{Semaphore, watch};
 use tokio::time::{sleep, timeout};
 
 use crate::Queues;
-use crate::handshake::negotiate;
+use crate::handshake::{Offer, negotiate};
 use crate::wire::Terms;
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(60);
@@ -177,15 +177,20 @@ impl Export {
     }
 
     async fn greet(&self, client: Client) -> io::Result<Option<(OwnedFd, Terms)>> {
+        let offer = Offer {
+            name: &self.name,
+            size_bytes: self.block.size_bytes(),
+            read_only: self.block.is_read_only(),
+        };
         let (terms, socket): (_, OwnedFd) = match client {
             Client::Unix(mut stream) => {
                 sockopt::set_socket_send_buffer_size(&stream, SEND_BUFFER_BYTES)?;
-                (negotiate(&mut stream, &self.name, &*self.block).await?, stream.into_std()?.into())
+                (negotiate(&mut stream, offer).await?, stream.into_std()?.into())
             }
             Client::Tcp(mut stream) => {
                 stream.set_nodelay(true)?;
                 sockopt::set_socket_keepalive(&stream, true)?;
-                (negotiate(&mut stream, &self.name, &*self.block).await?, stream.into_std()?.into())
+                (negotiate(&mut stream, offer).await?, stream.into_std()?.into())
             }
         };
         Ok(terms.map(|terms| (socket, terms)))

@@ -19,8 +19,16 @@ const LOCK_ATTEMPTS: u32 = 50;
 const LOCK_PAUSE: Duration = Duration::from_millis(20);
 
 /// Runs until it is told to stop. The caller must then exit, which is what frees the root.
-pub async fn run(root: Root, config: Config, launch: Launch) -> Result<()> {
+/// With `resume`, it goes on under the limits of a daemon that did not stop in order.
+pub async fn run(root: Root, config: Config, mut launch: Launch, resume: bool) -> Result<()> {
     let lock = lock(&root).await?;
+    let limits_file = root.path().join("limits.json");
+    if resume
+        && let Some(last) =
+            std::fs::read(&limits_file).ok().and_then(|bytes| serde_json::from_slice(&bytes).ok())
+    {
+        launch.limits = launch.limits.or(last);
+    }
     let listen = |kind| {
         signal(kind)
             .map_err(|error| ErrorKind::Failed.error(format!("cannot handle signals: {error}.")))
@@ -45,6 +53,8 @@ pub async fn run(root: Root, config: Config, launch: Launch) -> Result<()> {
         status.disks.len()
     );
 
+    let _ = std::fs::write(&limits_file, serde_json::to_vec(&launch.limits).unwrap_or_default());
+
     let service = Arc::new(Service { node, launch, stop: Notify::new() });
     let (stopping, stopped) = tokio::sync::oneshot::channel::<()>();
     let api = axum::serve(listener, router(service.clone()))
@@ -55,7 +65,7 @@ pub async fn run(root: Root, config: Config, launch: Launch) -> Result<()> {
         _ = terminate.recv() => {}
         _ = interrupt.recv() => {}
     }
-    let _ = std::fs::remove_file(&socket.path);
+    let _ = (std::fs::remove_file(&socket.path), std::fs::remove_file(&limits_file));
     drop(stopping);
     // Lets short requests finish. Cutting off a longer one is no worse than a crash.
     let _ = tokio::time::timeout(Duration::from_millis(500), api).await;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use mica_engine::settings::Edit;
-use mica_engine::{AttachOptions, Block, Disk, Engine, Source};
+use mica_engine::{AttachOptions, Block, Condition, Disk, Engine, Source};
 use mica_format::record::Point;
 use mica_format::{Name, Space};
 use mica_nbd::{Address, Server};
@@ -17,6 +17,9 @@ use crate::{ErrorKind, Result};
 
 /// How long an edit of an attached disk waits to be committed. It holds here either way.
 const EDIT_COMMIT_WAIT: Duration = Duration::from_secs(3);
+
+/// How long a repeated attach waits to learn whether the disk is still this node's.
+const LOOK_WAIT: Duration = Duration::from_secs(1);
 
 impl Node {
     pub async fn list(&self, space: Space, prefix: &str) -> Result<Vec<Info>> {
@@ -76,11 +79,14 @@ impl Node {
         };
         disk.edit(edit).await?;
         let syncing = disk.clone();
-        let _ = tokio::time::timeout(
+        let synced = tokio::time::timeout(
             EDIT_COMMIT_WAIT,
             tokio::spawn(async move { syncing.sync().await }),
         )
         .await;
+        if !matches!(synced, Ok(Ok(Ok(_)))) {
+            disk.check_running()?;
+        }
         let held = Some((engine.holder().clone(), disk.claimed_ms()));
         Ok(self.info(&engine, Summary { subject, head: disk.head(), held }))
     }
@@ -90,7 +96,14 @@ impl Node {
         let expect = request.expect_point.as_deref().map(parse_when).transpose()?;
         let (_turn, engine) = (self.turn(Subject::disk(name)).await, self.engine().await);
         if let Some(disk) = engine.disk(name)? {
-            return self.attach_again(&disk, request, wanted).await;
+            let _ = tokio::time::timeout(LOOK_WAIT, disk.look()).await;
+            let is_spent =
+                disk.status().condition == Condition::Fenced && disk.status().unsaved_bytes == 0;
+            if !is_spent {
+                return self.attach_again(&disk, request, wanted).await;
+            }
+            self.withdraw_offer(name).await;
+            disk.detach(false).await?;
         }
         if let Some(create) = &request.create {
             match engine.create_disk(name, &create.source()?, &create.labels).await {
@@ -188,7 +201,7 @@ impl Node {
             return Ok(Committed::new(name, head.id));
         };
         // The bulk goes first, so that clients are cut off only for a detach that is likely to work.
-        if !discard && disk.check_running().is_ok() {
+        if !discard && disk.check_running().is_ok() && disk.status().unsaved_bytes > 0 {
             disk.sync().await?;
         }
         self.withdraw_offer(name).await;
@@ -196,7 +209,7 @@ impl Node {
         if detached.is_err() {
             self.offer_again(&disk).await;
         }
-        Ok(Committed::new(name, detached?))
+        Ok(Committed { warning: disk.damage(), ..Committed::new(name, detached?) })
     }
 
     async fn withdraw_offer(&self, name: &Name) {
@@ -206,8 +219,10 @@ impl Node {
         }
     }
 
-    pub async fn history(&self, name: &Name) -> Result<Vec<RestorePoint>> {
-        let history = self.engine().await.store().history(&Subject::disk(name)).await?;
+    pub async fn history(&self, name: &Name, all: bool) -> Result<Vec<RestorePoint>> {
+        let (store, subject) = (self.engine().await.store().clone(), Subject::disk(name));
+        let history =
+            if all { store.all_history(&subject).await? } else { store.history(&subject).await? };
         Ok(history.iter().map(RestorePoint::new).collect())
     }
 
@@ -257,7 +272,9 @@ impl Node {
         );
         let engine = self.engine().await;
         let head = engine.rescue(name, new).await?;
-        self.withdraw_offer(name).await;
+        if engine.disk(name)?.is_none() {
+            self.withdraw_offer(name).await;
+        }
         Ok(self.unheld(&engine, Subject::disk(new), head))
     }
 
@@ -267,11 +284,13 @@ impl Node {
 
     pub async fn sync(&self, name: &Name) -> Result<Committed> {
         let engine = self.engine().await;
-        let head = match engine.disk(name)? {
-            Some(disk) => disk.sync().await?,
-            None => engine.newest_commit(name).await?,
-        };
-        Ok(Committed::new(name, head.id))
+        Ok(match engine.disk(name)? {
+            Some(disk) => {
+                let synced = Committed::new(name, disk.sync().await?.id);
+                Committed { warning: disk.damage(), ..synced }
+            }
+            None => Committed::new(name, engine.newest_commit(name).await?.id),
+        })
     }
 }
 

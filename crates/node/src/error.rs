@@ -85,6 +85,7 @@ impl From<mica_store::Error> for Error {
             | OtherStore(_)
             | Moved { .. }
             | LastKey(_)
+            | UnprovenKeys(_)
             | Collecting(_)
             | CollectorReplaced => ErrorKind::Conflict.error(error),
             _ => ErrorKind::Failed.error(error),

@@ -35,6 +35,8 @@ pub struct Node {
     pub(crate) queues: Arc<Queues>,
     /// An error for a disk that is attached but could not be offered.
     pub(crate) servers: Mutex<BTreeMap<Name, Result<Server>>>,
+    /// The keys that callers have shown to exist, besides the daemon's own.
+    pub(crate) known_keys: Mutex<Vec<Secret>>,
     names: Mutex<HashMap<Subject, Weak<tokio::sync::Mutex<()>>>>,
 }
 
@@ -104,9 +106,18 @@ impl Node {
             ErrorKind::Failed.error(format!("cannot start the queue threads: {error}."))
         })?);
         let engine = RwLock::new(parts.engine(&root, store).await?);
-        let (servers, names) = Default::default();
-        let node =
-            Self { root, lock, file: Mutex::new(file), parts, engine, queues, servers, names };
+        let (servers, known_keys, names) = Default::default();
+        let node = Self {
+            root,
+            lock,
+            file: Mutex::new(file),
+            parts,
+            engine,
+            queues,
+            servers,
+            known_keys,
+            names,
+        };
         for disk in node.engine().await.disks() {
             node.offer_again(&disk).await;
         }
@@ -137,6 +148,7 @@ impl Node {
         if let Some(key) = options.key.filter(|_| url == store.url() && store.key().is_some()) {
             let id = store.open().await?.id;
             if store.keys().await?.iter().any(|known| known.id == Secret(key).slot_name(id)) {
+                self.note_key(Secret(key));
                 return Ok(StoreInfo { store: url.into(), id: id.to_string(), created: false });
             }
             if self.root.has_disks() || options.variables.is_empty() {
@@ -218,7 +230,7 @@ impl Node {
     pub async fn stop(&self) {
         let servers = std::mem::take(&mut *self.servers.lock());
         futures::future::join_all(servers.into_values().flatten().map(Server::close)).await;
-        futures::future::join_all(self.engine().await.disks().iter().map(|disk| disk.sync_log()))
+        futures::future::join_all(self.engine().await.disks().iter().map(|disk| disk.shut_down()))
             .await;
     }
 }

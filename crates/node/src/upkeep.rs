@@ -88,6 +88,7 @@ impl Node {
 
     pub async fn add_key(&self, key: [u8; 32]) -> Result<Key> {
         let id = self.engine().await.store().add_key(&Secret(key)).await?;
+        self.note_key(Secret(key));
         let added = self.keys().await?.into_iter().find(|key| key.id == id);
         added.ok_or_else(|| {
             ErrorKind::Failed.error("the key was removed again at once. Add it once more.")
@@ -95,7 +96,16 @@ impl Node {
     }
 
     pub async fn remove_key(&self, id: &str) -> Result<Vec<Key>> {
-        self.engine().await.store().remove_key(&id.trim().to_ascii_lowercase()).await?;
+        let store = self.engine().await.store().clone();
+        let known: Vec<_> = self.known_keys.lock().iter().chain(store.key()).copied().collect();
+        store.remove_key(&id.trim().to_ascii_lowercase(), &known).await?;
         self.keys().await
+    }
+
+    pub(crate) fn note_key(&self, key: Secret) {
+        let mut known = self.known_keys.lock();
+        if !known.contains(&key) {
+            known.push(key);
+        }
     }
 }

@@ -43,10 +43,9 @@ impl Store {
                 break;
             }
         }
-        let contents = state.contents.ok_or_else(not_found)?;
         Ok(Summary {
             subject: subject.clone(),
-            head: Head { id, time_ms: state.time_ms, contents },
+            head: Head::of(id, state).ok_or_else(not_found)?,
             held,
         })
     }
@@ -71,6 +70,15 @@ impl Store {
         let summaries = stream::iter(subjects).map(|subject| async move {
             match self.summary(&subject).await {
                 Err(Error::NotFound(_)) => Ok(None),
+                // One damaged record must not hide all other names. `verify` tells of it.
+                Err(error) if error.is_damage() => {
+                    let head = self
+                        .history(&subject)
+                        .await
+                        .ok()
+                        .and_then(|history| history.into_iter().next());
+                    Ok(head.map(|head| Summary { subject, head, held: None }))
+                }
                 summary => summary.map(Some),
             }
         });
@@ -115,8 +123,8 @@ impl Store {
         holder: &Holder,
         allow: impl FnOnce(&Contents) -> Result<(), E>,
     ) -> Result<(), E> {
-        let (claim, head) = self.claim_existing(subject, holder, Purpose::Open).await?;
-        if let Err(error) = allow(&head.contents) {
+        let Claimed { claim, head } = self.claim(subject, holder, Purpose::Delete).await?;
+        if let Some(Err(error)) = head.map(|head| allow(&head.contents)) {
             return Err(claim.abandon(self, error).await);
         }
         Ok(claim.finish(&self.patient(), None, Coverage::default()).await.map(drop)?)
@@ -153,8 +161,10 @@ impl Store {
         contents: Contents,
         coverage: Coverage,
     ) -> Result<Head> {
-        let id = claim.finish(&self.patient(), Some(contents.clone()), coverage).await?;
-        Ok(Head { id, time_ms: self.host().wall_ms(), contents })
+        Ok(claim
+            .finish(&self.patient(), Some(contents), coverage)
+            .await?
+            .expect("a release has a root"))
     }
 }
 

@@ -29,6 +29,9 @@ pub struct Claim {
     /// The commit that the next one follows.
     #[n(4)]
     base: Option<RecordId>,
+    /// See [`Head::same_since`]; of `base`.
+    #[n(5)]
+    same_since: Option<RecordId>,
 }
 
 /// A record whose bytes are settled. Kept on the SSD before it is sent, it can be finished after
@@ -79,6 +82,7 @@ impl Claim {
                 kind: RecordKind::Claim,
             },
             base: listing.state(),
+            same_since: None,
         }
     }
 
@@ -88,8 +92,8 @@ impl Claim {
         store.put(&self.subject.key(&claim.id), claim.bytes.into()).await.map(|()| claim.id)
     }
 
-    pub(crate) fn start_from(&mut self, state: Option<RecordId>) {
-        self.base = state;
+    pub(crate) fn start_from(&mut self, state: Option<RecordId>, head: Option<&Head>) {
+        (self.base, self.same_since) = (state, head.map(|head| head.same_since));
     }
 
     pub fn subject(&self) -> &Subject {
@@ -138,6 +142,9 @@ impl Claim {
             follows: self.base,
             contents,
             coverage,
+            same_since: self
+                .same_since
+                .filter(|_| coverage.maintenance && id.kind != RecordKind::Takeover),
         };
         Noted { id, bytes: store.codec().seal(&record, &self.subject.key(&id)), record }
     }
@@ -147,20 +154,21 @@ impl Claim {
         store.put(&self.subject.key(&noted.id), noted.bytes.clone().into()).await?;
         self.last = noted.id;
         if noted.id.kind.is_commit() {
-            self.base = Some(noted.id);
+            (self.base, self.same_since) =
+                (Some(noted.id), noted.record.same_since.or(Some(noted.id)));
         }
         Ok(())
     }
 
     /// Sends a commit that keeps the hold, and finds out whether it counts.
     pub async fn commit(&mut self, store: &Store, noted: &Noted) -> Result<Commit> {
-        let contents =
-            noted.record.contents.clone().expect("a commit that keeps the hold has a root");
+        let head = Head::of(noted.id, noted.record.clone())
+            .expect("a commit that keeps the hold has a root");
         let mut next = self.clone();
         next.send(store, noted).await?;
         next.confirm(store, None).await?;
         *self = next;
-        let head = Head { id: noted.id, time_ms: noted.record.time_ms, contents };
+
         Ok(Commit { head, log_sequence: noted.record.coverage.log_sequence })
     }
 
@@ -209,11 +217,11 @@ impl Claim {
         store: &Store,
         contents: Option<Contents>,
         coverage: Coverage,
-    ) -> Result<RecordId> {
+    ) -> Result<Option<Head>> {
         let kind = if contents.is_some() { RecordKind::Release } else { RecordKind::Tombstone };
         let noted = self.note(store, kind, contents, coverage);
         self.send(store, &noted).await?;
-        Ok(noted.id)
+        Ok(Head::of(noted.id, noted.record))
     }
 
     /// Gives up a claim under which no commit was sent but a takeover that counts.

@@ -23,13 +23,15 @@ pub enum Purpose {
     Open,
     /// The name must exist. Whoever holds it now is replaced, but not one who wins it meanwhile.
     Force,
+    /// As `Open`, but its newest commit may be damaged.
+    Delete,
     /// As `Open`, for compaction. Any other claim replaces this one.
     Maintain,
 }
 
 pub struct Claimed {
     pub claim: Claim,
-    /// The state to start from. `None` for [`Purpose::Create`].
+    /// The state to start from. `None` for a new name, or a damaged one that is deleted.
     pub head: Option<Head>,
 }
 
@@ -76,6 +78,8 @@ impl Store {
             .features
             .check_write()
             .map_err(Error::format(&format!("the store {}", self.url())))?;
+        // The store may have been made anew since it was opened, under a key.
+        self.check_present().await?;
         let mut contender =
             Contender { store: self, subject, holder, purpose, expected, replaceable: Vec::new() };
         for attempt in 0..ATTEMPTS {
@@ -123,7 +127,13 @@ impl Contender<'_> {
             if self.replaceable.contains(&hold.writer) {
                 continue;
             }
-            let (record, _) = self.store.record(self.subject, &hold).await?;
+            let (record, _) = match self.store.record(self.subject, &hold).await {
+                Err(error) if error.is_damage() && self.purpose == Purpose::Delete => {
+                    self.replaceable.push(hold.writer);
+                    continue;
+                }
+                read => read?,
+            };
             let abandoned =
                 record.holder.node == self.holder.node && self.purpose != Purpose::Maintain;
             if hold.kind != RecordKind::Claim || !(abandoned || record.coverage.maintenance) {
@@ -161,11 +171,14 @@ impl Contender<'_> {
             return Err(Error::Inconsistent(self.store.url().into()));
         }
         self.check_state(&after)?;
-        claim.start_from(after.state());
         let head = match after.live_state() {
-            Some(state) => Some(self.store.head_at(self.subject, state).await?),
+            Some(state) => match self.store.head_at(self.subject, state).await {
+                Err(error) if error.is_damage() && self.purpose == Purpose::Delete => None,
+                head => Some(head?),
+            },
             None => None,
         };
+        claim.start_from(after.state(), head.as_ref());
         if let Some((head, expected)) = head.as_ref().zip(self.expected)
             && head.id != expected.id
         {
@@ -183,7 +196,10 @@ impl Contender<'_> {
             return Ok(Claimed { claim, head: start.head });
         };
         let coverage = Coverage { maintenance: true, ..Coverage::default() };
-        let takeover = claim.note(self.store, RecordKind::Takeover, Some(head.contents), coverage);
+        // Only an owner that was forced out has a log, for whose rescue GC keeps a takeover.
+        let kind =
+            if self.purpose == Purpose::Force { RecordKind::Takeover } else { RecordKind::Commit };
+        let takeover = claim.note(self.store, kind, Some(head.contents), coverage);
         let head = claim.commit(&self.store.patient(), &takeover).await?.head().clone();
         Ok(Claimed { claim, head: Some(head) })
     }

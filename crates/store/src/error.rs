@@ -65,6 +65,10 @@ pub enum Error {
         "key {0} is the store's last, and nothing could be read without it. Add another first."
     )]
     LastKey(String),
+    #[error(
+        "no other key than {0} is known to open the store. Run the command with another --key-file."
+    )]
+    UnprovenKeys(String),
     #[error("node {} ({}) is collecting garbage. Wait for it, or use `gc --force` if that node is gone.", .0.host, .0.node)]
     Collecting(Holder),
     #[error("another `gc --force` has replaced this run, which stopped.")]
@@ -100,6 +104,10 @@ impl Error {
     /// Whether a record that was there a moment ago is gone.
     pub fn is_collected(&self) -> bool {
         matches!(self, Self::Missing(_) | Self::Collected(_))
+    }
+
+    pub(crate) fn is_damage(&self) -> bool {
+        matches!(self, Self::Format { cause: mica_format::Error::Damaged(_), .. })
     }
 
     pub(crate) fn or_collected(self, subject: &Subject) -> Self {

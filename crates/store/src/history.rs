@@ -2,11 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use futures::{StreamExt, TryStreamExt, stream};
+use futures::{StreamExt, stream};
 use mica_format::envelope::Features;
 use mica_format::record::{Point, Record, RecordId, RecordKind};
 
-use crate::gc::lists::DROPPED;
 use crate::{Error, Head, Listing, Result, Store, Subject};
 
 const RECORDS_IN_FLIGHT: usize = 32;
@@ -65,21 +64,28 @@ impl Store {
         Ok((Listing(records.into_iter().map(|(id, _)| id).collect()), received))
     }
 
-    /// The commits in `listing`, newest first, but for those that were deleted since.
+    /// The commits in `listing`, newest first, but for those that were deleted since. Those that
+    /// are damaged come apart, with their errors.
     pub(crate) async fn commits(
         &self,
         subject: &Subject,
         listing: &Listing,
-    ) -> Result<Vec<Stored>> {
-        let ids: Vec<_> = listing.0.iter().copied().filter(|id| id.kind.is_commit()).collect();
-        let read = async |id: RecordId| match self.record(subject, &id).await {
-            Ok((record, features)) => Ok(Some(Stored { id, record, features, void: false })),
-            Err(Error::Missing(_)) => Ok(None),
-            Err(error) => Err(error),
-        };
-        let reads: Vec<_> = ids.into_iter().map(read).collect();
-        let found: Vec<_> = stream::iter(reads).buffered(RECORDS_IN_FLIGHT).try_collect().await?;
-        let mut commits: Vec<_> = found.into_iter().flatten().collect();
+    ) -> Result<(Vec<Stored>, Vec<(RecordId, Error)>)> {
+        let read = async |id: RecordId| (id, self.record(subject, &id).await);
+        let reads: Vec<_> =
+            listing.0.iter().copied().filter(|id| id.kind.is_commit()).map(read).collect();
+        let (mut commits, mut damaged) = (Vec::new(), Vec::new());
+        let mut reads = stream::iter(reads).buffered(RECORDS_IN_FLIGHT);
+        while let Some((id, read)) = reads.next().await {
+            match read {
+                Ok((record, features)) => {
+                    commits.push(Stored { id, record, features, void: false })
+                }
+                Err(Error::Missing(_)) => {}
+                Err(error) if error.is_damage() => damaged.push((id, error)),
+                Err(error) => return Err(error),
+            }
+        }
         let mut follows = None;
         for commit in &mut commits {
             commit.void =
@@ -88,57 +94,71 @@ impl Store {
                 follows = Some(commit.record.follows.map(|id| id.point()));
             }
         }
-        Ok(commits)
+        Ok((commits, damaged))
     }
 
     /// The restore points, newest first. Those of a deleted disk stay until they are collected.
     pub async fn history(&self, subject: &Subject) -> Result<Vec<Head>> {
+        let mut heads = self.all_history(subject).await?;
+        let uuid = heads[0].contents.uuid;
+        heads.retain(|head| head.contents.uuid == uuid);
+        Ok(heads)
+    }
+
+    /// As [`Self::history`], with the points of earlier disks that had the name.
+    pub async fn all_history(&self, subject: &Subject) -> Result<Vec<Head>> {
+        let (heads, damaged) = self.points(subject).await?;
+        let nothing = || {
+            damaged.into_iter().next().map_or(Error::NotFound(subject.clone()), |(_, error)| error)
+        };
+        Some(heads).filter(|heads| !heads.is_empty()).ok_or_else(nothing)
+    }
+
+    /// Every restore point, and the commits that are damaged.
+    pub(crate) async fn points(
+        &self,
+        subject: &Subject,
+    ) -> Result<(Vec<Head>, Vec<(RecordId, Error)>)> {
         self.open().await?;
         let (listing, _) = self.all_records(subject).await?;
-        let commits = self.commits(subject, &listing).await?;
-        let dropped = if commits.len() > 1 { self.lists(DROPPED).await? } else { Vec::new() };
-        let is_dropped = |id: &RecordId| {
-            dropped.iter().any(|list| list.contains(self.record_prefix(subject, id)))
+        let (commits, damaged) = self.commits(subject, &listing).await?;
+        let dropped = if commits.len() > 1 { Some(self.dropped().await?) } else { None };
+        let counts = |commit: &Stored| {
+            !commit.void && dropped.as_ref().is_none_or(|dropped| !dropped.has(subject, &commit.id))
         };
-        // A name that was used again has another disk's commits below its tombstone.
-        let uuid = commits
-            .iter()
-            .find_map(|commit| commit.record.contents.as_ref().filter(|_| !commit.void))
-            .map(|contents| contents.uuid);
-        let points = commits.into_iter().filter(|commit| !commit.void && !is_dropped(&commit.id));
-        let heads = points.filter_map(|Stored { id, record, .. }| {
-            Some(Head { id, time_ms: record.time_ms, contents: record.contents? })
-        });
-        let heads: Vec<_> = heads.filter(|head| Some(head.contents.uuid) == uuid).collect();
-        if heads.is_empty() { Err(Error::NotFound(subject.clone())) } else { Ok(heads) }
+        Ok((
+            commits
+                .into_iter()
+                .filter(counts)
+                .filter_map(|commit| Head::of(commit.id, commit.record))
+                .collect(),
+            damaged,
+        ))
     }
 
     pub async fn restore_point(&self, subject: &Subject, when: When) -> Result<Head> {
-        let head = self
-            .history(subject)
-            .await?
+        let heads = match when {
+            When::Point(_) => self.all_history(subject).await?,
+            When::Time(_) => self.history(subject).await?,
+        };
+        let head = heads
             .into_iter()
             .find(|head| when.matches(head))
             .ok_or_else(|| Error::NoPoint(subject.clone()))?;
         self.head_at(subject, head.id).await
     }
 
-    /// The newest commit, if nothing but maintenance came after the restore point `when`.
+    /// The newest commit, if the disk was neither written nor taken over after `when`.
     pub async fn unchanged_since(&self, subject: &Subject, when: When) -> Result<Head> {
-        let history = self.history(subject).await?;
-        let moved = || Error::Moved { subject: subject.clone(), to: history[0].id.point() };
-        let index = history.iter().position(|head| when.matches(head)).ok_or_else(moved)?;
-        for (newer, older) in history[..index].iter().zip(&history[1..]) {
-            let (record, _) = self.record(subject, &newer.id).await?;
-            // After a takeover someone else is at work, even if the bytes are still the same.
-            let is_harmless = record.coverage.maintenance
-                && newer.id.kind != RecordKind::Takeover
-                && record.follows == Some(older.id);
-            if !is_harmless {
-                return Err(moved());
-            }
+        let head = self.summary(subject).await?.head;
+        let point = match when {
+            When::Point(point) => point,
+            When::Time(_) => self.restore_point(subject, when).await?.id.point(),
+        };
+        match (head.same_since.point()..=head.id.point()).contains(&point) {
+            true => Ok(head),
+            false => Err(Error::Moved { subject: subject.clone(), to: head.id.point() }),
         }
-        Ok(history[0].clone())
     }
 
     /// The last commit of a name that is deleted.
@@ -166,8 +186,7 @@ impl Store {
         }
         // A PUT that lands late can bring a collected record back, without its objects.
         let exists = self.size_of(&subject.key(id)).await?.is_some();
-        let prefix = self.record_prefix(subject, id);
-        if exists && !self.lists(DROPPED).await?.iter().any(|list| list.contains(prefix)) {
+        if exists && !self.dropped().await?.has(subject, id) {
             return Ok(());
         }
         Err(Error::Collected(subject.clone()))

@@ -73,21 +73,27 @@ impl Store {
         Ok(key.slot_name(master.store))
     }
 
-    pub async fn remove_key(&self, id: &str) -> Result<()> {
+    /// One of the `known` keys must go on opening the store.
+    pub async fn remove_key(&self, id: &str, known: &[Secret]) -> Result<()> {
         let (master, keys) = (self.master().await?, self.keys().await?);
         if !keys.iter().any(|key| key.id == id) {
             return Err(Error::NoSuchKey(id.chars().take(64).collect()));
         }
-        if keys.len() > 1 {
-            self.remove(&(folder(master.id) + id)).await?;
-            if !self.patient().keys().await?.is_empty() {
-                return Ok(());
-            }
-            // Someone removed the other key at the same time.
-            if let Some(own) = self.key() {
-                self.patient().put_slot(master, own).await?;
+        if keys.len() == 1 {
+            return Err(Error::LastKey(id.into()));
+        }
+        for other in known.iter().filter(|key| key.slot_name(master.store) != id) {
+            if self.unwrap_master(master.store, master.id, other).await.is_ok() {
+                self.remove(&(folder(master.id) + id)).await?;
+                // Someone may have removed the other key at the same time.
+                let none_is_left = self.patient().keys().await?.is_empty();
+                return if none_is_left {
+                    self.patient().put_slot(master, other).await
+                } else {
+                    Ok(())
+                };
             }
         }
-        Err(Error::LastKey(id.into()))
+        Err(Error::UnprovenKeys(id.into()))
     }
 }

@@ -119,6 +119,12 @@ impl Store {
         Ok(Opened { id: marker.store, features, codec, master })
     }
 
+    /// Checks that the store which was opened is still there, and has not been emptied since.
+    pub async fn check_present(&self) -> Result<()> {
+        let key = format!("{FOLDER}{}", self.open().await?.id);
+        self.size_of(&key).await?.map(drop).ok_or_else(|| Error::NoStore(self.url().into()))
+    }
+
     async fn marker_keys(&self) -> Result<Vec<String>> {
         let keys = self.list_objects(FOLDER).await?.into_iter().map(|object| object.key);
         Ok(keys.filter(|key| is_marker(key)).collect())

@@ -97,6 +97,7 @@ impl Pin {
             follows: Some(head.id),
             contents,
             coverage: Coverage::default(),
+            same_since: None,
         };
         let key = key(self.id, Some(self.generation));
         store.put(&key, codec.seal(&record, &key).into()).await

@@ -97,27 +97,45 @@ pub struct Head {
     pub time_ms: u64,
     #[n(2)]
     pub contents: Contents,
+    /// From this commit on, the disk was neither written nor taken over.
+    #[n(3)]
+    pub same_since: RecordId,
+}
+
+impl Head {
+    /// `None` if the record has no root.
+    pub fn of(id: RecordId, record: Record) -> Option<Self> {
+        Some(Self {
+            id,
+            time_ms: record.time_ms,
+            contents: record.contents?,
+            same_since: record.same_since.unwrap_or(id),
+        })
+    }
 }
 
 impl Store {
+    /// A name with one record or none may be in a bucket that was emptied, so then it checks that.
     pub async fn listing(&self, subject: &Subject) -> Result<Listing> {
         self.open().await?;
         let prefix = subject.folder();
         let mut request = ListRequest { prefix, limit: FIRST_PAGE_KEYS, ..Default::default() };
         let mut listing = Listing::default();
         loop {
-            for object in self.list_page(&mut request).await?.objects {
-                let name = object.key.strip_prefix(&request.prefix);
-                let Some(record) = name.and_then(RecordId::from_file_name) else { continue };
-                listing.0.push(record);
-                if record.kind.is_commit() {
-                    return Ok(listing);
-                }
-            }
-            if request.token.is_none() {
-                return Ok(listing);
+            let page = self.list_page(&mut request).await?;
+            let names =
+                page.objects.iter().filter_map(|object| object.key.strip_prefix(&request.prefix));
+            listing.0.extend(names.filter_map(RecordId::from_file_name));
+            if listing.state().is_some() || request.token.is_none() {
+                break;
             }
         }
+        if listing.0.len() <= 1 && request.token.is_none() {
+            self.check_present().await?;
+        }
+        let newest_commit = listing.0.iter().position(|record| record.kind.is_commit());
+        listing.0.truncate(newest_commit.map_or(usize::MAX, |index| index + 1));
+        Ok(listing)
     }
 
     pub async fn record(&self, subject: &Subject, id: &RecordId) -> Result<(Record, Features)> {
@@ -138,7 +156,6 @@ impl Store {
     pub async fn head_at(&self, subject: &Subject, id: RecordId) -> Result<Head> {
         let (record, features) = self.record(subject, &id).await?;
         features.check_write().map_err(Error::format(&subject.to_string()))?;
-        let contents = record.contents.ok_or_else(|| Error::NotFound(subject.clone()))?;
-        Ok(Head { id, time_ms: record.time_ms, contents })
+        Head::of(id, record).ok_or_else(|| Error::NotFound(subject.clone()))
     }
 }

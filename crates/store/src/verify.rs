@@ -8,7 +8,7 @@ use async_trait::async_trait;
 use futures::{StreamExt, TryStreamExt, stream};
 use mica_format::frame::FrameRef;
 use mica_format::node::{Node, ObjectUse, Root};
-use mica_format::record::Point;
+use mica_format::record::{Point, RecordId};
 use mica_format::{Hash, ObjectId, PAGE_BYTES, pack};
 use parking_lot::Mutex;
 
@@ -85,18 +85,17 @@ impl Verifier {
 
     /// Checks the map of the newest commit, and the objects of every restore point.
     pub async fn check(&mut self, subject: &Subject) -> Result<Vec<Problem>> {
-        let history = match self.store.history(subject).await {
-            Err(error @ Error::Format { .. }) => {
-                return Ok(vec![Problem {
-                    subject: subject.clone(),
-                    point: None,
-                    range: None,
-                    cause: error.to_string(),
-                }]);
-            }
-            history => history?,
+        let (history, damaged) = self.store.points(subject).await?;
+        if history.is_empty() && damaged.is_empty() {
+            return Err(Error::NotFound(subject.clone()));
+        }
+        let of_record = |(id, error): (RecordId, Error)| Problem {
+            subject: subject.clone(),
+            point: Some(id.point()),
+            range: None,
+            cause: error.to_string(),
         };
-        let mut problems = Vec::new();
+        let mut problems: Vec<_> = damaged.into_iter().map(of_record).collect();
         for (index, Head { id, contents, .. }) in history.iter().enumerate() {
             let findings = self.check_root(&contents.root, index == 0).await?;
             if findings.0.is_empty() {
@@ -282,7 +281,11 @@ async fn check_object(
             .map(|()| size)
             .map_err(Error::format(&key))
     };
-    Ok((id, damage(check.await)?))
+    let verdict = check.await;
+    if matches!(verdict, Err(Error::Format { .. })) {
+        store.report_damaged(id).await;
+    }
+    Ok((id, damage(verdict)?))
 }
 
 /// Reads nodes from the bucket, and notes the objects that they are in.

@@ -12,6 +12,7 @@ use mica_store::host::Work;
 use mica_store::{Error, Result, Store};
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
+use tokio::task::JoinSet;
 
 use super::window::{self, Get};
 use crate::Cache;
@@ -91,9 +92,19 @@ impl Fetcher {
         for get in window::plan(&absent, &nearby) {
             let ids: Vec<_> = get.frames.iter().map(|frame| frame.id).collect();
             let registration = Registration { fetcher: self.clone(), ids: ids.clone() };
-            let flight = async move { Arc::new(registration.fetcher().download(get).await) }
-                .boxed()
-                .shared();
+            // A task of its own, or a waiter that is not being polled would sit on a download slot.
+            let mut task = JoinSet::new();
+            let fetcher = self.clone();
+            task.spawn(async move { Arc::new(fetcher.download(get).await) });
+            let land = async move {
+                let _registration = registration;
+                match task.join_next().await {
+                    Some(Ok(landed)) => landed,
+                    // Only a runtime that is shutting down ends the task otherwise.
+                    _ => std::future::pending().await,
+                }
+            };
+            let flight = land.boxed().shared();
             for id in ids {
                 flights.extend(flight.downgrade().map(|weak| (id, weak)));
                 joined.extend(absent_ids.contains(&id).then(|| (id, flight.clone())));
@@ -118,7 +129,7 @@ impl Fetcher {
     }
 
     async fn download(&self, get: Get) -> HashMap<Hash, Result<Bytes>> {
-        let key = get.object.key();
+        let (object, key) = (get.object, get.object.key());
         let _slot = self.downloads.acquire().await;
         let reply = async {
             Ok((
@@ -126,7 +137,12 @@ impl Fetcher {
                 self.store.get(&key, Some(get.range.clone())).await?,
             ))
         };
-        let (reply, cache): (Result<_>, _) = (reply.await, self.cache.clone());
+        let reply = match reply.await {
+            // An object is lost only if the store around it is still there.
+            Err(missing @ Error::Missing(_)) => self.store.check_present().await.and(Err(missing)),
+            reply => reply,
+        };
+        let cache = self.cache.clone();
         let decode = move |frame: &FrameRef| {
             let start = (frame.range().start - get.range.start) as usize;
             let (codec, bytes) = reply.as_ref().map_err(Error::clone)?;
@@ -137,7 +153,11 @@ impl Fetcher {
             Ok(pages.into())
         };
         let decode_all = move || get.frames.iter().map(|frame| (frame.id, decode(frame))).collect();
-        self.store.host().run(Work::Blocking, decode_all).await
+        let landed: HashMap<_, _> = self.store.host().run(Work::Blocking, decode_all).await;
+        if landed.values().any(|frame| matches!(frame, Err(Error::Format { .. }))) {
+            self.store.report_damaged(object).await;
+        }
+        landed
     }
 }
 
@@ -145,13 +165,6 @@ impl Fetcher {
 struct Registration {
     fetcher: Arc<Fetcher>,
     ids: Vec<Hash>,
-}
-
-impl Registration {
-    /// A method, so that a closure which calls it holds the whole registration.
-    fn fetcher(&self) -> &Fetcher {
-        &self.fetcher
-    }
 }
 
 impl Drop for Registration {

@@ -21,7 +21,12 @@ pub(super) type Turn<'a> = tokio::sync::MutexGuard<'a, ()>;
 impl Disk {
     /// Returns the commit that holds every write which was acknowledged before the call.
     pub async fn sync(&self) -> Result<Head> {
-        self.save(&self.take_turn().await).await?;
+        let turn = self.take_turn().await;
+        if !self.has_unsaved() {
+            // With nothing to commit, only a look shows that the last commit is still the disk.
+            self.look().await?;
+        }
+        self.save(&turn).await?;
         Ok(self.head())
     }
 
@@ -37,6 +42,12 @@ impl Disk {
         let _waiting = Waiting(&self.turn_waiters);
         self.turn_wanted.notify_waiters();
         self.turn.lock().await
+    }
+
+    /// Leaves the log as safe as it can be, for a daemon that is about to exit.
+    pub async fn shut_down(&self) -> Result<()> {
+        self.log.seal_head();
+        self.sync_log().await
     }
 
     /// Makes every write so far survive a power cut of this node.
@@ -115,7 +126,7 @@ impl Disk {
         self.store().open().await?;
         let noted = self.claim()?.note(self.store(), kind, Some(contents), coverage);
         let kept = noted.clone();
-        self.update(move |state| Ok(state.noted = Some(kept))).await?;
+        self.update(move |state| state.noted = Some(kept)).await?;
         Ok(noted)
     }
 
@@ -125,8 +136,8 @@ impl Disk {
         self.confirmed();
         let (head, covered) = (commit.head().clone(), commit.log_sequence());
         self.update(move |state| {
-            Ok((state.claim, state.head, state.covered, state.noted) =
-                (Some(claim), head, covered, None))
+            (state.claim, state.head, state.covered, state.noted) =
+                (Some(claim), head, covered, None)
         })
         .await?;
         Ok(commit)

@@ -16,6 +16,9 @@ impl Disk {
     pub async fn detach(&self, discard: bool) -> Result<RecordId> {
         let turn = self.take_turn().await;
         self.log.set_paused(true);
+        // An edit that began before the pause ends first, and so is in the last commit.
+        let ledger = self.ledger.clone();
+        self.store().host().run(Work::Blocking, move || drop(ledger.lock())).await;
         let detached = self.leave(&turn, discard).await;
         if self.stopped.get().is_none() {
             self.log.set_paused(false);
@@ -87,7 +90,7 @@ impl Disk {
     pub(super) async fn erase(&self) -> Result<()> {
         let _ = self.stopped.set(Stop::Leaving);
         // If the SSD cannot take this, erasing still leaves no log without its state.
-        let _ = self.update(|state| Ok(state.detached = true)).await;
+        let _ = self.update(|state| state.detached = true).await;
         let (log, files, dir) = (self.log.clone(), self.node.files.clone(), self.dir.clone());
         let erase = move || {
             log.forget();

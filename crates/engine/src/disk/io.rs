@@ -153,6 +153,7 @@ impl Disk {
             let cause = match self.write_allowance().map(|_| self.log.append(&[change])) {
                 Ok(Ok(())) => return Ok(()),
                 Ok(Err((_, Refusal::Failed))) => return Err(IoError::Failed),
+                Ok(Err((_, Refusal::NoDescriptors))) => "the daemon has too many open files",
                 Ok(Err((_, Refusal::Paused))) => "the disk is being detached",
                 Ok(Err((_, Refusal::LogLimit))) => {
                     starving.get_or_insert_with(|| budget.starve());

@@ -90,7 +90,7 @@ impl Disk {
             }
             let renewed =
                 match pin.renew(self.store(), &Subject::disk(&self.name), &self.head()).await {
-                    Ok(renewed) => self.update(move |state| Ok(state.pin = Some(renewed))).await,
+                    Ok(renewed) => self.update(move |state| state.pin = Some(renewed)).await,
                     Err(error) => Err(Error::from(error)),
                 };
             self.health.lock().save_error = renewed

@@ -27,6 +27,7 @@ pub use status::{Condition, DiskStatus};
 use tokio::sync::{Notify, watch};
 
 use crate::engine::Shared;
+use crate::files::is_full;
 use crate::log::{Home, Log};
 use crate::settings::{Edit, Settings};
 use crate::{Error, Result};
@@ -152,7 +153,7 @@ impl Disk {
     }
 
     pub async fn set_attachment(&self, attachment: String) -> Result<()> {
-        self.update(move |state| Ok(state.attachment = attachment)).await
+        self.update(move |state| state.attachment = attachment).await
     }
 
     /// Takes effect here at once, even while the store is down, and goes into the next commit.
@@ -161,7 +162,11 @@ impl Disk {
         if self.packs.is_none() {
             return Err(Error::ReadOnly(self.name.clone()));
         }
-        self.update(move |state| edit.apply(&mut state.wanted)).await?;
+        let (log, name) = (self.log.clone(), self.name.clone());
+        self.try_update(move |state| {
+            if log.is_paused() { Err(Error::Leaving(name)) } else { edit.apply(&mut state.wanted) }
+        })
+        .await?;
         let state = self.state.lock();
         self.size_bytes.store(state.wanted.root.size_bytes, Relaxed);
         *self.settings.write() = Settings::of(&state.wanted.settings);
@@ -174,8 +179,16 @@ impl Disk {
         self.settings.read().checkpoint_interval.unwrap_or(self.node.checkpoint_interval)
     }
 
+    async fn update(&self, change: impl FnOnce(&mut State) + Send + 'static) -> Result<()> {
+        self.try_update(|state| {
+            change(state);
+            Ok(())
+        })
+        .await
+    }
+
     /// Changes the state, first on the SSD and then in memory.
-    async fn update(
+    async fn try_update(
         &self,
         change: impl FnOnce(&mut State) -> Result<()> + Send + 'static,
     ) -> Result<()> {
@@ -186,8 +199,11 @@ impl Disk {
             let mut state = shared.lock().clone();
             change(&mut state)?;
             if let Err(error) = ledger.write(&mut state) {
-                // Either copy may hold the new state now, so nothing may build on the old one.
-                log.fail(format!("its state could not be written ({error})"));
+                // Either copy may hold the new state now. Only a release makes it unsafe to go on
+                // from the old one, which a full copy-on-write filesystem must otherwise allow.
+                if !is_full(&error) || state.is_leaving() {
+                    log.fail(format!("its state could not be written ({error})"));
+                }
                 return Err(Error::file(&dir)(error));
             }
             *shared.lock() = state;
@@ -218,7 +234,7 @@ impl Disk {
                 self.name
             );
             // If this fails, the next start finds it out again from the store.
-            let _ = self.update(|state| Ok(state.fenced = true)).await;
+            let _ = self.update(|state| state.fenced = true).await;
         }
     }
 }

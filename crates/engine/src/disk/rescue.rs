@@ -1,4 +1,4 @@
-//! Turning a fenced disk's log into a new disk.
+//! Turning the log of a fenced or failed disk into a new disk.
 
 use mica_format::record::{Contents, Coverage};
 use mica_store::{Claim, Head, Origin, PackNumbers, Purpose, Subject};
@@ -8,12 +8,11 @@ use crate::{Error, Result};
 
 impl Disk {
     /// Creates `subject` as this disk was here when it was fenced, and then detaches this one.
+    /// Of a log that has failed it takes what is left, and the log stays.
     pub(crate) async fn rescue(&self, subject: &Subject, new: Contents) -> Result<Head> {
         let _turn = self.take_turn().await;
-        if let Some(cause) = self.log.failure() {
-            return Err(Error::Failed { name: self.name.clone(), cause: cause.into() });
-        }
-        if self.stopped.get() != Some(&Stop::Fenced) || self.is_detached() {
+        let has_failed = self.log.failure().is_some();
+        if !(has_failed || self.stopped.get() == Some(&Stop::Fenced)) || self.is_detached() {
             return Err(Error::NotFenced(self.name.clone()));
         }
         let mut claim =
@@ -23,7 +22,7 @@ impl Disk {
             Err(error) => return Err(claim.abandon(self.store(), error).await),
         };
         let head = self.store().release(claim, contents, Coverage::default()).await?;
-        self.erase().await.map(|()| head)
+        if has_failed { Ok(head) } else { self.erase().await.map(|()| head) }
     }
 
     async fn stage_rescue(&self, claim: &mut Claim, new: Contents) -> Result<Contents> {
@@ -45,13 +44,7 @@ impl Disk {
     /// it. GC keeps whichever of the two the new owner started from.
     async fn borrow_base(&self, claim: &mut Claim) -> Result<Head> {
         let state = self.state.lock().clone();
-        let noted = state.noted.and_then(|noted| {
-            Some(Head {
-                id: noted.id,
-                time_ms: noted.record.time_ms,
-                contents: noted.record.contents?,
-            })
-        });
+        let noted = state.noted.and_then(|noted| Head::of(noted.id, noted.record));
         let subject = Subject::disk(&self.name);
         for base in [Some(state.head), noted].into_iter().flatten() {
             match claim

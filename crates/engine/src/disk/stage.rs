@@ -3,6 +3,7 @@
 use std::mem::take;
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures::{StreamExt, TryStreamExt, stream};
 use mica_format::node::{ALL_SECTORS, Root};
@@ -169,11 +170,11 @@ struct OldPage {
 impl OldPage {
     /// A page that the store has lost fails alone: it must not keep all other writes from being saved.
     async fn fetch(base: Arc<Base>, root: Arc<Root>, page: u64) -> Result<Self> {
-        for _ in 0..3 {
+        for pause_ms in [200, 1000, 3000, 0] {
             match base.page(&root, page).await {
                 Ok((bytes, lost_sectors)) => return Ok(Self { page, bytes, lost_sectors }),
                 Err(error) if error.is_transient() => return Err(error.into()),
-                Err(_) => {}
+                Err(_) => tokio::time::sleep(Duration::from_millis(pause_ms)).await,
             }
         }
         Ok(Self { page, bytes: vec![0; PAGE], lost_sectors: ALL_SECTORS })

@@ -72,6 +72,11 @@ impl Disk {
         }
     }
 
+    /// The last data that was found unreadable.
+    pub fn damage(&self) -> Option<String> {
+        self.health.lock().damage.clone()
+    }
+
     pub(super) fn is_behind(&self) -> bool {
         self.log.unsaved().since.is_some_and(|since| since.elapsed() > 2 * self.interval())
     }

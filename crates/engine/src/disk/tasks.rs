@@ -124,7 +124,9 @@ impl Disk {
     }
 
     async fn keep_looking(&self) {
-        let Ok(claim) = self.claim() else { return };
+        if self.packs.is_none() {
+            return;
+        }
         // After a restart, the first look does not wait for I/O.
         let mut looked = self.health.lock().confirmed;
         while self.stopped.get().is_none() {
@@ -142,15 +144,24 @@ impl Disk {
             }
             self.used.store(false, Relaxed);
             let began = Instant::now();
-            match claim.newest_record(self.store()).await {
-                Ok(Some(record)) if self.state.lock().accounts_for(&record) => looked = Some(began),
-                Ok(_) => self.fence().await,
-                Err(_) => {
-                    self.used.store(true, Relaxed);
-                    sleep(LONGEST_RETRY_PAUSE).await;
-                }
+            if self.look().await.is_ok() {
+                looked = Some(began);
+            } else {
+                self.used.store(true, Relaxed);
+                sleep(LONGEST_RETRY_PAUSE).await;
             }
         }
+    }
+
+    /// Stops the disk if the store shows that it was taken over.
+    pub async fn look(&self) -> crate::Result<()> {
+        if let (Ok(claim), None) = (self.claim(), self.stopped.get()) {
+            let newest = claim.newest_record(self.store()).await?;
+            if !newest.is_some_and(|record| self.state.lock().accounts_for(&record)) {
+                self.fence().await;
+            }
+        }
+        Ok(())
     }
 }
 

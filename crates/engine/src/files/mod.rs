@@ -6,6 +6,7 @@ use std::io::{IoSlice, Result};
 use std::path::Path;
 use std::sync::Arc;
 
+use rustix::io::Errno;
 pub use system::SystemFiles;
 
 /// A file that is created or removed stays so through a power cut only once its folder is synced.
@@ -56,4 +57,8 @@ impl dyn File {
 pub(crate) fn is_full(error: &std::io::Error) -> bool {
     use std::io::ErrorKind::{FileTooLarge, QuotaExceeded, StorageFull};
     matches!(error.kind(), StorageFull | QuotaExceeded | FileTooLarge)
+}
+
+pub(crate) fn lacks_descriptors(error: &std::io::Error) -> bool {
+    matches!(Errno::from_io_error(error), Some(Errno::MFILE | Errno::NFILE))
 }

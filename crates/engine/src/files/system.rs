@@ -5,11 +5,12 @@ use std::io::{ErrorKind, IoSlice, IoSliceMut, Result};
 use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use rustix::fs::{Advice, OFlags};
 use rustix::io::{Errno, ReadWriteFlags};
 
-use super::{File, Files, Wait};
+use super::{File, Files, Wait, lacks_descriptors};
 
 /// Creates files and folders that only their owner can read: they hold guests' data.
 pub struct SystemFiles;
@@ -50,7 +51,15 @@ impl Files for SystemFiles {
     }
 
     fn sync_dir(&self, path: &Path) -> Result<()> {
-        fs::File::open(path)?.sync_all()
+        loop {
+            match fs::File::open(path) {
+                // An error here would stop a disk for good, and some client will leave.
+                Err(error) if lacks_descriptors(&error) => {
+                    std::thread::sleep(Duration::from_millis(50))
+                }
+                dir => return dir?.sync_all(),
+            }
+        }
     }
 }
 

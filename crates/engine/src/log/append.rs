@@ -14,7 +14,7 @@ use super::index::Piece;
 use super::segment::Segment;
 use super::tail::{Head, Held, Spare, Tail};
 use crate::Change;
-use crate::files::is_full;
+use crate::files::{is_full, lacks_descriptors};
 
 static ZEROS: [u8; PAGE] = [0; PAGE];
 /// Bounds the seal of a segment that holds mostly entries without data.
@@ -28,6 +28,7 @@ const GROUP_ENTRIES: usize = 32;
 pub enum Refusal {
     LogLimit,
     FilesystemFull,
+    NoDescriptors,
     Paused,
     Failed,
 }
@@ -70,6 +71,9 @@ impl Log {
             }
             match self.append_group(tail, &mut rest, &changes[done + 1..]) {
                 Ok(completed) => done += completed,
+                Err(error) if lacks_descriptors(&error) => {
+                    return Err((done, Refusal::NoDescriptors));
+                }
                 Err(error) if is_full(&error) => return Err((done, Refusal::FilesystemFull)),
                 Err(error) => {
                     self.fail(format!("a write to the SSD failed ({error})"));

@@ -109,6 +109,10 @@ impl Log {
         self.tail.lock().paused = paused;
     }
 
+    pub fn is_paused(&self) -> bool {
+        self.tail.lock().paused
+    }
+
     pub fn failure(&self) -> Option<&str> {
         self.failure.get().map(String::as_str)
     }

@@ -166,7 +166,7 @@ fn read_segment(
         last_sequence,
         synced,
         promised: true,
-        marked: true,
+        marked: mark.is_some(),
         recovered_to: Some(torn.first().map_or(last_sequence, |first| first - 1)),
         stuck: false,
     };

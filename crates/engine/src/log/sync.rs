@@ -59,6 +59,11 @@ impl Log {
         tail.synced >= tail.last_sequence
     }
 
+    /// Gives the head's entries their second copy, for a log that is about to lie unused.
+    pub fn seal_head(&self) {
+        self.seal(&mut self.tail.lock());
+    }
+
     pub fn is_quick_to_sync(&self) -> bool {
         let tail = self.tail.lock();
         tail.last_sequence - tail.synced < FEW_ENTRIES && !self.syncing.is_locked()

@@ -151,3 +151,20 @@ fn settings_and_size_hold_through_an_outage_and_follow_the_disk() {
         assert_eq!(disk.status().unsaved_bytes, 0);
     });
 }
+
+#[test]
+fn commit_into_a_bucket_that_was_emptied_does_not_count() {
+    simulate(1, async |world| {
+        let node = world.node().await;
+        let disk = node.create("d", GIB).await;
+        write(&disk, 0, b"precious").await;
+        let objects: Vec<_> =
+            world.bucket.keys("").into_iter().map(|key| (world.bucket.object(&key), key)).collect();
+        objects.iter().for_each(|(_, key)| world.bucket.tamper(key, None));
+        assert!(disk.detach(false).await.is_err());
+        sleep(seconds(300)).await;
+        assert_eq!((disk.status().condition, disk.status().unsaved_bytes), (Condition::Behind, 8));
+        objects.into_iter().for_each(|(bytes, key)| world.bucket.tamper(&key, bytes));
+        disk.detach(false).await.unwrap();
+    });
+}

@@ -125,6 +125,7 @@ fn flushed_entries_that_are_gone_stop_the_disk_and_keep_its_log() {
                 (Condition::Failed, Err(IoError::Failed))
             );
             assert!(disk.detach(false).await.is_err() && node.ssd.used_bytes("/log.") == before);
+            node.engine().rescue(&name("d"), &name("remains")).await.unwrap();
             disk.detach(true).await.unwrap();
             assert_same(&read(&*node.attach("d").await, 0, MIB).await, &noise(1, MIB));
         });

@@ -393,7 +393,9 @@ fn compaction_gives_way_to_an_attach_and_to_a_checkpoint() {
             };
             let name = name("d");
             let _ = tokio::join!(node.engine().compact(&name), interrupt);
+            collect(&node, EAGER).await;
             assert_eq!(read(&*committed(&world, "d").await, 0, 6).await, b"urgent");
+            assert_eq!(world.store().history(&Subject::disk(&name)).await.unwrap().len(), 1);
         });
     }
 }
@@ -423,5 +425,59 @@ fn verify_names_the_range_of_a_flipped_bit_and_of_a_missing_object() {
             world.bucket.tamper(key, Some(object));
             assert_eq!(problems(&world, "d").await, []);
         }
+    });
+}
+
+#[test]
+fn chunk_that_is_known_to_be_damaged_is_mended_by_writing_its_data_again() {
+    simulate(1, async |world| {
+        stored_disk(&world, "d", &noise(1, 4 * MIB)).await;
+        flip_a_bit(&world, &world.bucket.keys("chunks/")[0]);
+        assert_eq!(problems(&world, "d").await.len(), 1);
+        stored_disk(&world, "again", &noise(1, 4 * MIB)).await;
+        assert_eq!(
+            (problems(&world, "again").await, problems(&world, "d").await),
+            (vec![], vec![])
+        );
+    });
+}
+
+fn flip_a_bit(world: &World, key: &str) {
+    let mut object = world.bucket.object(key).unwrap();
+    object[60] ^= 1;
+    world.bucket.tamper(key, Some(object));
+}
+
+#[test]
+fn damaged_record_stops_gc_but_leaves_a_way_out() {
+    simulate(1, async |world| {
+        let (node, subject) = (world.node().await, Subject::disk(&name("d")));
+        stored_disk(&world, "d", &noise(1, MIB)).await;
+        let history = world.store().history(&subject).await.unwrap();
+        flip_a_bit(&world, &subject.key(&history[0].id));
+        assert_eq!(problems(&world, "d").await.len(), 1);
+        assert!(node.engine().collect(EAGER).await.is_err());
+        assert_eq!(world.store().summaries(mica_format::Space::Disk, "").await.unwrap().len(), 1);
+        let sound = Source::Disk(name("d"), Some(When::Point(history[1].id.point())));
+        node.engine().create_disk(&name("saved"), &sound, &Default::default()).await.unwrap();
+        node.engine().delete(&subject).await.unwrap();
+        collect(&node, EAGER).await;
+        assert_same(&read(&*node.attach("saved").await, 0, MIB).await, &noise(1, MIB));
+    });
+}
+
+#[test]
+fn point_of_a_detach_is_still_expected_after_compaction_and_gc() {
+    simulate(1, async |world| {
+        let node = world.node().await;
+        stored_disk(&world, "d", &noise(1, 4 * MIB)).await;
+        let disk = node.attach("d").await;
+        apply(&disk, Change::zero(0, 3 << 20)).await.unwrap();
+        let expect = Some(When::Point(disk.detach(false).await.unwrap().point()));
+        assert_eq!(node.engine().collect(EAGER).await.unwrap().1, 1);
+        node.engine()
+            .attach(&name("d"), AttachOptions { expect, ..Default::default() })
+            .await
+            .unwrap();
     });
 }

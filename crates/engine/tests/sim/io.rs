@@ -194,3 +194,22 @@ fn spans_show_the_log_over_the_map() {
         );
     });
 }
+
+#[test]
+fn export_that_nobody_reads_holds_up_no_guest() {
+    simulate(1, async |world| {
+        stored_disk(&world, "guest", &noise(1, 4096)).await;
+        let (writer, node) = (world.node().await, world.node().await);
+        let disk = writer.create("fragmented", GIB).await;
+        for page in 0..200 {
+            write(&disk, page.min(1) * 4 * MIB + page * 4096, &noise(page as u64 + 2, 4096)).await;
+            disk.sync().await.unwrap();
+        }
+        writer.engine().create_snapshot(&name("fragmented"), &name("s"), false).await.unwrap();
+        let (mut export, guest) =
+            (node.engine().export(&name("s")).await.unwrap(), node.attach("guest").await);
+        node.bucket.set_faults(Faults { max_delay_ms: 100, ..Default::default() });
+        futures::StreamExt::next(&mut export.data).await;
+        assert_same(&timeout(seconds(10), read(&guest, 0, 4096)).await.unwrap(), &noise(1, 4096));
+    });
+}

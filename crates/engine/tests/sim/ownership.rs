@@ -29,7 +29,7 @@ fn attach_costs_the_same_whatever_the_size_and_the_history() {
         node.attach("d").await;
         let requests = node.bucket.take_requests();
         assert!(
-            requests.len() <= 6
+            requests.len() <= 7
                 && requests.iter().map(|request| request.bytes).sum::<usize>() < 16 << 10,
             "{requests:?}"
         );
@@ -152,5 +152,18 @@ fn root_that_was_copied_to_another_machine_holds_no_claim() {
         sleep(seconds(300)).await;
         assert_eq!(node.disk("d").status().condition, Condition::Fenced);
         assert!(node.bucket.take_requests().is_empty());
+    });
+}
+
+#[test]
+fn replaced_owner_with_nothing_to_save_does_not_pass_its_last_commit_off_as_the_disk() {
+    simulate(1, async |world| {
+        let (old, new) = (world.node().await, world.node().await);
+        old.create("d", GIB).await;
+        take_over(&new, "d").await;
+        assert!(matches!(
+            old.engine().create_snapshot(&name("d"), &name("s"), false).await,
+            Err(Error::Fenced { .. })
+        ));
     });
 }

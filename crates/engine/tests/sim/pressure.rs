@@ -112,3 +112,16 @@ fn rewriting_with_the_store_down_needs_about_twice_the_room() {
         });
     }
 }
+
+#[test]
+fn log_that_a_restart_found_is_freed_on_a_full_filesystem() {
+    simulate(1, async |world| {
+        let mut node = world.node().await;
+        write(&*node.create("d", GIB).await, 0, &noise(1, MIB)).await;
+        node.kill();
+        node.ssd.set_capacity(0);
+        node.start().await;
+        sleep(seconds(60)).await;
+        assert_eq!(node.ssd.used_bytes("/log."), 0);
+    });
+}

@@ -1,5 +1,6 @@
 //! How a store is reached: its URL, and the settings and credentials that go with it.
 
+mod adapter;
 mod clouds;
 mod profile;
 mod rotation;
@@ -10,8 +11,9 @@ use std::io::Read;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use adapter::Adapter;
 use mica_format::cipher::Secret;
-use mica_store::bucket::{Adapter, Bucket};
+use mica_store::bucket::Bucket;
 use object_store::path::Path;
 use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, utf8_percent_encode};
 use serde::{Deserialize, Serialize};

@@ -62,10 +62,7 @@ pub fn router(service: Arc<Service>) -> Router {
         .route("/disks/{name}/attach", post(attach))
         .route("/disks/{name}/detach", post(detach))
         .route("/disks/{name}/sync", post(sync))
-        .route(
-            "/disks/{name}/history",
-            get(async |app: App, Named(name)| app.node.history(&name).await.map(Json)),
-        )
+        .route("/disks/{name}/history", get(history))
         .route(
             "/disks/{name}/undelete",
             post(async |app: App, Named(name)| app.node.undelete(&name).await.map(Json)),
@@ -153,6 +150,16 @@ async fn sync(app: App, Named(name): Named) -> Reply<Committed> {
 
 async fn add_key(app: App, Input(request): Input<AddKey>) -> Reply<Key> {
     app.node.add_key(request.key).await.map(Json)
+}
+
+#[derive(Deserialize)]
+struct Reach {
+    #[serde(default)]
+    all: bool,
+}
+
+async fn history(app: App, Named(name): Named, reach: Query<Reach>) -> Reply<Vec<RestorePoint>> {
+    app.node.history(&name, reach.all).await.map(Json)
 }
 
 async fn roll_back(app: App, Named(name): Named, Input(request): Input<Rollback>) -> Reply<Info> {

@@ -187,11 +187,13 @@ pub struct Detach {
 pub struct Committed {
     pub name: String,
     pub point: String,
+    /// Set if some of the disk was found unreadable.
+    pub warning: Option<String>,
 }
 
 impl Committed {
     pub(crate) fn new(name: &Name, record: RecordId) -> Self {
-        Self { name: name.to_string(), point: record.point().to_string() }
+        Self { name: name.to_string(), point: record.point().to_string(), warning: None }
     }
 }
 
@@ -210,7 +212,7 @@ pub struct RestorePoint {
 }
 
 impl RestorePoint {
-    pub(crate) fn new(Head { id, time_ms, contents }: &Head) -> Self {
+    pub(crate) fn new(Head { id, time_ms, contents, .. }: &Head) -> Self {
         Self {
             point: id.point().to_string(),
             time: time(*time_ms),

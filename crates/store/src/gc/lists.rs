@@ -5,9 +5,11 @@ use std::sync::Arc;
 
 use futures::{StreamExt, TryStreamExt, stream};
 use mica_format::gc::Prefixes;
+use mica_format::record::{RecordId, RecordKind};
 use mica_format::{Hash, ObjectId, WriterId};
 
-use crate::{Error, Result, Store};
+use crate::bucket::Listed;
+use crate::{Error, Result, Store, Subject};
 
 /// Chunks that a collector is about to delete. A writer must not count on them.
 pub const DOOMED: &str = "gc/doomed/";
@@ -15,7 +17,24 @@ pub const DOOMED: &str = "gc/doomed/";
 pub const DROPPED: &str = "gc/dropped/";
 /// Chunks that a writer is about to use. A collector must spare them.
 pub const INTENTS: &str = "intents/";
+/// Ends the name of an empty object among the doomed lists, which says that a chunk is damaged.
+const DAMAGED: &str = ".damaged";
 const LISTS_IN_FLIGHT: usize = 16;
+
+/// What a writer does with a chunk that it has announced.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reservation {
+    /// It uploads the chunk unless that exists.
+    Granted,
+    /// It uploads the chunk in any case, which mends every disk that uses it.
+    Damaged,
+    /// It puts the frames into a pack.
+    Doomed,
+}
+
+fn damaged_key(chunk: &Hash) -> String {
+    format!("{DOOMED}{chunk}{DAMAGED}")
+}
 
 /// Lists never change, so each is downloaded once for as long as it exists.
 pub type Known = HashMap<&'static str, HashMap<String, Arc<Prefixes>>>;
@@ -52,39 +71,90 @@ impl Store {
         }
     }
 
-    /// The lists that are under `folder` now.
-    pub(crate) async fn lists(&self, folder: &'static str) -> Result<Vec<Arc<Prefixes>>> {
-        let keys = self
-            .list_objects(folder)
-            .await?
-            .into_iter()
-            .map(|object| object.key)
-            .filter(|key| is_ours(folder, key));
+    /// The commits that collectors have given up. A list that is damaged is passed over, since
+    /// it guards only against a PUT that lands late.
+    pub(crate) async fn dropped(&self) -> Result<Dropped<'_>> {
+        let lists = self.lists(DROPPED, &self.list_objects(DROPPED).await?).await?;
+        Ok(Dropped { store: self, lists: lists.into_iter().flatten().collect() })
+    }
+
+    /// Keeps later writers from taking the object for a copy of their data.
+    pub async fn report_damaged(&self, object: ObjectId) {
+        if let ObjectId::Chunk(chunk) = object
+            && let Err(error) = self.put(&damaged_key(&chunk), Default::default()).await
+        {
+            tracing::warn!("could not mark {} as damaged: {error}", object.key());
+        }
+    }
+
+    /// The lists among `listed`, with `None` for one that is damaged.
+    async fn lists(
+        &self,
+        folder: &'static str,
+        listed: &[Listed],
+    ) -> Result<Vec<Option<Arc<Prefixes>>>> {
+        let keys =
+            listed.iter().map(|object| object.key.clone()).filter(|key| is_ours(folder, key));
         let read = async |key: String| {
             let known = self.known_lists().get(folder).and_then(|lists| lists.get(&key)).cloned();
-            let list =
-                if known.is_some() { known } else { self.get_list(&key).await?.map(Arc::new) };
-            Ok::<_, Error>(list.map(|list| (key, list)))
+            let list = match known {
+                Some(list) => Some(list),
+                None => match self.get_list(&key).await {
+                    Err(Error::Format { .. }) => None,
+                    list => Some(Arc::new(list?.unwrap_or_default())),
+                },
+            };
+            Ok::<_, Error>((key, list))
         };
         let reads: Vec<_> = keys.map(read).collect();
         let found: Vec<_> = stream::iter(reads).buffered(LISTS_IN_FLIGHT).try_collect().await?;
-        let lists = found.iter().flatten().map(|(_, list)| list.clone()).collect();
-        self.known_lists().insert(folder, found.into_iter().flatten().collect());
+        let lists = found.iter().map(|(_, list)| list.clone()).collect();
+        let usable = found.into_iter().filter_map(|(key, list)| {
+            Some((key, list.filter(|list| !list.as_slice().is_empty())?))
+        });
+        self.known_lists().insert(folder, usable.collect());
         Ok(lists)
     }
 
     /// Announces that a writer will use these chunks, and says for each whether it may. It writes
     /// first and looks second, as the collector does, so at least one of the two sees the other.
-    pub(crate) async fn reserve_chunks(&self, intent: &str, chunks: &[Hash]) -> Result<Vec<bool>> {
+    pub(crate) async fn reserve_chunks(
+        &self,
+        intent: &str,
+        chunks: &[Hash],
+    ) -> Result<Vec<Reservation>> {
         self.put_list(intent, &chunks.iter().map(Hash::prefix).collect()).await?;
-        let doomed = match self.lists(DOOMED).await {
+        let listed = self.list_objects(DOOMED).await?;
+        let doomed = self.lists(DOOMED, &listed).await?;
+        let reserve = |chunk: &Hash| {
             // A list that cannot be read may hold any chunk.
-            Err(Error::Format { .. }) => return Ok(vec![false; chunks.len()]),
-            doomed => doomed?,
+            if doomed
+                .iter()
+                .any(|list| list.as_ref().is_none_or(|list| list.contains(chunk.prefix())))
+            {
+                return Reservation::Doomed;
+            }
+            let mark = damaged_key(chunk);
+            if listed.iter().any(|object| object.key == mark) {
+                Reservation::Damaged
+            } else {
+                Reservation::Granted
+            }
         };
-        Ok(chunks
-            .iter()
-            .map(|chunk| !doomed.iter().any(|list| list.contains(chunk.prefix())))
-            .collect())
+        Ok(chunks.iter().map(reserve).collect())
+    }
+}
+
+pub struct Dropped<'a> {
+    store: &'a Store,
+    lists: Vec<Arc<Prefixes>>,
+}
+
+impl Dropped<'_> {
+    /// A claim in a list stands for all that its writer may still send.
+    pub fn has(&self, subject: &Subject, commit: &RecordId) -> bool {
+        let claim = RecordId { sequence: 0, kind: RecordKind::Claim, ..*commit };
+        let prefixes = [commit, &claim].map(|id| self.store.record_prefix(subject, id));
+        self.lists.iter().any(|list| prefixes.iter().any(|&prefix| list.contains(prefix)))
     }
 }

@@ -9,7 +9,7 @@ use mica_format::node::Node;
 use mica_format::record::{Record, RecordId, RecordKind};
 use mica_format::{ObjectId, WriterId};
 
-use super::lists::{DROPPED, INTENTS, parse_intent_key};
+use super::lists::{INTENTS, parse_intent_key};
 use crate::bucket::Listed;
 use crate::{Error, Result, Store, Subject, pin};
 
@@ -202,9 +202,7 @@ impl<'a> Marker<'a> {
         match commit {
             None if matches!(cause, Error::Missing(_)) => Ok(()),
             Some((subject, id)) if !cause.is_transient() => {
-                let prefix = self.store.record_prefix(&subject, &id);
-                let was_dropped =
-                    self.store.lists(DROPPED).await?.iter().any(|list| list.contains(prefix));
+                let was_dropped = self.store.dropped().await?.has(&subject, &id);
                 if was_dropped {
                     Ok(())
                 } else {

@@ -67,6 +67,7 @@ impl Store {
             .features
             .check_gc()
             .map_err(Error::format(&format!("the store {}", self.url())))?;
+        self.check_present().await?;
         let run = if options.dry_run {
             None
         } else {
@@ -119,9 +120,10 @@ impl Collector<'_> {
         };
         let names: Vec<_> = store.all_subjects().await?.into_iter().map(stale).collect();
         let names: Vec<_> = stream::iter(names).buffered(NAMES_IN_FLIGHT).try_collect().await?;
-        let records =
-            || names.iter().flat_map(|(ids, subject)| ids.iter().map(move |id| (subject, id)));
-        let mut keys: Vec<_> = records().map(|(subject, id)| subject.key(id)).collect();
+        let mut keys: Vec<_> = names
+            .iter()
+            .flat_map(|(stale, subject)| stale.records.iter().map(|id| subject.key(id)))
+            .collect();
         keys.extend(self.lapsed_pins().await?);
         self.report.records = keys.len() as u64;
         let Some(run) = self.run else { return Ok(keys.into_iter().collect()) };
@@ -135,9 +137,9 @@ impl Collector<'_> {
             );
         }
         run.check(store).await?;
-        let dropped = records()
-            .filter(|(_, id)| id.kind.is_commit())
-            .map(|(subject, id)| store.record_prefix(subject, id));
+        let dropped = names.iter().flat_map(|(stale, subject)| {
+            stale.dropped.iter().map(|id| store.record_prefix(subject, id))
+        });
         self.publish(DROPPED, dropped.collect()).await?;
         self.delete(keys).await.map(|_| HashSet::new())
     }

@@ -16,6 +16,12 @@ struct Records<'a> {
     now_ms: u64,
 }
 
+pub(super) struct Stale {
+    pub records: Vec<RecordId>,
+    /// Commits among them, and claims whose writers one of those voided.
+    pub dropped: Vec<RecordId>,
+}
+
 impl Store {
     /// The records of `subject` to delete.
     pub(super) async fn stale_records(
@@ -23,21 +29,35 @@ impl Store {
         subject: &Subject,
         options: &Options,
         now_ms: u64,
-    ) -> Result<Vec<RecordId>> {
+    ) -> Result<Stale> {
         let (listing, received_ms) = self.all_records(subject).await?;
-        let commits = self.commits(subject, &listing).await?;
+        let (commits, damaged) = self.commits(subject, &listing).await?;
         for commit in &commits {
             commit.features.check_gc().map_err(Error::format(&subject.key(&commit.id)))?;
         }
         let records =
             Records { listing: &listing, received_ms: &received_ms, commits: &commits, now_ms };
         let mut stale = records.expired_commits(options);
+        // One that is damaged stays for as long as a sound copy of it might be put back.
+        let superseded_ms = listing.state().map_or(now_ms, |state| received_ms[&state.point()]);
+        let has_expired = |id: &RecordId| {
+            let retained =
+                options.retention.keeps(received_ms[&id.point()], superseded_ms, false, now_ms);
+            Some(*id) != listing.state() && (options.force || !retained)
+        };
+        stale.extend(damaged.iter().map(|(id, _)| *id).filter(has_expired));
         if !stale.is_empty() {
             let floor = self.claimed_from(subject, &listing).await?;
             stale.retain(|commit| floor.is_none_or(|floor| commit.point() < floor));
         }
+        let doomed: HashSet<_> = stale.iter().collect();
+        let voiding = commits.iter().filter(|commit| !commit.void && doomed.contains(&commit.id));
+        let dropped = voiding
+            .flat_map(|commit| records.claims_passed_by(commit))
+            .chain(stale.clone())
+            .collect();
         stale.extend(records.spent_others());
-        Ok(stale)
+        Ok(Stale { records: stale, dropped })
     }
 
     /// The oldest commit that someone who is claiming the name may start from.
@@ -77,17 +97,19 @@ impl Records<'_> {
             .is_some_and(|&ms| u128::from(self.now_ms.saturating_sub(ms)) >= WEEK.as_millis())
     }
 
-    /// Whether a writer that `commit` replaced could still send a record. `commit` then has to stay
-    /// to void it, and the commit before it for a rescue of that writer's log.
+    /// Whether `commit` has to stay to void what a replaced owner still sends, and the commit
+    /// before it for a rescue of that owner's log.
     fn fences_someone(&self, commit: &Stored) -> bool {
-        let from_epoch = commit.record.follows.map_or(0, |id| id.epoch);
-        let passed = |claim: &RecordId| {
-            claim.kind == RecordKind::Claim
-                && (from_epoch + 1..commit.id.epoch).contains(&claim.epoch)
-                && !self.listing.is_withdrawn(claim.writer)
-        };
-        !self.is_a_week_old(&commit.id)
-            && (commit.id.kind == RecordKind::Takeover || self.listing.0.iter().any(passed))
+        commit.id.kind == RecordKind::Takeover && !self.is_a_week_old(&commit.id)
+    }
+
+    fn claims_passed_by(&self, commit: &Stored) -> impl Iterator<Item = RecordId> {
+        let passed = commit.record.follows.map_or(0, |id| id.epoch) + 1..commit.id.epoch;
+        let candidates = if passed.is_empty() { &[][..] } else { &self.listing.0 };
+        candidates
+            .iter()
+            .copied()
+            .filter(move |claim| claim.kind == RecordKind::Claim && passed.contains(&claim.epoch))
     }
 
     fn expired_commits(&self, options: &Options) -> Vec<RecordId> {

@@ -13,7 +13,7 @@ use mica_format::{Hash, ObjectId, WriterId};
 use tokio::task::JoinSet;
 
 use super::batch::Encoded;
-use crate::gc::lists::intent_key;
+use crate::gc::lists::{Reservation, intent_key};
 use crate::host::Work;
 use crate::map::{Frames, NodeSink};
 use crate::{Result, Store};
@@ -53,6 +53,8 @@ pub(super) struct Objects {
     uploads: JoinSet<Result<()>>,
     /// The pages and bytes of each object since the last [`Self::flush`].
     sizes: BTreeMap<ObjectId, (u32, u32)>,
+    /// Chunks that are uploaded even if they exist.
+    damaged: Vec<ObjectId>,
     /// Nodes that cannot be fetched yet.
     unsent_nodes: HashMap<Hash, Arc<Node>>,
 }
@@ -60,7 +62,16 @@ pub(super) struct Objects {
 impl Objects {
     pub fn new(store: Store, frames: Arc<dyn Frames>, numbers: PackNumbers) -> Self {
         let (uploads, sizes, unsent_nodes) = Default::default();
-        Self { store, frames, numbers, pack: None, uploads, sizes, unsent_nodes }
+        Self {
+            store,
+            frames,
+            numbers,
+            pack: None,
+            uploads,
+            sizes,
+            damaged: Vec::new(),
+            unsent_nodes,
+        }
     }
 
     /// Gives each of these batches its chunk object, unless a collector has doomed that. Then it
@@ -72,14 +83,15 @@ impl Objects {
             return Ok(());
         }
         let intent = intent_key(self.numbers.writer, self.numbers.take());
-        let allowed = self.store.reserve_chunks(&intent, &chunks).await?;
-        for (batch, _) in batches
-            .iter_mut()
-            .filter(|batch| batch.chunk.is_some())
-            .zip(allowed)
-            .filter(|(_, allowed)| !allowed)
+        let reservations = self.store.reserve_chunks(&intent, &chunks).await?;
+        for ((batch, chunk), reservation) in
+            batches.iter_mut().filter(|batch| batch.chunk.is_some()).zip(chunks).zip(reservations)
         {
-            batch.chunk = None;
+            match reservation {
+                Reservation::Granted => {}
+                Reservation::Damaged => self.damaged.push(ObjectId::Chunk(chunk)),
+                Reservation::Doomed => batch.chunk = None,
+            }
         }
         Ok(())
     }
@@ -142,11 +154,11 @@ impl Objects {
             ended.expect("an upload neither panics nor is aborted")?;
         }
         let store = self.store.clone();
+        let may_exist = matches!(object, ObjectId::Chunk(_)) && !self.damaged.contains(&object);
         self.uploads.spawn(async move {
             let _slot = slot;
             let key = object.key();
-            let exists = matches!(object, ObjectId::Chunk(_))
-                && store.size_of(&key).await? == Some(bytes.len() as u64);
+            let exists = may_exist && store.size_of(&key).await? == Some(bytes.len() as u64);
             if exists { Ok(()) } else { store.put(&key, bytes).await }
         });
         Ok(())

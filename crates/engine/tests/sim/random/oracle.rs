@@ -23,10 +23,13 @@ pub struct Oracle {
     /// The roots that readers rely on now.
     pub pinned: Vec<Root>,
     read: HashMap<Vec<FrameRef>, (Versions, BTreeSet<ObjectId>)>,
-    /// Checks that operations have left for the oracle: a commit, and the instant that it must cover.
-    pub promised: Arc<Mutex<Vec<(Arc<Mutex<Guest>>, Head, usize)>>>,
+    /// Checks that operations have left for the oracle.
+    pub promised: Arc<Mutex<Vec<Promise>>>,
     checked_changes: u64,
 }
+
+/// A commit, and the instant of its guest that it must cover.
+type Promise = (Arc<Mutex<Guest>>, Head, usize);
 
 struct Seen {
     subject: Subject,

@@ -120,7 +120,8 @@ impl Run {
                     timeout(GUEST_PATIENCE, try_read(&disk, offset as usize, data.len())).await;
                 read.map(|read| {
                     read.map(|bytes| {
-                        Some(guest.lock().saw(units.start, &shape.parse(units.start, &bytes)))
+                        guest.lock().saw(units.start, &shape.parse(units.start, &bytes));
+                        Some(())
                     })
                 })
             }
@@ -311,8 +312,14 @@ impl Run {
         for index in 0..self.machines.len() {
             self.restart(index).await;
         }
+        let disks = self
+            .machines
+            .iter()
+            .filter(|machine| machine.node.is_alive())
+            .flat_map(|machine| machine.node.engine().disks());
+        let readers = disks.filter(|disk| disk.is_read_only() && disk.check_running().is_ok());
+        self.oracle.pinned = readers.map(|disk| disk.head().contents.root).collect();
         self.oracle.check().await;
-        self.oracle.pinned.clear();
         for machine in self.machines.iter_mut().filter(|machine| machine.node.is_alive()) {
             while let Some(ended) = machine.operations.try_join_next() {
                 assert!(!ended.is_err_and(|error| error.is_panic()));
@@ -334,9 +341,7 @@ impl Run {
             });
             for disk in disks {
                 let head = disk.head();
-                if disk.is_read_only() && disk.check_running().is_ok() {
-                    self.oracle.pinned.push(head.contents.root.clone());
-                }
+
                 if Some(head.id.writer) == disk.writer() && head.id.kind.keeps_hold() {
                     self.oracle.count(disk.name(), head.id);
                 }

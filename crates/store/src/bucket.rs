@@ -1,10 +1,7 @@
 //! All that mica asks of an object store. None of it is conditional.
 
-mod adapter;
-
 use std::ops::Range;
 
-pub use adapter::Adapter;
 use async_trait::async_trait;
 use bytes::Bytes;
 
@@ -15,7 +12,7 @@ pub enum BucketError {
     #[error("has no such object.")]
     NotFound,
     #[error(
-        "names a bucket that does not exist. Check its name and the endpoint, or create the bucket."
+        "names a folder or bucket that does not exist. Check its name and the endpoint, or create or mount it."
     )]
     NoBucket,
     #[error(

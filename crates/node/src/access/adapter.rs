@@ -2,6 +2,7 @@
 
 use std::error::Error as _;
 use std::ops::Range;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use async_trait::async_trait;
@@ -12,7 +13,7 @@ use object_store::local::LocalFileSystem;
 use object_store::path::Path;
 use object_store::{ListResult, ObjectStore, ObjectStoreExt};
 
-use super::{Bucket, BucketError, ListRequest, Listed, Page};
+use mica_store::bucket::{Bucket, BucketError, ListRequest, Listed, Page};
 
 pub struct Adapter {
     objects: Arc<dyn ObjectStore>,
@@ -20,21 +21,39 @@ pub struct Adapter {
     pages: Option<Arc<dyn PaginatedListStore>>,
     /// Empty, or ends with `/`.
     prefix: String,
+    /// What a store in a folder has for as long as it is there.
+    landmark: Option<PathBuf>,
 }
 
 impl Adapter {
     pub fn cloud(client: impl ObjectStore + PaginatedListStore, prefix: &Path) -> Self {
         let client = Arc::new(client);
-        Self { objects: client.clone(), pages: Some(client), prefix: with_slash(prefix) }
+        Self {
+            objects: client.clone(),
+            pages: Some(client),
+            prefix: with_slash(prefix),
+            landmark: None,
+        }
     }
 
     /// The folder need not exist yet. `path` is absolute.
     pub fn folder(path: &std::path::Path) -> Result<Self, object_store::path::Error> {
         let prefix = with_slash(&Path::from_absolute_path(path)?);
-        Ok(Self { objects: Arc::new(LocalFileSystem::new().with_fsync(true)), pages: None, prefix })
+        Ok(Self {
+            objects: Arc::new(LocalFileSystem::new().with_fsync(true)),
+            pages: None,
+            prefix,
+            landmark: Some(path.join("format")),
+        })
     }
 
+    /// A folder that is not mounted looks empty, and a PUT would create it anew under the mount point.
     fn path(&self, key: &str) -> Result<Path, BucketError> {
+        if !key.starts_with("format/")
+            && self.landmark.as_ref().is_some_and(|landmark| !landmark.is_dir())
+        {
+            return Err(BucketError::NoBucket);
+        }
         Path::parse(format!("{}{key}", self.prefix)).map_err(|_| BucketError::NotFound)
     }
 
