@@ -118,7 +118,7 @@ fn store_folder_that_is_away_takes_no_commit_and_fences_nobody() {
     client.write(0, b"precious");
     shell(&first, "mv store away");
     first.fails("disk detach d", 3, "does not exist");
-    first.fails("disk create other --size 1M", 3, "does not exist");
+    first.fails("disk create other --size 1M", 3, "no mica store");
     shell(&first, "mv -T away store");
     first.run("disk detach d");
     assert_eq!(second.attach("d").read(0, 8), b"precious");

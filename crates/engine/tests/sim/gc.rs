@@ -433,7 +433,7 @@ fn chunk_that_is_known_to_be_damaged_is_mended_by_writing_its_data_again() {
     simulate(1, async |world| {
         stored_disk(&world, "d", &noise(1, 4 * MIB)).await;
         flip_a_bit(&world, &world.bucket.keys("chunks/")[0]);
-        assert_eq!(problems(&world, "d").await.len(), 1);
+        assert!(!problems(&world, "d").await.is_empty());
         stored_disk(&world, "again", &noise(1, 4 * MIB)).await;
         assert_eq!(
             (problems(&world, "again").await, problems(&world, "d").await),

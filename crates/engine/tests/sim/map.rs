@@ -34,7 +34,8 @@ fn layers_read_like_the_writes_that_made_them() {
         let (mut model, mut most_layers) = (BTreeMap::new(), 0);
         let page_of = |slot: u64| slot * 2 + (slot / 50_000) * (1 << 32);
         for round in 0..60u64 {
-            for _ in 0..if round == 0 { 40_000 } else { dice.pick(&[1, 30, 300, 2000]) } {
+            for _ in 0..if round == 0 { 40_000 } else { [30, 3000, 1, 300, 30][round as usize % 5] }
+            {
                 let page = page_of(dice.below(200_000));
                 if dice.below(500) == 0 {
                     let pages = page..page + 1 + dice.below(600);

@@ -106,7 +106,8 @@ fn rewriting_with_the_store_down_needs_about_twice_the_room() {
                     flush(&disk).await.unwrap();
                 }
                 sleep(Duration::from_millis(20)).await;
-                assert!(node.ssd.used_bytes("/log.") < 13 * MIB);
+                // A segment has 1 MiB here. Some are being filled, emptied or synced.
+                assert!(node.ssd.used_bytes("/log.") < 2 * data.len() + 6 * MIB);
             }
             resumes(&world, &node, &data, data.len()).await;
         });

@@ -119,7 +119,7 @@ impl Records<'_> {
             fencing.flat_map(|commit| [Some(commit.id), commit.record.follows]).flatten().collect();
         let mut expired: Vec<_> =
             self.commits.iter().filter(|commit| commit.void).map(|commit| commit.id).collect();
-        // What voids a record has to outlast it.
+        // A takeover has to outlast what it voids. Other voided writers are published as dropped.
         let voids_one = |commit: &Stored| {
             let from = commit.record.follows.map(|id| id.point());
             self.commits.iter().any(|other| {
@@ -129,7 +129,7 @@ impl Records<'_> {
 
         // A disk's setting is the one in its newest commit.
         let mut rules: Option<(_, Retention)> = None;
-        let has_voids = !expired.is_empty();
+
         for (index, commit) in chain.iter().enumerate() {
             if let Some(contents) = commit
                 .record
@@ -164,7 +164,10 @@ impl Records<'_> {
                 }
                 (Some(_), None) => false,
             };
-            if is_expired && !pinned.contains(&commit.id) && !(has_voids && voids_one(commit)) {
+            if is_expired
+                && !pinned.contains(&commit.id)
+                && !(commit.id.kind == RecordKind::Takeover && voids_one(commit))
+            {
                 expired.push(commit.id);
             }
         }
