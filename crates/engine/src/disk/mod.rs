@@ -98,6 +98,8 @@ impl Disk {
             disk: state.head.contents.uuid,
             epoch: state.claim.as_ref().map_or(0, |claim| claim.epoch()),
         };
+        let noted_sequence =
+            state.noted.as_ref().map_or(0, |noted| noted.record.coverage.log_sequence);
         let stop = if state.is_leaving() {
             Some(Stop::Leaving)
         } else {
@@ -107,7 +109,7 @@ impl Disk {
             name: name.clone(),
             dir,
             node: node.clone(),
-            log: Log::open(home, &state.head, state.covered)?,
+            log: Log::open(home, &state.head, state.covered, noted_sequence)?,
             packs: state.claim.as_ref().map(|claim| PackNumbers::new(claim.writer(), state.run)),
             size_bytes: state.wanted.root.size_bytes.into(),
             settings: RwLock::new(Settings::of(&state.wanted.settings)),

@@ -37,14 +37,17 @@ struct Found {
 impl Log {
     /// The log over `base`, which holds the entries up to `covered`. If entries that were synced
     /// are gone, nobody knows which bytes they held, so the log opens as failed.
-    pub fn open(home: Home, base: &Head, covered: u64) -> io::Result<Arc<Self>> {
+    ///
+    /// A noted commit covers the entries up to `noted`. They may have been torn ones that have left
+    /// no trace, and a new entry with one of their numbers would pass for saved.
+    pub fn open(home: Home, base: &Head, covered: u64, noted: u64) -> io::Result<Arc<Self>> {
         let marks_file = home.files.open(&home.dir.join(MARKS_FILE))?;
         let marks: Vec<_> = marks_file
             .read_start(MAX_SLOTS * Mark::BYTES as u64)?
             .chunks(Mark::BYTES)
             .map(Mark::decode)
             .collect();
-        let mut tail = Tail::new(base.id, covered);
+        let mut tail = Tail { last_sequence: covered.max(noted), ..Tail::new(base.id, covered) };
         let (mut found, mut empty) = (Vec::new(), Vec::new());
         for name in home.files.list(&home.dir)? {
             let Some(slot) =

@@ -192,3 +192,23 @@ fn commit_whose_fate_is_unknown_is_finished_with_the_same_bytes() {
         });
     }
 }
+
+#[test]
+fn write_after_a_restart_is_not_taken_for_part_of_a_noted_commit() {
+    simulate(1, async |world| {
+        let (mut node, _) = with_flushed_pages(&world, 1).await;
+        node.start().await;
+        // It is alone in its segment and torn, so the next restart counts it and deletes it.
+        write(&node.disk("d"), 8192, &[0xab; 4096]).await;
+        node.kill();
+        node.ssd.damage("/log.1", |bytes| bytes[3 * 4096] ^= 1);
+        node.bucket.set_faults(Faults { held: Some((Verb::Put, ".commit")), ..Default::default() });
+        node.start().await;
+        sleep(seconds(5)).await;
+        node.start().await;
+        write(&node.disk("d"), 4096, b"later").await;
+        node.bucket.set_faults(Faults::default());
+        node.disk("d").sync().await.unwrap();
+        assert_eq!(read(&*committed(&world, "d").await, 4096, 5).await, b"later");
+    });
+}

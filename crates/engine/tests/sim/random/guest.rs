@@ -103,10 +103,20 @@ impl Guest {
         }
     }
 
-    /// Promise 5: whether the disk was `versions` at one instant, no earlier than `since`.
-    pub fn was(&self, versions: &Versions, since: usize) -> bool {
-        self.instants[since..].iter().any(|instant| {
-            instant.iter().zip(versions).all(|(possible, version)| possible.contains(version))
-        })
+    /// Promise 5: the disk was `versions` at one instant, no earlier than `since`.
+    pub fn assert_was(&self, versions: &Versions, since: usize, what: &str) {
+        let misfits = |instant: &Vec<Vec<u32>>| {
+            let units = (0..).zip(instant.iter().zip(versions));
+            units
+                .filter(|(_, (possible, version))| !possible.contains(version))
+                .map(|(unit, (_, version))| (unit, *version))
+                .collect::<Vec<(u32, _)>>()
+        };
+        if !self.instants[since..].iter().rev().any(|instant| misfits(instant).is_empty()) {
+            let nearest = self.instants[since..].iter().map(misfits).min_by_key(Vec::len);
+            panic!(
+                "{what} is not the disk at one instant; the nearest lacks these units and versions: {nearest:?}"
+            );
+        }
     }
 }

@@ -127,10 +127,7 @@ impl Oracle {
         for (guest, head, since) in promised {
             // It may be superseded and collected by now.
             if let Some((versions, _)) = self.read_root(&head.contents.root) {
-                assert!(
-                    guest.lock().was(versions, since),
-                    "a sync or detach returned without all writes"
-                );
+                guest.lock().assert_was(versions, since, "the commit that an operation returned");
             }
         }
         if std::mem::replace(&mut self.checked_changes, self.world.bucket.changes())
@@ -177,9 +174,7 @@ impl Oracle {
                 (Some(versions), Some(before), _) if record.coverage.maintenance => {
                     assert_eq!(versions, before, "{key} is no mere maintenance")
                 }
-                (Some(versions), _, Some(guest)) => {
-                    assert!(guest.lock().was(versions, 0), "{key} is not the disk at one instant")
-                }
+                (Some(versions), _, Some(guest)) => guest.lock().assert_was(versions, 0, &key),
                 _ => {}
             }
             self.commits.insert(key, Seen { subject, id, record, versions });
