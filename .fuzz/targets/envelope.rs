@@ -17,9 +17,12 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     if let Some(contents) = decode::<Record>(bytes).and_then(|record| record.contents) {
         let _ = (contents.root.check(), contents.root.used_bytes());
     }
-    decode::<Prefixes>(bytes).map(|list| list.contains(7));
+    let _ = decode::<Prefixes>(bytes).map(|list| list.contains(7));
     let _ = (decode::<Marker>(bytes), decode::<Slot>(bytes), decode::<RunMarker>(bytes));
     let _ = (decode::<SegmentHeader>(bytes), decode::<SealPointer>(bytes));
-    let _ = (minicbor::decode::<mica_store::Claim>(bytes), minicbor::decode::<mica_store::Noted>(bytes));
+    let _ = (
+        minicbor::decode::<mica_store::Claim>(bytes),
+        minicbor::decode::<mica_store::Noted>(bytes),
+    );
     assert!(Codec::encrypting(1, &Secret([1; 32])).open::<Record>(bytes, "").is_err());
 });

@@ -20,7 +20,9 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         for &[file, high, low, bits] in bytes.as_chunks().0.iter().take(8) {
             let file = ["/log.", "state.0", "state.1", ".index", ".data"][usize::from(file) % 5];
             let at = usize::from(u16::from_be_bytes([high, low]));
-            node.ssd.damage(file, |stored| stored.get_mut(at).into_iter().for_each(|byte| *byte ^= bits));
+            node.ssd.damage(file, |stored| {
+                stored.get_mut(at).into_iter().for_each(|byte| *byte ^= bits)
+            });
         }
         node.start().await;
         node.bucket.set_faults(Faults::default());

@@ -10,7 +10,12 @@ use mica_format::{Id, Name, ObjectId};
 libfuzzer_sys::fuzz_target!(|text: &str| {
     assert!(ObjectId::from_key(text).is_none_or(|id| id.key() == text));
     assert!(RecordId::from_file_name(text).is_none_or(|id| id.file_name() == text));
-    let _ = (Id::parse(text), Point::parse(text), text.parse::<Name>(), Secret::from_key_file(text.as_bytes()));
+    let _ = (
+        Id::parse(text),
+        Point::parse(text),
+        text.parse::<Name>(),
+        Secret::from_key_file(text.as_bytes()),
+    );
     let _ = (parse_size(text), parse_time(text));
     for key in KEYS.into_iter().chain([text]) {
         let _ = Edit::Set(vec![(key.into(), text.into())]).apply(&mut Default::default());

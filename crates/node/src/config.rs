@@ -77,8 +77,7 @@ impl Config {
         let read = std::fs::File::open(path)
             .and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes));
         read.map_err(Error::file("read the config file", path))?;
-        let parsed =
-            decode_text(&bytes).and_then(|text| Self::parse(&text, path.parent().unwrap_or(path)));
+        let parsed = Self::decode(&bytes, path.parent().unwrap_or(path));
         let mut config = parsed
             .map_err(|cause| ErrorKind::Usage.error(format!("{}: {cause}", path.display())))?;
         config.access.config_file = Some(path.into());
@@ -86,7 +85,8 @@ impl Config {
     }
 
     /// Its errors quote no value that could be a secret. Relative paths start at `dir`.
-    fn parse(text: &str, dir: &Path) -> Result<Self, String> {
+    pub fn decode(bytes: &[u8], dir: &Path) -> Result<Self, String> {
+        let text = decode_text(bytes)?;
         let table: toml::Table = text.parse().map_err(|error: toml::de::Error| {
             let line = text
                 .bytes()
@@ -201,7 +201,7 @@ mod tests {
     use super::*;
 
     fn parse(bytes: &[u8]) -> Result<Config, String> {
-        Config::parse(&decode_text(bytes)?, Path::new("/etc/mica"))
+        Config::decode(bytes, Path::new("/etc/mica"))
     }
 
     #[test]
