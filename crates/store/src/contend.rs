@@ -5,6 +5,7 @@
 use std::time::Duration;
 
 use mica_format::WriterId;
+use mica_format::envelope::Features;
 use mica_format::record::{Coverage, Holder, RecordId, RecordKind};
 use tokio::time::sleep;
 
@@ -73,13 +74,7 @@ impl Store {
         purpose: Purpose,
         expected: Option<&Head>,
     ) -> Result<Claimed> {
-        self.open()
-            .await?
-            .features
-            .check_write()
-            .map_err(Error::format(&format!("the store {}", self.url())))?;
-        // The store may have been made anew since it was opened, under a key.
-        self.check_present().await?;
+        self.check_changeable(Features::check_write).await?;
         let mut contender =
             Contender { store: self, subject, holder, purpose, expected, replaceable: Vec::new() };
         for attempt in 0..ATTEMPTS {

@@ -125,6 +125,17 @@ impl Store {
         self.size_of(&key).await?.map(drop).ok_or_else(|| Error::NoStore(self.url().into()))
     }
 
+    /// Checks that the store is still there, and that `allows` its features for a change to it.
+    /// It may have been made anew since it was opened, under a key.
+    pub(crate) async fn check_changeable(
+        &self,
+        allows: fn(Features) -> Result<(), mica_format::Error>,
+    ) -> Result<()> {
+        allows(self.open().await?.features)
+            .map_err(Error::format(&format!("the store {}", self.url())))?;
+        self.check_present().await
+    }
+
     async fn marker_keys(&self) -> Result<Vec<String>> {
         let keys = self.list_objects(FOLDER).await?.into_iter().map(|object| object.key);
         Ok(keys.filter(|key| is_marker(key)).collect())

@@ -6,7 +6,7 @@ use mica_store::host::Work;
 
 use super::checkpoint::Turn;
 use super::{Disk, Stop, ledger};
-use crate::{Error, Result};
+use crate::{Block, Error, Result};
 
 impl Disk {
     /// Saves everything, releases the disk and deletes its files. Returns its last commit.
@@ -35,7 +35,7 @@ impl Disk {
         if self.is_detached() {
             return Ok(self.head().id);
         }
-        if self.packs.is_some() && self.stopped.get() != Some(&Stop::Fenced) {
+        if !self.is_read_only() && self.stopped.get() != Some(&Stop::Fenced) {
             match self.release(turn, discard).await {
                 Ok(()) | Err(Error::Fenced { .. }) => {}
                 Err(Error::Store(error)) if discard && is_gone(&error) => {}

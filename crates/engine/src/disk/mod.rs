@@ -30,7 +30,7 @@ use crate::engine::Shared;
 use crate::files::is_full;
 use crate::log::{Home, Log};
 use crate::settings::{Edit, Settings};
-use crate::{Error, Result};
+use crate::{Block, Error, Result};
 
 pub struct Disk {
     name: Name,
@@ -161,7 +161,7 @@ impl Disk {
     /// Takes effect here at once, even while the store is down, and goes into the next commit.
     pub async fn edit(&self, edit: Edit) -> Result<()> {
         self.check_running()?;
-        if self.packs.is_none() {
+        if self.is_read_only() {
             return Err(Error::ReadOnly(self.name.clone()));
         }
         let (log, name) = (self.log.clone(), self.name.clone());

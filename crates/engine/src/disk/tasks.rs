@@ -11,6 +11,7 @@ use tokio::select;
 use tokio::time::{Instant, sleep, sleep_until};
 
 use super::{Disk, Stop};
+use crate::Block;
 
 const FIRST_RETRY_PAUSE: Duration = Duration::from_millis(250);
 const LONGEST_RETRY_PAUSE: Duration = Duration::from_secs(5);
@@ -82,7 +83,7 @@ impl Disk {
         };
         match unsaved.since {
             // The last attempt may have left a noted commit, even if it was compaction's.
-            _ if self.health.lock().save_error.is_some() && self.packs.is_some() => {
+            _ if self.health.lock().save_error.is_some() && !self.is_read_only() => {
                 Some(Instant::now())
             }
             _ if self.state.lock().has_unsaved_edits() => Some(Instant::now()),
@@ -124,7 +125,7 @@ impl Disk {
     }
 
     async fn keep_looking(&self) {
-        if self.packs.is_none() {
+        if self.is_read_only() {
             return;
         }
         // After a restart, the first look does not wait for I/O.

@@ -13,6 +13,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 use lists::{DOOMED, DROPPED, is_ours};
 use mark::{Candidates, Marker};
 use mica_format::ObjectId;
+use mica_format::envelope::Features;
 use mica_format::record::{Contents, Holder};
 pub use retention::Retention;
 use run::Run;
@@ -62,12 +63,7 @@ struct Collector<'a> {
 impl Store {
     /// The node must not be running another collection.
     pub async fn collect(&self, holder: &Holder, options: &Options) -> Result<Report> {
-        self.open()
-            .await?
-            .features
-            .check_gc()
-            .map_err(Error::format(&format!("the store {}", self.url())))?;
-        self.check_present().await?;
+        self.check_changeable(Features::check_gc).await?;
         let run = if options.dry_run {
             None
         } else {
