@@ -4,7 +4,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{ArgGroup, Parser, Subcommand, ValueEnum};
-use mica_node::Name;
+use mica_node::api::types;
+use mica_node::{Filesystem, Name};
 use mica_node::config::{Limits, parse_log_limit};
 use mica_node::settings::parse_interval;
 use mica_node::units::{parse_size, parse_time};
@@ -23,7 +24,7 @@ pub struct Args {
     pub command: Command,
 }
 
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 #[command(next_help_heading = "Global options")]
 pub struct Global {
     /// The node's folder [default: /var/lib/mica for root, else under $XDG_STATE_HOME]
@@ -32,7 +33,7 @@ pub struct Global {
     /// s3://bucket/prefix, gs://, az:// or file:///dir [default: the root's last store]
     #[arg(long, global = true, env = "MICA_STORE", value_name = "URL", hide_env_values = true)]
     pub store: Option<String>,
-    /// A TOML file of settings [default: config.toml in the root, if there is one]
+    /// A TOML file of settings [default: config.toml in the root, or the service's in /etc/mica]
     #[arg(long, global = true, env = "MICA_CONFIG", value_name = "FILE")]
     pub config: Option<std::ffi::OsString>,
     /// The key of an encrypted store; given to `store init`, it encrypts the store
@@ -84,24 +85,42 @@ pub enum Command {
         #[arg(long)]
         data: bool,
     },
-    /// Check the root and the store, with a remedy for each fault
+    /// Check the kernel, the root and the store, with a remedy for each fault
     Doctor,
     /// Look at or empty the node's cache
     #[command(subcommand)]
     Cache(CacheCommand),
-    /// Start and stop the daemon in the background
+    /// Install, start and stop the daemon
     #[command(subcommand)]
     Service(ServiceCommand),
     /// Run the daemon in the foreground
-    Daemon {
-        #[command(flatten)]
-        limits: LimitArgs,
-        /// Leave the terminal's session
-        #[arg(long, hide = true)]
-        background: bool,
-    },
+    Daemon(DaemonArgs),
     /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },
+    /// Write the man pages into a folder
+    #[command(hide = true)]
+    Manual { dir: PathBuf },
+    /// Hold a daemon's descriptors
+    #[command(hide = true)]
+    Keeper { node: String, inode: u64 },
+    /// Work on a daemon's devices
+    #[command(hide = true)]
+    Helper { parent: i32, job: String },
+}
+
+#[derive(clap::Args)]
+pub struct DaemonArgs {
+    #[command(flatten)]
+    pub limits: LimitArgs,
+    /// Leave the terminal's session
+    #[arg(long, hide = true)]
+    pub background: bool,
+    /// Replace the daemon that is on standard input
+    #[arg(long, hide = true)]
+    pub succeed: bool,
+    /// Serve only if the successor with this process id fails
+    #[arg(long, hide = true)]
+    pub stand_by: Option<u32>,
 }
 
 #[derive(clap::Args)]
@@ -159,9 +178,17 @@ pub enum DiskCommand {
         #[arg(long)]
         discard: bool,
     },
+    /// Attach a disk and mount its filesystem; a disk that was never written gets one
+    Mount(MountArgs),
+    /// Unmount a disk, upload everything and let go of it
+    #[command(alias = "umount")]
+    Unmount {
+        #[arg(value_name = "NAME|DIR")]
+        target: PathBuf,
+    },
     /// Upload everything and stay attached
     Sync { name: Name },
-    /// Grow a disk
+    /// Grow a disk, with its device and its mounted filesystem
     Resize {
         name: Name,
         #[arg(long, value_parser = parse_size)]
@@ -230,7 +257,7 @@ pub struct AttachArgs {
     /// How the guest reaches the disk
     #[arg(long, value_enum, default_value_t = Frontend::Auto, ignore_case = true)]
     pub frontend: Frontend,
-    /// A socket's path, a loopback port, or HOST:PORT [default: a socket in the root]
+    /// For NBD: a socket's path, a loopback port, or HOST:PORT [default: a socket in the root]
     #[arg(long, value_name = "ADDR")]
     pub listen: Option<String>,
     /// Serve the newest commit beside the writer, and refuse writes
@@ -254,8 +281,41 @@ pub struct AttachArgs {
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub enum Frontend {
+    /// The first of the others that works here
     Auto,
+    /// /dev/mica/NAME; needs root and Linux 6.5
+    Ublk,
+    /// /dev/mica/NAME through FUSE; needs root
+    Loop,
+    /// A socket
     Nbd,
+}
+
+impl From<Frontend> for types::Frontend {
+    fn from(frontend: Frontend) -> Self {
+        match frontend {
+            Frontend::Auto => Self::Auto,
+            Frontend::Ublk => Self::Ublk,
+            Frontend::Loop => Self::Loop,
+            Frontend::Nbd => Self::Nbd,
+        }
+    }
+}
+
+#[derive(clap::Args)]
+pub struct MountArgs {
+    pub name: Name,
+    /// An empty folder; it is created if it is missing
+    pub dir: PathBuf,
+    /// The filesystem that a new disk gets [default: ext4]
+    #[arg(long, value_name = "ext4|xfs|btrfs")]
+    pub fs: Option<Filesystem>,
+    /// Who gets the filesystem's top folder
+    #[arg(long, value_name = "USER[:GROUP]")]
+    pub owner: Option<String>,
+    /// Do not bring the mount back after a reboot
+    #[arg(long)]
+    pub no_persist: bool,
 }
 
 #[derive(Subcommand)]
@@ -326,18 +386,36 @@ pub enum CacheCommand {
 
 #[derive(Subcommand)]
 pub enum ServiceCommand {
+    /// Test the store, and install or upgrade the system service
+    Setup(LimitArgs),
     /// Start the daemon unless it runs
     Start(LimitArgs),
     /// Stop the daemon
     Stop {
-        /// Stop although disks are attached; their logs are kept
+        /// Stop although disks are attached; their logs are kept, and devices in use pause
         #[arg(long)]
         force: bool,
     },
-    /// Replace the daemon with this version of mica; disks stay attached
+    /// Replace the daemon with this version of mica; guests only notice a pause
     Restart(LimitArgs),
     /// Exit with 0 only while a daemon runs
     Status,
+    /// Show the daemon's log
+    Logs {
+        /// Go on as it grows
+        #[arg(short, long)]
+        follow: bool,
+        #[arg(short = 'n', long, value_name = "N", default_value_t = 200)]
+        lines: u32,
+    },
+    /// Remove the system service; the config and the root stay
+    Uninstall,
+    /// Start a mount unit
+    #[command(hide = true)]
+    Mount { name: Name },
+    /// Stop a mount unit
+    #[command(hide = true)]
+    Unmount { name: Name },
 }
 
 fn parse_pair(text: &str) -> Result<(String, String), String> {

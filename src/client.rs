@@ -15,7 +15,6 @@ const STATUS_TIMEOUT: Duration = Duration::from_secs(20);
 
 pub struct Client {
     http: reqwest::Client,
-    root: Root,
     _socket: SocketPath,
 }
 
@@ -25,10 +24,7 @@ impl Client {
         let socket = root.socket();
         match tokio::net::UnixStream::connect(&socket.path).await {
             Ok(_) => {}
-            Err(error) if error.kind() == IoKind::PermissionDenied => {
-                let root = root.path().display();
-                return Err(ErrorKind::Failed.error(format!("the root {root} belongs to another user. Run mica as that user, or use another --root.")));
-            }
+            Err(error) if error.kind() == IoKind::PermissionDenied => return Err(root.forbidden()),
             Err(_) => return Ok(None),
         }
         let http = reqwest::Client::builder()
@@ -39,13 +35,13 @@ impl Client {
         let http = http.map_err(|error| {
             ErrorKind::Failed.error(format!("cannot reach the daemon: {error}."))
         })?;
-        let client = Self { http, root: root.clone(), _socket: socket };
+        let client = Self { http, _socket: socket };
         match client.request(Method::GET, "status").timeout(STATUS_TIMEOUT).send().await {
             Ok(response) => {
                 let status = client.decode(response).await?;
                 Ok(Some((client, status)))
             }
-            Err(error) if error.is_timeout() => Err(client.lost(error)),
+            Err(error) if error.is_timeout() => Err(lost(error)),
             // It was on its way out.
             Err(_) => Ok(None),
         }
@@ -72,30 +68,28 @@ impl Client {
     }
 
     pub async fn call<T: DeserializeOwned>(&self, request: RequestBuilder) -> Result<T> {
-        self.decode(request.send().await.map_err(|error| self.lost(error))?).await
+        self.decode(request.send().await.map_err(lost)?).await
     }
 
     /// For a reply that is not JSON.
     pub async fn stream(&self, request: RequestBuilder) -> Result<Response> {
-        self.check(request.send().await.map_err(|error| self.lost(error))?).await
+        self.check(request.send().await.map_err(lost)?).await
     }
 
     async fn check(&self, response: Response) -> Result<Response> {
         if response.status().is_success() {
             return Ok(response);
         }
-        Err(response.json().await.unwrap_or_else(|error| self.lost(error)))
+        Err(response.json().await.unwrap_or_else(lost))
     }
 
     async fn decode<T: DeserializeOwned>(&self, response: Response) -> Result<T> {
-        self.check(response).await?.json().await.map_err(|error| self.lost(error))
+        self.check(response).await?.json().await.map_err(lost)
     }
 
-    fn lost(&self, error: reqwest::Error) -> Error {
-        let what =
-            if error.is_timeout() { "does not answer" } else { "went away before it answered" };
-        let log = self.root.daemon_log();
-        ErrorKind::Failed
-            .error(format!("the daemon {what}. See {}, and run the command again.", log.display()))
-    }
+}
+
+fn lost(error: reqwest::Error) -> Error {
+    let what = if error.is_timeout() { "does not answer" } else { "went away before it answered" };
+    ErrorKind::Failed.error(format!("the daemon {what}. See `mica service logs`, and run the command again."))
 }

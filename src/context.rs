@@ -1,5 +1,6 @@
 //! What every command starts from: the root, the config, and the way to the daemon.
 
+use std::ffi::OsString;
 use std::path::PathBuf;
 
 use mica_node::access::{Location, read_key_file};
@@ -23,17 +24,22 @@ pub struct Context {
     pub output: Output,
 }
 
+/// An empty variable counts as unset.
+fn path(given: Option<OsString>) -> Option<PathBuf> {
+    given.filter(|text| !text.is_empty()).map(PathBuf::from)
+}
+
+pub fn root(global: &Global) -> Result<Root> {
+    Root::locate(path(global.root.clone()))
+}
+
 impl Context {
     pub fn new(global: Global) -> Result<Self> {
-        // An empty variable counts as unset.
-        let path = |given: Option<std::ffi::OsString>| {
-            given.filter(|text| !text.is_empty()).map(PathBuf::from)
-        };
-        let root = Root::locate(path(global.root))?;
+        let root = root(&global)?;
         let absolute =
             |path: PathBuf| std::path::absolute(&path).map_err(Error::file("find", &path));
         let config_path = path(global.config).map(absolute).transpose()?;
-        let file = config_path.clone().or(Some(root.config()).filter(|default| default.exists()));
+        let file = config_path.clone().or_else(|| root.default_config());
         let mut config = file.map_or(Ok(Config::default()), |file| Config::load(&file))?;
         let store = global.store.filter(|url| !url.trim().is_empty()).or(config.store);
         config.store = store
@@ -72,7 +78,7 @@ impl Context {
     pub async fn daemon_with(&self, limits: Limits) -> Result<Client> {
         let (client, status) = match self.running().await? {
             Some(running) => running,
-            None => launch::start(self, &self.launch(limits), Vec::new()).await?,
+            None => launch::start(self, &self.launch(limits)).await?,
         };
         let store = self.config.store.as_ref().unwrap_or(&status.store);
         if *store != status.store || self.config.access.key.is_some_and(|key| !status.has_key(key))
@@ -83,8 +89,7 @@ impl Context {
     }
 
     pub async fn use_store(&self, client: &Client, store: &str) -> Result<StoreInfo> {
-        client
-            .put("store", &UseStore { store: store.into(), options: self.config.access.clone() })
-            .await
+        let (options, key_file) = (self.config.access.clone(), self.key_path.clone());
+        client.put("store", &UseStore { store: store.into(), options, key_file }).await
     }
 }

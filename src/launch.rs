@@ -1,16 +1,11 @@
 //! Starting the daemon in the background, and waiting for it to end.
 
-use std::ffi::{OsStr, OsString};
-use std::fs::{self, File};
-use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::OpenOptionsExt;
-use std::process::{Child, Command, ExitStatus, Stdio};
+use std::process::{Child, ExitStatus, Stdio};
 use std::time::Duration;
 
-use mica_node::access::VARIABLE_PREFIXES;
 use mica_node::api::types::{Launch, Status};
 use mica_node::root::Root;
-use mica_node::units::format_time;
+use mica_node::service::{Invocation, systemd};
 use mica_node::{Error, ErrorKind, Result};
 use tokio::time::{Instant, sleep};
 
@@ -18,19 +13,25 @@ use crate::ERROR_PREFIX;
 use crate::client::Client;
 use crate::context::Context;
 
-const POLL: Duration = Duration::from_millis(3);
+pub const POLL: Duration = Duration::from_millis(3);
 /// After a power cut, a daemon checks what is unsynced in its logs before it answers.
 const PATIENCE: Duration = Duration::from_secs(300);
-const MAX_LOG_BYTES: u64 = 16 << 20;
+/// For a daemon that only someone else can start, and that may be restarting.
+const FOREIGN_PATIENCE: Duration = Duration::from_secs(7);
 
-/// `environment` fills in for variables that this process lacks.
-pub async fn start(
-    context: &Context,
-    launch: &Launch,
-    environment: Vec<(OsString, OsString)>,
-) -> Result<(Client, Status)> {
+pub async fn start(context: &Context, launch: &Launch) -> Result<(Client, Status)> {
+    if context.root.is_foreign() {
+        return wait_for_daemon(context, FOREIGN_PATIENCE).await.map_err(|_| {
+            let root = context.root.path().display();
+            ErrorKind::Failed.error(format!("no daemon runs for the root {root}. Have its owner run `mica service start`."))
+        });
+    }
+    if systemd::serves(&context.root) {
+        systemd::systemctl(&["start", systemd::SERVICE]).await?;
+        return wait_for_daemon(context, PATIENCE).await;
+    }
     let deadline = Instant::now() + PATIENCE;
-    let (mut child, mut log_start) = spawn(context, launch, &environment)?;
+    let (mut child, mut log_start) = spawn(context, launch)?;
     while Instant::now() < deadline {
         if let Some((client, status)) = context.running().await? {
             if status.pid != child.id() {
@@ -47,58 +48,65 @@ pub async fn start(
                 return Err(error);
             }
             // That one is still starting, or still stopping.
-            (child, log_start) = spawn(context, launch, &environment)?;
+            (child, log_start) = spawn(context, launch)?;
         }
         sleep(POLL).await;
     }
-    Err(ErrorKind::Failed
-        .error(format!("the daemon does not answer. See {}.", context.root.daemon_log().display())))
+    Err(no_answer())
 }
 
-/// The child, and where its words begin in the log. Secrets travel in the environment only.
-fn spawn(
-    context: &Context,
-    launch: &Launch,
-    environment: &[(OsString, OsString)],
-) -> Result<(Child, u64)> {
-    let root = &context.root;
-    root.prepare()?;
-    let path = root.daemon_log();
-    if fs::metadata(&path).is_ok_and(|log| log.len() > MAX_LOG_BYTES) {
-        let _ = fs::rename(&path, path.with_extension("log.1"));
+fn no_answer() -> Error {
+    ErrorKind::Failed.error("the daemon does not answer. See `mica service logs`.")
+}
+
+async fn wait_for_daemon(context: &Context, patience: Duration) -> Result<(Client, Status)> {
+    let deadline = Instant::now() + patience;
+    while Instant::now() < deadline {
+        if let Some(running) = context.running().await? {
+            return Ok(running);
+        }
+        sleep(POLL).await;
     }
+    Err(no_answer())
+}
+
+/// Returns the daemon that serves after `old` has handed over to the process `successor`.
+pub async fn wait_for_successor(context: &Context, old: u32, successor: u32) -> Result<u32> {
+    let deadline = Instant::now() + PATIENCE;
+    while Instant::now() < deadline {
+        let (client, status) = wait_for_daemon(context, PATIENCE).await?;
+        if status.pid != old {
+            return Ok(status.pid);
+        }
+        let info = client.get::<mica_node::api::types::ServiceInfo>("service").await.ok();
+        if let Some(failed) = info.and_then(|it| it.failed_restart).filter(|it| it.pid == successor) {
+            return Err(failed.error);
+        }
+        sleep(POLL).await;
+    }
+    Err(no_answer())
+}
+
+/// The child, and where its words begin in the log.
+fn spawn(context: &Context, launch: &Launch) -> Result<(Child, u64)> {
+    let (root, config) = (&context.root, &context.config);
+    root.prepare()?;
     let spawn = || {
-        let log = File::options().create(true).append(true).mode(0o600).open(&path)?;
+        let log = root.open_daemon_log()?;
         let log_start = log.metadata()?.len();
-        let limits = &launch.limits;
-        let flags: [(&str, Option<OsString>); 8] = [
-            ("--root", Some(root.path().into())),
-            ("--store", context.config.store.clone().map(Into::into)),
-            ("--config", launch.config.clone().map(Into::into)),
-            ("--key-file", launch.key_file.clone().map(Into::into)),
-            ("--cache-size", limits.cache_size.map(|bytes| bytes.to_string().into())),
-            ("--cache-dir", limits.cache_dir.clone().map(Into::into)),
-            ("--log-limit", limits.log_limit.map(|bytes| bytes.to_string().into())),
-            (
-                "--checkpoint-interval",
-                limits.checkpoint_interval.map(|time| format_time(time).into()),
-            ),
-        ];
-        let mut command = Command::new(std::env::current_exe()?);
-        command.args(["daemon", "--background"]);
-        command.args(
-            flags.into_iter().filter_map(|(flag, value)| Some([flag.into(), value?])).flatten(),
-        );
-        command
-            .envs(environment.iter().filter(|(name, _)| std::env::var_os(name).is_none()).cloned());
-        Ok((command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(log).spawn()?, log_start))
+        let environment = config.access.environment().clone();
+        let invocation = Invocation::new(root, config.store.as_deref(), launch, environment);
+        let mut command = invocation.command(&std::env::current_exe()?);
+        // Whatever service this command belongs to, the daemon is none of it.
+        command.env_remove("NOTIFY_SOCKET");
+        Ok((command.stdin(Stdio::null()).stderr(log).spawn()?, log_start))
     };
     spawn().map_err(Error::file("start the daemon in", root.path()))
 }
 
 /// The error with which a daemon exited.
 fn last_words(root: &Root, log_start: u64, exit: ExitStatus) -> Error {
-    let log = fs::read(root.daemon_log()).unwrap_or_default();
+    let log = std::fs::read(root.daemon_log()).unwrap_or_default();
     let words = String::from_utf8_lossy(log.get(log_start as usize..).unwrap_or_default());
     let kinds = [ErrorKind::Usage, ErrorKind::NotFound, ErrorKind::Conflict];
     let kind = kinds
@@ -107,27 +115,8 @@ fn last_words(root: &Root, log_start: u64, exit: ExitStatus) -> Error {
         .unwrap_or(ErrorKind::Failed);
     match words.lines().rev().find_map(|line| line.strip_prefix(ERROR_PREFIX)) {
         Some(message) => kind.error(message),
-        None => kind
-            .error(format!("the daemon ended with {exit}. See {}.", root.daemon_log().display())),
+        None => kind.error(format!("the daemon ended with {exit}. See `mica service logs`.")),
     }
-}
-
-/// The store's credentials and settings that the daemon `pid` has in its environment, unless this
-/// process brings credentials of its own.
-pub fn store_environment(pid: u32) -> Vec<(OsString, OsString)> {
-    let brings_own =
-        ["AWS_ACCESS_KEY_ID", "AWS_PROFILE"].iter().any(|name| std::env::var_os(name).is_some());
-    let bytes = fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
-    let pairs = bytes
-        .split(|&byte| byte == 0)
-        .filter_map(|pair| Some(pair.split_at(pair.iter().position(|&byte| byte == b'=')?)));
-    let ours = pairs.filter(|(name, _)| {
-        !brings_own && VARIABLE_PREFIXES.iter().any(|prefix| name.starts_with(prefix.as_bytes()))
-    });
-    ours.map(|(name, value)| {
-        (OsStr::from_bytes(name).into(), OsStr::from_bytes(&value[1..]).into())
-    })
-    .collect()
 }
 
 /// Returns once the daemon `pid` has let go of the root.
@@ -137,10 +126,8 @@ pub async fn wait_for_exit(context: &Context, pid: u32) -> Result<()> {
         && context.running().await?.is_none_or(|(_, status)| status.pid == pid)
     {
         if Instant::now() > deadline {
-            return Err(ErrorKind::Failed.error(format!(
-                "the daemon (pid {pid}) does not stop. See {}.",
-                context.root.daemon_log().display()
-            )));
+            return Err(ErrorKind::Failed
+                .error(format!("the daemon (pid {pid}) does not stop. See `mica service logs`.")));
         }
         sleep(POLL).await;
     }

@@ -13,17 +13,21 @@ use std::process::ExitCode;
 
 use clap::Parser;
 use mica_node::ErrorKind;
+use tokio::runtime::Builder;
 
 /// Starts the line of an error, here and in the daemon's log.
 const ERROR_PREFIX: &str = "error: ";
 
 fn main() -> ExitCode {
     let args = args::Args::parse();
-    let outcome = match tokio::runtime::Builder::new_multi_thread()
-        .enable_all()
-        .thread_name("mica-async")
-        .build()
-    {
+    let mut runtime = match args.command {
+        args::Command::Keeper { .. } | args::Command::Helper { .. } => Builder::new_current_thread(),
+        _ => Builder::new_multi_thread(),
+    };
+    if matches!(args.command, args::Command::Daemon(_)) {
+        mica_node::daemon::become_io_flusher();
+    }
+    let outcome = match runtime.enable_all().thread_name("mica-async").build() {
         Ok(runtime) => {
             let outcome = runtime.block_on(commands::run(args));
             runtime.shutdown_background();

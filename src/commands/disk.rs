@@ -4,14 +4,15 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use mica_node::api::types::{
-    Attach, Attached, Committed, CreateDisk, Deleted, Detach, Info, Rescue, Resize, RestorePoint,
+    Attach, Attached, Committed, CreateDisk, Deleted, Detach, DiskStatus, Frontend, Info, Rescue, Resize, RestorePoint,
     Rollback, Status,
 };
 use mica_node::units::format_size;
 use mica_node::{ErrorKind, Name, Result};
 use reqwest::Method;
 
-use crate::args::{AttachArgs, CreateArgs, DiskCommand, Frontend};
+use super::mount;
+use crate::args::{AttachArgs, CreateArgs, DiskCommand};
 use crate::client::Client;
 use crate::context::Context;
 use crate::output::{note, progress, short_time, table, titled};
@@ -41,6 +42,8 @@ pub async fn run(context: &Context, command: DiskCommand) -> Result<()> {
             })
         }
         DiskCommand::Attach(args) => attach(context, &client, args).await,
+        DiskCommand::Mount(args) => mount::mount(context, &client, args).await,
+        DiskCommand::Unmount { target } => mount::unmount(context, &client, &target).await,
         DiskCommand::Detach { name, discard } => {
             if discard {
                 output
@@ -67,14 +70,8 @@ pub async fn run(context: &Context, command: DiskCommand) -> Result<()> {
         }
         DiskCommand::Resize { name, size } => {
             let info: Info = client.post(&format!("disks/{name}/resize"), &Resize { size }).await?;
-            let hint = if info.attachment.is_some() {
-                " NBD clients see that when they connect again."
-            } else {
-                ""
-            };
-            output.print(&info, |info| {
-                format!("Disk \"{name}\" is now {}.{hint}", format_size(info.size))
-            })
+            info.note.iter().for_each(|text| note(text));
+            output.print(&info, |info| format!("Disk \"{name}\" is now {}.", format_size(info.size)))
         }
         DiskCommand::Set { name, pairs } => {
             let pairs: BTreeMap<_, _> = pairs.into_iter().collect();
@@ -170,6 +167,7 @@ async fn attach(context: &Context, client: &Client, args: AttachArgs) -> Result<
     });
     let create = args.create.then(|| args.source.into());
     let mut request = Attach {
+        frontend: args.frontend.into(),
         listen,
         read_only: args.read_only,
         force: false,
@@ -188,24 +186,38 @@ async fn attach(context: &Context, client: &Client, args: AttachArgs) -> Result<
             attached => break attached?,
         }
     };
-    if attached.path.is_none()
-        && !attached.uri.starts_with("nbd://127.")
-        && !attached.uri.starts_with("nbd://[::1]")
-    {
+    let is_public = |uri: &String| !uri.starts_with("nbd://127.") && !uri.starts_with("nbd://[::1]");
+    if attached.path.is_none() && attached.uri.as_ref().is_some_and(is_public) {
         note(
             "NBD has no login and no encryption: whoever can reach this address can use the disk.",
         );
     }
-    context.output.print(&attached, |Attached { uri, .. }| {
-        let why = if args.frontend == Frontend::Auto { ", the front end that needs neither root nor a kernel module" } else { "" };
-        let drive = uri.replace(',', ",,");
-        let uses = table([
-            ["  Look at it".into(), format!("qemu-img info '{uri}'")],
-            ["  Give it to a VM".into(), format!("qemu-system-x86_64 -drive 'file={drive},format=raw,if=virtio,discard=unmap' ...")],
-            ["  Save and let go".into(), format!("mica disk detach {name}")],
-        ]);
-        format!("Disk \"{name}\" is attached over NBD{why}:\n\n  {uri}\n\n{uses}")
-    })
+    context.output.print(&attached, describe_attached)
+}
+
+fn describe_attached(Attached { name, frontend, path, uri, reason }: &Attached) -> String {
+    let at = uri.clone().or(path.as_ref().map(|path| path.display().to_string())).unwrap_or_default();
+    let (how, first_use) = match frontend {
+        Frontend::Nbd => ("over NBD", ["  Look at it".into(), format!("qemu-img info '{at}'")]),
+        _ => (
+            if *frontend == Frontend::Ublk { "through ublk" } else { "through FUSE and a loop device" },
+            ["  Mount it".into(), format!("mica disk mount {name} /mnt/{name}")],
+        ),
+    };
+    let why = reason.as_ref().map_or(String::new(), |reason| format!(", because {reason}"));
+    let drive = at.replace(',', ",,");
+    let uses = table([
+        first_use,
+        ["  Give it to a VM".into(), format!("qemu-system-x86_64 -drive 'file={drive},format=raw,if=virtio,discard=unmap' ...")],
+        ["  Save and let go".into(), format!("mica disk detach {name}")],
+    ]);
+    format!("Disk \"{name}\" is attached {how}{why}:\n\n  {at}\n\n{uses}")
+}
+
+/// Where its guest finds an attached disk.
+pub fn location(disk: &DiskStatus) -> Option<String> {
+    let path = disk.uri.clone().or(disk.path.as_ref().map(|path| path.display().to_string()))?;
+    Some(disk.mountpoint.as_ref().map_or(path.clone(), |dir| format!("{path} on {dir}")))
 }
 
 fn is_path(listen: &str) -> bool {
@@ -286,7 +298,7 @@ fn show(disk: &Info) -> String {
             "State",
             here.map(|here| format!("{}, {} unsaved", here.state, format_size(here.unsaved_bytes))),
         ),
-        ("At", here.and_then(|here| here.uri.clone())),
+        ("At", here.and_then(location)),
         ("Last error", here.and_then(|here| here.last_error.clone())),
         ("Settings", Some(pairs(&disk.settings))),
         ("Labels", Some(pairs(&disk.labels))),

@@ -1,13 +1,16 @@
 //! One function for each command.
 
+mod daemon;
 mod disk;
+mod mount;
 mod node;
 mod service;
+mod setup;
 mod snapshot;
 mod upkeep;
 
 use clap::CommandFactory;
-use mica_node::Result;
+use mica_node::{Error, Result};
 use mica_node::api::upkeep::{Collect, Verify};
 
 use crate::args::{Args, Command, StoreCommand};
@@ -15,7 +18,7 @@ use crate::context::Context;
 use crate::output;
 
 pub async fn run(args: Args) -> Result<()> {
-    let context = || Context::new(args.global);
+    let context = || Context::new(args.global.clone());
     match args.command {
         Command::Status => node::status(&context()?).await,
         Command::Disk(command) => disk::run(&context()?, command).await,
@@ -35,8 +38,11 @@ pub async fn run(args: Args) -> Result<()> {
         Command::Doctor => upkeep::doctor(&context()?).await,
         Command::Cache(command) => node::cache(&context()?, command).await,
         Command::Service(command) => service::run(&context()?, command).await,
-        Command::Daemon { limits, background } => {
-            service::daemon(context()?, limits.into(), background).await
+        Command::Daemon(daemon) => daemon::run(args.global, daemon).await,
+        Command::Keeper { node, inode } => daemon::keeper(&args.global, &node, inode),
+        Command::Helper { parent, job } => mica_node::helper::run(parent, &job),
+        Command::Manual { dir } => {
+            clap_mangen::generate_to(Args::command(), &dir).map_err(Error::file("write to", &dir))
         }
         Command::Completions { shell } => {
             let mut script = Vec::new();

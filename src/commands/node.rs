@@ -29,7 +29,7 @@ pub async fn status(context: &Context) -> Result<()> {
                 format_size(disk.size),
                 unsaved,
                 age,
-                disk.uri.clone().unwrap_or_default(),
+                super::disk::location(disk).unwrap_or_default(),
             ]
         });
         let disks = titled(

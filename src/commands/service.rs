@@ -1,15 +1,23 @@
-//! `service` and `daemon`.
+//! `service`.
 
-use mica_node::access::{Options, read_key_file};
-use mica_node::api::types::{Launch, Status, Stop, StoreInfo, UseStore};
+use std::os::unix::process::CommandExt;
+use std::time::{Duration, Instant};
+
+use mica_node::api::types::{Frontend, Mounted, Restart, Restarting, ServiceInfo, Status, Stop};
 use mica_node::config::Limits;
-use mica_node::{ErrorKind, Result};
+use mica_node::service::systemd;
+use mica_node::{Error, ErrorKind, Name, Result};
 use serde::Serialize;
 
+use super::setup;
 use crate::args::ServiceCommand;
 use crate::client::Client;
 use crate::context::Context;
 use crate::launch;
+use crate::output::note;
+
+/// At boot the store may be a while in coming, and what is ordered after the mount waits for it.
+const MOUNT_PATIENCE: Duration = Duration::from_secs(90);
 
 #[derive(Serialize)]
 struct Report {
@@ -17,58 +25,24 @@ struct Report {
     pid: Option<u32>,
 }
 
-pub async fn daemon(context: Context, limits: Limits, background: bool) -> Result<()> {
-    if background {
-        // So that closing the terminal, or a Ctrl-C in it, does not reach the disks.
-        let _ = rustix::process::setsid();
-    }
-    tracing_subscriber::fmt()
-        .with_writer(std::io::stderr)
-        .with_target(false)
-        .log_internal_errors(false)
-        .init();
-    // After a panic the state in memory is unknown, while the logs on the SSD can always be resumed.
-    let report = std::panic::take_hook();
-    std::panic::set_hook(Box::new(move |panic| {
-        report(panic);
-        std::process::abort();
-    }));
-    let launch = context.launch(limits);
-    mica_node::daemon::run(context.root, context.config, launch, background).await
-}
-
 pub async fn run(context: &Context, command: ServiceCommand) -> Result<()> {
-    let running = context.running().await?;
-    let pid = match (command, running) {
-        (ServiceCommand::Start(limits), Some((client, status))) => {
-            let now = client.get::<Launch>("service").await?.limits;
-            if Limits::from(limits).or(now.clone()) != now {
-                return Err(ErrorKind::Conflict.error(
-                    "the daemon runs with other limits. Give these to `mica service restart`.",
-                ));
+    let pid = match command {
+        ServiceCommand::Setup(limits) => return setup::setup(context, limits.into()).await,
+        ServiceCommand::Uninstall => return setup::uninstall(context).await,
+        ServiceCommand::Logs { follow, lines } => return Err(logs(context, follow, lines)),
+        ServiceCommand::Mount { name } => return resume_mount(context, &name).await,
+        ServiceCommand::Unmount { name } => {
+            return context.daemon().await?.post(&format!("disks/{name}/mount/suspend"), &()).await;
+        }
+        ServiceCommand::Start(limits) => Some(start(context, limits.into()).await?),
+        ServiceCommand::Restart(limits) => Some(restart(context, limits.into()).await?),
+        ServiceCommand::Stop { force } => {
+            if let Some((client, _)) = context.running().await? {
+                stop(context, &client, Stop { force, pause: false }).await?;
             }
-            context.daemon().await.map(|_| Some(status.pid))?
+            None
         }
-        (ServiceCommand::Start(limits) | ServiceCommand::Restart(limits), None) => {
-            Some(context.daemon_with(limits.into()).await?.get::<Status>("status").await?.pid)
-        }
-        (ServiceCommand::Restart(limits), Some((client, status))) => {
-            Some(restart(context, &client, &status, limits.into()).await?)
-        }
-        (ServiceCommand::Stop { force }, Some((client, _))) => {
-            stop(context, &client, force).await.map(|()| None)?
-        }
-        (ServiceCommand::Stop { .. }, None) => None,
-        (ServiceCommand::Status, Some((_, status))) => Some(status.pid),
-        (ServiceCommand::Status, None) => {
-            if context.output.json {
-                report(context, None)?;
-            }
-            let root = context.root.path().display();
-            return Err(ErrorKind::NotFound.error(format!(
-                "no daemon runs for the root {root}. Start one with `mica service start`."
-            )));
-        }
+        ServiceCommand::Status => Some(status(context).await?),
     };
     report(context, pid)
 }
@@ -80,27 +54,91 @@ fn report(context: &Context, pid: Option<u32>) -> Result<()> {
     })
 }
 
-async fn stop(context: &Context, client: &Client, force: bool) -> Result<()> {
-    let last: Status = client.post("service/stop", &Stop { force }).await?;
-    launch::wait_for_exit(context, last.pid).await
+async fn status(context: &Context) -> Result<u32> {
+    if let Some((_, status)) = context.running().await? {
+        return Ok(status.pid);
+    }
+    if context.output.json {
+        report(context, None)?;
+    }
+    let root = context.root.path().display();
+    Err(ErrorKind::NotFound
+        .error(format!("no daemon runs for the root {root}. Start one with `mica service start`.")))
 }
 
-/// The new daemon keeps the old one's flags and credentials, unless it is given others.
-async fn restart(context: &Context, client: &Client, old: &Status, limits: Limits) -> Result<u32> {
-    let before: Launch = client.get("service").await?;
-    let launch = Launch {
-        config: context.config_path.clone().or(before.config),
-        key_file: context.key_path.clone().or(before.key_file),
-        limits: limits.or(before.limits),
-    };
-    // What would keep the new daemon from starting is found while the old one still serves.
-    launch.config.as_deref().map(mica_node::config::Config::load).transpose()?;
-    if let Some(path) = launch.key_file.as_deref() {
-        let options = Options::with_key(read_key_file(path)?);
-        client.put::<StoreInfo>("store", &UseStore { store: old.store.clone(), options }).await?;
+fn check_no_flags(context: &Context, limits: &Limits) -> Result<()> {
+    if *limits != Limits::default() && systemd::serves(&context.root) {
+        return Err(ErrorKind::Usage
+            .error("the system service takes its limits from the config. Give these to `mica service setup`."));
     }
-    context.daemon().await?;
-    let environment = launch::store_environment(old.pid);
-    stop(context, client, true).await?;
-    Ok(launch::start(context, &launch, environment).await?.1.pid)
+    Ok(())
+}
+
+async fn start(context: &Context, limits: Limits) -> Result<u32> {
+    check_no_flags(context, &limits)?;
+    let client = context.daemon_with(limits.clone()).await?;
+    let now = client.get::<ServiceInfo>("service").await?.launch.limits;
+    if limits.or(now.clone()) != now {
+        return Err(ErrorKind::Conflict
+            .error("the daemon runs with other limits. Give these to `mica service restart`."));
+    }
+    Ok(client.get::<Status>("status").await?.pid)
+}
+
+pub async fn stop(context: &Context, client: &Client, request: Stop) -> Result<()> {
+    let last: Status = client.post("service/stop", &request).await?;
+    launch::wait_for_exit(context, last.pid).await?;
+    let devices = last.disks.iter().filter(|disk| disk.frontend != Some(Frontend::Nbd));
+    for path in devices.filter_map(|disk| disk.path.as_ref()).filter(|it| it.exists() && !request.pause) {
+        note(&format!("{} is in use, and pauses until `mica service start`.", path.display()));
+    }
+    Ok(())
+}
+
+pub async fn restart(context: &Context, limits: Limits) -> Result<u32> {
+    check_no_flags(context, &limits)?;
+    let Some((client, old)) = context.running().await? else { return start(context, limits).await };
+    let request = match systemd::installed_program().filter(|_| systemd::serves(&context.root)) {
+        // The service is what its unit and its config say, whoever restarts it.
+        Some(program) => Restart { program, store: None, launch: Default::default(), environment: Default::default() },
+        None => Restart {
+            program: std::env::current_exe().map_err(Error::file("find", "mica".as_ref()))?,
+            store: context.config.store.clone(),
+            launch: context.launch(limits),
+            environment: context.config.access.environment().clone(),
+        },
+    };
+    let Restarting { pid } = client.post("service/restart", &request).await?;
+    drop(client);
+    launch::wait_for_successor(context, old.pid, pid).await
+}
+
+/// Returns only if it fails.
+fn logs(context: &Context, follow: bool, lines: u32) -> Error {
+    let (log, is_service) = (context.root.daemon_log(), systemd::serves(&context.root));
+    let program = if is_service { "journalctl" } else { "tail" };
+    let mut command = std::process::Command::new(program);
+    command.arg(format!("-n{lines}")).args(follow.then_some("-f"));
+    if is_service {
+        command.args(["--no-pager", "--unit", systemd::SERVICE, "--unit", "mica-*"]);
+    } else if let Err(cause) = std::fs::File::open(&log) {
+        return Error::file("read", &log)(cause);
+    } else {
+        command.arg(log);
+    }
+    Error::file("run", program.as_ref())(command.exec())
+}
+
+async fn resume_mount(context: &Context, name: &Name) -> Result<()> {
+    let deadline = Instant::now() + MOUNT_PATIENCE;
+    loop {
+        let path = format!("disks/{name}/mount/resume");
+        match async { context.daemon().await?.post::<Mounted>(&path, &()).await }.await {
+            Err(error) if error.kind == ErrorKind::Failed && Instant::now() < deadline => {
+                note(&error.message);
+                tokio::time::sleep(Duration::from_secs(2)).await;
+            }
+            mounted => return mounted.map(|it| it.notes.iter().for_each(|text| note(text))),
+        }
+    }
 }

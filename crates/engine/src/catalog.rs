@@ -75,6 +75,11 @@ impl Engine {
         despite_collection(|| self.create(&subject, self.new_contents(), &source)).await
     }
 
+    pub async fn create_snapshot_at(&self, disk: &Name, name: &Name, when: When) -> Result<Head> {
+        let source = Source::Disk(disk.clone(), Some(when));
+        self.create(&Subject::snapshot(name), self.new_contents(), &source).await
+    }
+
     async fn create(
         &self,
         subject: &Subject,

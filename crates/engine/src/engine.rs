@@ -1,7 +1,7 @@
 //! A node's attached disks, and what they share.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -128,6 +128,16 @@ impl Engine {
             }
         }
         Ok(engine)
+    }
+
+    /// Why the disk whose folder is `dir` could not be resumed, as far as that shows while another
+    /// process still serves it. It changes nothing.
+    pub fn check_folder(files: &dyn Files, dir: &Path) -> Result<()> {
+        let check = || match ledger::has_only_state(files, dir)? {
+            true => Ok(()),
+            false => Ledger::open(files, dir)?.read()?.map(drop).ok_or_else(damaged_state),
+        };
+        check().map_err(Error::file(dir))
     }
 
     pub fn store(&self) -> &Store {
@@ -271,9 +281,11 @@ fn resume(node: &Arc<Shared>, name: &Name, dir: PathBuf) -> std::io::Result<Opti
     let ledger = Ledger::open(&*node.files, &dir)?;
     match ledger.read()? {
         Some(state) if !state.detached => Disk::open(node, name, dir, ledger, state).map(Some),
-        None if !ledger::has_only_state(&*node.files, &dir)? => {
-            Err(std::io::Error::other("both copies of its state are damaged"))
-        }
+        None if !ledger::has_only_state(&*node.files, &dir)? => Err(damaged_state()),
         _ => ledger::erase(&*node.files, &dir).map(|()| None),
     }
+}
+
+fn damaged_state() -> std::io::Error {
+    std::io::Error::other("both copies of its state are damaged")
 }

@@ -1,17 +1,23 @@
 //! The receiving half of a connection, which runs on a queue thread.
 
+use std::io;
 use std::mem::take;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
 use mica_engine::{Block, Change};
-use rustix::event::epoll::EventFlags;
+use mica_queue::{Buffer, EventFlags, Port, Queues};
+use minicbor::bytes::ByteVec;
+use minicbor::{Decode, Encode};
+use parking_lot::Mutex;
 use rustix::io::Errno;
 use rustix::net::RecvFlags;
 use smallvec::SmallVec;
+use tokio::sync::watch;
 
-use crate::buffer::Buffer;
 use crate::deferred;
 use crate::outbox::{Intake, Outbox};
+use crate::server::Phase;
 use crate::wire::{self, Command, Request, Terms};
 
 const RECEIVE_BYTES: usize = 256 << 10;
@@ -24,10 +30,81 @@ const TURN_BYTES: usize = 4 << 20;
 /// How many flushes go to another thread after a request had to wait behind one.
 const FLUSHES_ELSEWHERE: u32 = 256;
 
-pub struct Connection {
+/// Where a conversation stands. With its socket, another process can go on from there.
+#[derive(Default, Encode, Decode)]
+pub struct Conversation {
+    #[n(0)]
+    terms: Terms,
+    /// Requests that were received but not answered. The last may be incomplete.
+    #[n(1)]
+    unserved: ByteVec,
+    #[n(2)]
+    unsent: ByteVec,
+}
+
+impl From<Terms> for Conversation {
+    fn from(terms: Terms) -> Self {
+        Self { terms, ..Self::default() }
+    }
+}
+
+pub struct Client {
+    pub outbox: Arc<Outbox>,
+    connection: Mutex<Connection>,
+}
+
+impl Client {
+    pub fn start(
+        queues: &Queues,
+        socket: OwnedFd,
+        block: Arc<dyn Block>,
+        Conversation { terms, unserved, unsent }: Conversation,
+        alive: watch::Receiver<Phase>,
+    ) -> io::Result<Arc<Self>> {
+        let outbox = Arc::new(Outbox::new(socket, queues.seat(), unsent.into(), alive));
+        let connection = Mutex::new(Connection {
+            block,
+            terms,
+            outbox: outbox.clone(),
+            input: Vec::from(unserved).into(),
+            intake: Intake::Paused,
+            flushes_elsewhere: 0,
+        });
+        let client = Arc::new(Self { outbox, connection });
+        client.outbox.seat.occupy(client.clone(), Outbox::FIRST_INTEREST)?;
+        Ok(client)
+    }
+
+    /// Stops serving it, and leaves the socket as it is. `None` if the connection has ended.
+    pub fn park(&self) -> Option<(OwnedFd, Conversation)> {
+        let connection = self.connection.lock();
+        let socket = self.outbox.socket.try_clone().ok().filter(|_| !*self.outbox.closed.borrow())?;
+        let (mut unserved, unsent) = self.outbox.park();
+        unserved.extend(connection.input.data());
+        let (terms, unserved, unsent) = (connection.terms, unserved.into(), unsent.into());
+        Some((socket, Conversation { terms, unserved, unsent }))
+    }
+}
+
+impl Port for Client {
+    fn fd(&self) -> BorrowedFd<'_> {
+        self.outbox.socket.as_fd()
+    }
+
+    fn advance(self: Arc<Self>, events: EventFlags, scratch: &mut Buffer) -> bool {
+        let mut connection = self.connection.lock();
+        let lives = connection.advance(events, scratch);
+        if !lives {
+            self.outbox.close();
+        }
+        lives
+    }
+}
+
+struct Connection {
     block: Arc<dyn Block>,
     terms: Terms,
-    pub outbox: Arc<Outbox>,
+    outbox: Arc<Outbox>,
     input: Buffer,
     intake: Intake,
     flushes_elsewhere: u32,
@@ -50,19 +127,7 @@ struct Turn<'a> {
 }
 
 impl Connection {
-    pub fn new(block: Arc<dyn Block>, terms: Terms, outbox: Arc<Outbox>) -> Self {
-        Self {
-            block,
-            terms,
-            outbox,
-            input: Buffer::default(),
-            intake: Intake::Open,
-            flushes_elsewhere: 0,
-        }
-    }
-
-    /// Does what `events` allow, with `replies` as scratch. Returns whether the connection lives on.
-    pub fn advance(&mut self, events: EventFlags, replies: &mut Buffer) -> bool {
+    fn advance(&mut self, events: EventFlags, replies: &mut Buffer) -> bool {
         let hung_up = events.intersects(EventFlags::HUP | EventFlags::ERR | EventFlags::RDHUP)
             && !events.contains(EventFlags::IN);
         if hung_up || *self.outbox.closed.borrow() {
@@ -72,12 +137,12 @@ impl Connection {
             self.outbox.send(replies);
         }
         if self.input.is_empty() {
-            self.input = self.outbox.queue.buffers.take();
+            self.input = self.outbox.seat.buffers().take();
         }
         let served = self.receive(events).and_then(|()| self.serve(replies));
         self.outbox.send(replies);
         if self.input.is_empty() {
-            self.outbox.queue.buffers.give(take(&mut self.input));
+            self.outbox.seat.buffers().give(take(&mut self.input));
         }
         served.is_ok() && self.outbox.rest(self.intake)
     }
@@ -137,19 +202,16 @@ impl Connection {
             }
             turn.is_last = after.is_empty();
             self.intake = turn.serve(request, payload);
-            rest = after;
+            // A goodbye stays in the input, for a process that takes the connection over.
+            if self.intake != Intake::Ended {
+                rest = after;
+            }
         }
         turn.write_batch();
         let consumed = self.input.len() - rest.len();
         drop(turn);
         self.input.consume(consumed);
         Ok(())
-    }
-}
-
-impl Drop for Connection {
-    fn drop(&mut self) {
-        self.outbox.close();
     }
 }
 
@@ -178,7 +240,7 @@ impl<'a> Turn<'a> {
     fn flush(&mut self, request: Request, is_last: bool) {
         *self.flushes_elsewhere = self.flushes_elsewhere.saturating_sub(1);
         let waits = is_last && self.replies.is_empty() && *self.flushes_elsewhere == 0;
-        if !(waits && self.outbox.queue.has_one_connection() && self.block.try_flush()) {
+        if !(waits && self.outbox.seat.is_alone() && self.block.try_flush()) {
             return deferred::flush(&**self.block, self.outbox, request);
         }
         if rustix::io::ioctl_fionread(&self.outbox.socket) != Ok(0) {

@@ -9,23 +9,21 @@ use crate::wire::{Command, Request};
 
 /// Replies from the thread that synced, which saves a hop back to the queue.
 pub fn flush(block: &dyn Block, outbox: &Arc<Outbox>, request: Request) {
-    outbox.defer(0);
-    let outbox = outbox.clone();
-    block.flush(Box::new(move |outcome| outbox.complete(0, [request.reply(outcome).to_vec()])));
+    let (ticket, outbox) = (outbox.defer(request.as_flush(), Arc::default()), outbox.clone());
+    block.flush(Box::new(move |outcome| outbox.complete(ticket, [request.reply(outcome).to_vec()])));
 }
 
 /// Runs the request on tokio. It ends with its connection, so a write that a vanished client left
 /// waiting cannot land on top of a later client's.
 pub fn start(block: &Arc<dyn Block>, outbox: &Arc<Outbox>, request: Request, payload: &[u8]) {
-    let bytes = if request.command == Command::Read { request.len as usize } else { payload.len() };
-    outbox.defer(bytes);
-    let (block, outbox, payload) = (block.clone(), outbox.clone(), payload.to_vec());
-    outbox.queue.runtime.clone().spawn(async move {
+    let (block, outbox, payload) = (block.clone(), outbox.clone(), Arc::<[u8]>::from(payload));
+    let ticket = outbox.defer(request, payload.clone());
+    outbox.seat.runtime().clone().spawn(async move {
         let mut closed = outbox.closed.subscribe();
         tokio::select! {
             biased;
             _ = closed.wait_for(|closed| *closed) => {}
-            reply = serve(&*block, request, &payload) => outbox.complete(bytes, reply),
+            reply = serve(&*block, request, &payload) => outbox.complete(ticket, reply),
         }
     });
 }

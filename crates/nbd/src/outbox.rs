@@ -1,17 +1,17 @@
 //! The sending half of a connection. Any thread may reply, and none waits for the client.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
+use mica_queue::{Buffer, EventFlags, Seat};
 use parking_lot::Mutex;
-use rustix::event::epoll::{self, EventFlags};
 use rustix::io::Errno;
 use rustix::net::{SendFlags, Shutdown};
 use tokio::sync::watch;
 
-use crate::buffer::Buffer;
-use crate::queue::Queue;
+use crate::server::Phase;
+use crate::wire::{Command, Request};
 
 /// Past any of these, the connection takes no further request until some have been answered.
 const MAX_UNSENT_BYTES: usize = 1 << 20;
@@ -20,22 +20,23 @@ const MAX_DEFERRED_REQUESTS: usize = 1024;
 
 pub struct Outbox {
     pub socket: OwnedFd,
-    pub queue: Arc<Queue>,
-    /// Names the connection to its queue.
-    pub token: u64,
+    pub seat: Seat,
     state: Mutex<State>,
     pub closed: watch::Sender<bool>,
     /// Tells the server, by being dropped, that nothing more of this connection can reach the disk.
-    _alive: watch::Receiver<bool>,
+    _alive: watch::Receiver<Phase>,
 }
 
 struct State {
     unsent: VecDeque<Buffer>,
     unsent_bytes: usize,
-    deferred_requests: usize,
+    deferred: BTreeMap<u64, (Request, Arc<[u8]>)>,
     deferred_bytes: usize,
+    next_ticket: u64,
     intake: Intake,
     interest: EventFlags,
+    /// The socket is another process's now.
+    parked: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -53,55 +54,55 @@ impl State {
     }
 
     fn may_defer(&self) -> bool {
-        self.deferred_bytes < MAX_DEFERRED_BYTES && self.deferred_requests < MAX_DEFERRED_REQUESTS
+        self.deferred_bytes < MAX_DEFERRED_BYTES && self.deferred.len() < MAX_DEFERRED_REQUESTS
     }
 
     fn is_drained(&self) -> bool {
-        self.unsent.is_empty() && self.deferred_requests == 0
+        self.unsent.is_empty() && self.deferred.is_empty()
     }
 }
 
+/// The memory that a request holds while it waits.
+fn cost(request: &Request) -> usize {
+    if request.command == Command::Read { request.len as usize } else { request.payload_bytes }
+}
+
 impl Outbox {
-    pub fn new(
-        socket: OwnedFd,
-        queue: Arc<Queue>,
-        token: u64,
-        alive: watch::Receiver<bool>,
-    ) -> Self {
-        let (unsent, intake, interest) = (VecDeque::new(), Intake::Open, EventFlags::IN);
+    /// A socket is writable at first, so the queue looks at it once without being asked to.
+    pub const FIRST_INTEREST: EventFlags = EventFlags::OUT;
+
+    pub fn new(socket: OwnedFd, seat: Seat, unsent: Vec<u8>, alive: watch::Receiver<Phase>) -> Self {
         let state = State {
-            unsent,
-            unsent_bytes: 0,
-            deferred_requests: 0,
+            unsent_bytes: unsent.len(),
+            unsent: [unsent.into()].into(),
+            deferred: BTreeMap::new(),
             deferred_bytes: 0,
-            intake,
-            interest,
+            next_ticket: 0,
+            intake: Intake::Paused,
+            interest: Self::FIRST_INTEREST,
+            parked: false,
         };
-        Self {
-            socket,
-            queue,
-            token,
-            state: Mutex::new(state),
-            closed: watch::Sender::new(false),
-            _alive: alive,
-        }
+        Self { socket, seat, state: Mutex::new(state), closed: watch::Sender::new(false), _alive: alive }
     }
 
     pub fn has_room(&self) -> bool {
         self.state.lock().has_room()
     }
 
-    /// Counts a request that another thread will [`Self::complete`].
-    pub fn defer(&self, bytes: usize) {
+    /// Notes a request that another thread will [`Self::complete`].
+    pub fn defer(&self, request: Request, payload: Arc<[u8]>) -> u64 {
         let mut state = self.state.lock();
-        state.deferred_requests += 1;
-        state.deferred_bytes += bytes;
+        let ticket = state.next_ticket;
+        state.next_ticket += 1;
+        state.deferred_bytes += cost(&request);
+        state.deferred.insert(ticket, (request, payload));
+        ticket
     }
 
-    pub fn complete(&self, bytes: usize, reply: impl IntoIterator<Item = Vec<u8>>) {
+    pub fn complete(&self, ticket: u64, reply: impl IntoIterator<Item = Vec<u8>>) {
         let mut state = self.state.lock();
-        state.deferred_requests -= 1;
-        state.deferred_bytes -= bytes;
+        let Some((request, _)) = state.deferred.remove(&ticket) else { return };
+        state.deferred_bytes -= cost(&request);
         for part in reply {
             state.unsent_bytes += part.len();
             state.unsent.push_back(part.into());
@@ -119,7 +120,7 @@ impl Outbox {
         }
         if !replies.is_empty() {
             state.unsent_bytes += replies.len();
-            state.unsent.push_back(std::mem::replace(replies, self.queue.buffers.take()));
+            state.unsent.push_back(std::mem::replace(replies, self.seat.buffers().take()));
         }
     }
 
@@ -131,8 +132,27 @@ impl Outbox {
         !(intake == Intake::Ended && state.is_drained())
     }
 
+    /// Stops without hanging up. Returns the deferred requests as they were sent, and the bytes
+    /// that the client is still owed.
+    pub fn park(&self) -> (Vec<u8>, Vec<u8>) {
+        let mut state = self.state.lock();
+        state.parked = true;
+        self.closed.send_replace(true);
+        self.seat.vacate();
+        let deferred = std::mem::take(&mut state.deferred).into_values();
+        let requests: Vec<_> =
+            deferred.map(|(request, payload)| [&request.encode()[..], &payload].concat()).collect();
+        (requests.concat(), state.unsent.iter().map(Buffer::data).collect::<Vec<_>>().concat())
+    }
+
     /// Ends the connection. Its queue sees that as a hang-up.
     pub fn close(&self) {
+        if !self.state.lock().parked {
+            self.hang_up();
+        }
+    }
+
+    fn hang_up(&self) {
         self.closed.send_replace(true);
         let _ = rustix::net::shutdown(&self.socket, Shutdown::Both);
     }
@@ -148,7 +168,7 @@ impl Outbox {
                 .pop_front()
                 .into_iter()
                 .filter(|_| reuse)
-                .for_each(|sent| self.queue.buffers.give(sent));
+                .for_each(|sent| self.seat.buffers().give(sent));
         }
     }
 
@@ -164,7 +184,7 @@ impl Outbox {
             Ok(sent) => sent,
             Err(Errno::AGAIN | Errno::INTR) => 0,
             Err(_) => {
-                self.close();
+                self.hang_up();
                 buffer.len()
             }
         };
@@ -185,15 +205,9 @@ impl Outbox {
         interest.set(EventFlags::RDHUP, state.intake == Intake::Paused && !state.may_defer());
         interest.set(EventFlags::OUT, needs_queue || !state.unsent.is_empty());
         if std::mem::replace(&mut state.interest, interest) != interest
-            && epoll::modify(
-                &self.queue.epoll,
-                &self.socket,
-                epoll::EventData::new_u64(self.token),
-                interest,
-            )
-            .is_err()
+            && self.seat.set_interest(&self.socket, interest).is_err()
         {
-            self.close();
+            self.hang_up();
         }
     }
 }

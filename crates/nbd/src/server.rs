@@ -3,22 +3,26 @@
 use std::fs;
 use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::{FileTypeExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
 use mica_engine::Block;
+use mica_queue::Queues;
+use parking_lot::Mutex;
 use rustix::net::sockopt;
 use tokio::net::{TcpListener, UnixListener, UnixSocket};
 use tokio::sync::{Semaphore, watch};
 use tokio::time::{sleep, timeout};
 
-use crate::Queues;
+use crate::connection::{Client, Conversation};
 use crate::handshake::{Offer, negotiate};
 use crate::wire::Terms;
 
+/// How long a restart waits for a handshake that has begun.
+const HANDSHAKE_GRACE: Duration = Duration::from_millis(100);
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(60);
 /// Further clients of the disk wait until one leaves.
 const MAX_CLIENTS: usize = 256;
@@ -40,11 +44,27 @@ impl std::fmt::Display for Address {
     }
 }
 
-/// Serves until it is closed or dropped.
+/// Serves until it is closed or parked.
 pub struct Server {
     address: Address,
+    listener: OwnedFd,
+    export: Arc<Export>,
     /// Everything that can reach the disk holds a receiver.
-    closing: watch::Sender<bool>,
+    phase: watch::Sender<Phase>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Phase {
+    Serving,
+    Parking,
+    Closing,
+}
+
+/// A server's sockets, on their way to another process. Its clients only notice a pause.
+pub struct Parked {
+    pub listener: OwnedFd,
+    /// Each with where its conversation stands.
+    pub clients: Vec<(OwnedFd, Vec<u8>)>,
 }
 
 enum Listener {
@@ -52,7 +72,7 @@ enum Listener {
     Tcp(TcpListener),
 }
 
-enum Client {
+enum Stream {
     Unix(tokio::net::UnixStream),
     Tcp(tokio::net::TcpStream),
 }
@@ -61,6 +81,7 @@ struct Export {
     name: String,
     block: Arc<dyn Block>,
     queues: Arc<Queues>,
+    parked: Mutex<Vec<(OwnedFd, Vec<u8>)>>,
 }
 
 /// Listens on a socket that only its owner can use. A dead socket at `path` is replaced.
@@ -97,10 +118,49 @@ impl Server {
                 (Listener::Tcp(listener), Address::Tcp(bound))
             }
         };
-        let (closing, watching) = watch::channel(false);
-        let export = Arc::new(Export { name: name.into(), block, queues: queues.clone() });
-        tokio::spawn(until_closed(watching.clone(), export.accept(listener, watching)));
-        Ok(Self { address, closing })
+        Self::serve(queues, listener, address, name, block)
+    }
+
+    /// Goes on where another process stopped.
+    pub fn resume(
+        queues: &Arc<Queues>,
+        address: &Address,
+        name: &str,
+        block: Arc<dyn Block>,
+        parked: Parked,
+    ) -> io::Result<Self> {
+        let listener = match address {
+            Address::Unix(_) => Listener::Unix(UnixListener::from_std(parked.listener.into())?),
+            Address::Tcp(_) => Listener::Tcp(TcpListener::from_std(parked.listener.into())?),
+        };
+        let server = Self::serve(queues, listener, address.clone(), name, block)?;
+        for (socket, conversation) in parked.clients {
+            // A client whose conversation cannot be read is hung up on.
+            if let Ok(conversation) = minicbor::decode(&conversation) {
+                let (export, phase) = (server.export.clone(), server.phase.subscribe());
+                tokio::spawn(async move { export.converse(socket, conversation, phase).await });
+            }
+        }
+        Ok(server)
+    }
+
+    fn serve(
+        queues: &Arc<Queues>,
+        listener: Listener,
+        address: Address,
+        name: &str,
+        block: Arc<dyn Block>,
+    ) -> io::Result<Self> {
+        let copy = match &listener {
+            Listener::Unix(listener) => listener.as_fd().try_clone_to_owned()?,
+            Listener::Tcp(listener) => listener.as_fd().try_clone_to_owned()?,
+        };
+        let (phase, watching) = watch::channel(Phase::Serving);
+        let (name, queues, parked) = (name.into(), queues.clone(), Mutex::default());
+        let export = Arc::new(Export { name, block, queues, parked });
+        let accepting = export.clone().accept(listener, watching.clone());
+        tokio::spawn(async move { while_serving(watching, Duration::ZERO, accepting).await });
+        Ok(Self { address, listener: copy, export, phase })
     }
 
     /// With the port that the kernel chose, if 0 was asked for.
@@ -110,46 +170,56 @@ impl Server {
 
     /// Hangs up on all clients. Once it returns, no request of theirs can reach the disk.
     pub async fn close(self) {
-        self.closing.send_replace(true);
-        self.closing.closed().await;
-    }
-}
-
-impl Drop for Server {
-    fn drop(&mut self) {
+        self.phase.send_replace(Phase::Closing);
+        self.phase.closed().await;
         if let Address::Unix(path) = &self.address {
             let _ = fs::remove_file(path);
         }
     }
+
+    /// As [`Self::close`], but nobody is hung up on.
+    pub async fn park(self) -> Parked {
+        self.phase.send_replace(Phase::Parking);
+        self.phase.closed().await;
+        Parked { listener: self.listener, clients: std::mem::take(&mut self.export.parked.lock()) }
+    }
 }
 
-async fn until_closed<T>(
-    mut closing: watch::Receiver<bool>,
+/// Ends `work` when the server stops, or `grace` later if it is being parked.
+async fn while_serving<T>(
+    mut phase: watch::Receiver<Phase>,
+    grace: Duration,
     work: impl Future<Output = T>,
 ) -> Option<T> {
+    let stopped = async {
+        let next = phase.wait_for(|phase| *phase != Phase::Serving).await.map(|phase| *phase);
+        if next.is_ok_and(|next| next == Phase::Parking) && !grace.is_zero() {
+            sleep(grace).await;
+        }
+    };
     tokio::select! {
         biased;
-        _ = closing.wait_for(|closing| *closing) => None,
+        () = stopped => None,
         result = work => Some(result),
     }
 }
 
 impl Export {
-    async fn accept(self: Arc<Self>, listener: Listener, closing: watch::Receiver<bool>) {
+    async fn accept(self: Arc<Self>, listener: Listener, phase: watch::Receiver<Phase>) {
         let seats = Arc::new(Semaphore::new(MAX_CLIENTS));
         while let Ok(seat) = seats.clone().acquire_owned().await {
             let accepted = match &listener {
                 Listener::Unix(listener) => {
-                    listener.accept().await.map(|(stream, _)| Client::Unix(stream))
+                    listener.accept().await.map(|(stream, _)| Stream::Unix(stream))
                 }
                 Listener::Tcp(listener) => {
-                    listener.accept().await.map(|(stream, _)| Client::Tcp(stream))
+                    listener.accept().await.map(|(stream, _)| Stream::Tcp(stream))
                 }
             };
-            let (export, closing) = (self.clone(), closing.clone());
+            let (export, phase) = (self.clone(), phase.clone());
             match accepted {
                 Ok(client) => drop(tokio::spawn(async move {
-                    if let Err(error) = export.serve(client, closing).await {
+                    if let Err(error) = export.serve(client, phase).await {
                         tracing::debug!(
                             "a client of disk \"{}\" was dropped: {error}",
                             export.name
@@ -163,31 +233,48 @@ impl Export {
         }
     }
 
-    async fn serve(&self, client: Client, closing: watch::Receiver<bool>) -> io::Result<()> {
-        let Some(agreed) =
-            until_closed(closing.clone(), timeout(HANDSHAKE_TIMEOUT, self.greet(client))).await
-        else {
+    async fn serve(&self, client: Stream, phase: watch::Receiver<Phase>) -> io::Result<()> {
+        let greeting = timeout(HANDSHAKE_TIMEOUT, self.greet(client));
+        let Some(agreed) = while_serving(phase.clone(), HANDSHAKE_GRACE, greeting).await else {
             return Ok(());
         };
         let Some((socket, terms)) = agreed?? else { return Ok(()) };
-        let outbox = self.queues.add(socket, self.block.clone(), terms, closing.clone())?;
-        until_closed(closing, outbox.closed.subscribe().wait_for(|closed| *closed)).await;
-        outbox.close();
+        self.converse(socket, terms.into(), phase).await
+    }
+
+    async fn converse(
+        &self,
+        socket: OwnedFd,
+        conversation: Conversation,
+        phase: watch::Receiver<Phase>,
+    ) -> io::Result<()> {
+        let client =
+            Client::start(&self.queues, socket, self.block.clone(), conversation, phase.clone())?;
+        let mut closed = client.outbox.closed.subscribe();
+        let ended = async { closed.wait_for(|closed| *closed).await.is_ok() };
+        while_serving(phase.clone(), Duration::ZERO, ended).await;
+        if *phase.borrow() == Phase::Parking
+            && let Some((socket, conversation)) = client.park()
+        {
+            let conversation = minicbor::to_vec(conversation).map_err(io::Error::other)?;
+            self.parked.lock().push((socket, conversation));
+        }
+        client.outbox.close();
         Ok(())
     }
 
-    async fn greet(&self, client: Client) -> io::Result<Option<(OwnedFd, Terms)>> {
+    async fn greet(&self, client: Stream) -> io::Result<Option<(OwnedFd, Terms)>> {
         let offer = Offer {
             name: &self.name,
             size_bytes: self.block.size_bytes(),
             read_only: self.block.is_read_only(),
         };
         let (terms, socket): (_, OwnedFd) = match client {
-            Client::Unix(mut stream) => {
+            Stream::Unix(mut stream) => {
                 sockopt::set_socket_send_buffer_size(&stream, SEND_BUFFER_BYTES)?;
                 (negotiate(&mut stream, offer).await?, stream.into_std()?.into())
             }
-            Client::Tcp(mut stream) => {
+            Stream::Tcp(mut stream) => {
                 stream.set_nodelay(true)?;
                 sockopt::set_socket_keepalive(&stream, true)?;
                 (negotiate(&mut stream, offer).await?, stream.into_std()?.into())

@@ -45,9 +45,11 @@ pub enum Errno {
 }
 
 /// What the handshake agreed on.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, minicbor::Encode, minicbor::Decode)]
 pub struct Terms {
+    #[n(0)]
     pub structured_replies: bool,
+    #[n(1)]
     pub block_status: bool,
 }
 
@@ -104,6 +106,19 @@ impl Request {
             cookie: field(8..16),
             structured: terms.structured_replies && matches!(kind, 0 | 7),
         })
+    }
+
+    /// The header as it was sent.
+    pub fn encode(&self) -> Header {
+        let (flags, kind) = (self.flags.to_be_bytes(), self.kind.to_be_bytes());
+        let (cookie, offset) = (self.cookie.to_be_bytes(), self.offset.to_be_bytes());
+        join(&[&REQUEST_MAGIC.to_be_bytes(), &flags, &kind, &cookie, &offset, &self.len.to_be_bytes()])
+    }
+
+    /// What is left of a write with FUA once its data is written. It has the same reply.
+    pub fn as_flush(&self) -> Self {
+        let command = Command::Flush;
+        Self { command, offset: 0, len: 0, payload_bytes: 0, flags: 0, kind: 3, ..*self }
     }
 
     pub fn wants_flush(&self) -> bool {

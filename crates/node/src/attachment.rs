@@ -9,7 +9,8 @@ use mica_nbd::Address;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::{Deserialize, Serialize};
 
-use crate::api::types::Attached;
+use crate::api::types::{Attach, Attached, Frontend};
+use crate::caller::{Caller, Group};
 use crate::root::{MAX_SOCKET_PATH, Root, short_hash};
 use crate::{Error, ErrorKind, Result};
 
@@ -24,6 +25,87 @@ pub enum Attachment {
     Nbd,
     NbdUnix(PathBuf),
     NbdTcp(SocketAddr),
+    Ublk,
+    Loop,
+}
+
+/// What a caller asks for.
+#[derive(Clone, Debug)]
+pub enum Wish {
+    /// A block device if there can be one, and otherwise a socket.
+    Any,
+    Device,
+    Exactly(Attachment),
+}
+
+impl From<Attachment> for Wish {
+    /// A machine may come back with a kernel that lacks ublk.
+    fn from(attachment: Attachment) -> Self {
+        if attachment == Attachment::Ublk { Self::Device } else { Self::Exactly(attachment) }
+    }
+}
+
+impl Wish {
+    pub fn of(request: &Attach, caller: &Caller) -> Result<Self> {
+        let wish = match (request.frontend, request.listen.as_deref()) {
+            (Frontend::Auto, None) => return Ok(Self::Any),
+            (Frontend::Ublk, None) => Attachment::Ublk,
+            (Frontend::Loop, None) => Attachment::Loop,
+            (Frontend::Auto | Frontend::Nbd, listen) => Attachment::parse(listen)?,
+            (_, Some(_)) => {
+                return Err(ErrorKind::Usage.error("a block device has no address. Leave out --listen, or use --frontend nbd."));
+            }
+        };
+        match &wish {
+            Attachment::NbdUnix(_) => caller.check_administrator("choose a socket's path")?,
+            Attachment::NbdTcp(address) if (1..1024).contains(&address.port()) => {
+                caller.check_administrator("listen on a port below 1024")?
+            }
+            _ => {}
+        }
+        Ok(Self::Exactly(wish))
+    }
+
+    /// The kinds of block device to try, best first.
+    pub fn devices(&self) -> &'static [Frontend] {
+        match self {
+            Self::Any | Self::Device => &[Frontend::Ublk, Frontend::Loop],
+            Self::Exactly(Attachment::Ublk) => &[Frontend::Ublk],
+            Self::Exactly(Attachment::Loop) => &[Frontend::Loop],
+            Self::Exactly(_) => &[],
+        }
+    }
+
+    /// The socket to settle for.
+    pub fn socket(&self) -> Option<Attachment> {
+        match self {
+            Self::Any => Some(Attachment::Nbd),
+            Self::Exactly(attachment) if !attachment.is_device() => Some(attachment.clone()),
+            _ => None,
+        }
+    }
+
+    /// What to note until the disk is offered, so that a daemon which comes next can finish that.
+    pub fn first_choice(&self, can_have_device: bool) -> Attachment {
+        match self {
+            Self::Exactly(attachment) => attachment.clone(),
+            _ if can_have_device => Attachment::Ublk,
+            _ => Attachment::Nbd,
+        }
+    }
+
+    /// Whether a disk that is offered as `now` is as it was asked for.
+    pub fn is_met_by(&self, now: &Attachment) -> bool {
+        match (self, now) {
+            (Self::Any, _) => true,
+            (Self::Device, _) => now.is_device(),
+            (Self::Exactly(Attachment::Nbd), _) => !now.is_device(),
+            (Self::Exactly(Attachment::NbdTcp(wanted)), Attachment::NbdTcp(now)) if wanted.port() == 0 => {
+                now.ip() == wanted.ip()
+            }
+            (Self::Exactly(wanted), _) => wanted == now,
+        }
+    }
 }
 
 impl Attachment {
@@ -56,15 +138,8 @@ impl Attachment {
         })
     }
 
-    /// Whether a disk that is offered as `self` is where `wanted` asks for it.
-    pub fn satisfies(&self, wanted: &Self) -> bool {
-        match (self, wanted) {
-            (_, Self::Nbd) => true,
-            (Self::NbdTcp(now), Self::NbdTcp(wanted)) if wanted.port() == 0 => {
-                now.ip() == wanted.ip()
-            }
-            _ => self == wanted,
-        }
+    fn is_device(&self) -> bool {
+        matches!(self, Self::Ublk | Self::Loop)
     }
 
     pub fn encode(&self) -> String {
@@ -75,17 +150,17 @@ impl Attachment {
         serde_json::from_str(stored).unwrap_or_default()
     }
 
-    pub fn address(&self, root: &Root, name: &Name) -> Result<Address> {
+    pub fn address(&self, root: &Root, name: &Name, group: Group) -> Result<Address> {
         match self {
-            Self::Nbd => own_socket(root, name).map(Address::Unix),
             Self::NbdUnix(path) => Ok(Address::Unix(path.clone())),
             Self::NbdTcp(address) => Ok(Address::Tcp(*address)),
+            _ => own_socket(root, name, group).map(Address::Unix),
         }
     }
 }
 
 /// Under the root, unless that path is too long for a socket.
-fn own_socket(root: &Root, name: &Name) -> Result<PathBuf> {
+fn own_socket(root: &Root, name: &Name, group: Group) -> Result<PathBuf> {
     let (mut dir, mut file) = (root.path().join("nbd"), format!("{name}.sock"));
     let user = rustix::process::geteuid().as_raw();
     if dir.join(&file).as_os_str().len() > MAX_SOCKET_PATH {
@@ -99,7 +174,7 @@ fn own_socket(root: &Root, name: &Name) -> Result<PathBuf> {
         let found = std::fs::symlink_metadata(&dir)?;
         let is_ours = found.is_dir() && found.uid() == user && found.mode() & 0o022 == 0;
         if is_ours {
-            Ok(dir.join(&file))
+            group.share(&dir, 0o010).map(|()| dir.join(&file))
         } else {
             Err(std::io::Error::other("another user can change it"))
         }
@@ -117,5 +192,5 @@ pub fn describe(name: &Name, address: &Address) -> Attached {
         }
         Address::Tcp(address) => (None, format!("nbd://{address}/{name}")),
     };
-    Attached { name: name.to_string(), frontend: "nbd".into(), path, uri }
+    Attached { name: name.to_string(), frontend: Frontend::Nbd, path, uri: Some(uri), reason: None }
 }

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use mica_engine::settings::parse_interval;
-use mica_engine::units::parse_size;
+use mica_engine::units::{format_time, parse_size};
 use serde::{Deserialize, Serialize};
 
 use crate::access::Options;
@@ -14,7 +14,9 @@ use crate::{Error, ErrorKind, Result};
 
 const MAX_BYTES: u64 = 1 << 20;
 const MIN_LOG_BYTES: u64 = 1 << 20;
-const KEYS: [&str; 7] = [
+const KEYS: [&str; 9] = [
+    "group",
+    "mount-roots",
     "store",
     "key-file",
     "cache-size",
@@ -44,6 +46,9 @@ pub struct Config {
     pub key_file: Option<PathBuf>,
     pub limits: Limits,
     pub access: Options,
+    pub group: Option<String>,
+    /// Below which the group's members may mount.
+    pub mount_roots: Option<Vec<PathBuf>>,
 }
 
 /// The daemon's node-wide settings. `None` leaves one to the next source.
@@ -107,6 +112,12 @@ impl Config {
             if !seen.insert(key.clone()) {
                 return Err(format!("{key} is set twice. Keep one."));
             }
+            if key == "mount-roots" {
+                config.mount_roots = Some(parse_folders(&value).ok_or(
+                    "mount-roots: write it as a list of absolute paths, like [\"/mnt\", \"/srv\"].",
+                )?);
+                continue;
+            }
             let value = match value {
                 toml::Value::String(text) => text.trim().to_owned(),
                 toml::Value::Integer(_) | toml::Value::Boolean(_) => value.to_string(),
@@ -122,12 +133,41 @@ impl Config {
         Ok(config)
     }
 
+    /// A file that [`Self::load`] reads as this config.
+    pub fn to_toml(&self) -> Result<String> {
+        let (text, limits) = (|path: &PathBuf| path.display().to_string(), &self.limits);
+        let own = [
+            ("store", self.store.clone()),
+            ("key-file", self.key_file.as_ref().map(text)),
+            ("group", self.group.clone()),
+            ("cache-size", limits.cache_size.map(|bytes| bytes.to_string())),
+            ("cache-dir", limits.cache_dir.as_ref().map(text)),
+            ("log-limit", limits.log_limit.map(|bytes| bytes.to_string())),
+            ("checkpoint-interval", limits.checkpoint_interval.map(format_time)),
+            ("instance-metadata", self.access.instance_metadata.then(|| "true".into())),
+        ];
+        let variables = VARIABLES.map(|(key, name)| (key, self.access.get(name).map(Into::into)));
+        let roots = self.mount_roots.as_ref().map(|roots| roots.iter().map(text).collect::<Vec<_>>());
+        let values = own.into_iter().chain(variables).map(|(key, value)| (key, value.map(toml::Value::from)));
+        let mut file = toml::Table::new();
+        for (key, value) in values.chain([("mount-roots", roots.map(Into::into))]) {
+            let Some(value) = value else { continue };
+            let (table, key) = match key.split_once('.') {
+                Some((section, key)) => (file.entry(section).or_insert(toml::Table::new().into()).as_table_mut(), key),
+                None => (Some(&mut file), key),
+            };
+            table.and_then(|table| table.insert(key.into(), value));
+        }
+        toml::to_string(&file).map_err(|error| ErrorKind::Failed.error(error))
+    }
+
     fn set(&mut self, key: &str, value: String, dir: &Path) -> Result<(), String> {
         match key {
             _ if value.is_empty() => {
                 return Err("it is empty. Give it a value, or remove the line.".into());
             }
             "store" => self.store = Some(value),
+            "group" => self.group = Some(value),
             "key-file" => self.key_file = Some(dir.join(value)),
             "cache-size" => self.limits.cache_size = Some(parse_size(&value)?),
             "cache-dir" => self.limits.cache_dir = Some(dir.join(value)),
@@ -148,6 +188,11 @@ impl Config {
         }
         Ok(())
     }
+}
+
+fn parse_folders(value: &toml::Value) -> Option<Vec<PathBuf>> {
+    let folder = |value: &toml::Value| Some(PathBuf::from(value.as_str()?.trim())).filter(|it| it.is_absolute());
+    value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice).iter().map(folder).collect()
 }
 
 fn known_keys() -> impl Iterator<Item = &'static str> {
@@ -215,6 +260,20 @@ mod tests {
             assert_eq!(config.limits.cache_dir, Some("/etc/mica/fast".into()));
             assert_eq!(config.access.variables["AWS_REGION"], "eu");
         }
+    }
+
+    #[test]
+    fn written_config_reads_back_the_same() {
+        let text = br#"store = 's3://b/p'
+            mount-roots = ['/a "b"', '/c']
+            log-limit = '1.5G'
+            checkpoint-interval = '1500ms'
+            s3.secret-access-key = 'x"\n%'"#;
+        let first = parse(text).unwrap();
+        let second = parse(first.to_toml().unwrap().as_bytes()).unwrap();
+        assert_eq!(second.mount_roots, Some(vec!["/a \"b\"".into(), "/c".into()]));
+        assert_eq!((second.store, second.limits), (first.store, first.limits));
+        assert_eq!(second.access.variables, first.access.variables);
     }
 
     #[test]

@@ -1,29 +1,56 @@
-//! The daemon's life: lock the root, resume its disks, serve the API, stop.
+//! The daemon's life: lock the root, resume its disks, serve the API, and end.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use rustix::process::{Resource, Rlimit, Signal};
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::Notify;
+use tokio::sync::mpsc;
 
-use crate::api::types::Launch;
-use crate::api::{Service, router};
+use crate::api::types::{FailedRestart, Launch};
+use crate::api::{Ending, Peer, Service, router};
 use crate::config::Config;
-use crate::node::Node;
+use crate::node::{Node, Prepared};
 use crate::root::{Root, RootLock};
+use crate::service::succession::Line;
+use crate::service::systemd;
 use crate::{Error, ErrorKind, Result};
 
 /// A daemon that was just killed, or a `store init`, holds the lock for a moment.
-const LOCK_ATTEMPTS: u32 = 50;
-const LOCK_PAUSE: Duration = Duration::from_millis(20);
+const LOCK_PATIENCE: Duration = Duration::from_secs(1);
+/// The old daemon ends only once its threads are back from the SSD.
+const SUCCESSOR_LOCK_PATIENCE: Duration = Duration::from_secs(120);
+/// How long running requests get to finish. Cutting one off is no worse than a crash.
+const STOP_GRACE: Duration = Duration::from_millis(500);
+const RESTART_GRACE: Duration = Duration::from_secs(5);
+
+#[derive(Default)]
+pub struct Start<'a> {
+    /// Nobody watches over this daemon, so its keeper does. It goes on under the limits of one that
+    /// did not stop in order.
+    pub background: bool,
+    /// The daemon that this one is to replace.
+    pub predecessor: Option<&'a Line>,
+    pub failed_restart: Option<FailedRestart>,
+}
+
+/// Keeps memory reclaim from making this process wait for its own devices. Threads inherit that, so
+/// it comes before the first one. `doctor` says if it is not permitted.
+pub fn become_io_flusher() {
+    let _ = rustix::process::configure_io_flusher_behavior(true);
+}
 
 /// Runs until it is told to stop. The caller must then exit, which is what frees the root.
-/// With `resume`, it goes on under the limits of a daemon that did not stop in order.
-pub async fn run(root: Root, config: Config, mut launch: Launch, resume: bool) -> Result<()> {
-    let lock = lock(&root).await?;
+pub async fn run(root: Root, config: Config, mut launch: Launch, start: Start<'_>) -> Result<()> {
+    raise_file_limit();
+    let starting = root.lock_start()?;
+    let lock = match start.predecessor {
+        Some(_) => None,
+        None => Some(lock(&root, LOCK_PATIENCE).await?),
+    };
     let limits_file = root.path().join("limits.json");
-    if resume
+    if start.background
         && let Some(last) =
             std::fs::read(&limits_file).ok().and_then(|bytes| serde_json::from_slice(&bytes).ok())
     {
@@ -37,51 +64,88 @@ pub async fn run(root: Root, config: Config, mut launch: Launch, resume: bool) -
         (listen(SignalKind::terminate())?, listen(SignalKind::interrupt())?);
     // A file size limit then fails a write, as a full filesystem does, and kills nothing.
     let _file_too_large = listen(SignalKind::from_raw(Signal::XFSZ.as_raw()))?;
-    raise_file_limit();
 
-    let limits = launch.limits.clone().or(config.limits);
-    let node =
-        Node::open(root.clone(), lock, config.store.as_deref(), config.access, limits).await?;
+    let environment = config.access.environment().clone();
+    let prepared = Prepared::new(&root, config, launch.limits.clone(), lock.is_none()).await?;
+    let lock = match lock {
+        Some(lock) => lock,
+        None => {
+            start.predecessor.inspect(|line| line.await_turn());
+            self::lock(&root, SUCCESSOR_LOCK_PATIENCE).await?
+        }
+    };
+    let node = Node::open(prepared, lock).await?;
     let socket = root.socket();
-    let listener =
-        mica_nbd::bind_private(&socket.path).map_err(Error::file("listen on", &socket.path))?;
+    let bind = || {
+        let listener = mica_nbd::bind_private(&socket.path)?;
+        node.devices.group.open_up(root.path(), "nbd")?;
+        node.devices.group.share(&socket.path, 0o060).map(|()| listener)
+    };
+    let listener = bind().map_err(Error::file("listen on", &socket.path))?;
     let status = node.status().await;
-    tracing::info!(
-        "node {} serves {} with {} disks attached",
-        status.node,
-        status.store,
-        status.disks.len()
-    );
-
+    let disks = status.disks.len();
+    tracing::info!("node {} serves {} with {disks} disks attached", status.node, status.store);
     let _ = std::fs::write(&limits_file, serde_json::to_vec(&launch.limits).unwrap_or_default());
 
-    let service = Arc::new(Service { node, launch, stop: Notify::new() });
+    let (end, mut endings) = mpsc::channel(1);
+    let service = Arc::new(Service {
+        node,
+        launch: Mutex::new((launch, environment)),
+        revives: start.background && !systemd::is_parent(),
+        failed_restart: start.failed_restart,
+        end,
+    });
+    service.note_launch().await;
+    systemd::report_ready();
+    start.predecessor.inspect(|line| line.report(Ok(())));
+    drop(starting);
+
     let (stopping, stopped) = tokio::sync::oneshot::channel::<()>();
-    let api = axum::serve(listener, router(service.clone()))
-        .with_graceful_shutdown(async { drop(stopped.await) });
+    let routes = router(service.clone()).into_make_service_with_connect_info::<Peer>();
+    let api = axum::serve(listener, routes).with_graceful_shutdown(async { drop(stopped.await) });
     let api = tokio::spawn(api.into_future());
-    tokio::select! {
-        () = service.stop.notified() => {}
-        _ = terminate.recv() => {}
-        _ = interrupt.recv() => {}
-    }
+    let ending = tokio::select! {
+        Some(ending) = endings.recv() => ending,
+        _ = terminate.recv() => after_signal().await,
+        _ = interrupt.recv() => Ending::Stop,
+    };
     let _ = (std::fs::remove_file(&socket.path), std::fs::remove_file(&limits_file));
     drop(stopping);
-    // Lets short requests finish. Cutting off a longer one is no worse than a crash.
-    let _ = tokio::time::timeout(Duration::from_millis(500), api).await;
-    service.node.stop().await;
-    tracing::info!("stopped");
+    let grace = if matches!(ending, Ending::Succession(_)) { RESTART_GRACE } else { STOP_GRACE };
+    let _ = tokio::time::timeout(grace, api).await;
     // Other threads may still write, so the lock has to last as long as the process.
-    std::mem::forget(service);
+    std::mem::forget(service.clone());
+    match ending {
+        Ending::Stop => service.node.stop().await,
+        Ending::Pause => service.node.pause().await,
+        Ending::Shutdown => service.node.wind_down().await,
+        Ending::Succession(successor) => {
+            tracing::info!("handing over to process {}", successor.pid());
+            let own = service.invocation().await;
+            service.node.pause().await;
+            return Err(successor.take_over(&own));
+        }
+    }
+    tracing::info!("stopped");
     Ok(())
 }
 
-async fn lock(root: &Root) -> Result<RootLock> {
-    for _ in 0..LOCK_ATTEMPTS {
+/// systemd sends the same signal for a stop, a restart and a shutdown.
+async fn after_signal() -> Ending {
+    match systemd::is_parent() {
+        true if systemd::is_shutting_down().await => Ending::Shutdown,
+        true => Ending::Pause,
+        false => Ending::Stop,
+    }
+}
+
+async fn lock(root: &Root, patience: Duration) -> Result<RootLock> {
+    let deadline = Instant::now() + patience;
+    while Instant::now() < deadline {
         if let Some(lock) = root.try_lock()? {
             return Ok(lock);
         }
-        tokio::time::sleep(LOCK_PAUSE).await;
+        tokio::time::sleep(Duration::from_millis(1)).await;
     }
     let path = root.path().display();
     Err(ErrorKind::Conflict.error(format!("a daemon already runs for the root {path}. Stop it with `mica service stop`, or use another --root.")))

@@ -7,13 +7,15 @@ use mica_engine::settings::Edit;
 use mica_engine::{AttachOptions, Block, Condition, Disk, Engine, Source};
 use mica_format::record::Point;
 use mica_format::{Name, Space};
-use mica_nbd::{Address, Server};
 use mica_store::{Head, Subject, Summary, When};
 
 use crate::api::types::{Attach, Attached, Committed, CreateDisk, Info, RestorePoint};
-use crate::attachment::{self, Attachment};
-use crate::node::Node;
-use crate::{ErrorKind, Result};
+use crate::attachment::{Attachment, Wish};
+use crate::caller::Caller;
+use crate::mount::table;
+use crate::node::{Node, Turn};
+use crate::offers::no_device;
+use crate::{ErrorKind, Result, device};
 
 /// How long an edit of an attached disk waits to be committed. It holds here either way.
 const EDIT_COMMIT_WAIT: Duration = Duration::from_secs(3);
@@ -44,13 +46,21 @@ impl Node {
             .as_ref()
             .filter(|disk| !disk.is_read_only() && disk.check_running().is_ok())
             .map(|disk| disk.description());
-        Info::new(summary, local, disk.map(|disk| self.disk_status(disk.status())))
+        Info::new(summary, local, disk.map(|disk| self.disk_status(disk.status(), &table::read())))
     }
 
     pub async fn create_disk(&self, name: &Name, request: &CreateDisk) -> Result<Info> {
         let (_turn, engine) = (self.turn(Subject::disk(name)).await, self.engine().await);
-        let head = engine.create_disk(name, &request.source()?, &request.labels).await?;
+        let source = self.settled(&engine, request.source()?).await?;
+        let head = engine.create_disk(name, &source, &request.labels).await?;
         Ok(self.unheld(&engine, Subject::disk(name), head))
+    }
+
+    /// A disk that is mounted here stands for a commit in which its filesystem is clean.
+    async fn settled(&self, engine: &Engine, source: Source) -> Result<Source> {
+        let Source::Disk(name, None) = source else { return Ok(source) };
+        let head = self.commit_frozen(engine.disk(&name)?).await?;
+        Ok(Source::Disk(name, head.map(|head| When::Point(head.id.point()))))
     }
 
     pub async fn create_snapshot(
@@ -60,7 +70,11 @@ impl Node {
         last_commit: bool,
     ) -> Result<Info> {
         let (_turn, engine) = (self.turn(Subject::snapshot(name)).await, self.engine().await);
-        let head = engine.create_snapshot(disk, name, last_commit).await?;
+        let frozen = if last_commit { None } else { self.commit_frozen(engine.disk(disk)?).await? };
+        let head = match frozen {
+            Some(head) => engine.create_snapshot_at(disk, name, When::Point(head.id.point())).await?,
+            None => engine.create_snapshot(disk, name, last_commit).await?,
+        };
         Ok(self.unheld(&engine, Subject::snapshot(name), head))
     }
 
@@ -77,7 +91,9 @@ impl Node {
             engine.edit_disk(name, edit).await?;
             return Ok(self.info(&engine, engine.store().summary(&subject).await?));
         };
+        let is_resize = matches!(edit, Edit::Resize(_));
         disk.edit(edit).await?;
+        let note = if is_resize { self.announce_size(&disk).await } else { None };
         let syncing = disk.clone();
         let synced = tokio::time::timeout(
             EDIT_COMMIT_WAIT,
@@ -88,25 +104,41 @@ impl Node {
             disk.check_running()?;
         }
         let held = Some((engine.holder().clone(), disk.claimed_ms()));
-        Ok(self.info(&engine, Summary { subject, head: disk.head(), held }))
+        Ok(Info { note, ..self.info(&engine, Summary { subject, head: disk.head(), held }) })
     }
 
-    pub async fn attach(&self, name: &Name, request: &Attach) -> Result<Attached> {
-        let wanted = Attachment::parse(request.listen.as_deref())?;
-        let expect = request.expect_point.as_deref().map(parse_when).transpose()?;
+    pub async fn attach(&self, name: &Name, request: &Attach, caller: &Caller) -> Result<Attached> {
+        let wish = Wish::of(request, caller)?;
         let (_turn, engine) = (self.turn(Subject::disk(name)).await, self.engine().await);
+        self.attach_in_turn(&engine, name, request, wish).await
+    }
+
+    pub(crate) async fn attach_in_turn(
+        &self,
+        engine: &Engine,
+        name: &Name,
+        request: &Attach,
+        wish: Wish,
+    ) -> Result<Attached> {
+        let expect = request.expect_point.as_deref().map(parse_when).transpose()?;
+        // What could never work is refused before it costs a claim, which may be a takeover.
+        let usable = device::probe_any(wish.devices()).await;
+        if let (Err(obstacles), None) = (&usable, wish.socket()) {
+            return Err(no_device(name, obstacles));
+        }
         if let Some(disk) = engine.disk(name)? {
             let _ = tokio::time::timeout(LOOK_WAIT, disk.look()).await;
             let is_spent =
                 disk.status().condition == Condition::Fenced && disk.status().unsaved_bytes == 0;
             if !is_spent {
-                return self.attach_again(&disk, request, wanted).await;
+                return self.attach_again(&disk, request, &wish).await;
             }
-            self.withdraw_offer(name).await;
+            self.withdraw_offer(name).await?;
             disk.detach(false).await?;
         }
         if let Some(create) = &request.create {
-            match engine.create_disk(name, &create.source()?, &create.labels).await {
+            let source = self.settled(engine, create.source()?).await?;
+            match engine.create_disk(name, &source, &create.labels).await {
                 Ok(_) | Err(mica_engine::Error::Store(mica_store::Error::Exists(_))) => {}
                 Err(error) => return Err(error.into()),
             }
@@ -115,79 +147,42 @@ impl Node {
             read_only: request.read_only,
             force: request.force,
             expect,
-            attachment: wanted.encode(),
+            attachment: wish.first_choice(usable.is_ok()).encode(),
         };
         let disk = engine.attach(name, options).await?;
-        let offered = self.offer(&disk, wanted).await;
+        let offered = self.offer(&disk, &wish).await;
         if offered.is_err() {
             disk.detach(false).await?;
         }
         offered
     }
 
-    async fn attach_again(
-        &self,
-        disk: &Arc<Disk>,
-        request: &Attach,
-        wanted: Attachment,
-    ) -> Result<Attached> {
+    async fn attach_again(&self, disk: &Arc<Disk>, request: &Attach, wish: &Wish) -> Result<Attached> {
         disk.check_running()?;
-        let (name, now) = (disk.name(), Attachment::decode(&disk.attachment()));
-        let served = self
-            .servers
-            .lock()
-            .get(name)
-            .and_then(|server| Some(server.as_ref().ok()?.address().clone()));
+        let (name, offered) = (disk.name(), self.offered(disk.name()));
         let differs = disk.is_read_only() != request.read_only
-            || (served.is_some() && !now.satisfies(&wanted));
-        match served {
+            || (offered.is_some() && !wish.is_met_by(&Attachment::decode(&disk.attachment())));
+        match offered {
             _ if differs => Err(ErrorKind::Conflict.error(format!(
                 "disk \"{name}\" is attached here with other options. Detach it first."
             ))),
-            Some(address) => Ok(attachment::describe(name, &address)),
-            None => self.offer(disk, wanted).await,
-        }
-    }
-
-    async fn offer(&self, disk: &Arc<Disk>, mut attachment: Attachment) -> Result<Attached> {
-        let name = disk.name();
-        let address = attachment.address(&self.root, name)?;
-        let server = Server::start(&self.queues, &address, name.as_str(), disk.clone())
-            .await
-            .map_err(|cause| {
-                let kind = if cause.kind() == std::io::ErrorKind::AddrInUse {
-                    ErrorKind::Conflict
-                } else {
-                    ErrorKind::Failed
-                };
-                kind.error(format!(
-                    "cannot listen on {address}: {cause}. Attach the disk with another --listen."
-                ))
-            })?;
-        if let Address::Tcp(bound) = server.address() {
-            attachment = Attachment::NbdTcp(*bound);
-        }
-        if attachment.encode() != disk.attachment() {
-            disk.set_attachment(attachment.encode()).await?;
-        }
-        let attached = attachment::describe(name, server.address());
-        self.servers.lock().insert(name.clone(), Ok(server));
-        Ok(attached)
-    }
-
-    /// Offers the disk where it was before. A failure shows in its status.
-    pub(crate) async fn offer_again(&self, disk: &Arc<Disk>) {
-        if !matches!(disk.check_running(), Err(mica_engine::Error::Leaving(_)))
-            && let Err(error) = self.offer(disk, Attachment::decode(&disk.attachment())).await
-        {
-            tracing::error!("disk \"{}\": {error}", disk.name());
-            self.servers.lock().insert(disk.name().clone(), Err(error));
+            Some(attached) => Ok(attached),
+            None => self.offer(disk, wish).await,
         }
     }
 
     /// Returns when the store has everything. If it cannot, the disk stays attached.
     pub async fn detach(&self, name: &Name, discard: bool) -> Result<Committed> {
-        let (_turn, engine) = (self.turn(Subject::disk(name)).await, self.engine().await);
+        let _unit = self.take(Turn::Unit(name.clone())).await;
+        let detached = {
+            let (_turn, engine) = (self.turn(Subject::disk(name)).await, self.engine().await);
+            self.detach_in_turn(&engine, name, discard).await?
+        };
+        self.forget_mount(name).await;
+        Ok(detached)
+    }
+
+    pub(crate) async fn detach_in_turn(&self, engine: &Engine, name: &Name, discard: bool) -> Result<Committed> {
         if discard {
             engine.discard_unopened(name).await?;
         }
@@ -200,23 +195,17 @@ impl Node {
             };
             return Ok(Committed::new(name, head.id));
         };
+        self.check_unmounted(name)?;
         // The bulk goes first, so that clients are cut off only for a detach that is likely to work.
         if !discard && disk.check_running().is_ok() && disk.status().unsaved_bytes > 0 {
             disk.sync().await?;
         }
-        self.withdraw_offer(name).await;
+        self.withdraw_offer(name).await?;
         let detached = disk.detach(discard).await;
         if detached.is_err() {
             self.offer_again(&disk).await;
         }
         Ok(Committed { warning: disk.damage(), ..Committed::new(name, detached?) })
-    }
-
-    async fn withdraw_offer(&self, name: &Name) {
-        let server = self.servers.lock().remove(name);
-        if let Some(Ok(server)) = server {
-            server.close().await;
-        }
     }
 
     pub async fn history(&self, name: &Name, all: bool) -> Result<Vec<RestorePoint>> {
@@ -273,7 +262,7 @@ impl Node {
         let engine = self.engine().await;
         let head = engine.rescue(name, new).await?;
         if engine.disk(name)?.is_none() {
-            self.withdraw_offer(name).await;
+            self.cut_off(name).await;
         }
         Ok(self.unheld(&engine, Subject::disk(new), head))
     }
@@ -286,6 +275,8 @@ impl Node {
         let engine = self.engine().await;
         Ok(match engine.disk(name)? {
             Some(disk) => {
+                disk.check_running()?;
+                self.flush_device(name).await?;
                 let synced = Committed::new(name, disk.sync().await?.id);
                 Committed { warning: disk.damage(), ..synced }
             }

@@ -1,13 +1,20 @@
 //! Checks of a node's surroundings, each with its remedy. They need no daemon.
 
-use crate::Result;
+use std::os::unix::fs::MetadataExt;
+
 use crate::access::Options;
+use crate::api::types::Frontend;
 use crate::api::upkeep::Check;
+use crate::device::{self, Label};
+use crate::mount::filesystem::Filesystem;
 use crate::root::Root;
 use crate::stores::{Choice, system_host};
 use crate::units::format_size;
+use crate::{Result, programs};
 
 const MIN_FREE_BYTES: u64 = 256 << 20;
+/// The first with all the system calls that loop devices and mounts are made with here.
+const MIN_KERNEL: (u32, u32) = (5, 8);
 
 pub async fn doctor(root: &Root, url: Option<&str>, options: Options) -> Result<Vec<Check>> {
     let choice = Choice::new(root, url, options)?;
@@ -17,7 +24,15 @@ pub async fn doctor(root: &Root, url: Option<&str>, options: Options) -> Result<
         store.open().await?;
         Ok::<_, crate::Error>(store)
     };
-    let mut checks = vec![Check::new("free space", free_space(root))];
+    let mut checks = vec![
+        Check::advice("kernel", kernel()),
+        Check::advice("ublk", driver(Frontend::Ublk, "Block devices use FUSE and loop instead").await),
+        Check::advice("FUSE and loop", driver(Frontend::Loop, "That matters only without ublk").await),
+        Check::advice("memory reclaim", reclaim()),
+        Check::advice("mkfs", mkfs()),
+        filesystem(root),
+        Check::new("free space", free_space(root)),
+    ];
     match opened.await {
         Err(error) => checks.push(Check::new("store", Err(error.message))),
         Ok(store) => {
@@ -30,6 +45,60 @@ pub async fn doctor(root: &Root, url: Option<&str>, options: Options) -> Result<
         }
     }
     Ok(checks)
+}
+
+fn kernel() -> Result<String, String> {
+    let release = rustix::system::uname().release().to_string_lossy().into_owned();
+    let mut numbers = release.split(|c: char| !c.is_ascii_digit()).map(|it| it.parse().unwrap_or(0));
+    if (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0)) >= MIN_KERNEL {
+        Ok(format!("Linux {release}."))
+    } else {
+        Err(format!("Linux {release} is too old for block devices and mounts. Upgrade to 5.8 or later, or use NBD."))
+    }
+}
+
+async fn driver(frontend: Frontend, consequence: &str) -> Result<String, String> {
+    match device::probe(frontend).await {
+        Ok(()) => Ok("block devices can be made with it.".into()),
+        Err(obstacle) if !rustix::process::geteuid().is_root() => {
+            Err(format!("{obstacle}. Run this with sudo, or use NBD."))
+        }
+        Err(obstacle) => Err(format!("{obstacle}. {consequence}; to have it, install a kernel with that module.")),
+    }
+}
+
+fn reclaim() -> Result<String, String> {
+    match rustix::process::is_io_flusher() {
+        Ok(_) => Ok("the daemon may exempt itself from waiting for its own devices.".into()),
+        Err(_) => Err("when memory is short, the daemon could wait for its own block devices. Give it CAP_SYS_RESOURCE, which growing a mounted ext4 needs too.".into()),
+    }
+}
+
+fn mkfs() -> Result<String, String> {
+    let programs = Filesystem::ALL.map(|filesystem| format!("mkfs.{filesystem}"));
+    let missing: Vec<_> = programs.into_iter().filter(|it| programs::find(it).is_none()).collect();
+    match missing.is_empty() {
+        true => Ok("ext4, XFS and btrfs can be made.".into()),
+        false => Err(format!("missing: {}. Install e2fsprogs, xfsprogs or btrfs-progs to format disks that way.", missing.join(", "))),
+    }
+}
+
+fn filesystem(root: &Root) -> Check {
+    const NAME: &str = "filesystem";
+    let remedy = "Put the root on a local SSD, with --root.";
+    if root.path().metadata().is_ok_and(|it| Label::of_number(it.dev()).is_some()) {
+        return Check::new(NAME, Err(format!("the root is on a mica disk. {remedy}")));
+    }
+    let magic = rustix::fs::statfs(root.path()).map_or(0, |stats| stats.f_type as u32);
+    let is = |kinds: &[libc::c_long]| kinds.iter().any(|&kind| kind as u32 == magic);
+    let outcome = if is(&[libc::TMPFS_MAGIC]) {
+        Err(format!("the root is in memory, so a reboot loses what is unsaved. {remedy}"))
+    } else if is(&[libc::NFS_SUPER_MAGIC, libc::FUSE_SUPER_MAGIC, libc::OVERLAYFS_SUPER_MAGIC]) {
+        Err(format!("the root is on NFS, FUSE or an overlay, which is slow and may not last. {remedy}"))
+    } else {
+        Ok("the root is on a local filesystem.".into())
+    };
+    Check::advice(NAME, outcome)
 }
 
 fn free_space(root: &Root) -> Result<String, String> {

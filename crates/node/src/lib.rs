@@ -3,13 +3,22 @@
 pub mod access;
 pub mod api;
 mod attachment;
+mod caller;
 pub mod config;
 pub mod daemon;
+mod device;
 mod disks;
 mod doctor;
+mod ending;
 mod error;
+pub mod helper;
+pub mod keeper;
+mod mount;
 mod node;
+mod offers;
+mod programs;
 pub mod root;
+pub mod service;
 mod stores;
 mod upkeep;
 
@@ -17,4 +26,5 @@ pub use doctor::doctor;
 pub use error::{Error, ErrorKind, Result};
 pub use mica_engine::{settings, units};
 pub use mica_format::{MAX_DISK_BYTES, Name, is_zero};
+pub use mount::filesystem::Filesystem;
 pub use stores::init_store;

@@ -10,7 +10,7 @@ use mica_engine::{Cache, Engine, EngineOptions};
 use mica_format::cipher::Secret;
 use mica_format::record::Holder;
 use mica_format::{Id, Name};
-use mica_nbd::{Queues, Server};
+use mica_queue::Queues;
 use mica_store::host::{Host, Work};
 use mica_store::{Store, Subject};
 use parking_lot::Mutex;
@@ -18,11 +18,17 @@ use tokio::sync::{OwnedMutexGuard, RwLock, RwLockReadGuard};
 
 use crate::access::Options;
 use crate::api::types::{CacheInfo, DiskStatus, Status, StoreInfo};
-use crate::config::Limits;
-use crate::root::{NodeFile, Root, RootLock};
+use crate::caller::Group;
+use crate::config::{Config, Limits};
+use crate::device::Devices;
+use crate::keeper::Keeper;
+use crate::mount::table;
+use crate::offers::Offer;
+use crate::root::{KnownStore, NodeFile, Root, RootLock};
 use crate::stores::{Choice, still_in_use, system_host};
-use crate::{ErrorKind, Result, attachment};
+use crate::{Error, ErrorKind, Result};
 
+const DEFAULT_MOUNT_ROOTS: [&str; 3] = ["/mnt", "/srv", "/media"];
 const DEFAULT_INTERVAL: Duration = Duration::from_secs(60);
 
 pub struct Node {
@@ -32,12 +38,33 @@ pub struct Node {
     parts: Parts,
     /// Every operation holds it for reading, so the store changes only while none runs.
     engine: RwLock<Engine>,
-    pub(crate) queues: Arc<Queues>,
+    pub(crate) devices: Devices,
     /// An error for a disk that is attached but could not be offered.
-    pub(crate) servers: Mutex<BTreeMap<Name, Result<Server>>>,
+    pub(crate) offers: Mutex<BTreeMap<Name, Result<Offer>>>,
+    pub(crate) mount_roots: Vec<PathBuf>,
     /// The keys that callers have shown to exist, besides the daemon's own.
     pub(crate) known_keys: Mutex<Vec<Secret>>,
-    names: Mutex<HashMap<Subject, Weak<tokio::sync::Mutex<()>>>>,
+    turns: Mutex<HashMap<Turn, Weak<tokio::sync::Mutex<()>>>>,
+}
+
+/// What operations take turns for. Whoever needs both takes the unit's first.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(crate) enum Turn {
+    /// A disk's mount unit.
+    Unit(Name),
+    Name(Subject),
+}
+
+/// All of a node that can be had while another daemon still serves the root.
+pub struct Prepared {
+    root: Root,
+    store: Store,
+    known: KnownStore,
+    parts: Parts,
+    group: Group,
+    mount_roots: Vec<PathBuf>,
+    /// Whether there is such a daemon to fall back on.
+    is_successor: bool,
 }
 
 /// What an engine is made of, besides its store.
@@ -70,29 +97,27 @@ fn default_bytes(path: &std::path::Path, most: u64) -> u64 {
     (Root::filesystem_bytes(path) / 10).clamp(16 << 20, most)
 }
 
-impl Node {
-    /// Offers the disks that were attached when the last daemon ended.
-    pub async fn open(
-        root: Root,
-        lock: RootLock,
-        url: Option<&str>,
-        options: Options,
-        limits: Limits,
-    ) -> Result<Self> {
-        let host = system_host()?;
-        let (store, known) =
-            Choice::new(&root, url, options)?.open(&host, root.has_disks()).await?;
-        let mut file = root.identify(&lock, host.new_id().to_string())?;
-        file.store = Some(known);
-        root.save(&lock, &file)?;
-
+impl Prepared {
+    pub async fn new(root: &Root, config: Config, limits: Limits, is_successor: bool) -> Result<Self> {
+        let (host, limits) = (system_host()?, limits.or(config.limits));
+        let group = Group::find(config.group.as_deref())?;
+        let choice = Choice::new(root, config.store.as_deref(), config.access)?;
+        let (store, known) = choice.open(&host, root.has_disks()).await?;
+        if is_successor {
+            let folders = std::fs::read_dir(root.disks()).map_err(Error::file("read", &root.disks()))?;
+            for folder in folders.flatten().map(|entry| entry.path()) {
+                // The old daemon may be detaching it.
+                Engine::check_folder(&SystemFiles, &folder).or_else(|error| if folder.is_dir() { Err(error) } else { Ok(()) })?;
+            }
+        }
+        // What the old daemon does to the cache from here on costs only misses.
         let cache_dir = limits.cache_dir.unwrap_or_else(|| root.path().join("cache"));
         let cache_bytes = limits.cache_size.unwrap_or_else(|| default_bytes(&cache_dir, 100 << 30));
         let parts = Parts {
             cache: Arc::new(Cache::open(&SystemFiles, &cache_dir, cache_bytes)?),
             cache_dir,
             holder: Holder {
-                node: Id::parse(&file.node).unwrap_or_default(),
+                node: Id::default(),
                 host: rustix::system::uname().nodename().to_string_lossy().into(),
             },
             log_limit_bytes: limits
@@ -101,27 +126,45 @@ impl Node {
             checkpoint_interval: limits.checkpoint_interval.unwrap_or(DEFAULT_INTERVAL),
             host,
         };
-        let queues = Queues::start(&tokio::runtime::Handle::current());
-        let queues = Arc::new(queues.map_err(|error| {
-            ErrorKind::Failed.error(format!("cannot start the queue threads: {error}."))
-        })?);
-        let engine = RwLock::new(parts.engine(&root, store).await?);
-        let (servers, known_keys, names) = Default::default();
-        let node = Self {
-            root,
-            lock,
-            file: Mutex::new(file),
-            parts,
-            engine,
-            queues,
-            servers,
-            known_keys,
-            names,
-        };
-        for disk in node.engine().await.disks() {
-            node.offer_again(&disk).await;
+        let mount_roots = config.mount_roots.unwrap_or_else(|| DEFAULT_MOUNT_ROOTS.map(PathBuf::from).into());
+        Ok(Self { root: root.clone(), store, known, parts, group, mount_roots, is_successor })
+    }
+}
+
+impl Node {
+    /// Offers the disks that were attached when the last daemon ended.
+    pub async fn open(prepared: Prepared, lock: RootLock) -> Result<Self> {
+        let Prepared { root, store, known, mut parts, group, mount_roots, is_successor } = prepared;
+        let mut file = root.identify(&lock, parts.host.new_id().to_string())?;
+        // The old daemon may have attached a disk since the store was chosen.
+        if root.has_disks() && file.store.as_ref().is_some_and(|old| old.id != known.id) {
+            return Err(still_in_use(&"another store"));
         }
-        Ok(node)
+        file.store = Some(known);
+        root.save(&lock, &file)?;
+        parts.holder.node = Id::parse(&file.node).unwrap_or_default();
+
+        let cannot = |what: &'static str| move |error| ErrorKind::Failed.error(format!("cannot {what}: {error}."));
+        let queues = Queues::start(&tokio::runtime::Handle::current());
+        let queues = Arc::new(queues.map_err(cannot("start the queue threads"))?);
+        let (keeper, kept) = Keeper::open(&root, &file.node).map_err(cannot("reach the last daemon's keeper"))?;
+        let (node, host, rings) = (file.node.clone(), parts.host.clone(), Mutex::default());
+        let devices = Devices { node, group, host, queues, keeper, rings };
+        let engine = parts.engine(&root, store).await?;
+        if is_successor {
+            devices.disks_left().iter().try_for_each(|name| engine.disk(name).map(drop))?;
+        }
+        let (offers, known_keys, turns) = Default::default();
+        let (file, engine) = (Mutex::new(file), RwLock::new(engine));
+        let node = Self { root, lock, file, parts, engine, devices, offers, mount_roots, known_keys, turns };
+        match node.resume_offers(kept, is_successor).await {
+            Ok(()) => Ok(node),
+            Err(error) => {
+                // Its threads serve already, so the lock has to last as long as the process.
+                std::mem::forget(node);
+                Err(error)
+            }
+        }
     }
 
     pub(crate) async fn engine(&self) -> RwLockReadGuard<'_, Engine> {
@@ -130,31 +173,40 @@ impl Node {
 
     /// Operations on one name take turns.
     pub(crate) async fn turn(&self, subject: Subject) -> OwnedMutexGuard<()> {
+        self.take(Turn::Name(subject)).await
+    }
+
+    pub(crate) async fn take(&self, wanted: Turn) -> OwnedMutexGuard<()> {
         let turn = {
-            let mut names = self.names.lock();
-            names.retain(|_, turn| turn.strong_count() > 0);
-            let turn = names.get(&subject).and_then(Weak::upgrade).unwrap_or_default();
-            names.insert(subject, Arc::downgrade(&turn));
+            let mut turns = self.turns.lock();
+            turns.retain(|_, turn| turn.strong_count() > 0);
+            let turn = turns.get(&wanted).and_then(Weak::upgrade).unwrap_or_default();
+            turns.insert(wanted, Arc::downgrade(&turn));
             turn
         };
         turn.lock_owned().await
     }
 
-    /// Moves to another store, if nothing is attached or running. For the store that it has, it
-    /// only checks the caller's key.
-    pub async fn use_store(&self, url: &str, options: Options) -> Result<StoreInfo> {
-        let in_use = async || still_in_use(&self.engine().await.store().url());
+    /// Whether `url` and the key in `options` are the store that the node has.
+    pub async fn check_key(&self, url: &str, options: &Options) -> Result<Option<StoreInfo>> {
         let store = self.engine().await.store().clone();
         if let Some(key) = options.key.filter(|_| url == store.url() && store.key().is_some()) {
             let id = store.open().await?.id;
             if store.keys().await?.iter().any(|known| known.id == Secret(key).slot_name(id)) {
                 self.note_key(Secret(key));
-                return Ok(StoreInfo { store: url.into(), id: id.to_string(), created: false });
+                return Ok(Some(StoreInfo { store: url.into(), id: id.to_string(), created: false }));
             }
             if self.root.has_disks() || options.variables.is_empty() {
                 return Err(mica_store::Error::WrongKey(url.into()).into());
             }
         }
+        Ok(None)
+    }
+
+    /// Moves to another store, if nothing is attached or running.
+    pub async fn use_store(&self, url: &str, options: Options) -> Result<StoreInfo> {
+        let in_use = async || still_in_use(&self.engine().await.store().url());
+        let store = self.engine().await.store().clone();
         if self.root.has_disks() {
             let has_other_key = url == store.url() && options.key.is_some();
             return Err(if has_other_key {
@@ -182,7 +234,7 @@ impl Node {
     pub async fn status(&self) -> Status {
         let engine = self.engine().await;
         let known = self.file.lock().store.clone();
-        let (log_bytes, log_limit) = engine.log_usage();
+        let ((log_bytes, log_limit), mounts) = (engine.log_usage(), table::read());
         let embedded = known.as_ref().is_some_and(|known| known.url.is_none());
         Status {
             pid: std::process::id(),
@@ -196,18 +248,16 @@ impl Node {
             warning: embedded.then(|| "The store is a folder inside the root, so it is no backup. Choose a bucket with --store.".into()),
             log_bytes,
             log_limit,
-            disks: engine.statuses().into_iter().map(|status| self.disk_status(status)).collect(),
+            disks: engine.statuses().into_iter().map(|status| self.disk_status(status, &mounts)).collect(),
         }
     }
 
-    pub(crate) fn disk_status(&self, status: mica_engine::DiskStatus) -> DiskStatus {
-        let servers = self.servers.lock();
-        let server = servers.get(&status.name);
-        let attached = server
-            .and_then(|server| server.as_ref().ok())
-            .map(|server| attachment::describe(&status.name, server.address()));
-        let unoffered = server.and_then(|server| server.as_ref().err()).map(ToString::to_string);
-        DiskStatus::new(status, attached, unoffered)
+    pub(crate) fn disk_status(&self, status: mica_engine::DiskStatus, mounts: &[table::Entry]) -> DiskStatus {
+        let name = &status.name;
+        let unoffered = self.offers.lock().get(name).and_then(|it| Some(it.as_ref().err()?.to_string()));
+        let mount = self.place_of(name).and_then(|place| mounts.iter().find(|it| it.is_on(&place)));
+        let (attached, mountpoint) = (self.offered(name), mount.map(|entry| entry.dir.display().to_string()));
+        DiskStatus { mountpoint, ..DiskStatus::new(status, attached, unoffered) }
     }
 
     pub fn cache_info(&self) -> CacheInfo {
@@ -224,13 +274,5 @@ impl Node {
         let (before, cache) = (self.cache_info().used_bytes, self.parts.cache.clone());
         self.parts.host.run(Work::Blocking, move || cache.prune()).await;
         CacheInfo { freed_bytes: Some(before), ..self.cache_info() }
-    }
-
-    /// Hangs up on all clients, and leaves every log synced for the next daemon.
-    pub async fn stop(&self) {
-        let servers = std::mem::take(&mut *self.servers.lock());
-        futures::future::join_all(servers.into_values().flatten().map(Server::close)).await;
-        futures::future::join_all(self.engine().await.disks().iter().map(|disk| disk.shut_down()))
-            .await;
     }
 }

@@ -9,11 +9,13 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
+use crate::service::systemd;
 use crate::{Error, ErrorKind, Result};
 
 const FORMAT: u32 = 1;
 const SYSTEM_ROOT: &str = "/var/lib/mica";
-const SYSTEM_UNIT: &str = "/etc/systemd/system/mica.service";
+pub(crate) const SYSTEM_CONFIG: &str = "/etc/mica/config.toml";
+const MAX_DAEMON_LOG_BYTES: u64 = 16 << 20;
 /// The longest path that a Unix socket can have.
 pub(crate) const MAX_SOCKET_PATH: usize = 107;
 
@@ -63,16 +65,15 @@ impl Root {
     pub fn locate(given: Option<PathBuf>) -> Result<Self> {
         let variable =
             |name| std::env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
-        let default =
-            || match rustix::process::geteuid().is_root() || Path::new(SYSTEM_UNIT).exists() {
-                true => Some(SYSTEM_ROOT.into()),
-                false => Some(
-                    variable("XDG_STATE_HOME")
-                        .or_else(|| Some(variable("HOME")?.join(".local/state")))?
-                        .join("mica"),
-                ),
-            };
-        let path = given.or_else(default).ok_or_else(|| {
+        let default = || match rustix::process::geteuid().is_root() {
+            true => Some(SYSTEM_ROOT.into()),
+            false => Some(
+                variable("XDG_STATE_HOME")
+                    .or_else(|| Some(variable("HOME")?.join(".local/state")))?
+                    .join("mica"),
+            ),
+        };
+        let path = given.or_else(systemd::installed_root).or_else(default).ok_or_else(|| {
             ErrorKind::Usage.error("HOME is not set. Choose a folder with --root.")
         })?;
         let absolute = std::path::absolute(&path).map_err(Error::file("find the root", &path))?;
@@ -101,16 +102,47 @@ impl Root {
         self.0.join("daemon.log")
     }
 
-    /// Read when no other config file is named.
-    pub fn config(&self) -> PathBuf {
+    pub fn open_daemon_log(&self) -> std::io::Result<File> {
+        let path = self.daemon_log();
+        if fs::metadata(&path).is_ok_and(|log| log.len() > MAX_DAEMON_LOG_BYTES) {
+            let _ = fs::rename(&path, path.with_extension("log.1"));
+        }
+        File::options().create(true).append(true).mode(0o600).open(&path)
+    }
+
+    pub(crate) fn config(&self) -> PathBuf {
         self.0.join("config.toml")
     }
 
+    /// The config that is read when none is named. The group's members cannot read it, and need not.
+    pub fn default_config(&self) -> Option<PathBuf> {
+        let is_system = systemd::installed_root().unwrap_or(SYSTEM_ROOT.into()) == self.0;
+        let found = [Some(self.config()), is_system.then(|| SYSTEM_CONFIG.into())];
+        let found = found.into_iter().flatten().find(|path| path.exists());
+        found.filter(|path| !self.is_foreign() || File::open(path).is_ok())
+    }
+
+    /// Whether this process can use the root only through another user's daemon.
+    pub fn is_foreign(&self) -> bool {
+        rustix::fs::access(&self.0, rustix::fs::Access::WRITE_OK) == Err(rustix::io::Errno::ACCESS)
+    }
+
+    pub fn forbidden(&self) -> Error {
+        ErrorKind::Failed.error(format!(
+            "the root {} belongs to another user. Run mica as that user, join the daemon's group (`mica` by default) and log in again, or use another --root.",
+            self.0.display()
+        ))
+    }
+
     pub fn socket(&self) -> SocketPath {
-        let path = self.0.join("mica.sock");
-        match File::open(&self.0) {
+        self.socket_named("mica.sock")
+    }
+
+    pub(crate) fn socket_named(&self, name: &str) -> SocketPath {
+        let path = self.0.join(name);
+        match File::options().read(true).custom_flags(libc::O_PATH).open(&self.0) {
             Ok(dir) if path.as_os_str().len() > MAX_SOCKET_PATH => SocketPath {
-                path: format!("/proc/self/fd/{}/mica.sock", dir.as_raw_fd()).into(),
+                path: format!("/proc/self/fd/{}/{name}", dir.as_raw_fd()).into(),
                 _dir: Some(dir),
             },
             _ => SocketPath { path, _dir: None },
@@ -134,16 +166,22 @@ impl Root {
         })
     }
 
+    fn open_lock(&self, name: &str) -> Result<(File, PathBuf)> {
+        self.prepare()?;
+        let path = self.0.join(name);
+        let file = File::options().create(true).append(true).mode(0o600).open(&path);
+        Ok((file.map_err(Error::file("open", &path))?, path))
+    }
+
+    /// Held by a daemon until it serves, so that none slips in between one and its successor.
+    pub(crate) fn lock_start(&self) -> Result<File> {
+        let (file, path) = self.open_lock("start.lock")?;
+        file.lock().map_err(Error::file("lock", &path)).map(|()| file)
+    }
+
     /// `None` if another process has it.
     pub fn try_lock(&self) -> Result<Option<RootLock>> {
-        self.prepare()?;
-        let path = self.0.join("lock");
-        let file = File::options()
-            .create(true)
-            .append(true)
-            .mode(0o600)
-            .open(&path)
-            .map_err(Error::file("open", &path))?;
+        let (file, path) = self.open_lock("lock")?;
         match file.try_lock() {
             Ok(()) => Ok(Some(RootLock { _file: file })),
             Err(TryLockError::WouldBlock) => Ok(None),
@@ -198,14 +236,10 @@ impl Root {
         if self.node_file()?.as_ref() == Some(file) {
             return Ok(());
         }
-        let (path, new) = (self.0.join("node"), self.0.join("node.new"));
+        let path = self.0.join("node");
         let write = || {
-            let mut out = File::create(&new)?;
-            writeln!(out, "{}", serde_json::to_string_pretty(file)?)?;
-            out.sync_all()?;
             fs::create_dir_all(self.disks())?;
-            fs::rename(&new, &path)?;
-            File::open(&self.0)?.sync_all()?;
+            write_private(&path, format!("{}\n", serde_json::to_string_pretty(file)?).as_bytes())?;
             // The root itself may be new. Its parent may be one that cannot be read.
             self.0
                 .parent()
@@ -225,6 +259,19 @@ impl Root {
     pub(crate) fn tag(&self) -> String {
         short_hash(self.0.as_os_str().as_bytes())
     }
+}
+
+/// Replaces a file in one step that a power cut does not undo. Only its owner can read it.
+pub(crate) fn write_private(path: &Path, bytes: &[u8]) -> std::io::Result<()> {
+    let (folder, name) = path.parent().zip(path.file_name()).ok_or(IoKind::InvalidInput)?;
+    fs::DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
+    let new = folder.join(format!(".{}.new", name.display()));
+    let _ = fs::remove_file(&new);
+    let mut file = File::options().write(true).create_new(true).mode(0o600).open(&new)?;
+    file.write_all(bytes)?;
+    file.sync_all()?;
+    fs::rename(&new, path)?;
+    File::open(folder)?.sync_all()
 }
 
 pub(crate) fn short_hash(bytes: &[u8]) -> String {

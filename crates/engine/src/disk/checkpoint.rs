@@ -15,6 +15,9 @@ use crate::{Error, Result};
 /// After this long without a look, the records that would show a takeover may have been collected.
 const TRUST_CLAIM_FOR: Duration = Duration::from_secs(24 * 3600);
 
+/// Coming to rest may take writes that wait for a checkpoint, which after this long is let through.
+const STILLNESS_WAIT: Duration = Duration::from_secs(2);
+
 /// Proof of holding the disk's turn to send records.
 pub(super) type Turn<'a> = tokio::sync::MutexGuard<'a, ()>;
 
@@ -27,6 +30,27 @@ impl Disk {
             self.look().await?;
         }
         self.save(&turn).await?;
+        Ok(self.head())
+    }
+
+    /// As [`Self::sync`], but the commit's instant falls while the value of `stillness` lives. That
+    /// is dropped before the upload begins.
+    pub async fn sync_at<T>(&self, stillness: impl Future<Output = T>) -> Result<Head> {
+        let mut turn = self.take_turn().await;
+        self.check_running()?;
+        self.look().await?;
+        self.settle(self.catch_up(&turn).await).await?;
+        let mut stillness = std::pin::pin!(stillness);
+        let still = match tokio::time::timeout(STILLNESS_WAIT, &mut stillness).await {
+            Ok(still) => still,
+            Err(_) => {
+                drop(turn);
+                let still = stillness.await;
+                turn = self.take_turn().await;
+                still
+            }
+        };
+        self.save_at(&turn, still).await?;
         Ok(self.head())
     }
 
@@ -63,17 +87,22 @@ impl Disk {
     }
 
     pub(super) async fn save(&self, turn: &Turn<'_>) -> Result<()> {
+        self.save_at(turn, ()).await
+    }
+
+    async fn save_at<T>(&self, turn: &Turn<'_>, still: T) -> Result<()> {
         self.check_running()?;
-        let outcome = if self.has_unsaved() { self.checkpoint(turn).await } else { Ok(()) };
+        let outcome = if self.has_unsaved() { self.checkpoint(turn, still).await } else { Ok(()) };
         self.settle(outcome).await
     }
 
-    async fn checkpoint(&self, turn: &Turn<'_>) -> Result<()> {
+    async fn checkpoint<T>(&self, turn: &Turn<'_>, still: T) -> Result<()> {
         self.catch_up(turn).await?;
         if !self.has_unsaved() {
             return Ok(());
         }
         let frozen = self.log.freeze();
+        drop(still);
         // Taken after the freeze, so that the size covers every frozen write.
         let description = self.description();
         let packs = self.packs.clone().ok_or_else(|| Error::ReadOnly(self.name.clone()))?;

@@ -118,6 +118,18 @@ impl Options {
         Self { environment, ..self }
     }
 
+    /// The variables that came from the environment.
+    pub fn environment(&self) -> &BTreeMap<String, String> {
+        &self.environment
+    }
+
+    /// With what an AWS profile stands for, since a service does not see its user's files.
+    pub fn with_profile_resolved(&self) -> Result<Self> {
+        let mut options = profile::complete(self)?;
+        options.variables.remove("AWS_PROFILE");
+        Ok(options)
+    }
+
     pub(crate) fn get(&self, name: &str) -> Option<&str> {
         self.variables.get(name).map(String::as_str)
     }

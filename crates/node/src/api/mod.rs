@@ -2,7 +2,9 @@
 
 pub mod image;
 mod routes;
+mod service;
 pub mod types;
 pub mod upkeep;
 
-pub(crate) use routes::{Service, router};
+pub(crate) use routes::router;
+pub(crate) use service::{Ending, Peer, Service};

@@ -11,36 +11,32 @@ use axum::http::request::Parts;
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{delete, get, post, put};
-use axum::{Json, Router};
+use axum::{Extension, Json, Router};
 use futures::{StreamExt, stream};
 use mica_engine::settings::Edit;
 use mica_format::{Name, Space};
 use mica_store::Subject;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
-use tokio::sync::Notify;
 
 use super::image::{self, Piece};
+use super::service::{self, Service};
 use super::types::*;
 use super::upkeep::{AddKey, Key};
+use crate::caller::Caller;
 use crate::node::Node;
 use crate::{Error, ErrorKind, Result};
 
-pub struct Service {
-    pub node: Node,
-    pub launch: Launch,
-    pub stop: Notify,
-}
-
-type App = State<Arc<Service>>;
-type Reply<T> = Result<Json<T>>;
+pub(super) type App = State<Arc<Service>>;
+pub(super) type Reply<T> = Result<Json<T>>;
 
 pub fn router(service: Arc<Service>) -> Router {
     let routes = Router::new()
         .route("/status", get(async |app: App| Json(app.node.status().await)))
-        .route("/service", get(async |app: App| Json(app.launch.clone())))
-        .route("/service/stop", post(stop))
-        .route("/store", put(use_store))
+        .route("/service", get(service::describe))
+        .route("/service/stop", post(service::stop))
+        .route("/service/restart", post(service::restart))
+        .route("/store", put(service::use_store))
         .route("/store/usage", get(async |app: App| app.node.usage().await.map(Json)))
         .route(
             "/gc",
@@ -51,16 +47,18 @@ pub fn router(service: Arc<Service>) -> Router {
             post(async |app: App, Input(request)| app.node.verify(request).await.map(Json)),
         )
         .route("/keys", get(async |app: App| app.node.keys().await.map(Json)).post(add_key))
-        .route(
-            "/keys/{id}",
-            delete(async |app: App, id: Path<String>| app.node.remove_key(&id).await.map(Json)),
-        )
+        .route("/keys/{id}", delete(remove_key))
         .route("/cache", get(async |app: App| Json(app.node.cache_info())))
         .route("/cache/prune", post(async |app: App| Json(app.node.prune_cache().await)))
         .merge(names(Space::Disk, "/disks"))
         .route("/disks/{name}", put(create_disk))
         .route("/disks/{name}/attach", post(attach))
         .route("/disks/{name}/detach", post(detach))
+        .route("/disks/{name}/mount", post(mount))
+        .route("/disks/{name}/unmount", post(async |app: App, Named(name)| app.node.unmount(&name).await.map(Json)))
+        .route("/disks/{name}/mount/resume", post(async |app: App, Named(name)| app.node.remount(&name).await.map(Json)))
+        .route("/disks/{name}/mount/suspend", post(async |app: App, Named(name)| app.node.suspend_mount(&name).await.map(Json)))
+        .route("/unmount", post(unmount_dir))
         .route("/disks/{name}/sync", post(sync))
         .route("/disks/{name}/history", get(history))
         .route(
@@ -83,6 +81,7 @@ pub fn router(service: Arc<Service>) -> Router {
         .nest("/v1", routes)
         .fallback(unknown)
         .layer(middleware::from_fn(to_the_end))
+        .layer(middleware::from_fn_with_state(service.clone(), service::admit))
         .with_state(service)
 }
 
@@ -113,21 +112,6 @@ async fn to_the_end(request: Request, next: Next) -> Response {
     ended.unwrap_or_else(|_| ErrorKind::Failed.error("the daemon is stopping.").into_response())
 }
 
-async fn stop(app: App, Input(request): Input<Stop>) -> Reply<Status> {
-    let status = app.node.status().await;
-    if !request.force && !status.disks.is_empty() {
-        let names =
-            status.disks.iter().map(|disk| disk.name.as_str()).collect::<Vec<_>>().join(", ");
-        return Err(ErrorKind::Conflict.error(format!("disks are attached: {names}. Detach them, or use --force to stop anyway and keep their logs.")));
-    }
-    app.stop.notify_one();
-    Ok(Json(status))
-}
-
-async fn use_store(app: App, Input(request): Input<UseStore>) -> Reply<StoreInfo> {
-    app.node.use_store(&request.store, request.options).await.map(Json)
-}
-
 async fn create_disk(
     app: App,
     Named(name): Named,
@@ -136,8 +120,16 @@ async fn create_disk(
     app.node.create_disk(&name, &request).await.map(Json)
 }
 
-async fn attach(app: App, Named(name): Named, Input(request): Input<Attach>) -> Reply<Attached> {
-    app.node.attach(&name, &request).await.map(Json)
+async fn attach(app: App, caller: Extension<Caller>, Named(name): Named, Input(request): Input<Attach>) -> Reply<Attached> {
+    app.node.attach(&name, &request, &caller).await.map(Json)
+}
+
+async fn mount(app: App, Extension(caller): Extension<Caller>, Named(name): Named, Input(request): Input<Mount>) -> Reply<Mounted> {
+    app.node.mount(&name, request, caller).await.map(Json)
+}
+
+async fn unmount_dir(app: App, Input(request): Input<Unmount>) -> Reply<Unmounted> {
+    app.node.unmount_dir(&request.dir).await.map(Json)
 }
 
 async fn detach(app: App, Named(name): Named, Input(request): Input<Detach>) -> Reply<Committed> {
@@ -148,8 +140,14 @@ async fn sync(app: App, Named(name): Named) -> Reply<Committed> {
     app.node.sync(&name).await.map(Json)
 }
 
-async fn add_key(app: App, Input(request): Input<AddKey>) -> Reply<Key> {
+async fn add_key(app: App, caller: Extension<Caller>, Input(request): Input<AddKey>) -> Reply<Key> {
+    caller.check_administrator("add a key")?;
     app.node.add_key(request.key).await.map(Json)
+}
+
+async fn remove_key(app: App, caller: Extension<Caller>, id: Path<String>) -> Reply<Vec<Key>> {
+    caller.check_administrator("remove a key")?;
+    app.node.remove_key(&id).await.map(Json)
 }
 
 #[derive(Deserialize)]
@@ -247,7 +245,7 @@ impl<S: Send + Sync> FromRequestParts<S> for Named {
 }
 
 /// A JSON body. An empty one stands for `{}`.
-struct Input<T>(T);
+pub(super) struct Input<T>(pub T);
 
 impl<S: Send + Sync, T: DeserializeOwned> FromRequest<S> for Input<T> {
     type Rejection = Error;

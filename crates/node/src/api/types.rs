@@ -1,7 +1,7 @@
 //! What the API takes and returns. `--json` prints the same values.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use mica_engine::Condition;
 use mica_format::cipher::Secret;
@@ -10,8 +10,10 @@ use mica_format::{Id, Name};
 use mica_store::{Head, Summary};
 use serde::{Deserialize, Serialize};
 
+use crate::Filesystem;
 use crate::access::Options;
 use crate::config::Limits;
+use crate::device::Place;
 
 /// Milliseconds since 1970 as RFC 3339.
 pub fn time(ms: u64) -> String {
@@ -55,9 +57,10 @@ pub struct DiskStatus {
     /// How many of the unsaved bytes the running checkpoint has dealt with.
     pub staged_bytes: u64,
     pub last_error: Option<String>,
-    pub frontend: Option<String>,
+    pub frontend: Option<Frontend>,
     pub path: Option<PathBuf>,
     pub uri: Option<String>,
+    pub mountpoint: Option<String>,
 }
 
 impl DiskStatus {
@@ -80,9 +83,10 @@ impl DiskStatus {
             unsaved_age_seconds: status.unsaved_age.as_secs(),
             staged_bytes: status.staged_bytes,
             last_error: status.last_error.or(unoffered),
-            frontend: attached.as_ref().map(|attached| attached.frontend.clone()),
+            frontend: attached.as_ref().map(|attached| attached.frontend),
             path: attached.as_ref().and_then(|attached| attached.path.clone()),
-            uri: attached.map(|attached| attached.uri),
+            uri: attached.and_then(|attached| attached.uri),
+            mountpoint: None,
         }
     }
 }
@@ -109,6 +113,9 @@ pub struct Info {
     pub labels: BTreeMap<String, String>,
     /// Set if it is attached on this node.
     pub attachment: Option<DiskStatus>,
+    /// After a resize: what is left to do before the guest has the room.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub note: Option<String>,
 }
 
 impl Info {
@@ -136,6 +143,7 @@ impl Info {
             settings: contents.settings,
             labels: contents.labels,
             attachment,
+            note: None,
         }
     }
 }
@@ -157,9 +165,21 @@ pub struct CreateSnapshot {
     pub last_commit: bool,
 }
 
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Frontend {
+    /// Only in a request: ublk, else loop, else NBD.
+    #[default]
+    Auto,
+    Ublk,
+    Loop,
+    Nbd,
+}
+
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Attach {
+    pub frontend: Frontend,
     pub listen: Option<String>,
     pub read_only: bool,
     pub force: bool,
@@ -171,10 +191,74 @@ pub struct Attach {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Attached {
     pub name: String,
-    pub frontend: String,
+    pub frontend: Frontend,
     /// `None` over TCP.
     pub path: Option<PathBuf>,
-    pub uri: String,
+    /// For NBD.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub uri: Option<String>,
+    /// Why no better front end was chosen.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reason: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Mount {
+    pub dir: PathBuf,
+    pub fs: Option<Filesystem>,
+    /// `USER[:GROUP]`.
+    pub owner: Option<String>,
+    #[serde(default)]
+    pub no_persist: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Mounted {
+    pub name: String,
+    pub frontend: Frontend,
+    /// The device.
+    pub path: PathBuf,
+    pub dir: PathBuf,
+    pub fs: String,
+    /// Whether the filesystem was made just now.
+    pub formatted: bool,
+    /// Whether the mount returns after a reboot.
+    pub persistent: bool,
+    pub notes: Vec<String>,
+}
+
+impl Mounted {
+    pub(crate) fn new(name: &Name, place: &Place, dir: &Path, fs: &str) -> Self {
+        Self {
+            name: name.to_string(),
+            frontend: place.frontend,
+            path: place.path.clone(),
+            dir: dir.into(),
+            fs: fs.into(),
+            formatted: false,
+            persistent: false,
+            notes: Vec::new(),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Unmount {
+    /// Without symbolic links.
+    pub dir: PathBuf,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Unmounted {
+    /// `None` if nothing was mounted on the folder.
+    pub name: Option<String>,
+    pub dir: Option<PathBuf>,
+    pub point: Option<String>,
+    /// Whether the bare folder goes on refusing writes.
+    pub locked: bool,
+    pub warning: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -257,6 +341,8 @@ pub struct UseStore {
     pub store: String,
     #[serde(default)]
     pub options: Options,
+    /// Where the key in `options` is from, for the daemon that comes after a crash.
+    pub key_file: Option<PathBuf>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -278,4 +364,39 @@ pub struct Launch {
 #[serde(default, deny_unknown_fields)]
 pub struct Stop {
     pub force: bool,
+    /// Another daemon will follow, so that NBD clients need only pause.
+    pub pause: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ServiceInfo {
+    #[serde(flatten)]
+    pub launch: Launch,
+    /// Whether a service manager runs the daemon.
+    pub supervised: bool,
+    /// Set if the daemon serves again because its successor failed.
+    pub failed_restart: Option<FailedRestart>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct FailedRestart {
+    pub pid: u32,
+    pub error: crate::Error,
+}
+
+/// It may come from a later release, so unknown fields are no error.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Restart {
+    pub program: PathBuf,
+    pub store: Option<String>,
+    #[serde(default)]
+    pub launch: Launch,
+    #[serde(default)]
+    pub environment: BTreeMap<String, String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Restarting {
+    /// The successor's.
+    pub pid: u32,
 }

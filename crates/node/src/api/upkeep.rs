@@ -108,6 +108,8 @@ pub struct AddKey {
 pub struct Check {
     pub check: String,
     pub ok: bool,
+    /// mica works, but not as well as it could.
+    pub warning: bool,
     /// What was found, with the remedy if it is not well.
     pub detail: String,
 }
@@ -117,7 +119,12 @@ impl Check {
         Self {
             check: check.into(),
             ok: outcome.is_ok(),
+            warning: false,
             detail: outcome.unwrap_or_else(|remedy| remedy),
         }
+    }
+
+    pub(crate) fn advice(check: &str, outcome: Result<String, String>) -> Self {
+        Self { ok: true, warning: outcome.is_err(), ..Self::new(check, outcome) }
     }
 }

@@ -1,0 +1,163 @@
+//! The requests that were read from the kernel but not answered, in memory that outlives the daemon.
+//!
+//! The kernel hands out each request once, so it is read straight into that memory. One that has
+//! to wait moves on into a numbered place. Before a request is answered it is marked as settled,
+//! because a write that was answered must never be done again: a later one may have replaced it.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::BorrowedFd;
+use std::os::unix::fs::FileExt;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::compiler_fence;
+
+use memmap2::{MmapMut, MmapOptions};
+use rustix::fs::{FallocateFlags, fallocate};
+use rustix::io::Errno;
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+
+use crate::wire::{MAX_IO_BYTES, Request};
+
+pub const PLACES: usize = 1024;
+const INBOX_BYTES: usize = MAX_IO_BYTES + 8192;
+/// So that a write's data starts on a page.
+const REQUEST_AT: usize = 4096 - Request::BYTES;
+const PLACE_BYTES: usize = 128;
+const PAYLOADS_AT: usize = INBOX_BYTES + PLACES * PLACE_BYTES;
+const SETTLED: u32 = 1 << 31;
+
+pub type Outcome = Result<(), Errno>;
+
+pub struct Unanswered {
+    /// `None` for the inbox.
+    pub place: Option<usize>,
+    pub request: Request,
+    pub payload: Vec<u8>,
+    /// Set if only the answer is missing, or not even that.
+    pub settled: Option<Outcome>,
+}
+
+/// A request that waits. `request.len` is 0 in a place that is free.
+#[derive(Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+struct Place {
+    request: Request,
+    mark: u32,
+    _padding: u32,
+}
+
+fn mark(outcome: Outcome) -> u32 {
+    SETTLED | outcome.err().map_or(0, |errno| errno.raw_os_error() as u32)
+}
+
+fn settled(mark: u32) -> Option<Outcome> {
+    match mark {
+        SETTLED => Some(Ok(())),
+        _ if mark > SETTLED => Some(Err(Errno::from_raw_os_error((mark - SETTLED) as i32))),
+        _ => None,
+    }
+}
+
+/// The request at hand. Its first word is its mark.
+pub struct Inbox(MmapMut);
+
+impl Inbox {
+    /// Whether there was a request.
+    pub fn receive(&mut self, connection: BorrowedFd) -> Result<bool, Errno> {
+        match rustix::io::read(connection, &mut self.0[REQUEST_AT..]) {
+            Ok(_) => Ok(true),
+            Err(Errno::AGAIN | Errno::INTR | Errno::NOENT) => Ok(false),
+            Err(errno) => Err(errno),
+        }
+    }
+
+    pub fn request(&self) -> Request {
+        Request::read_from_prefix(&self.0[REQUEST_AT..]).map(|(it, _)| it).unwrap_or_default()
+    }
+
+    pub fn payload(&self) -> &[u8] {
+        &self.0[REQUEST_AT + Request::BYTES..][..self.request().payload_bytes()]
+    }
+
+    pub fn settle(&mut self, outcome: Outcome) {
+        self.store(0, mark(outcome));
+    }
+
+    pub fn clear(&mut self) {
+        self.store(REQUEST_AT, 0);
+        self.store(0, 0);
+    }
+
+    /// One store, in program order, which is all that a process that is killed has to keep to.
+    fn store(&mut self, at: usize, word: u32) {
+        compiler_fence(SeqCst);
+        self.0[at..at + 4].copy_from_slice(&word.to_ne_bytes());
+        compiler_fence(SeqCst);
+    }
+}
+
+pub struct Journal(File);
+
+impl Journal {
+    pub fn open(file: File) -> io::Result<(Self, Inbox)> {
+        file.set_len((PAYLOADS_AT + PLACES * MAX_IO_BYTES) as u64)?;
+        // SAFETY: the file is never made shorter, and only the daemon that holds the root uses it.
+        #[expect(unsafe_code)]
+        let map = unsafe { MmapOptions::new().len(INBOX_BYTES).populate().map_mut(&file)? };
+        // The kernel fails a request if it needs a page fault to deliver it to a dying process.
+        let _ = map.lock();
+        Ok((Self(file), Inbox(map)))
+    }
+
+    /// What the last process left.
+    pub fn unanswered(&self, inbox: &Inbox) -> io::Result<Vec<Unanswered>> {
+        let mut table = vec![0; PLACES * PLACE_BYTES];
+        self.0.read_exact_at(&mut table, INBOX_BYTES as u64)?;
+        let mut found = Vec::new();
+        for (number, bytes) in table.chunks(PLACE_BYTES).enumerate() {
+            let Place { request, mark, .. } =
+                Place::read_from_prefix(bytes).map(|(place, _)| place).unwrap_or_default();
+            if request.len > 0 {
+                let mut payload = vec![0; request.payload_bytes()];
+                self.0.read_exact_at(&mut payload, payload_at(number))?;
+                let settled = settled(mark);
+                found.push(Unanswered { place: Some(number), request, payload, settled });
+            }
+        }
+        let request = inbox.request();
+        if request.len > 0 && found.iter().all(|other| other.request.unique != request.unique) {
+            let settled = settled(u32::read_from_prefix(&inbox.0).map_or(0, |(mark, _)| mark));
+            let payload = inbox.payload().into();
+            found.push(Unanswered { place: None, request, payload, settled });
+        }
+        Ok(found)
+    }
+
+    pub fn keep(&self, place: usize, request: Request, payload: &[u8]) -> io::Result<()> {
+        if !payload.is_empty() {
+            self.0.write_all_at(payload, payload_at(place))?;
+        }
+        self.write(place, &Place { request, ..Place::default() })
+    }
+
+    pub fn settle(&self, place: usize, request: Request, outcome: Outcome) -> io::Result<()> {
+        self.write(place, &Place { request, mark: mark(outcome), _padding: 0 })
+    }
+
+    pub fn free(&self, place: usize, request: Request) {
+        let _ = self.write(place, &Place::default());
+        if request.payload_bytes() > 0 {
+            let hole = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+            let _ = fallocate(&self.0, hole, payload_at(place), MAX_IO_BYTES as u64);
+        }
+    }
+
+    /// A place lies within one page, so it is written whole or not at all.
+    fn write(&self, number: usize, place: &Place) -> io::Result<()> {
+        self.0.write_all_at(place.as_bytes(), (INBOX_BYTES + number * PLACE_BYTES) as u64)
+    }
+}
+
+fn payload_at(place: usize) -> u64 {
+    (PAYLOADS_AT + place * MAX_IO_BYTES) as u64
+}

@@ -1,0 +1,12 @@
+//! A FUSE filesystem whose one file is a [`mica_engine::Block`].
+//!
+//! A session can be taken up by another process, whenever the first one died, as long as someone
+//! kept its [`Descriptors`] open.
+
+mod journal;
+mod mount;
+mod session;
+mod wire;
+
+pub use mount::{Descriptors, mount};
+pub use session::Server;

@@ -1,0 +1,45 @@
+//! Making a FUSE filesystem.
+
+use std::io;
+use std::os::fd::{AsRawFd, OwnedFd};
+
+use rustix::fs::{MemfdFlags, Mode, OFlags, memfd_create};
+use rustix::mount::{
+    FsMountFlags, FsOpenFlags, MountAttrFlags, fsconfig_create, fsconfig_set_flag,
+    fsconfig_set_string, fsmount, fsopen,
+};
+
+use crate::wire::MAX_IO_BYTES;
+
+/// All that there is to a session.
+pub struct Descriptors {
+    pub connection: OwnedFd,
+    /// The requests that were read but not answered.
+    pub journal: OwnedFd,
+}
+
+/// A session, and its mount: a folder in which every name is the file. The mount is in no
+/// namespace, so it ends when its last user lets go.
+pub fn mount() -> io::Result<(Descriptors, OwnedFd)> {
+    let flags = OFlags::RDWR | OFlags::CLOEXEC | OFlags::NONBLOCK;
+    let connection = rustix::fs::open("/dev/fuse", flags, Mode::empty())?;
+    let context = fsopen("fuse", FsOpenFlags::FSOPEN_CLOEXEC)?;
+    for (key, value) in [
+        ("source", "mica".into()),
+        ("fd", connection.as_raw_fd().to_string()),
+        ("rootmode", "40000".into()),
+        ("user_id", "0".into()),
+        ("group_id", "0".into()),
+        ("max_read", MAX_IO_BYTES.to_string()),
+    ] {
+        fsconfig_set_string(&context, key, value)?;
+    }
+    // A loop device's requests come with the credentials of whatever thread runs them.
+    fsconfig_set_flag(&context, "allow_other")?;
+    fsconfig_set_flag(&context, "default_permissions")?;
+    fsconfig_create(&context)?;
+    let attributes = MountAttrFlags::MOUNT_ATTR_NOSUID | MountAttrFlags::MOUNT_ATTR_NODEV;
+    let mount = fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, attributes)?;
+    let journal = memfd_create("mica-fuse", MemfdFlags::CLOEXEC)?;
+    Ok((Descriptors { connection, journal }, mount))
+}

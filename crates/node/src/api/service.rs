@@ -1,0 +1,149 @@
+//! The routes that concern the daemon itself, and who may use any route.
+
+use std::collections::BTreeMap;
+use std::os::fd::AsFd;
+use std::sync::Arc;
+
+use axum::extract::connect_info::{ConnectInfo, Connected};
+use axum::extract::{Request, State};
+use axum::middleware::Next;
+use axum::response::Response;
+use axum::serve::IncomingStream;
+use axum::{Extension, Json};
+use mica_store::host::Work;
+use parking_lot::Mutex;
+use tokio::net::UnixListener;
+use tokio::sync::mpsc;
+
+use super::routes::{App, Input, Reply};
+use super::types::*;
+use crate::caller::Caller;
+use crate::node::Node;
+use crate::service::succession::Successor;
+use crate::service::{Invocation, systemd};
+use crate::{ErrorKind, Result};
+
+pub struct Service {
+    pub node: Node,
+    /// How to start a daemon like this one: its flags, and the store's variables.
+    pub launch: Mutex<(Launch, BTreeMap<String, String>)>,
+    /// Whether the keeper is to start a daemon if this one dies.
+    pub revives: bool,
+    pub failed_restart: Option<FailedRestart>,
+    pub end: mpsc::Sender<Ending>,
+}
+
+pub enum Ending {
+    Stop,
+    /// Another daemon is about to be started.
+    Pause,
+    /// Of the machine.
+    Shutdown,
+    Succession(Successor),
+}
+
+impl Service {
+    pub async fn invocation(&self) -> Invocation {
+        let store = self.node.engine().await.store().url().to_owned();
+        let (launch, environment) = self.launch.lock().clone();
+        Invocation::new(&self.node.root, Some(&store), &launch, environment)
+    }
+
+    pub async fn note_launch(&self) {
+        let invocation = self.invocation().await;
+        self.node.devices.keeper.set_revival(self.revives.then_some(invocation));
+    }
+
+    fn reserve_end(&self) -> Result<mpsc::Permit<'_, Ending>> {
+        let busy = "the daemon is being restarted or stopped. Run the command again.";
+        self.end.try_reserve().map_err(|_| ErrorKind::Conflict.error(busy))
+    }
+}
+
+/// `None` if the kernel does not say who it is.
+#[derive(Clone)]
+pub struct Peer(Option<Caller>);
+
+impl Connected<IncomingStream<'_, UnixListener>> for Peer {
+    fn connect_info(stream: IncomingStream<'_, UnixListener>) -> Self {
+        Self(Caller::of(stream.io().as_fd()).ok())
+    }
+}
+
+/// Goes by the peer's credentials, whatever the socket's permissions are.
+pub async fn admit(
+    State(service): State<Arc<Service>>,
+    ConnectInfo(Peer(caller)): ConnectInfo<Peer>,
+    mut request: Request,
+    next: Next,
+) -> Result<Response> {
+    let caller = caller.filter(|caller| service.node.devices.group.admits(caller));
+    request.extensions_mut().insert(caller.ok_or_else(|| service.node.root.forbidden())?);
+    Ok(next.run(request).await)
+}
+
+pub async fn describe(app: App) -> Json<ServiceInfo> {
+    let (launch, failed_restart) = (app.launch.lock().0.clone(), app.failed_restart.clone());
+    Json(ServiceInfo { launch, supervised: systemd::is_parent(), failed_restart })
+}
+
+pub async fn stop(app: App, caller: Extension<Caller>, Input(request): Input<Stop>) -> Reply<Status> {
+    caller.check_administrator("stop the daemon")?;
+    let status = app.node.status().await;
+    if !request.force && !status.disks.is_empty() {
+        let names =
+            status.disks.iter().map(|disk| disk.name.as_str()).collect::<Vec<_>>().join(", ");
+        return Err(ErrorKind::Conflict.error(format!("disks are attached: {names}. Detach them, or use --force to stop anyway and keep their logs.")));
+    }
+    if let Ok(end) = app.end.reserve().await {
+        end.send(if request.pause { Ending::Pause } else { Ending::Stop });
+    }
+    Ok(Json(status))
+}
+
+/// The successor keeps this daemon's flags and credentials, unless it is given others. Answers once
+/// it has passed its checks.
+pub async fn restart(
+    app: App,
+    caller: Extension<Caller>,
+    Input(Restart { program, store, launch: new, environment: given }): Input<Restart>,
+) -> Reply<Restarting> {
+    caller.check_administrator("restart the daemon")?;
+    let end = app.reserve_end()?;
+    let (old, mut environment) = app.launch.lock().clone();
+    let launch = Launch {
+        config: new.config.or(old.config),
+        key_file: new.key_file.or(old.key_file),
+        limits: new.limits.or(old.limits),
+    };
+    if ["AWS_ACCESS_KEY_ID", "AWS_PROFILE"].iter().any(|name| given.contains_key(*name)) {
+        environment.clear();
+    }
+    environment.extend(given);
+    let root = app.node.root.clone();
+    let invocation = Invocation::new(&root, store.as_deref(), &launch, environment);
+    let start = move || Successor::start(&root, &program, &invocation);
+    let successor = app.node.devices.host.run(Work::Blocking, start).await?;
+    let pid = successor.pid();
+    end.send(Ending::Succession(successor));
+    Ok(Json(Restarting { pid }))
+}
+
+pub async fn use_store(
+    app: App,
+    caller: Extension<Caller>,
+    Input(UseStore { store, options, key_file }): Input<UseStore>,
+) -> Reply<StoreInfo> {
+    if let Some(info) = app.node.check_key(&store, &options).await? {
+        return Ok(Json(info));
+    }
+    caller.check_administrator("change the node's store")?;
+    let environment = options.environment().clone();
+    let info = app.node.use_store(&store, options).await?;
+    {
+        let mut launch = app.launch.lock();
+        (launch.0.key_file, launch.1) = (key_file, environment);
+    }
+    app.note_launch().await;
+    Ok(Json(info))
+}

@@ -1,0 +1,158 @@
+//! Telling whose a block device is, and giving it its place in `/dev/mica`.
+//!
+//! A device carries its label for as long as it exists, so a daemon finds what the last one left
+//! without a list that could be out of date.
+
+use std::fs;
+use std::io;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use mica_format::Name;
+use rustix::fs::{CWD, FileType, Mode, major, makedev, minor, mknodat};
+
+use crate::caller::Group;
+use crate::helper::clear_loop;
+
+const FOLDER: &str = "/dev/mica";
+
+/// A loop device has it as the name of its file, and a ublk device in a file beside its node.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Label {
+    pub node: String,
+    pub disk: Name,
+}
+
+impl std::fmt::Display for Label {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "mica.{}.{}", self.node, self.disk)
+    }
+}
+
+impl Label {
+    /// `device` is the kernel's name, such as `loop3`.
+    pub fn of(device: &str) -> Option<Self> {
+        let text = fs::read_to_string(format!("/sys/block/{device}/loop/backing_file"))
+            .or_else(|_| fs::read_to_string(marker(device)))
+            .ok()?;
+        let text = text.split_whitespace().next()?.trim_start_matches('/');
+        let (node, disk) = text.strip_prefix("mica.")?.split_once('.')?;
+        Some(Self { node: node.into(), disk: disk.parse().ok()? })
+    }
+
+    pub fn of_number(number: u64) -> Option<Self> {
+        let link = fs::read_link(format!("/sys/dev/block/{}:{}", major(number), minor(number)));
+        Self::of(link.ok()?.file_name()?.to_str()?)
+    }
+
+    pub fn put_on(&self, device: &str) -> io::Result<()> {
+        create_folder()?;
+        fs::write(marker(device), self.to_string())
+    }
+
+    /// The second is for a disk whose name another node on this machine uses.
+    pub fn paths(&self) -> [PathBuf; 2] {
+        [self.disk.to_string(), format!("{}@{:.8}", self.disk, self.node)]
+            .map(|name| Path::new(FOLDER).join(name))
+    }
+
+    /// Makes the node for the device `number`, unless it has one. udev leaves such a node alone.
+    pub fn publish(&self, number: u64, group: Group) -> io::Result<PathBuf> {
+        let number_at = |path: &Path| fs::symlink_metadata(path).ok().map(|node| node.rdev());
+        let paths = self.paths();
+        if let Some(path) = paths.iter().find(|path| number_at(path) == Some(number)) {
+            return group.share(path, 0o060).map(|()| path.clone());
+        }
+        create_folder()?;
+        for path in paths {
+            match number_at(&path).map(Self::of_number) {
+                Some(Some(other)) if other.disk == self.disk && other.node != self.node => continue,
+                Some(_) => remove_node(&path),
+                None => {}
+            }
+            match mknodat(CWD, &path, FileType::BlockDevice, Mode::from_raw_mode(0o600), number) {
+                Err(rustix::io::Errno::EXIST) => {}
+                made => return made.map_err(Into::into).and_then(|()| group.share(&path, 0o060)).map(|()| path),
+            }
+        }
+        Err(io::ErrorKind::AlreadyExists.into())
+    }
+}
+
+fn create_folder() -> io::Result<()> {
+    fs::create_dir_all(FOLDER)?;
+    fs::set_permissions(FOLDER, PermissionsExt::from_mode(0o755))
+}
+
+/// The udev rule looks for it too.
+fn marker(device: &str) -> PathBuf {
+    Path::new(FOLDER).join(format!(".{device}"))
+}
+
+pub fn remove_marker(device: &str) {
+    let _ = fs::remove_file(marker(device));
+}
+
+/// Someone may still hold the node, and its number will be another device's.
+pub fn remove_node(path: &Path) {
+    let _ = fs::set_permissions(path, PermissionsExt::from_mode(0o000));
+    let _ = fs::remove_file(path);
+}
+
+pub fn number_of(device: &str) -> io::Result<u64> {
+    let text = fs::read_to_string(format!("/sys/block/{device}/dev"))?;
+    parse_number(text.trim()).ok_or_else(|| io::ErrorKind::InvalidData.into())
+}
+
+/// From `MAJOR:MINOR`.
+pub fn parse_number(text: &str) -> Option<u64> {
+    let (major, minor) = text.split_once(':')?;
+    Some(makedev(major.parse().ok()?, minor.parse().ok()?))
+}
+
+/// What the kernel keeps with each ublk device of the node.
+pub fn ublk_owner(node: &str) -> u64 {
+    u64::from_str_radix(&crate::root::short_hash(node.as_bytes()), 16).unwrap_or_default()
+}
+
+pub fn ublk_name(device: &mica_ublk::Device) -> String {
+    format!("ublkb{}", device.id())
+}
+
+/// A device of the node's.
+#[derive(Clone)]
+pub struct Found {
+    pub name: String,
+    /// `None` if it was never finished, or is on its way out.
+    pub disk: Option<Name>,
+    pub ublk: Option<mica_ublk::Device>,
+}
+
+pub fn find(node: &str) -> Vec<Found> {
+    let ours = |name: &str| Label::of(name).filter(|label| label.node == node).map(|it| it.disk);
+    let names = fs::read_dir("/sys/block").into_iter().flatten().flatten();
+    let names = names.filter_map(|entry| entry.file_name().into_string().ok());
+    let loops = names.filter(|name| name.starts_with("loop")).filter_map(|name| {
+        let is_leaving = fs::read(format!("/sys/block/{name}/loop/autoclear")).ok()? != b"0\n";
+        Some(Found { disk: Some(ours(&name)?).filter(|_| !is_leaving), name, ublk: None })
+    });
+    let ublks = mica_ublk::Device::all().into_iter().filter(|it| it.owner() == ublk_owner(node));
+    let ublks = ublks.map(|device| {
+        let name = ublk_name(&device);
+        Found { disk: ours(&name).filter(|_| device.was_started()), name, ublk: Some(device) }
+    });
+    loops.chain(ublks).collect()
+}
+
+/// Removes the node's devices, but for those with the `spared` names.
+pub fn sweep(node: &str, spared: &[String]) {
+    for Found { name, ublk, .. } in find(node).into_iter().filter(|it| !spared.contains(&it.name)) {
+        let number = number_of(&name).ok();
+        let paths = Label::of(&name).into_iter().flat_map(|label| label.paths());
+        paths
+            .filter(|path| fs::symlink_metadata(path).is_ok_and(|it| Some(it.rdev()) == number))
+            .for_each(|path| remove_node(&path));
+        remove_marker(&name);
+        let _ = ublk.map_or_else(|| clear_loop(&name), |device| device.delete());
+    }
+}

@@ -1,0 +1,79 @@
+//! Who keeps a device or a mount busy. It asks `/proc` alone, and never a filesystem.
+
+use std::collections::HashSet;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{AtFlags, CWD, FileType, StatxFlags, makedev, statx};
+
+use super::Place;
+use crate::mount::table;
+
+const MAX_NAMED: usize = 8;
+
+fn processes() -> impl Iterator<Item = PathBuf> {
+    let is_other = |entry: &fs::DirEntry| {
+        let pid = entry.file_name().to_str().and_then(|name| name.parse::<u32>().ok());
+        pid.is_some_and(|pid| pid != std::process::id())
+    };
+    fs::read_dir("/proc").into_iter().flatten().flatten().filter(is_other).map(|entry| entry.path())
+}
+
+fn describe(process: &Path) -> String {
+    let name = fs::read_to_string(process.join("comm")).unwrap_or_default();
+    let pid = process.file_name().unwrap_or_default().display();
+    format!("{} (pid {pid})", name.trim().escape_debug())
+}
+
+fn descriptors(process: &Path) -> impl Iterator<Item = PathBuf> {
+    fs::read_dir(process.join("fd")).into_iter().flatten().flatten().map(|entry| entry.path())
+}
+
+/// The processes that have the device open.
+pub fn of_device(place: &Place) -> Vec<String> {
+    let is_device = |link: PathBuf| {
+        statx(CWD, link, AtFlags::STATX_DONT_SYNC, StatxFlags::TYPE).is_ok_and(|found| {
+            FileType::from_raw_mode(found.stx_mode.into()) == FileType::BlockDevice
+                && makedev(found.stx_rdev_major, found.stx_rdev_minor) == place.number
+        })
+    };
+    processes().filter(|process| descriptors(process).any(is_device)).map(|it| describe(&it)).collect()
+}
+
+/// What holds the device from within the kernel: mounts of any namespace, and stacked devices.
+pub fn holders_of_device(place: &Place) -> Vec<String> {
+    let mut seen = HashSet::new();
+    let namespaces =
+        processes().filter(|it| fs::read_link(it.join("ns/mnt")).is_ok_and(|id| seen.insert(id)));
+    let mounts = namespaces.filter_map(|process| {
+        let entry = table::of_process(&process).into_iter().find(|entry| entry.is_on(place))?;
+        Some(format!("a mount on {} that {} sees", entry.dir.display(), describe(&process)))
+    });
+    let stacked = fs::read_dir(format!("/sys/block/{}/holders", place.name)).into_iter().flatten();
+    mounts.chain(stacked.flatten().map(|it| format!("/dev/{}", it.file_name().display()))).collect()
+}
+
+/// The processes and mounts below `dir`.
+pub fn of_mount(dir: &Path) -> Vec<String> {
+    let is_below = |link: PathBuf| fs::read_link(link).is_ok_and(|target| target.starts_with(dir));
+    let maps_it = |process: &Path| {
+        let maps = fs::read_to_string(process.join("maps")).unwrap_or_default();
+        maps.lines().filter_map(|line| line.get(line.find('/')?..)).any(|it| Path::new(it).starts_with(dir))
+    };
+    let uses_it = |process: &PathBuf| {
+        ["cwd", "root"].map(|link| process.join(link)).into_iter().chain(descriptors(process)).any(is_below)
+            || maps_it(process)
+    };
+    let nested = table::read().into_iter().filter(|it| it.dir.starts_with(dir) && it.dir != dir);
+    let nested = nested.map(|entry| format!("the mount on {}", entry.dir.display()));
+    processes().filter(uses_it).map(|process| describe(&process)).chain(nested).collect()
+}
+
+/// For a message.
+pub fn list(users: &[String]) -> String {
+    match users.len() {
+        0 => "the kernel, as for swap or a loop device".into(),
+        1..=MAX_NAMED => users.join(", "),
+        count => format!("{} and {} more", users[..MAX_NAMED].join(", "), count - MAX_NAMED),
+    }
+}

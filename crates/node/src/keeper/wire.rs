@@ -1,0 +1,60 @@
+//! What a daemon and a keeper say to each other. They may be of different releases.
+
+use std::io::{self, IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, OwnedFd};
+
+use rustix::io::retry_on_intr;
+use rustix::net::{
+    AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, SocketFlags, SocketType, recvmsg, sendmsg, socket_with,
+};
+use serde::{Deserialize, Serialize};
+
+use crate::service::Invocation;
+
+const MAX_DESCRIPTORS: usize = 4;
+const MAX_BYTES: usize = 128 << 10;
+
+/// The keeper answers each with `Done`, and `List` first with a `Keep` for all that it has.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Message {
+    /// Comes with the descriptors.
+    Keep(String),
+    Forget(String),
+    List,
+    /// How to start a daemon if this one goes away.
+    Revive(Option<Invocation>),
+    Done,
+}
+
+pub fn socket() -> io::Result<OwnedFd> {
+    Ok(socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?)
+}
+
+pub fn send(socket: &OwnedFd, message: &Message, descriptors: &[OwnedFd]) -> io::Result<()> {
+    let (bytes, descriptors): (_, Vec<_>) =
+        (serde_json::to_vec(message)?, descriptors.iter().map(AsFd::as_fd).collect());
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
+    let mut rights = SendAncillaryBuffer::new(&mut space);
+    assert!(rights.push(SendAncillaryMessage::ScmRights(&descriptors)));
+    retry_on_intr(|| sendmsg(socket, &[IoSlice::new(&bytes)], &mut rights, SendFlags::NOSIGNAL))?;
+    Ok(())
+}
+
+pub fn receive(socket: &OwnedFd) -> io::Result<(Message, Vec<OwnedFd>)> {
+    let mut bytes = vec![0; MAX_BYTES];
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
+    let mut rights = RecvAncillaryBuffer::new(&mut space);
+    let received = retry_on_intr(|| {
+        recvmsg(socket, &mut [IoSliceMut::new(&mut bytes)], &mut rights, RecvFlags::CMSG_CLOEXEC)
+    })?;
+    let mut descriptors = Vec::new();
+    for message in rights.drain() {
+        if let RecvAncillaryMessage::ScmRights(rights) = message {
+            descriptors.extend(rights);
+        }
+    }
+    Ok((serde_json::from_slice(&bytes[..received.bytes])?, descriptors))
+}

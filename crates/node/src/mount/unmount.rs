@@ -1,0 +1,122 @@
+//! Unmounting a disk, and letting go of it.
+
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use mica_format::Name;
+use mica_store::Subject;
+use mica_store::host::Work;
+
+use super::record::Record;
+use super::table::{self, Entry};
+use crate::api::types::Unmounted;
+use crate::device::users;
+use crate::helper::Job;
+use crate::node::{Node, Turn};
+use crate::service::systemd;
+use crate::{ErrorKind, Result};
+
+/// For a process that is just ending.
+const BUSY_PATIENCE: Duration = Duration::from_millis(500);
+/// systemd gives a service 90 s to end before it kills it.
+const SHUTDOWN_PATIENCE: Duration = Duration::from_secs(100);
+const BUSY_POLL: Duration = Duration::from_millis(100);
+
+impl Node {
+    /// Returns when the store has everything.
+    pub async fn unmount(&self, name: &Name) -> Result<Unmounted> {
+        let _unit = self.take(Turn::Unit(name.clone())).await;
+        let detached = {
+            let (_turn, engine) = (self.turn(Subject::disk(name)).await, self.engine().await);
+            self.take_down(name, BUSY_PATIENCE).await?;
+            let is_here = engine.disk(name)?.is_some();
+            match self.detach_in_turn(&engine, name, false).await {
+                Ok(detached) => Some(detached),
+                // It has gone elsewhere since its unit stopped, and is not to come back.
+                Err(_) if !is_here && Record::load(&self.root, name).is_some() => None,
+                Err(error) => return Err(error),
+            }
+        };
+        let record = self.forget_mount(name).await;
+        Ok(Unmounted {
+            name: Some(name.to_string()),
+            locked: record.as_ref().is_some_and(|record| record.persist),
+            dir: record.map(|record| record.dir),
+            warning: detached.as_ref().and_then(|it| it.warning.clone()),
+            point: detached.map(|it| it.point),
+        })
+    }
+
+    /// For a disk that was let go of on purpose. The caller has the turn of its unit, and no other.
+    pub(crate) async fn forget_mount(&self, name: &Name) -> Option<Record> {
+        let record = Record::load(&self.root, name)?;
+        Record::remove(&self.root, name);
+        if !record.persist {
+            let _ = Job::Unguard(record.dir.clone()).run::<()>().await;
+        }
+        if systemd::serves(&self.root) {
+            systemd::disable_mount(name, true).await;
+        }
+        Some(record)
+    }
+
+    /// `dir` is a real path. If nothing is mounted there, there is nothing to do.
+    pub async fn unmount_dir(&self, dir: &Path) -> Result<Unmounted> {
+        let there: Vec<_> = table::read().into_iter().filter(|entry| entry.dir == dir).collect();
+        let mounted = self.places().into_iter().find(|(_, it)| there.iter().any(|entry| entry.is_on(it)));
+        let recorded = || Record::all(&self.root).into_iter().find(|(_, record)| record.dir == dir);
+        match mounted.map(|(name, _)| name).or_else(|| recorded().map(|(name, _)| name)) {
+            Some(name) => self.unmount(&name).await,
+            None if there.is_empty() => Ok(Unmounted { dir: Some(dir.into()), ..Unmounted::default() }),
+            None => Err(ErrorKind::NotFound.error(format!(
+                "what is mounted on {} is no disk of this node. See `mica status`.",
+                dir.display()
+            ))),
+        }
+    }
+
+    /// As [`Self::unmount`], but the record stays. That is what the disk's unit does when it stops.
+    pub async fn suspend_mount(&self, name: &Name) -> Result<()> {
+        let (_turn, engine) = (self.turn(Subject::disk(name)).await, self.engine().await);
+        if Record::load(&self.root, name).is_none() || engine.disk(name)?.is_none() {
+            return Ok(());
+        }
+        let patience = if systemd::is_shutting_down().await { SHUTDOWN_PATIENCE } else { BUSY_PATIENCE };
+        self.take_down(name, patience).await?;
+        self.detach_in_turn(&engine, name, false).await.map(drop)
+    }
+
+    /// Unmounts the disk wherever this namespace has it.
+    pub(crate) async fn take_down(&self, name: &Name, patience: Duration) -> Result<()> {
+        let deadline = Instant::now() + patience;
+        while let Some(entry) = self.mounts_of(name).pop() {
+            match Job::Unmount(entry.clone()).run::<()>().await {
+                Ok(()) => {}
+                Err(_) if self.mounts_of(name).iter().all(|other| other.id != entry.id) => {}
+                Err(error) if error.kind != ErrorKind::Conflict => return Err(error),
+                Err(_) if Instant::now() < deadline => tokio::time::sleep(BUSY_POLL).await,
+                Err(_) => {
+                    let dir = entry.dir.clone();
+                    let users = self.devices.host.run(Work::Blocking, move || users::of_mount(&dir));
+                    return Err(ErrorKind::Conflict.error(format!(
+                        "{} is in use by {}. End that, and unmount it again.",
+                        entry.dir.display(),
+                        users::list(&users.await)
+                    )));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// With a mount whose device has died, as when the daemon and its keeper were killed together.
+    pub(crate) fn mounts_of(&self, name: &Name) -> Vec<Entry> {
+        let (place, record) = (self.place_of(name), Record::load(&self.root, name));
+        let is_dead = |entry: &Entry| {
+            record.as_ref().is_some_and(|record| record.dir == entry.dir)
+                && self.devices.paths_of(name).contains(&entry.source)
+        };
+        let is_live = |entry: &Entry| place.as_ref().is_some_and(|place| entry.is_on(place));
+        table::read().into_iter().filter(|entry| is_live(entry) || is_dead(entry)).collect()
+    }
+}

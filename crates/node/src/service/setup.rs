@@ -1,0 +1,137 @@
+//! Installing the system service, and removing it.
+
+use std::fs;
+use std::io;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use super::systemd::{self, SERVICE, TIMERS, systemctl};
+use crate::caller::DEFAULT_GROUP;
+use crate::config::Config;
+use crate::mount::record::Record;
+use crate::root::{Root, SYSTEM_CONFIG, write_private};
+use crate::{Error, ErrorKind, Result, programs};
+
+/// Where a program is put that was run from somewhere a user could change it.
+const LOCAL_PROGRAM: &str = "/usr/local/bin/mica";
+
+/// The files that setup has replaced, as they were.
+#[derive(Default)]
+pub struct Installation(Vec<(PathBuf, Option<(Vec<u8>, u32)>)>);
+
+pub fn check_host(root: &Root) -> Result<()> {
+    if !rustix::process::geteuid().is_root() {
+        return Err(ErrorKind::Failed.error("only root may change the system service. Use sudo."));
+    }
+    if !systemd::is_running() {
+        return Err(ErrorKind::Failed.error(
+            "this machine does not run systemd. Use `mica service start`, or have its service manager run `mica daemon`.",
+        ));
+    }
+    match systemd::installed_root().filter(|installed| installed != root.path()) {
+        Some(other) => Err(ErrorKind::Conflict.error(format!(
+            "the service is installed for the root {}. Use that root, or uninstall it there first.",
+            other.display()
+        ))),
+        None => Ok(()),
+    }
+}
+
+impl Installation {
+    /// Writes the config, the program and the units. Returns the config's path.
+    pub async fn write(&mut self, root: &Root, config: &Config) -> Result<PathBuf> {
+        let path = Some(root.config()).filter(|own| own.exists()).unwrap_or(SYSTEM_CONFIG.into());
+        let text = config.to_toml()?;
+        // A file that says the same keeps its comments.
+        let same = Config::load(&path).and_then(|old| old.to_toml()).is_ok_and(|old| old == text);
+        let old = fs::read(&path).ok();
+        if let Some(old) = old.as_ref().filter(|_| !same) {
+            self.replace(&path.with_extension("toml.old"), old, 0o600)?;
+        }
+        self.replace(&path, &old.filter(|_| same).unwrap_or(text.into()), 0o600)?;
+
+        let program = self.place_program()?;
+        let [program, root] = [&program, root.path()].map(|path| path.display().to_string());
+        if root.contains(char::is_control) {
+            return Err(ErrorKind::Usage.error("a unit cannot name this root. Choose another with --root."));
+        }
+        for (path, text) in systemd::render(&program, &root) {
+            self.replace(&path, text.as_bytes(), 0o644)?;
+        }
+        if config.group.is_none() && uzers::get_group_by_name(DEFAULT_GROUP).is_none() {
+            programs::run("groupadd", ["--system", DEFAULT_GROUP]).await?;
+        }
+        reload().await?;
+        systemctl(&["enable", SERVICE]).await?;
+        Ok(path)
+    }
+
+    fn place_program(&mut self) -> Result<PathBuf> {
+        let own = std::env::current_exe().map_err(Error::file("find", "mica".as_ref()))?;
+        let is_roots = |path: &Path| path.metadata().is_ok_and(|it| it.uid() == 0 && it.mode() & 0o002 == 0);
+        let is_plain = |text: &str| text.chars().all(|c| c.is_ascii_alphanumeric() || "/._-".contains(c));
+        if own.starts_with("/usr") && own.ancestors().all(is_roots) && own.to_str().is_some_and(is_plain) {
+            return Ok(own);
+        }
+        let bytes = fs::read(super::OWN_PROGRAM).map_err(Error::file("read", &own))?;
+        self.replace(LOCAL_PROGRAM.as_ref(), &bytes, 0o755).map(|()| LOCAL_PROGRAM.into())
+    }
+
+    fn replace(&mut self, path: &Path, bytes: &[u8], mode: u32) -> Result<()> {
+        let old = fs::read(path).ok().zip(path.metadata().ok().map(|it| it.mode() & 0o7777));
+        if old.as_ref().is_some_and(|old| old.0 == bytes && old.1 == mode) {
+            return Ok(());
+        }
+        self.0.push((path.into(), old));
+        write(path, bytes, mode).map_err(Error::file("write", path))
+    }
+
+    pub async fn finish(self) -> Result<()> {
+        systemctl(&["enable", "--now", TIMERS[0], TIMERS[1]]).await?;
+        let units = fs::File::open("/etc/systemd/system");
+        let _ = units.and_then(|folder| Ok(rustix::fs::syncfs(folder)?));
+        Ok(())
+    }
+
+    pub async fn undo(self) {
+        if self.0.iter().any(|(path, old)| path.ends_with(SERVICE) && old.is_none()) {
+            let _ = systemctl(&["disable", "--now", SERVICE]).await;
+        }
+        for (path, old) in self.0.into_iter().rev() {
+            let _ = old.map_or_else(|| fs::remove_file(&path), |(bytes, mode)| write(&path, &bytes, mode));
+        }
+        let _ = reload().await;
+    }
+}
+
+fn write(path: &Path, bytes: &[u8], mode: u32) -> io::Result<()> {
+    path.parent().map_or(Ok(()), fs::create_dir_all)?;
+    write_private(path, bytes)?;
+    fs::set_permissions(path, PermissionsExt::from_mode(mode))?;
+    fs::File::open(path)?.sync_all()
+}
+
+async fn reload() -> Result<()> {
+    // A machine without udev probes nothing.
+    let _ = programs::run("udevadm", ["control", "--reload"]).await;
+    systemctl(&["daemon-reload"]).await.map(drop)
+}
+
+/// The root, the config and the group stay.
+pub async fn uninstall(root: &Root) -> Result<()> {
+    let mounts: Vec<_> = Record::all(root).into_iter().map(|(name, _)| name.to_string()).collect();
+    if !mounts.is_empty() {
+        return Err(ErrorKind::Conflict
+            .error(format!("disks have mounts here: {}. Unmount them first.", mounts.join(", "))));
+    }
+    if root.has_disks() {
+        return Err(ErrorKind::Conflict
+            .error("disks are attached, and may have unsaved writes. See `mica status`, and detach them first."));
+    }
+    if systemd::installed_root().is_none() {
+        return Ok(());
+    }
+    systemctl(&["disable", "--now", SERVICE, TIMERS[0], TIMERS[1]]).await?;
+    systemd::paths().for_each(|path| drop(fs::remove_file(path)));
+    reload().await
+}

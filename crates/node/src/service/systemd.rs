@@ -1,0 +1,113 @@
+//! The system service: its units, and `systemctl`.
+
+use std::path::{Path, PathBuf};
+
+use mica_format::Name;
+use sd_notify::NotifyState;
+
+use crate::root::Root;
+use crate::{Result, programs};
+
+pub const SERVICE: &str = "mica.service";
+pub(super) const TIMERS: [&str; 2] = ["mica-gc.timer", "mica-verify.timer"];
+const UNITS: &str = "/etc/systemd/system";
+const RULES: &str = "/etc/udev/rules.d";
+/// Comments that tell mica what it installed, so that it need not parse systemd's quoting.
+const ROOT_NOTE: &str = "# root: ";
+const PROGRAM_NOTE: &str = "# program: ";
+
+/// Each file of the service, and its template.
+const FILES: [(&str, &str, &str); 7] = [
+    (UNITS, "mica-mount@.service", include_str!("files/mica-mount@.service")),
+    (UNITS, "mica-gc.service", include_str!("files/mica-gc.service")),
+    (UNITS, TIMERS[0], include_str!("files/mica-gc.timer")),
+    (UNITS, "mica-verify.service", include_str!("files/mica-verify.service")),
+    (UNITS, TIMERS[1], include_str!("files/mica-verify.timer")),
+    (RULES, "55-mica.rules", include_str!("files/55-mica.rules")),
+    (UNITS, SERVICE, include_str!("files/mica.service")),
+];
+
+pub(super) fn paths() -> impl Iterator<Item = PathBuf> {
+    FILES.into_iter().map(|(folder, name, _)| Path::new(folder).join(name))
+}
+
+/// The service's files. Neither path may hold a control character.
+pub(super) fn render(program: &str, root: &str) -> Vec<(PathBuf, String)> {
+    let quote = |text: &str| {
+        format!("\"{}\"", text.replace('\\', "\\\\").replace('"', "\\\"").replace('%', "%%"))
+    };
+    let command = format!("{} --root {}", quote(program), quote(root).replace('$', "$$"));
+    let fill = |template: &str| {
+        let line = |line: &str| match line.split_once("@MICA@") {
+            Some((before, after)) => format!("{before}{command}{after}\n"),
+            None => format!("{}\n", line.replace("@ROOT@", &quote(root))),
+        };
+        let notes = format!("{ROOT_NOTE}\"{root}\"\n{PROGRAM_NOTE}\"{program}\"\n");
+        let head = "# Written by `mica service setup`, which replaces it.\n";
+        format!("{head}{notes}{}", template.lines().map(line).collect::<String>())
+    };
+    paths().zip(FILES.map(|(_, _, template)| fill(template))).collect()
+}
+
+fn note(prefix: &str) -> Option<PathBuf> {
+    let unit = std::fs::read_to_string(Path::new(UNITS).join(SERVICE)).ok()?;
+    let quoted = unit.lines().find_map(|line| line.strip_prefix(prefix))?;
+    Some(quoted.strip_prefix('"')?.strip_suffix('"')?.into())
+}
+
+pub fn installed_root() -> Option<PathBuf> {
+    note(ROOT_NOTE)
+}
+
+pub fn installed_program() -> Option<PathBuf> {
+    note(PROGRAM_NOTE)
+}
+
+pub fn is_running() -> bool {
+    sd_notify::booted().unwrap_or(false)
+}
+
+/// Whether the root's daemon is the system service.
+pub fn serves(root: &Root) -> bool {
+    is_running() && installed_root().is_some_and(|installed| installed == root.path())
+}
+
+/// Whether a service manager runs this daemon, and starts it again if it dies.
+pub fn is_parent() -> bool {
+    std::env::var_os("NOTIFY_SOCKET").is_some()
+}
+
+pub(crate) fn report_ready() {
+    let _ = sd_notify::notify(&[NotifyState::MainPid(std::process::id()), NotifyState::Ready]);
+}
+
+pub async fn systemctl(arguments: &[&str]) -> Result<String> {
+    programs::run("systemctl", arguments).await
+}
+
+pub(crate) async fn is_shutting_down() -> bool {
+    let state = ["show", "--property=SystemState", "--value"];
+    is_running() && systemctl(&state).await.is_ok_and(|state| state == "stopping")
+}
+
+fn mount_unit(name: &Name) -> String {
+    format!("mica-mount@{name}.service")
+}
+
+/// The unit has to be active, or nothing stops it at shutdown.
+pub(crate) async fn enable_mount(name: &Name) -> Result<()> {
+    systemctl(&["enable", "--now", "--no-reload", &mount_unit(name)]).await?;
+    // The mount has to return even if the power fails right now.
+    let wants = std::fs::File::open(Path::new(UNITS).join("multi-user.target.wants"));
+    let _ = wants.and_then(|folder| folder.sync_all());
+    Ok(())
+}
+
+/// A unit that is left does no harm, since it has no record to go by.
+pub(crate) async fn disable_mount(name: &Name, stop: bool) {
+    let unit = mount_unit(name);
+    let _ = systemctl(&["disable", "--no-reload", &unit]).await;
+    if stop {
+        let _ = (systemctl(&["stop", &unit]).await, systemctl(&["reset-failed", &unit]).await);
+    }
+}

@@ -1,0 +1,45 @@
+//! `daemon`, and the hidden commands that the daemon runs.
+
+use mica_node::daemon::Start;
+use mica_node::service::succession::Line;
+use mica_node::service::systemd;
+use mica_node::{ErrorKind, Result};
+
+use crate::args::{DaemonArgs, Global};
+use crate::context::{self, Context};
+
+pub async fn run(global: Global, args: DaemonArgs) -> Result<()> {
+    // A process that was started through /proc has the name `exe`.
+    let _ = rustix::thread::set_name(c"mica");
+    let mut failed_restart = None;
+    if let Some(successor) = args.stand_by {
+        let Some(failed) = Line::inherited()?.await_successor(successor) else { return Ok(()) };
+        failed_restart = Some(failed);
+    } else if args.background {
+        // So that closing the terminal, or a Ctrl-C in it, does not reach the disks.
+        let _ = rustix::process::setsid();
+    }
+    let log = tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).log_internal_errors(false);
+    // The journal has its own clock.
+    if systemd::is_parent() { log.without_time().init() } else { log.init() }
+    // After a panic the state in memory is unknown, while the logs on the SSD can always be resumed.
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        report(panic);
+        std::process::abort();
+    }));
+    let line = args.succeed.then(Line::inherited).transpose()?;
+    let serve = async {
+        let context = Context::new(global)?;
+        let launch = context.launch(args.limits.into());
+        let _ = std::env::set_current_dir("/");
+        let start = Start { background: args.background, predecessor: line.as_ref(), failed_restart };
+        mica_node::daemon::run(context.root, context.config, launch, start).await
+    };
+    serve.await.inspect_err(|error| line.iter().for_each(|line| line.report(Err(error))))
+}
+
+pub fn keeper(global: &Global, node: &str, inode: u64) -> Result<()> {
+    mica_node::keeper::run(&context::root(global)?, node, inode)
+        .map_err(|error| ErrorKind::Failed.error(error))
+}

@@ -1,0 +1,87 @@
+//! `service setup` and `service uninstall`.
+
+use mica_node::api::types::{ServiceInfo, Stop};
+use mica_node::config::{Config, Limits};
+use mica_node::service::setup::{self, Installation};
+use mica_node::{ErrorKind, Result};
+use serde_json::json;
+
+use super::service;
+use crate::context::Context;
+use crate::launch;
+use crate::output::note;
+
+pub async fn setup(context: &Context, limits: Limits) -> Result<()> {
+    setup::check_host(&context.root)?;
+    let config = tested_config(context, limits).await?;
+    let mut installation = Installation::default();
+    let installed = async {
+        let path = installation.write(&context.root, &config).await?;
+        Ok((path, take_over(context).await?))
+    };
+    let (path, pid) = match installed.await {
+        Ok(installed) => installed,
+        Err(error) => {
+            installation.undo().await;
+            return Err(error);
+        }
+    };
+    installation.finish().await?;
+    let store = config.store.unwrap_or_default();
+    let done = json!({"store": store, "config": path.to_string_lossy(), "pid": pid});
+    context.output.print(&done, |_| {
+        format!(
+            "mica.service runs on {store}, with its config in {}.\nTo let a user work without sudo: usermod -aG {} USER",
+            path.display(),
+            config.group.as_deref().unwrap_or("mica")
+        )
+    })
+}
+
+/// The config that the service gets. It is tested as the service will see it, with no environment.
+async fn tested_config(context: &Context, limits: Limits) -> Result<Config> {
+    let (root, mut config) = (&context.root, context.config.clone());
+    let known = root.node_file()?.and_then(|file| file.store);
+    config.store = config.store.or(known.and_then(|known| known.url));
+    let Some(store) = config.store.clone() else {
+        return Err(ErrorKind::Usage
+            .error("the service needs a store. Give one with --store s3://bucket/prefix."));
+    };
+    config.limits = limits.or(config.limits);
+    config.key_file = context.key_path.clone().or(config.key_file);
+    if store.starts_with("s3:") {
+        config.access = config.access.with_profile_resolved()?;
+    }
+    let written = Config::decode(config.to_toml()?.as_bytes(), "/".as_ref());
+    let mut access = written.map_err(|cause| ErrorKind::Usage.error(cause))?.access;
+    access.key = config.access.key;
+
+    mica_node::init_store(root, Some(&store), access.clone()).await?;
+    for check in mica_node::doctor(root, Some(&store), access).await? {
+        match (check.ok, check.warning) {
+            (false, _) => return Err(ErrorKind::Failed.error(check.detail)),
+            (true, true) => note(&format!("note: {}", check.detail)),
+            (true, false) => {}
+        }
+    }
+    Ok(config)
+}
+
+/// Makes the installed program the root's daemon. Guests only notice a pause.
+async fn take_over(context: &Context) -> Result<u32> {
+    if let Some((client, _)) = context.running().await? {
+        if client.get::<ServiceInfo>("service").await?.supervised {
+            return service::restart(context, Limits::default()).await;
+        }
+        service::stop(context, &client, Stop { force: true, pause: true }).await?;
+    }
+    Ok(launch::start(context, &Default::default()).await?.1.pid)
+}
+
+pub async fn uninstall(context: &Context) -> Result<()> {
+    setup::check_host(&context.root)?;
+    setup::uninstall(&context.root).await?;
+    context.output.print(&json!({"installed": false}), |_| {
+        format!("The service is removed. Its config and {} stay.", context.root.path().display())
+    })
+}
