@@ -8,7 +8,7 @@ use crate::*;
 fn first_command_sets_everything_up_and_says_how_to_go_on() {
     let node = lone_node();
     node.fails("service status", 3, "no daemon");
-    let outcome = node.try_run("disk attach demo --create --size 20G");
+    let outcome = node.try_run("disk attach demo --create --size 20G --frontend nbd");
     assert!(
         outcome.code == Some(0)
             && outcome.stdout.contains("qemu-img info 'nbd+unix:///demo?socket="),
@@ -125,7 +125,7 @@ fn root_remembers_its_store_and_changes_it_only_when_idle() {
     node.access = StoreAccess::default();
     let [first, other] =
         ["store", "other"].map(|dir| format!("file://{}", node.path(dir).display()));
-    node.run("disk attach d --create --size 1M");
+    node.attach_nbd("d --create --size 1M");
     node.run(&format!("store init --store {other}"));
     node.fails(&format!("disk ls --store {other}"), 4, "has disks attached");
     node.kill();
@@ -157,7 +157,7 @@ fn flag_beats_environment_beats_file() {
 fn long_root_with_odd_characters_works() {
     let mut node = lone_node();
     node.root = node.path(&format!("a b&c%20d#é/{}", "long".repeat(30)));
-    let attached = node.run("disk attach d --create --size 1M");
+    let attached = node.attach_nbd("d --create --size 1M");
     assert_eq!(
         shell(&node, &format!("nbdinfo --size {}", attached["uri"].as_str().unwrap())),
         "1048576\n"

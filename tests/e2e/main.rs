@@ -6,10 +6,15 @@ mod boot;
 mod cli;
 mod clients;
 mod crash;
+mod group;
+mod guests;
 mod images;
+mod kernel;
 mod mistakes;
+mod postgres;
 mod protocol;
 mod requests;
+mod restart;
 mod room;
 mod trust;
 

@@ -34,7 +34,7 @@ fn wrong_bucket_prefix_endpoint_or_credential_is_named() {
         let error = second.fails("disk ls", code, words);
         assert!(error.lines().count() == 1 && !error.contains(secret), "{error}");
     }
-    first.run("disk attach d --create --size 1M");
+    first.attach_nbd("d --create --size 1M");
     let arguments = format!("/proc/{}/cmdline", first.pid().unwrap()).into();
     for path in [&first, &second]
         .iter()

@@ -1,7 +1,7 @@
 //! The NBD server, with clients that behave badly.
 
 use std::io::{Read, Write};
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
 
 use mica_testkit::real::{Nbd, Process, wait_until};
@@ -16,10 +16,12 @@ fn errno<T>(outcome: std::io::Result<T>) -> Option<i32> {
 #[test]
 fn socket_is_private_and_answers_to_the_empty_name_and_its_own() {
     let node = lone_node();
-    let attached = node.run("disk attach d --create --size 1M");
+    let attached = node.attach_nbd("d --create --size 1M");
     let path = attached["path"].as_str().unwrap();
     for socket in [path.into(), node.root.join("mica.sock")] {
-        assert_eq!(std::fs::metadata(socket).unwrap().permissions().mode() & 0o777, 0o600);
+        // The group has a say only on a machine that has the group `mica`.
+        let found = std::fs::metadata(socket).unwrap();
+        assert_eq!(found.mode() & if found.gid() == 0 { 0o777 } else { 0o707 }, 0o600);
     }
     let size = |export: &str| {
         Command::new("nbdinfo")
@@ -51,7 +53,7 @@ fn bad_requests_get_errors_and_the_connection_goes_on() {
 #[test]
 fn clients_that_vanish_or_talk_nonsense_harm_nothing() {
     let (node, data) = (lone_node(), noise(1, MIB));
-    let path = node.run("disk attach d --create --size 1M")["path"].as_str().unwrap().to_owned();
+    let path = node.attach_nbd("d --create --size 1M")["path"].as_str().unwrap().to_owned();
     let mut good = Nbd::connect(&path);
     good.write(0, &data);
     for seed in 0..20 {

@@ -42,7 +42,7 @@ fn takeover_fences_the_old_owner_whose_log_can_be_rescued() {
     assert_eq!(new.attach("rescued").read(0, 17), b"saved too unsaved");
 
     std::thread::scope(|scope| {
-        scope.spawn(|| old.run("disk attach d --wait 2m"));
+        scope.spawn(|| old.attach_nbd("d --wait 2m"));
         new.run("disk detach d");
     });
 }
@@ -64,7 +64,7 @@ fn of_nodes_that_race_on_garage_one_wins_and_the_others_exit_4() {
     assert_eq!(at_once("store init"), [0; 4]);
     nodes[0].run("disk create d --size 1M");
     for _ in 0..5 {
-        let mut codes = at_once("disk attach d");
+        let mut codes = at_once("disk attach d --frontend nbd");
         nodes[codes.iter().position(|&code| code == 0).unwrap()].run("disk detach d");
         codes.sort();
         assert_eq!(codes, [0, 4, 4, 4]);

@@ -7,7 +7,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 use tempfile::TempDir;
 
-use super::{Nbd, wait_until};
+use super::{Nbd, script, wait_until};
 
 /// The environment that leads to a store.
 #[derive(Clone, Debug, Default)]
@@ -103,12 +103,31 @@ impl Node {
     /// `disk attach` with these arguments, and a client on it.
     #[track_caller]
     pub fn attach(&self, arguments: &str) -> Nbd {
-        Nbd::connect(self.run(&format!("disk attach {arguments}"))["path"].as_str().unwrap())
+        Nbd::connect(self.attach_nbd(arguments)["path"].as_str().unwrap())
     }
 
     #[track_caller]
     pub fn uri(&self, arguments: &str) -> String {
-        self.run(&format!("disk attach {arguments}"))["uri"].as_str().unwrap().into()
+        self.attach_nbd(arguments)["uri"].as_str().unwrap().into()
+    }
+
+    #[track_caller]
+    pub fn attach_nbd(&self, arguments: &str) -> Value {
+        self.run(&format!("disk attach {arguments} --frontend nbd"))
+    }
+
+    /// `disk attach` with these arguments, which has to give a block device.
+    #[track_caller]
+    pub fn device(&self, arguments: &str) -> String {
+        let attached = self.run(&format!("disk attach {arguments}"));
+        assert_ne!(attached["frontend"], "nbd", "{attached}");
+        attached["path"].as_str().unwrap().into()
+    }
+
+    /// Runs a shell script in the node's folder that has to succeed.
+    #[track_caller]
+    pub fn sh(&self, text: &str) -> String {
+        script(self.dir.path(), text)
     }
 
     /// The entry of the disk in `status`, or null.
@@ -129,12 +148,36 @@ impl Node {
         report["pid"].as_i64().map(|pid| pid as i32)
     }
 
-    /// `kill -9` of this root's daemon, if it runs.
+    /// `kill -9` of this root's daemon, if it runs. One that has devices is started again.
     pub fn kill(&self) {
-        if let Some(pid) = self.pid().and_then(Pid::from_raw) {
-            kill_process(pid, Signal::KILL).unwrap();
+        if let Some(pid) = self.pid() {
             let lock = std::fs::File::open(self.root.join("lock")).unwrap();
+            kill_process(Pid::from_raw(pid).unwrap(), Signal::KILL).unwrap();
+            wait_until("the daemon is gone", || {
+                lock.try_lock().is_ok() || self.pid().is_some_and(|next| next != pid)
+            });
+        }
+    }
+
+    /// The machine is lost with its SSD. Its mounts get errors, and are then taken away.
+    pub fn destroy(&self) {
+        let (pid, lost) = (self.pid(), self.path("lost-root"));
+        // A keeper that finds no root starts no daemon, and removes the devices.
+        let _ = std::fs::rename(&self.root, &lost);
+        if let Some(pid) = pid.and_then(Pid::from_raw) {
+            let lock = [&lost, &self.root].map(|it| std::fs::File::open(it.join("lock")));
+            let lock = lock.into_iter().flatten().next().unwrap();
+            kill_process(pid, Signal::KILL).unwrap();
             wait_until("the daemon is gone", || lock.try_lock().is_ok());
+        }
+        if lost.join("mounts").exists() {
+            let mounts = std::fs::read_to_string("/proc/self/mounts").unwrap();
+            let dirs = mounts.lines().rev().filter_map(|line| line.split(' ').nth(1));
+            for dir in dirs.filter(|dir| Path::new(dir).starts_with(self.dir.path())) {
+                let _ = Command::new("umount").args(["-lc", &dir.replace("\\040", " ")]).status();
+            }
+            let unlock = "find . -maxdepth 3 -type d -empty -exec chattr -if {} + || true";
+            self.sh(unlock);
         }
     }
 
@@ -157,12 +200,10 @@ impl Node {
 
 impl Drop for Node {
     fn drop(&mut self) {
-        self.kill();
         if std::thread::panicking() {
-            eprintln!(
-                "daemon.log:\n{}",
-                std::fs::read_to_string(self.root.join("daemon.log")).unwrap_or_default()
-            );
+            let log = std::fs::read_to_string(self.root.join("daemon.log"));
+            eprintln!("daemon.log:\n{}", log.unwrap_or_default());
         }
+        self.destroy();
     }
 }

@@ -1,19 +1,23 @@
 //! Real processes: the `mica` binary, S3 servers, and clients.
 
+mod guest;
 mod mica;
 mod nbd;
 mod proxy;
 mod s3;
+mod writer;
 
 use std::net::TcpListener;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command};
 use std::time::{Duration, Instant};
 
+pub use guest::Guest;
 pub use mica::{Node, Outcome, StoreAccess};
 pub use nbd::Nbd;
 pub use proxy::{Fault, Proxy, Seen};
 pub use s3::S3Server;
+pub use writer::Writer;
 
 /// Where `scripts/test` puts what it installs or builds for the tests.
 pub fn tools_dir() -> PathBuf {
@@ -25,6 +29,12 @@ pub fn tools_dir() -> PathBuf {
 pub fn tool(name: &str) -> Command {
     let installed = tools_dir().join("s3/bin").join(name);
     if installed.exists() { Command::new(installed) } else { Command::new(name) }
+}
+
+/// Runs a shell script in `dir` that has to succeed, and returns what it printed.
+#[track_caller]
+pub fn script(dir: &Path, text: &str) -> String {
+    run(Command::new("sh").args(["-ec", text]).current_dir(dir)).trim().into()
 }
 
 /// Runs a program that has to succeed, and returns what it printed.

@@ -1,0 +1,161 @@
+//! A QEMU guest whose kernel has ublk, driven through a shell on its second serial port.
+
+use std::fs;
+use std::io::{BufRead, BufReader, Write};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use tempfile::TempDir;
+
+use super::{Process, is_root_or_skip, script, tools_dir, wait_until};
+
+const MODULES: &str = "virtio_pci virtio_blk virtio_net 9pnet_virtio 9p crc32c_generic ext4 xfs btrfs loop fuse";
+const DONE: &str = "guest-agent-done ";
+const PATIENCE: Duration = Duration::from_secs(900);
+
+pub struct Guest {
+    dir: TempDir,
+    shared: PathBuf,
+    network: Option<String>,
+    running: Option<(Process, BufReader<UnixStream>)>,
+}
+
+impl Guest {
+    /// Where a guest reaches the port that [`Self::debian`] was given.
+    pub const FORWARDED: &str = "10.0.2.100:9000";
+
+    pub fn is_available_or_skip() -> bool {
+        ["kernel", "debian.raw"].iter().all(|it| tools_dir().join(it).exists())
+            || is_root_or_skip("build the guests")
+    }
+
+    /// It sees this machine's files, read-only, and has a disk of its own as `$TMPDIR`.
+    pub fn on_host_files() -> Self {
+        let guest = Self::new(include_str!("guest/init-host-files"), Some("/".into()), None);
+        script(guest.dir.path(), "truncate -s 8G raw; mke2fs -qt ext4 -E lazy_journal_init raw");
+        guest.with_disk("raw".as_ref())
+    }
+
+    /// The Debian image with systemd. It has [`Self::shared`] as `/mnt/host`.
+    pub fn debian(forwarded_port: u16) -> Self {
+        let network = format!(
+            "user,model=virtio-net-pci,restrict=on,guestfwd=tcp:{}-cmd:busybox nc 127.0.0.1 {forwarded_port}",
+            Self::FORWARDED
+        );
+        Self::new(include_str!("guest/init-debian"), None, Some(network))
+            .with_disk(&tools_dir().join("debian.raw"))
+    }
+
+    fn new(init: &str, shared: Option<PathBuf>, network: Option<String>) -> Self {
+        let dir = TempDir::with_prefix("mica-guest-").unwrap();
+        let initramfs = dir.path().join("initramfs");
+        script(dir.path(), "mkdir -p shared initramfs/bin initramfs/modules");
+        fs::write(initramfs.join("init"), init).unwrap();
+        fs::write(initramfs.join("start"), include_str!("guest/start")).unwrap();
+        fs::write(initramfs.join("agent"), include_str!("guest/agent")).unwrap();
+        let kernel = tools_dir().join("kernel").display().to_string();
+        let pack = format!(
+            r#"chmod +x init agent; cp "$(command -v busybox)" bin/; ln -s busybox bin/sh
+            modprobe -d '{kernel}' -S "$(ls '{kernel}/lib/modules')" -a --show-depends {MODULES} ublk_drv |
+                awk '$1 == "insmod" && !seen[$2]++ {{ print $2 }}' | while read -r module; do
+                    xz -dcf "$module" >"modules/$((100 + $(ls modules | wc -l))).ko"
+                done
+            find . | cpio --quiet -o -H newc >../initrd"#
+        );
+        script(&initramfs, &pack);
+        Self { shared: shared.unwrap_or(dir.path().join("shared")), dir, network, running: None }
+    }
+
+    fn with_disk(self, raw: &Path) -> Self {
+        let overlay = format!("qemu-img create -qf qcow2 -F raw -b '{}' disk", raw.display());
+        script(self.dir.path(), &overlay);
+        self
+    }
+
+    pub fn shared(&self) -> &Path {
+        &self.shared
+    }
+
+    pub fn boot(&mut self) {
+        let socket = self.dir.path().join("agent.sock");
+        let _ = fs::remove_file(&socket);
+        let listener = UnixListener::bind(socket).unwrap();
+        let share = format!(
+            "local,path={},mount_tag=host,security_model=none,readonly=on,multidevs=remap",
+            self.shared.display()
+        );
+        let mut qemu = Command::new("qemu-system-x86_64");
+        qemu.args("-m 1536 -smp 2 -cpu max -display none -no-reboot -initrd initrd".split(' '))
+            .args("-serial file:console -serial unix:agent.sock".split(' '))
+            .args(["-drive", "file=disk,if=virtio,cache=unsafe", "-virtfs", &share])
+            .args(["-nic", self.network.as_deref().unwrap_or("none")])
+            .args(["-append", "console=ttyS0 panic=-1 mitigations=off net.ifnames=0 loglevel=5"])
+            .arg("-kernel")
+            .arg(tools_dir().join("kernel/vmlinuz"));
+        let qemu = Process::spawn(qemu.current_dir(self.dir.path()).stdin(Stdio::null()));
+        listener.set_nonblocking(true).unwrap();
+        let mut agent = None;
+        wait_until("QEMU has started", || {
+            agent = listener.accept().ok();
+            agent.is_some()
+        });
+        let (agent, _) = agent.unwrap();
+        agent.set_read_timeout(Some(PATIENCE)).unwrap();
+        self.running = Some((qemu, BufReader::new(agent)));
+        self.answer();
+    }
+
+    /// Runs one line of shell, and returns its exit code and what it printed.
+    pub fn try_sh(&mut self, line: &str) -> (i32, String) {
+        self.send(line);
+        self.answer()
+    }
+
+    /// As [`Self::try_sh`], for a line that has to succeed.
+    #[track_caller]
+    pub fn sh(&mut self, line: &str) -> String {
+        let (code, output) = self.try_sh(line);
+        assert_eq!(code, 0, "in the guest: {line}\n{output}");
+        output
+    }
+
+    /// Returns when `line` has made the guest end.
+    pub fn end_with(&mut self, line: &str) {
+        self.send(line);
+        let (mut qemu, mut agent) = self.running.take().unwrap();
+        std::io::copy(&mut agent, &mut std::io::sink()).expect("the guest does not end");
+        qemu.0.wait().unwrap();
+    }
+
+    /// What the guest's kernel has not written out is lost.
+    pub fn cut_power(&mut self) {
+        self.end_with("echo b >/proc/sysrq-trigger");
+    }
+
+    fn send(&mut self, line: &str) {
+        writeln!(self.running.as_mut().unwrap().1.get_mut(), "{}", line.replace('\n', " ")).unwrap();
+    }
+
+    fn answer(&mut self) -> (i32, String) {
+        let mut output = String::new();
+        for line in (&mut self.running.as_mut().unwrap().1).split(b'\n') {
+            let Ok(line) = line else { break };
+            let line = String::from_utf8_lossy(&line);
+            if let Some((last, code)) = line.split_once(DONE) {
+                return (code.trim().parse().unwrap(), (output + last).trim().into());
+            }
+            output = output + &line + "\n";
+        }
+        panic!("the guest has ended or hangs, after printing:\n{output}");
+    }
+}
+
+impl Drop for Guest {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            eprintln!("{}", script(self.dir.path(), "tail -n 100 console || true"));
+        }
+    }
+}

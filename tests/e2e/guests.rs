@@ -1,0 +1,134 @@
+//! What needs a kernel with ublk, or systemd.
+
+use mica_testkit::real::{Guest, S3Server, run, script};
+
+use crate::kernel::share_kernel;
+use crate::*;
+
+#[test]
+fn device_and_mount_tests_pass_on_ublk() {
+    if !Guest::is_available_or_skip() {
+        return;
+    }
+    let mut guest = Guest::on_host_files();
+    guest.boot();
+    let tests = std::env::current_exe().unwrap();
+    let filter = std::env::var("GUEST_TESTS").unwrap_or("kernel::".into());
+    let report = guest.sh(&format!("test -e /dev/ublk-control; CI=1 '{}' {filter}", tests.display()));
+    assert!(report.contains("test result: ok.") && !report.contains(" 0 passed"), "{report}");
+}
+
+/// Appends numbers to a file, and notes in `/run/synced` how far it has synced them.
+const WRITER: &str = "import itertools, os
+log = open('/srv/data/numbers', 'w')
+for number in itertools.count(1):
+    print(number, file=log, flush=True)
+    os.fsync(log.fileno())
+    os.symlink(str(number), '/run/next')
+    os.rename('/run/next', '/run/synced')
+";
+const START_WRITER: &str = "systemd-run -q -u writer python3 /mnt/host/writer.py; until [ -L /run/synced ]; do sleep 0.2; done";
+/// Prints how far the writer is, once it has moved on.
+const PROGRESS: &str = "was=$(readlink /run/synced); while [ $(readlink /run/synced) -lt $((was + 5)) ]; do
+    systemctl -q is-active writer; done; readlink /run/synced";
+
+fn package(guest: &Guest, release: &str) {
+    let mut package = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/package"));
+    run(package.arg(guest.shared()).env("BINARY", env!("CARGO_BIN_EXE_mica")).env("RELEASE", release));
+}
+
+fn boot_with_mount(guest: &mut Guest) {
+    guest.boot();
+    guest.sh("systemctl is-system-running --wait || true; mountpoint /srv/data || { mica service logs; false; }");
+}
+
+fn install_and_mount(guest: &mut Guest, server: &S3Server) {
+    guest.sh("systemctl is-system-running --wait || true; dpkg -i /mnt/host/mica_*-1_*.deb");
+    guest.sh("ls /usr/share/man/man1/mica-disk-mount.1.gz /usr/share/bash-completion/completions/mica");
+    let access = server.access().with("AWS_ENDPOINT_URL", &format!("http://{}", Guest::FORWARDED));
+    let setup = |access: &StoreAccess| {
+        let variables = access.0.iter().map(|(name, value)| format!("{name}={value} "));
+        variables.collect::<String>() + "mica service setup --checkpoint-interval 1h"
+    };
+    assert_eq!(guest.try_sh(&setup(&access.with("AWS_SECRET_ACCESS_KEY", "wrong"))).0, 1);
+    guest.sh("test ! -e /etc/systemd/system/mica.service");
+    guest.sh(&setup(&access));
+    assert_eq!(guest.sh("stat -c '%U %a' /etc/mica/config.toml"), "root 600");
+    guest.sh("systemctl is-enabled mica mica-gc.timer mica-verify.timer; systemctl start mica-gc mica-verify");
+    guest.sh("useradd -G mica app; su app -c 'mica disk create data --size 1G &&
+        mica disk mount data /srv/data --owner www-data'");
+    assert_eq!(guest.sh("stat -c %U /srv/data"), "www-data");
+    assert!(guest.sh("mica status --json").contains("ublk"));
+    assert!(guest.sh("systemctl show -p Before mica-mount@data").contains("docker.service"));
+}
+
+fn udev_leaves_disks_alone(guest: &mut Guest) {
+    for frontend in ["ublk", "loop"] {
+        guest.sh(&format!(
+            "mica disk attach vm --create --size 64M --frontend {frontend};
+            mke2fs -qF -L guests /dev/mica/vm; mica disk detach vm; mica disk attach vm --frontend {frontend};
+            udevadm trigger -s block; udevadm settle; test ! -e /dev/disk/by-label/guests;
+            udevadm info /dev/mica/vm | grep MICA_DISK=1; mica disk detach vm"
+        ));
+    }
+}
+
+fn upgrade_under_load(guest: &mut Guest) {
+    let pid = |guest: &mut Guest| guest.sh("systemctl show -p MainPID --value mica");
+    for step in [
+        "dpkg -i /mnt/host/mica_*-2_*.deb",
+        "systemctl restart mica",
+        "systemctl kill --kill-who=main -s KILL mica",
+    ] {
+        let before = pid(guest);
+        guest.sh(step);
+        guest.sh(PROGRESS);
+        assert_ne!(pid(guest), before, "{step}");
+    }
+    let before = pid(guest);
+    guest.sh("mv /usr/bin/mica /usr/bin/mica.good; cp /bin/false /usr/bin/mica");
+    let (code, words) = guest.try_sh("mica.good service restart");
+    assert!(code == 1 && words.contains("the old daemon goes on"), "{words}");
+    guest.sh("mv /usr/bin/mica.good /usr/bin/mica");
+    guest.sh(PROGRESS);
+    assert_eq!(pid(guest), before);
+    assert_ne!(guest.try_sh("dpkg -r mica").0, 0);
+}
+
+#[test]
+fn packaged_service_keeps_a_mount_through_reboot_power_cut_upgrade_and_shutdown() {
+    if !Guest::is_available_or_skip() {
+        return;
+    }
+    let server = S3Server::minio();
+    let mut guest = Guest::debian(server.port);
+    package(&guest, "1");
+    package(&guest, "2");
+    assert!(script(guest.shared(), "rpm -qlp mica-*-1.*.rpm").contains("/usr/share/man/man1/mica.1.gz"));
+    std::fs::write(guest.shared().join("writer.py"), WRITER).unwrap();
+    guest.boot();
+    install_and_mount(&mut guest, &server);
+    udev_leaves_disks_alone(&mut guest);
+    guest.sh("echo one >/srv/data/before-reboot");
+    guest.end_with("systemctl reboot");
+
+    boot_with_mount(&mut guest);
+    assert_eq!(guest.sh("cat /srv/data/before-reboot"), "one");
+    guest.sh(START_WRITER);
+    upgrade_under_load(&mut guest);
+    let synced = guest.sh(PROGRESS);
+    guest.cut_power();
+
+    boot_with_mount(&mut guest);
+    guest.sh(&format!("seq {synced} >/run/wanted; head -n {synced} /srv/data/numbers | cmp - /run/wanted"));
+    guest.sh("echo two >/srv/data/before-shutdown; mica disk attach bare --create --size 1M; echo three >/dev/mica/bare");
+    guest.end_with("systemctl poweroff");
+
+    // No force is needed, since the guest let go of the mounted disk while it had a network.
+    let Some(_kernel) = share_kernel() else { return };
+    let other = node(&server.access());
+    other.sh(&format!("e2fsck -fn {}", other.device("data")));
+    other.run("disk mount data mnt");
+    assert_eq!(other.sh("cat mnt/before-*"), "one\ntwo");
+    assert_eq!(other.attach("bare --read-only").read(0, 5), b"three");
+}
