@@ -12,7 +12,8 @@ fn main() {
     let mounted = node.run("disk mount d mnt --no-persist");
     let writer = Writer::start(&node.path("mnt/file"));
     let (idle, restart, kill) = (|| (), || drop(node.run("service restart")), || node.kill());
-    let events = [("nothing", &idle as &dyn Fn()), ("`service restart`", &restart), ("`kill -9`", &kill)];
+    let events =
+        [("nothing", &idle as &dyn Fn()), ("`service restart`", &restart), ("`kill -9`", &kill)];
     let mut pauses = events.map(|_| Vec::new());
     for _ in 0..ROUNDS {
         for ((_, event), pauses) in events.iter().zip(&mut pauses) {
@@ -24,7 +25,10 @@ fn main() {
         }
     }
     writer.finish();
-    println!("| longest write and sync on {}, in ms | median | worst |\n|---|--:|--:|", mounted["frontend"]);
+    println!(
+        "| longest write and sync on {}, in ms | median | worst |\n|---|--:|--:|",
+        mounted["frontend"]
+    );
     for ((name, _), mut pauses) in events.into_iter().zip(pauses) {
         pauses.sort();
         println!("| {name} | {} | {} |", pauses[ROUNDS / 2], pauses[ROUNDS - 1]);

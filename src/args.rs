@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use clap::{ArgGroup, Parser, Subcommand, ValueEnum};
 use mica_node::api::types;
-use mica_node::{Filesystem, Name};
 use mica_node::config::{Limits, parse_log_limit};
 use mica_node::settings::parse_interval;
 use mica_node::units::{parse_size, parse_time};
+use mica_node::{Filesystem, Name};
 
 /// Disks that follow VMs and containers: stored in S3, served from a local SSD.
 #[derive(Parser)]

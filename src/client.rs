@@ -86,10 +86,10 @@ impl Client {
     async fn decode<T: DeserializeOwned>(&self, response: Response) -> Result<T> {
         self.check(response).await?.json().await.map_err(lost)
     }
-
 }
 
 fn lost(error: reqwest::Error) -> Error {
     let what = if error.is_timeout() { "does not answer" } else { "went away before it answered" };
-    ErrorKind::Failed.error(format!("the daemon {what}. See `mica service logs`, and run the command again."))
+    ErrorKind::Failed
+        .error(format!("the daemon {what}. See `mica service logs`, and run the command again."))
 }

@@ -23,7 +23,9 @@ pub async fn start(context: &Context, launch: &Launch) -> Result<(Client, Status
     if context.root.is_foreign() {
         return wait_for_daemon(context, FOREIGN_PATIENCE).await.map_err(|_| {
             let root = context.root.path().display();
-            ErrorKind::Failed.error(format!("no daemon runs for the root {root}. Have its owner run `mica service start`."))
+            ErrorKind::Failed.error(format!(
+                "no daemon runs for the root {root}. Have its owner run `mica service start`."
+            ))
         });
     }
     if systemd::serves(&context.root) {
@@ -79,7 +81,8 @@ pub async fn wait_for_successor(context: &Context, old: u32, successor: u32) -> 
             return Ok(status.pid);
         }
         let info = client.get::<mica_node::api::types::ServiceInfo>("service").await.ok();
-        if let Some(failed) = info.and_then(|it| it.failed_restart).filter(|it| it.pid == successor) {
+        if let Some(failed) = info.and_then(|it| it.failed_restart).filter(|it| it.pid == successor)
+        {
             return Err(failed.error);
         }
         sleep(POLL).await;

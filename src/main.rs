@@ -21,7 +21,9 @@ const ERROR_PREFIX: &str = "error: ";
 fn main() -> ExitCode {
     let args = args::Args::parse();
     let mut runtime = match args.command {
-        args::Command::Keeper { .. } | args::Command::Helper { .. } => Builder::new_current_thread(),
+        args::Command::Keeper { .. } | args::Command::Helper { .. } => {
+            Builder::new_current_thread()
+        }
         _ => Builder::new_multi_thread(),
     };
     if matches!(args.command, args::Command::Daemon(_)) {

@@ -19,9 +19,16 @@ pub async fn run(global: Global, args: DaemonArgs) -> Result<()> {
         // So that closing the terminal, or a Ctrl-C in it, does not reach the disks.
         let _ = rustix::process::setsid();
     }
-    let log = tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).log_internal_errors(false);
+    let log = tracing_subscriber::fmt()
+        .with_writer(std::io::stderr)
+        .with_target(false)
+        .log_internal_errors(false);
     // The journal has its own clock.
-    if systemd::is_parent() { log.without_time().init() } else { log.init() }
+    if systemd::is_parent() {
+        log.without_time().init()
+    } else {
+        log.init()
+    }
     // After a panic the state in memory is unknown, while the logs on the SSD can always be resumed.
     let report = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {
@@ -33,7 +40,8 @@ pub async fn run(global: Global, args: DaemonArgs) -> Result<()> {
         let context = Context::new(global)?;
         let launch = context.launch(args.limits.into());
         let _ = std::env::set_current_dir("/");
-        let start = Start { background: args.background, predecessor: line.as_ref(), failed_restart };
+        let start =
+            Start { background: args.background, predecessor: line.as_ref(), failed_restart };
         mica_node::daemon::run(context.root, context.config, launch, start).await
     };
     serve.await.inspect_err(|error| line.iter().for_each(|line| line.report(Err(error))))

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use mica_node::api::types::{
-    Attach, Attached, Committed, CreateDisk, Deleted, Detach, DiskStatus, Frontend, Info, Rescue, Resize, RestorePoint,
-    Rollback, Status,
+    Attach, Attached, Committed, CreateDisk, Deleted, Detach, DiskStatus, Frontend, Info, Rescue,
+    Resize, RestorePoint, Rollback, Status,
 };
 use mica_node::units::format_size;
 use mica_node::{ErrorKind, Name, Result};
@@ -71,7 +71,8 @@ pub async fn run(context: &Context, command: DiskCommand) -> Result<()> {
         DiskCommand::Resize { name, size } => {
             let info: Info = client.post(&format!("disks/{name}/resize"), &Resize { size }).await?;
             info.note.iter().for_each(|text| note(text));
-            output.print(&info, |info| format!("Disk \"{name}\" is now {}.", format_size(info.size)))
+            output
+                .print(&info, |info| format!("Disk \"{name}\" is now {}.", format_size(info.size)))
         }
         DiskCommand::Set { name, pairs } => {
             let pairs: BTreeMap<_, _> = pairs.into_iter().collect();
@@ -186,7 +187,8 @@ async fn attach(context: &Context, client: &Client, args: AttachArgs) -> Result<
             attached => break attached?,
         }
     };
-    let is_public = |uri: &String| !uri.starts_with("nbd://127.") && !uri.starts_with("nbd://[::1]");
+    let is_public =
+        |uri: &String| !uri.starts_with("nbd://127.") && !uri.starts_with("nbd://[::1]");
     if attached.path.is_none() && attached.uri.as_ref().is_some_and(is_public) {
         note(
             "NBD has no login and no encryption: whoever can reach this address can use the disk.",
@@ -196,11 +198,16 @@ async fn attach(context: &Context, client: &Client, args: AttachArgs) -> Result<
 }
 
 fn describe_attached(Attached { name, frontend, path, uri, reason }: &Attached) -> String {
-    let at = uri.clone().or(path.as_ref().map(|path| path.display().to_string())).unwrap_or_default();
+    let at =
+        uri.clone().or(path.as_ref().map(|path| path.display().to_string())).unwrap_or_default();
     let (how, first_use) = match frontend {
         Frontend::Nbd => ("over NBD", ["  Look at it".into(), format!("qemu-img info '{at}'")]),
         _ => (
-            if *frontend == Frontend::Ublk { "through ublk" } else { "through FUSE and a loop device" },
+            if *frontend == Frontend::Ublk {
+                "through ublk"
+            } else {
+                "through FUSE and a loop device"
+            },
             ["  Mount it".into(), format!("mica disk mount {name} /mnt/{name}")],
         ),
     };
@@ -208,7 +215,12 @@ fn describe_attached(Attached { name, frontend, path, uri, reason }: &Attached) 
     let drive = at.replace(',', ",,");
     let uses = table([
         first_use,
-        ["  Give it to a VM".into(), format!("qemu-system-x86_64 -drive 'file={drive},format=raw,if=virtio,discard=unmap' ...")],
+        [
+            "  Give it to a VM".into(),
+            format!(
+                "qemu-system-x86_64 -drive 'file={drive},format=raw,if=virtio,discard=unmap' ..."
+            ),
+        ],
         ["  Save and let go".into(), format!("mica disk detach {name}")],
     ]);
     format!("Disk \"{name}\" is attached {how}{why}:\n\n  {at}\n\n{uses}")

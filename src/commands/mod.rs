@@ -10,8 +10,8 @@ mod snapshot;
 mod upkeep;
 
 use clap::CommandFactory;
-use mica_node::{Error, Result};
 use mica_node::api::upkeep::{Collect, Verify};
+use mica_node::{Error, Result};
 
 use crate::args::{Args, Command, StoreCommand};
 use crate::context::Context;

@@ -15,14 +15,16 @@ use crate::output::{busy, note};
 fn absolute(dir: &Path) -> Result<PathBuf> {
     let absolute = std::path::absolute(dir).ok().filter(|dir| dir.to_str().is_some());
     absolute.ok_or_else(|| {
-        ErrorKind::Usage.error(format!("{dir:?} is empty or not valid Unicode. Choose another folder."))
+        ErrorKind::Usage
+            .error(format!("{dir:?} is empty or not valid Unicode. Choose another folder."))
     })
 }
 
 pub async fn mount(context: &Context, client: &Client, args: MountArgs) -> Result<()> {
     let MountArgs { name, dir, fs, owner, no_persist } = args;
     let request = Mount { dir: absolute(&dir)?, fs, owner, no_persist };
-    let mounted: Mounted = busy("Mounting", client.post(&format!("disks/{name}/mount"), &request)).await?;
+    let mounted: Mounted =
+        busy("Mounting", client.post(&format!("disks/{name}/mount"), &request)).await?;
     mounted.notes.iter().for_each(|text| note(text));
     context.output.print(&mounted, |Mounted { dir, fs, formatted, persistent, .. }| {
         let new = if *formatted { "a new " } else { "" };
@@ -34,17 +36,21 @@ pub async fn mount(context: &Context, client: &Client, args: MountArgs) -> Resul
 /// What could be a disk's name is taken for one, unless there is no such disk.
 pub async fn unmount(context: &Context, client: &Client, target: &Path) -> Result<()> {
     let by_name = async |name: &Name| {
-        uploading(client, name, client.post::<Unmounted>(&format!("disks/{name}/unmount"), &())).await
+        uploading(client, name, client.post::<Unmounted>(&format!("disks/{name}/unmount"), &()))
+            .await
     };
     let by_dir = async || {
         // A filesystem that has shut itself down does not even say that it is a folder.
         let dir = absolute(target)?;
         let dir = match dir.canonicalize() {
-            Err(cause) if cause.kind() == std::io::ErrorKind::NotFound => return Err(Error::file("find", &dir)(cause)),
+            Err(cause) if cause.kind() == std::io::ErrorKind::NotFound => {
+                return Err(Error::file("find", &dir)(cause));
+            }
             real => real.unwrap_or(dir),
         };
         let disks = client.get::<Status>("status").await?.disks;
-        let there = disks.iter().find(|disk| disk.mountpoint.as_deref().map(Path::new) == Some(&dir));
+        let there =
+            disks.iter().find(|disk| disk.mountpoint.as_deref().map(Path::new) == Some(&dir));
         match there.and_then(|disk| disk.name.parse().ok()) {
             Some(name) => by_name(&name).await,
             None => client.post("unmount", &Unmount { dir }).await,
@@ -59,10 +65,15 @@ pub async fn unmount(context: &Context, client: &Client, target: &Path) -> Resul
     }?;
     done.warning.iter().for_each(|damage| note(&format!("warning: {damage}")));
     if let Some(dir) = done.dir.as_ref().filter(|_| done.locked) {
-        note(&format!("{} refuses writes while it is bare. `chattr -i` unlocks it.", dir.display()));
+        note(&format!(
+            "{} refuses writes while it is bare. `chattr -i` unlocks it.",
+            dir.display()
+        ));
     }
     context.output.print(&done, |done| match (&done.name, &done.point) {
-        (Some(name), Some(point)) => format!("Disk \"{name}\" is unmounted and detached, at point {point}."),
+        (Some(name), Some(point)) => {
+            format!("Disk \"{name}\" is unmounted and detached, at point {point}.")
+        }
         (Some(name), None) => format!("Disk \"{name}\" is no longer mounted on this node."),
         (None, _) => format!("Nothing is mounted on {}.", target.display()),
     })

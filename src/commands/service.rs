@@ -89,7 +89,9 @@ pub async fn stop(context: &Context, client: &Client, request: Stop) -> Result<(
     let last: Status = client.post("service/stop", &request).await?;
     launch::wait_for_exit(context, last.pid).await?;
     let devices = last.disks.iter().filter(|disk| disk.frontend != Some(Frontend::Nbd));
-    for path in devices.filter_map(|disk| disk.path.as_ref()).filter(|it| it.exists() && !request.pause) {
+    for path in
+        devices.filter_map(|disk| disk.path.as_ref()).filter(|it| it.exists() && !request.pause)
+    {
         note(&format!("{} is in use, and pauses until `mica service start`.", path.display()));
     }
     Ok(())
@@ -100,7 +102,12 @@ pub async fn restart(context: &Context, limits: Limits) -> Result<u32> {
     let Some((client, old)) = context.running().await? else { return start(context, limits).await };
     let request = match systemd::installed_program().filter(|_| systemd::serves(&context.root)) {
         // The service is what its unit and its config say, whoever restarts it.
-        Some(program) => Restart { program, store: None, launch: Default::default(), environment: Default::default() },
+        Some(program) => Restart {
+            program,
+            store: None,
+            launch: Default::default(),
+            environment: Default::default(),
+        },
         None => Restart {
             program: std::env::current_exe().map_err(Error::file("find", "mica".as_ref()))?,
             store: context.config.store.clone(),

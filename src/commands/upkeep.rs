@@ -124,7 +124,14 @@ pub async fn doctor(context: &Context) -> Result<()> {
     context.output.print(&checks, |checks| {
         table(checks.iter().map(|check| {
             [
-                if check.warning { "note" } else if check.ok { "ok" } else { "FAILED" }.into(),
+                if check.warning {
+                    "note"
+                } else if check.ok {
+                    "ok"
+                } else {
+                    "FAILED"
+                }
+                .into(),
                 check.check.clone(),
                 check.detail.clone(),
             ]

@@ -58,7 +58,13 @@ fn member_reaches_no_path_through_the_daemon_that_is_closed_to_them() {
     node.run("snapshot create d s");
     node.sh("ln -s ../../elsewhere allowed/open/link; mkdir -m700 allowed/closed; mkdir allowed/closed/in
         mkdir -m755 allowed/roots; head -c 4096 /dev/urandom >secret/image");
-    for dir in ["elsewhere", "allowed", "allowed/../elsewhere", "allowed/open/link", "allowed/open/link/new"] {
+    for dir in [
+        "elsewhere",
+        "allowed",
+        "allowed/../elsewhere",
+        "allowed/open/link",
+        "allowed/open/link/new",
+    ] {
         expect(as_user(&node, GROUP, &format!("disk mount d {dir}")), 1, "only root may mount on");
     }
     let closed = [

@@ -14,7 +14,8 @@ fn device_and_mount_tests_pass_on_ublk() {
     guest.boot();
     let tests = std::env::current_exe().unwrap();
     let filter = std::env::var("GUEST_TESTS").unwrap_or("kernel::".into());
-    let report = guest.sh(&format!("test -e /dev/ublk-control; CI=1 '{}' {filter}", tests.display()));
+    let report =
+        guest.sh(&format!("test -e /dev/ublk-control; CI=1 '{}' {filter}", tests.display()));
     assert!(report.contains("test result: ok.") && !report.contains(" 0 passed"), "{report}");
 }
 
@@ -29,12 +30,16 @@ for number in itertools.count(1):
 ";
 const START_WRITER: &str = "systemd-run -q -u writer python3 /mnt/host/writer.py; until [ -L /run/synced ]; do sleep 0.2; done";
 /// Prints how far the writer is, once it has moved on.
-const PROGRESS: &str = "was=$(readlink /run/synced); while [ $(readlink /run/synced) -lt $((was + 5)) ]; do
+const PROGRESS: &str =
+    "was=$(readlink /run/synced); while [ $(readlink /run/synced) -lt $((was + 5)) ]; do
     systemctl -q is-active writer; done; readlink /run/synced";
 
 fn package(guest: &Guest, release: &str) {
     let mut package = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/package"));
-    run(package.arg(guest.shared()).env("BINARY", env!("CARGO_BIN_EXE_mica")).env("RELEASE", release));
+    run(package
+        .arg(guest.shared())
+        .env("BINARY", env!("CARGO_BIN_EXE_mica"))
+        .env("RELEASE", release));
 }
 
 fn boot_with_mount(guest: &mut Guest) {
@@ -44,7 +49,9 @@ fn boot_with_mount(guest: &mut Guest) {
 
 fn install_and_mount(guest: &mut Guest, server: &S3Server) {
     guest.sh("systemctl is-system-running --wait || true; dpkg -i /mnt/host/mica_*-1_*.deb");
-    guest.sh("ls /usr/share/man/man1/mica-disk-mount.1.gz /usr/share/bash-completion/completions/mica");
+    guest.sh(
+        "ls /usr/share/man/man1/mica-disk-mount.1.gz /usr/share/bash-completion/completions/mica",
+    );
     let access = server.access().with("AWS_ENDPOINT_URL", &format!("http://{}", Guest::FORWARDED));
     let setup = |access: &StoreAccess| {
         let variables = access.0.iter().map(|(name, value)| format!("{name}={value} "));
@@ -104,7 +111,9 @@ fn packaged_service_keeps_a_mount_through_reboot_power_cut_upgrade_and_shutdown(
     let mut guest = Guest::debian(server.port);
     package(&guest, "1");
     package(&guest, "2");
-    assert!(script(guest.shared(), "rpm -qlp mica-*-1.*.rpm").contains("/usr/share/man/man1/mica.1.gz"));
+    assert!(
+        script(guest.shared(), "rpm -qlp mica-*-1.*.rpm").contains("/usr/share/man/man1/mica.1.gz")
+    );
     std::fs::write(guest.shared().join("writer.py"), WRITER).unwrap();
     guest.boot();
     install_and_mount(&mut guest, &server);
@@ -120,7 +129,9 @@ fn packaged_service_keeps_a_mount_through_reboot_power_cut_upgrade_and_shutdown(
     guest.cut_power();
 
     boot_with_mount(&mut guest);
-    guest.sh(&format!("seq {synced} >/run/wanted; head -n {synced} /srv/data/numbers | cmp - /run/wanted"));
+    guest.sh(&format!(
+        "seq {synced} >/run/wanted; head -n {synced} /srv/data/numbers | cmp - /run/wanted"
+    ));
     guest.sh("echo two >/srv/data/before-shutdown; mica disk attach bare --create --size 1M; echo three >/dev/mica/bare");
     guest.end_with("systemctl poweroff");
 

@@ -63,8 +63,13 @@ fn database_recovers_on_another_node_and_its_balances_agree() {
     second.run("disk mount d mnt");
     let mut database = start(&second);
     assert!(transactions(&second) >= saved);
-    let sums = [("abalance", "accounts"), ("bbalance", "branches"), ("tbalance", "tellers"), ("delta", "history")]
-        .map(|(column, table)| number(&second, &format!("select sum({column}) from pgbench_{table}")));
+    let sums = [
+        ("abalance", "accounts"),
+        ("bbalance", "branches"),
+        ("tbalance", "tellers"),
+        ("delta", "history"),
+    ]
+    .map(|(column, table)| number(&second, &format!("select sum({column}) from pgbench_{table}")));
     assert!(sums[0] != 0 && sums == [sums[0]; 4], "{sums:?}");
     second.sh(&format!("kill -INT {}", database.0.id()));
     database.0.wait().unwrap();

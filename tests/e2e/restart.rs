@@ -51,7 +51,9 @@ fn successor_that_cannot_read_the_root_leaves_the_old_daemon_serving() {
         node.sh(&format!("cp root/{file} sound; echo nonsense >root/{file}"));
         let restart = || {
             let body = serde_json::json!({"program": env!("CARGO_BIN_EXE_mica"), "launch": {"limits": {}}, "environment": {}});
-            node.sh(&format!("curl -s --unix-socket root/mica.sock -d '{body}' http://mica/v1/service/restart"))
+            node.sh(&format!(
+                "curl -s --unix-socket root/mica.sock -d '{body}' http://mica/v1/service/restart"
+            ))
         };
         assert!(restart().contains("the old daemon goes on"));
         node.sh(&format!("cp sound root/{file}"));

@@ -153,8 +153,11 @@ impl Session {
 
     fn describe(&self, request: &Request) -> Result<Vec<u8>, Errno> {
         let attributes = |inode: u64| {
-            let (mode, size) =
-                if inode == wire::ROOT { (0o40700, 0) } else { (0o100600, self.block.size_bytes()) };
+            let (mode, size) = if inode == wire::ROOT {
+                (0o40700, 0)
+            } else {
+                (0o100600, self.block.size_bytes())
+            };
             let (blocks, links, block_bytes) = (size / 512, 1, 4096);
             Attributes { inode, size, blocks, mode, links, block_bytes, ..Attributes::default() }
         };
@@ -214,7 +217,11 @@ impl Session {
 
     async fn wait_for(&self, request: &Request, payload: &[u8]) -> Result<Vec<u8>, Errno> {
         if request.opcode == wire::READ {
-            return self.block.read(request.offset, self.readable_bytes(request)).await.map_err(errno);
+            return self
+                .block
+                .read(request.offset, self.readable_bytes(request))
+                .await
+                .map_err(errno);
         }
         self.block.write(change(request, payload)?).await.map(|()| Vec::new()).map_err(errno)
     }
@@ -243,7 +250,8 @@ impl Session {
 
     /// The kernel refuses an answer that it has had before, or no longer waits for.
     fn reply(&self, request: &Request, body: Result<&[u8], Errno>) {
-        let (error, body) = body.map_or_else(|errno| (-errno.raw_os_error(), &[][..]), |it| (0, it));
+        let (error, body) =
+            body.map_or_else(|errno| (-errno.raw_os_error(), &[][..]), |it| (0, it));
         let len = (size_of::<Reply>() + body.len()) as u32;
         let header = Reply { len, error, unique: request.unique };
         let parts = [IoSlice::new(header.as_bytes()), IoSlice::new(body)];

@@ -7,7 +7,6 @@ use std::sync::Arc;
 
 use mica_engine::{Block, Change};
 use mica_queue::{Buffer, EventFlags, Port, Queues};
-use minicbor::bytes::ByteVec;
 use minicbor::{Decode, Encode};
 use parking_lot::Mutex;
 use rustix::io::Errno;
@@ -36,10 +35,10 @@ pub struct Conversation {
     #[n(0)]
     terms: Terms,
     /// Requests that were received but not answered. The last may be incomplete.
-    #[n(1)]
-    unserved: ByteVec,
-    #[n(2)]
-    unsent: ByteVec,
+    #[cbor(n(1), with = "minicbor::bytes")]
+    unserved: Vec<u8>,
+    #[cbor(n(2), with = "minicbor::bytes")]
+    unsent: Vec<u8>,
 }
 
 impl From<Terms> for Conversation {
@@ -61,12 +60,12 @@ impl Client {
         Conversation { terms, unserved, unsent }: Conversation,
         alive: watch::Receiver<Phase>,
     ) -> io::Result<Arc<Self>> {
-        let outbox = Arc::new(Outbox::new(socket, queues.seat(), unsent.into(), alive));
+        let outbox = Arc::new(Outbox::new(socket, queues.seat(), unsent, alive));
         let connection = Mutex::new(Connection {
             block,
             terms,
             outbox: outbox.clone(),
-            input: Vec::from(unserved).into(),
+            input: unserved.into(),
             intake: Intake::Paused,
             flushes_elsewhere: 0,
         });
@@ -78,11 +77,11 @@ impl Client {
     /// Stops serving it, and leaves the socket as it is. `None` if the connection has ended.
     pub fn park(&self) -> Option<(OwnedFd, Conversation)> {
         let connection = self.connection.lock();
-        let socket = self.outbox.socket.try_clone().ok().filter(|_| !*self.outbox.closed.borrow())?;
+        let socket =
+            self.outbox.socket.try_clone().ok().filter(|_| !*self.outbox.closed.borrow())?;
         let (mut unserved, unsent) = self.outbox.park();
         unserved.extend(connection.input.data());
-        let (terms, unserved, unsent) = (connection.terms, unserved.into(), unsent.into());
-        Some((socket, Conversation { terms, unserved, unsent }))
+        Some((socket, Conversation { terms: connection.terms, unserved, unsent }))
     }
 }
 

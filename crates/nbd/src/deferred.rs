@@ -10,7 +10,8 @@ use crate::wire::{Command, Request};
 /// Replies from the thread that synced, which saves a hop back to the queue.
 pub fn flush(block: &dyn Block, outbox: &Arc<Outbox>, request: Request) {
     let (ticket, outbox) = (outbox.defer(request.as_flush(), Arc::default()), outbox.clone());
-    block.flush(Box::new(move |outcome| outbox.complete(ticket, [request.reply(outcome).to_vec()])));
+    block
+        .flush(Box::new(move |outcome| outbox.complete(ticket, [request.reply(outcome).to_vec()])));
 }
 
 /// Runs the request on tokio. It ends with its connection, so a write that a vanished client left

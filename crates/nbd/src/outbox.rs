@@ -71,7 +71,12 @@ impl Outbox {
     /// A socket is writable at first, so the queue looks at it once without being asked to.
     pub const FIRST_INTEREST: EventFlags = EventFlags::OUT;
 
-    pub fn new(socket: OwnedFd, seat: Seat, unsent: Vec<u8>, alive: watch::Receiver<Phase>) -> Self {
+    pub fn new(
+        socket: OwnedFd,
+        seat: Seat,
+        unsent: Vec<u8>,
+        alive: watch::Receiver<Phase>,
+    ) -> Self {
         let state = State {
             unsent_bytes: unsent.len(),
             unsent: [unsent.into()].into(),
@@ -82,7 +87,13 @@ impl Outbox {
             interest: Self::FIRST_INTEREST,
             parked: false,
         };
-        Self { socket, seat, state: Mutex::new(state), closed: watch::Sender::new(false), _alive: alive }
+        Self {
+            socket,
+            seat,
+            state: Mutex::new(state),
+            closed: watch::Sender::new(false),
+            _alive: alive,
+        }
     }
 
     pub fn has_room(&self) -> bool {

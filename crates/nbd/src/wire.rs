@@ -112,7 +112,14 @@ impl Request {
     pub fn encode(&self) -> Header {
         let (flags, kind) = (self.flags.to_be_bytes(), self.kind.to_be_bytes());
         let (cookie, offset) = (self.cookie.to_be_bytes(), self.offset.to_be_bytes());
-        join(&[&REQUEST_MAGIC.to_be_bytes(), &flags, &kind, &cookie, &offset, &self.len.to_be_bytes()])
+        join(&[
+            &REQUEST_MAGIC.to_be_bytes(),
+            &flags,
+            &kind,
+            &cookie,
+            &offset,
+            &self.len.to_be_bytes(),
+        ])
     }
 
     /// What is left of a write with FUA once its data is written. It has the same reply.

@@ -53,7 +53,9 @@ impl Wish {
             (Frontend::Loop, None) => Attachment::Loop,
             (Frontend::Auto | Frontend::Nbd, listen) => Attachment::parse(listen)?,
             (_, Some(_)) => {
-                return Err(ErrorKind::Usage.error("a block device has no address. Leave out --listen, or use --frontend nbd."));
+                return Err(ErrorKind::Usage.error(
+                    "a block device has no address. Leave out --listen, or use --frontend nbd.",
+                ));
             }
         };
         match &wish {
@@ -100,7 +102,9 @@ impl Wish {
             (Self::Any, _) => true,
             (Self::Device, _) => now.is_device(),
             (Self::Exactly(Attachment::Nbd), _) => !now.is_device(),
-            (Self::Exactly(Attachment::NbdTcp(wanted)), Attachment::NbdTcp(now)) if wanted.port() == 0 => {
+            (Self::Exactly(Attachment::NbdTcp(wanted)), Attachment::NbdTcp(now))
+                if wanted.port() == 0 =>
+            {
                 now.ip() == wanted.ip()
             }
             (Self::Exactly(wanted), _) => wanted == now,

@@ -20,7 +20,11 @@ const MAX_GROUPS: usize = 65536;
 pub enum Caller {
     /// root, or the user that the daemon runs as.
     Administrator,
-    User { uid: u32, gid: u32, groups: Vec<u32> },
+    User {
+        uid: u32,
+        gid: u32,
+        groups: Vec<u32>,
+    },
 }
 
 impl Caller {
@@ -35,8 +39,9 @@ impl Caller {
         let (fd, into) = (socket.as_raw_fd(), groups.as_mut_ptr().cast());
         // SAFETY: `into` has room for `bytes` bytes, and the kernel writes no more.
         #[expect(unsafe_code)]
-        let failed =
-            unsafe { libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_PEERGROUPS, into, &mut bytes) };
+        let failed = unsafe {
+            libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_PEERGROUPS, into, &mut bytes)
+        };
         if failed != 0 {
             return Err(io::Error::last_os_error());
         }
@@ -109,7 +114,10 @@ impl Group {
         }
         for entry in fs::read_dir(dir)?.flatten().filter(|entry| entry.file_name() != sockets) {
             if let Some(found) = entry.metadata().ok().filter(|it| it.is_file() || it.is_dir()) {
-                fs::set_permissions(entry.path(), PermissionsExt::from_mode(found.mode() & !0o077))?;
+                fs::set_permissions(
+                    entry.path(),
+                    PermissionsExt::from_mode(found.mode() & !0o077),
+                )?;
             }
         }
         self.share(dir, 0o010)

@@ -147,13 +147,19 @@ impl Config {
             ("instance-metadata", self.access.instance_metadata.then(|| "true".into())),
         ];
         let variables = VARIABLES.map(|(key, name)| (key, self.access.get(name).map(Into::into)));
-        let roots = self.mount_roots.as_ref().map(|roots| roots.iter().map(text).collect::<Vec<_>>());
-        let values = own.into_iter().chain(variables).map(|(key, value)| (key, value.map(toml::Value::from)));
+        let roots =
+            self.mount_roots.as_ref().map(|roots| roots.iter().map(text).collect::<Vec<_>>());
+        let values = own
+            .into_iter()
+            .chain(variables)
+            .map(|(key, value)| (key, value.map(toml::Value::from)));
         let mut file = toml::Table::new();
         for (key, value) in values.chain([("mount-roots", roots.map(Into::into))]) {
             let Some(value) = value else { continue };
             let (table, key) = match key.split_once('.') {
-                Some((section, key)) => (file.entry(section).or_insert(toml::Table::new().into()).as_table_mut(), key),
+                Some((section, key)) => {
+                    (file.entry(section).or_insert(toml::Table::new().into()).as_table_mut(), key)
+                }
                 None => (Some(&mut file), key),
             };
             table.and_then(|table| table.insert(key.into(), value));
@@ -191,7 +197,9 @@ impl Config {
 }
 
 fn parse_folders(value: &toml::Value) -> Option<Vec<PathBuf>> {
-    let folder = |value: &toml::Value| Some(PathBuf::from(value.as_str()?.trim())).filter(|it| it.is_absolute());
+    let folder = |value: &toml::Value| {
+        Some(PathBuf::from(value.as_str()?.trim())).filter(|it| it.is_absolute())
+    };
     value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice).iter().map(folder).collect()
 }
 

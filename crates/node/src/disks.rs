@@ -70,9 +70,12 @@ impl Node {
         last_commit: bool,
     ) -> Result<Info> {
         let (_turn, engine) = (self.turn(Subject::snapshot(name)).await, self.engine().await);
-        let frozen = if last_commit { None } else { self.commit_frozen(engine.disk(disk)?).await? };
+        let frozen =
+            if last_commit { None } else { self.commit_frozen(engine.disk(disk)?).await? };
         let head = match frozen {
-            Some(head) => engine.create_snapshot_at(disk, name, When::Point(head.id.point())).await?,
+            Some(head) => {
+                engine.create_snapshot_at(disk, name, When::Point(head.id.point())).await?
+            }
             None => engine.create_snapshot(disk, name, last_commit).await?,
         };
         Ok(self.unheld(&engine, Subject::snapshot(name), head))
@@ -157,7 +160,12 @@ impl Node {
         offered
     }
 
-    async fn attach_again(&self, disk: &Arc<Disk>, request: &Attach, wish: &Wish) -> Result<Attached> {
+    async fn attach_again(
+        &self,
+        disk: &Arc<Disk>,
+        request: &Attach,
+        wish: &Wish,
+    ) -> Result<Attached> {
         disk.check_running()?;
         let (name, offered) = (disk.name(), self.offered(disk.name()));
         let differs = disk.is_read_only() != request.read_only
@@ -182,7 +190,12 @@ impl Node {
         Ok(detached)
     }
 
-    pub(crate) async fn detach_in_turn(&self, engine: &Engine, name: &Name, discard: bool) -> Result<Committed> {
+    pub(crate) async fn detach_in_turn(
+        &self,
+        engine: &Engine,
+        name: &Name,
+        discard: bool,
+    ) -> Result<Committed> {
         if discard {
             engine.discard_unopened(name).await?;
         }

@@ -26,8 +26,14 @@ pub async fn doctor(root: &Root, url: Option<&str>, options: Options) -> Result<
     };
     let mut checks = vec![
         Check::advice("kernel", kernel()),
-        Check::advice("ublk", driver(Frontend::Ublk, "Block devices use FUSE and loop instead").await),
-        Check::advice("FUSE and loop", driver(Frontend::Loop, "That matters only without ublk").await),
+        Check::advice(
+            "ublk",
+            driver(Frontend::Ublk, "Block devices use FUSE and loop instead").await,
+        ),
+        Check::advice(
+            "FUSE and loop",
+            driver(Frontend::Loop, "That matters only without ublk").await,
+        ),
         Check::advice("memory reclaim", reclaim()),
         Check::advice("mkfs", mkfs()),
         filesystem(root),
@@ -49,11 +55,14 @@ pub async fn doctor(root: &Root, url: Option<&str>, options: Options) -> Result<
 
 fn kernel() -> Result<String, String> {
     let release = rustix::system::uname().release().to_string_lossy().into_owned();
-    let mut numbers = release.split(|c: char| !c.is_ascii_digit()).map(|it| it.parse().unwrap_or(0));
+    let mut numbers =
+        release.split(|c: char| !c.is_ascii_digit()).map(|it| it.parse().unwrap_or(0));
     if (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0)) >= MIN_KERNEL {
         Ok(format!("Linux {release}."))
     } else {
-        Err(format!("Linux {release} is too old for block devices and mounts. Upgrade to 5.8 or later, or use NBD."))
+        Err(format!(
+            "Linux {release} is too old for block devices and mounts. Upgrade to 5.8 or later, or use NBD."
+        ))
     }
 }
 
@@ -63,7 +72,9 @@ async fn driver(frontend: Frontend, consequence: &str) -> Result<String, String>
         Err(obstacle) if !rustix::process::geteuid().is_root() => {
             Err(format!("{obstacle}. Run this with sudo, or use NBD."))
         }
-        Err(obstacle) => Err(format!("{obstacle}. {consequence}; to have it, install a kernel with that module.")),
+        Err(obstacle) => Err(format!(
+            "{obstacle}. {consequence}; to have it, install a kernel with that module."
+        )),
     }
 }
 
@@ -79,7 +90,10 @@ fn mkfs() -> Result<String, String> {
     let missing: Vec<_> = programs.into_iter().filter(|it| programs::find(it).is_none()).collect();
     match missing.is_empty() {
         true => Ok("ext4, XFS and btrfs can be made.".into()),
-        false => Err(format!("missing: {}. Install e2fsprogs, xfsprogs or btrfs-progs to format disks that way.", missing.join(", "))),
+        false => Err(format!(
+            "missing: {}. Install e2fsprogs, xfsprogs or btrfs-progs to format disks that way.",
+            missing.join(", ")
+        )),
     }
 }
 
@@ -94,7 +108,9 @@ fn filesystem(root: &Root) -> Check {
     let outcome = if is(&[libc::TMPFS_MAGIC]) {
         Err(format!("the root is in memory, so a reboot loses what is unsaved. {remedy}"))
     } else if is(&[libc::NFS_SUPER_MAGIC, libc::FUSE_SUPER_MAGIC, libc::OVERLAYFS_SUPER_MAGIC]) {
-        Err(format!("the root is on NFS, FUSE or an overlay, which is slow and may not last. {remedy}"))
+        Err(format!(
+            "the root is on NFS, FUSE or an overlay, which is slow and may not last. {remedy}"
+        ))
     } else {
         Ok("the root is on a local filesystem.".into())
     };

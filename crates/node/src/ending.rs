@@ -21,7 +21,8 @@ impl Node {
     pub(crate) async fn stop(&self) {
         let disks = self.engine().await.disks();
         let withdraw = async |disk: &Disk| {
-            let _turn = tokio::time::timeout(TURN_PATIENCE, self.turn(Subject::disk(disk.name()))).await;
+            let _turn =
+                tokio::time::timeout(TURN_PATIENCE, self.turn(Subject::disk(disk.name()))).await;
             let _ = self.withdraw_offer(disk.name()).await;
         };
         join_all(disks.iter().map(|disk| withdraw(disk))).await;
@@ -51,12 +52,19 @@ impl Node {
                 return;
             }
             let _turn = self.turn(Subject::disk(name)).await;
-            if self.take_down(name, Duration::ZERO).await.is_err() || self.withdraw_offer(name).await.is_err() {
+            if self.take_down(name, Duration::ZERO).await.is_err()
+                || self.withdraw_offer(name).await.is_err()
+            {
                 let _ = self.flush_device(name).await;
                 self.cut_off(name).await;
             }
-            if !disk.is_read_only() && !disk.is_detached() && let Err(error) = disk.sync().await {
-                tracing::error!("disk \"{name}\" keeps its unsaved writes for the next start: {error}");
+            if !disk.is_read_only()
+                && !disk.is_detached()
+                && let Err(error) = disk.sync().await
+            {
+                tracing::error!(
+                    "disk \"{name}\" keeps its unsaved writes for the next start: {error}"
+                );
             }
         };
         let disks = self.engine().await.disks();

@@ -98,16 +98,23 @@ fn default_bytes(path: &std::path::Path, most: u64) -> u64 {
 }
 
 impl Prepared {
-    pub async fn new(root: &Root, config: Config, limits: Limits, is_successor: bool) -> Result<Self> {
+    pub async fn new(
+        root: &Root,
+        config: Config,
+        limits: Limits,
+        is_successor: bool,
+    ) -> Result<Self> {
         let (host, limits) = (system_host()?, limits.or(config.limits));
         let group = Group::find(config.group.as_deref())?;
         let choice = Choice::new(root, config.store.as_deref(), config.access)?;
         let (store, known) = choice.open(&host, root.has_disks()).await?;
         if is_successor {
-            let folders = std::fs::read_dir(root.disks()).map_err(Error::file("read", &root.disks()))?;
+            let folders =
+                std::fs::read_dir(root.disks()).map_err(Error::file("read", &root.disks()))?;
             for folder in folders.flatten().map(|entry| entry.path()) {
                 // The old daemon may be detaching it.
-                Engine::check_folder(&SystemFiles, &folder).or_else(|error| if folder.is_dir() { Err(error) } else { Ok(()) })?;
+                Engine::check_folder(&SystemFiles, &folder)
+                    .or_else(|error| if folder.is_dir() { Err(error) } else { Ok(()) })?;
             }
         }
         // What the old daemon does to the cache from here on costs only misses.
@@ -126,7 +133,8 @@ impl Prepared {
             checkpoint_interval: limits.checkpoint_interval.unwrap_or(DEFAULT_INTERVAL),
             host,
         };
-        let mount_roots = config.mount_roots.unwrap_or_else(|| DEFAULT_MOUNT_ROOTS.map(PathBuf::from).into());
+        let mount_roots =
+            config.mount_roots.unwrap_or_else(|| DEFAULT_MOUNT_ROOTS.map(PathBuf::from).into());
         Ok(Self { root: root.clone(), store, known, parts, group, mount_roots, is_successor })
     }
 }
@@ -144,10 +152,13 @@ impl Node {
         root.save(&lock, &file)?;
         parts.holder.node = Id::parse(&file.node).unwrap_or_default();
 
-        let cannot = |what: &'static str| move |error| ErrorKind::Failed.error(format!("cannot {what}: {error}."));
+        let cannot = |what: &'static str| {
+            move |error| ErrorKind::Failed.error(format!("cannot {what}: {error}."))
+        };
         let queues = Queues::start(&tokio::runtime::Handle::current());
         let queues = Arc::new(queues.map_err(cannot("start the queue threads"))?);
-        let (keeper, kept) = Keeper::open(&root, &file.node).map_err(cannot("reach the last daemon's keeper"))?;
+        let (keeper, kept) =
+            Keeper::open(&root, &file.node).map_err(cannot("reach the last daemon's keeper"))?;
         let (node, host, rings) = (file.node.clone(), parts.host.clone(), Mutex::default());
         let devices = Devices { node, group, host, queues, keeper, rings };
         let engine = parts.engine(&root, store).await?;
@@ -156,7 +167,18 @@ impl Node {
         }
         let (offers, known_keys, turns) = Default::default();
         let (file, engine) = (Mutex::new(file), RwLock::new(engine));
-        let node = Self { root, lock, file, parts, engine, devices, offers, mount_roots, known_keys, turns };
+        let node = Self {
+            root,
+            lock,
+            file,
+            parts,
+            engine,
+            devices,
+            offers,
+            mount_roots,
+            known_keys,
+            turns,
+        };
         match node.resume_offers(kept, is_successor).await {
             Ok(()) => Ok(node),
             Err(error) => {
@@ -194,7 +216,11 @@ impl Node {
             let id = store.open().await?.id;
             if store.keys().await?.iter().any(|known| known.id == Secret(key).slot_name(id)) {
                 self.note_key(Secret(key));
-                return Ok(Some(StoreInfo { store: url.into(), id: id.to_string(), created: false }));
+                return Ok(Some(StoreInfo {
+                    store: url.into(),
+                    id: id.to_string(),
+                    created: false,
+                }));
             }
             if self.root.has_disks() || options.variables.is_empty() {
                 return Err(mica_store::Error::WrongKey(url.into()).into());
@@ -252,11 +278,17 @@ impl Node {
         }
     }
 
-    pub(crate) fn disk_status(&self, status: mica_engine::DiskStatus, mounts: &[table::Entry]) -> DiskStatus {
+    pub(crate) fn disk_status(
+        &self,
+        status: mica_engine::DiskStatus,
+        mounts: &[table::Entry],
+    ) -> DiskStatus {
         let name = &status.name;
-        let unoffered = self.offers.lock().get(name).and_then(|it| Some(it.as_ref().err()?.to_string()));
+        let unoffered =
+            self.offers.lock().get(name).and_then(|it| Some(it.as_ref().err()?.to_string()));
         let mount = self.place_of(name).and_then(|place| mounts.iter().find(|it| it.is_on(&place)));
-        let (attached, mountpoint) = (self.offered(name), mount.map(|entry| entry.dir.display().to_string()));
+        let (attached, mountpoint) =
+            (self.offered(name), mount.map(|entry| entry.dir.display().to_string()));
         DiskStatus { mountpoint, ..DiskStatus::new(status, attached, unoffered) }
     }
 

@@ -73,7 +73,9 @@ impl Node {
             let Some(socket) = wish.socket() else {
                 return Err(no_device(name, &obstacles));
             };
-            Offer::Nbd(self.listen(disk, &socket.address(&self.root, name, self.devices.group)?).await?)
+            Offer::Nbd(
+                self.listen(disk, &socket.address(&self.root, name, self.devices.group)?).await?,
+            )
         };
         let attachment = match &offer {
             Offer::Device(device) if device.place.frontend == Frontend::Ublk => Attachment::Ublk,
@@ -97,7 +99,9 @@ impl Node {
 
     async fn listen(&self, disk: &Arc<Disk>, address: &Address) -> Result<Server> {
         let listen = async {
-            let server = Server::start(&self.devices.queues, address, disk.name().as_str(), disk.clone()).await?;
+            let server =
+                Server::start(&self.devices.queues, address, disk.name().as_str(), disk.clone())
+                    .await?;
             if let Address::Unix(path) = address {
                 self.devices.group.share(path, 0o060)?;
             }
@@ -106,14 +110,17 @@ impl Node {
         listen.await.map_err(|cause: io::Error| {
             let is_taken = cause.kind() == io::ErrorKind::AddrInUse;
             let kind = if is_taken { ErrorKind::Conflict } else { ErrorKind::Failed };
-            kind.error(format!("cannot listen on {address}: {cause}. Attach the disk with another --listen."))
+            kind.error(format!(
+                "cannot listen on {address}: {cause}. Attach the disk with another --listen."
+            ))
         })
     }
 
     /// Offers the disk as it was before. A failure shows in its status.
     pub(crate) async fn offer_again(&self, disk: &Arc<Disk>) {
         if !is_leaving(disk)
-            && let Err(error) = self.offer(disk, &Attachment::decode(&disk.attachment()).into()).await
+            && let Err(error) =
+                self.offer(disk, &Attachment::decode(&disk.attachment()).into()).await
         {
             tracing::error!("disk \"{}\": {error}", disk.name());
             self.offers.lock().insert(disk.name().clone(), Err(error));
@@ -165,10 +172,14 @@ impl Node {
             clients.into_iter().enumerate().try_for_each(|(number, (socket, conversation))| {
                 let mut file = File::from(memfd_create("mica-nbd", MemfdFlags::CLOEXEC)?);
                 file.write_all(&conversation)?;
-                self.devices.keeper.keep(&format!("{NBD_KEYS}{name}/{number}"), vec![socket, file.into()])
+                self.devices
+                    .keeper
+                    .keep(&format!("{NBD_KEYS}{name}/{number}"), vec![socket, file.into()])
             })
         };
-        for error in join_all(servers.into_iter().map(park)).await.into_iter().filter_map(io::Result::err) {
+        for error in
+            join_all(servers.into_iter().map(park)).await.into_iter().filter_map(io::Result::err)
+        {
             tracing::error!("NBD clients will have to connect again: {error}");
         }
     }
@@ -204,7 +215,9 @@ impl Node {
 
     fn resume_nbd(&self, disk: &Arc<Disk>, kept: &mut Kept) -> io::Result<()> {
         let (name, prefix) = (disk.name(), format!("{NBD_KEYS}{}/", disk.name()));
-        let Some(listener) = kept.remove(&prefix).and_then(|mut it| it.pop()) else { return Ok(()) };
+        let Some(listener) = kept.remove(&prefix).and_then(|mut it| it.pop()) else {
+            return Ok(());
+        };
         let client = |(_, descriptors): (String, Vec<OwnedFd>)| {
             let [socket, file] = descriptors.try_into().map_err(|_| io::ErrorKind::InvalidData)?;
             let file = File::from(file);
@@ -213,9 +226,11 @@ impl Node {
         };
         let clients = kept.extract_if(.., |key, _| key.starts_with(&prefix)).map(client);
         let parked = Parked { listener, clients: clients.collect::<io::Result<_>>()? };
-        let address = Attachment::decode(&disk.attachment()).address(&self.root, name, self.devices.group);
+        let address =
+            Attachment::decode(&disk.attachment()).address(&self.root, name, self.devices.group);
         let address = address.map_err(io::Error::other)?;
-        let server = Server::resume(&self.devices.queues, &address, name.as_str(), disk.clone(), parked)?;
+        let server =
+            Server::resume(&self.devices.queues, &address, name.as_str(), disk.clone(), parked)?;
         self.offers.lock().insert(name.clone(), Ok(Offer::Nbd(server)));
         Ok(())
     }
@@ -227,5 +242,6 @@ fn is_leaving(disk: &Disk) -> bool {
 
 pub(crate) fn no_device(name: &Name, obstacles: &[String]) -> crate::Error {
     let obstacles = obstacles.join(", and ");
-    ErrorKind::Failed.error(format!("disk \"{name}\" can have no block device: {obstacles}. See `mica doctor`."))
+    ErrorKind::Failed
+        .error(format!("disk \"{name}\" can have no block device: {obstacles}. See `mica doctor`."))
 }

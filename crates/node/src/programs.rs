@@ -17,9 +17,13 @@ pub fn find(program: &str) -> Option<PathBuf> {
 }
 
 /// What it printed. If it fails, the error has its last words.
-pub async fn run(program: &str, arguments: impl IntoIterator<Item: AsRef<OsStr>>) -> Result<String> {
+pub async fn run(
+    program: &str,
+    arguments: impl IntoIterator<Item: AsRef<OsStr>>,
+) -> Result<String> {
     let path = find(program).ok_or_else(|| {
-        ErrorKind::Failed.error(format!("{program} is not installed. Install the package that has it."))
+        ErrorKind::Failed
+            .error(format!("{program} is not installed. Install the package that has it."))
     })?;
     let mut command = tokio::process::Command::new(path);
     command.args(arguments).env_remove("NOTIFY_SOCKET").process_group(0).stdin(Stdio::null());
@@ -31,5 +35,6 @@ pub async fn run(program: &str, arguments: impl IntoIterator<Item: AsRef<OsStr>>
     }
     let words = if stderr.trim().is_empty() { stdout } else { stderr };
     let words: Vec<_> = words.lines().map(str::trim).filter(|it| !it.is_empty()).take(3).collect();
-    Err(ErrorKind::Failed.error(format!("{program} failed: {}.", words.join(" ").trim_end_matches('.'))))
+    Err(ErrorKind::Failed
+        .error(format!("{program} failed: {}.", words.join(" ").trim_end_matches('.'))))
 }

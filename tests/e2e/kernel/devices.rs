@@ -65,7 +65,11 @@ fn request_that_the_engine_fails_completes_with_an_error() {
     first.run("disk detach d");
     scramble_chunks(&first);
     let device = second.device("d");
-    let read = |mib| second.sh(&format!("dd if={device} of=out bs=1M count=1 skip={mib} iflag=direct 2>&1 || true"));
+    let read = |mib| {
+        second.sh(&format!(
+            "dd if={device} of=out bs=1M count=1 skip={mib} iflag=direct 2>&1 || true"
+        ))
+    };
     assert!(read(0).contains("Input/output error"));
     assert!(read(5).contains("1+0 records out"));
     second.run("disk detach d");
@@ -94,7 +98,8 @@ fn daemon_that_is_killed_during_attach_or_detach_leaves_no_device() {
         for eighths in 2..9 {
             node.run(if line == lines[0] { "status" } else { lines[0] });
             let pid = node.pid().unwrap();
-            let mut command = node.command(line).stderr(std::process::Stdio::null()).spawn().unwrap();
+            let mut command =
+                node.command(line).stderr(std::process::Stdio::null()).spawn().unwrap();
             std::thread::sleep(time.min(Duration::from_secs(2)) * eighths / 8);
             node.sh(&format!("kill -9 {pid}"));
             command.wait().unwrap();

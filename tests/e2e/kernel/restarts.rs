@@ -12,7 +12,8 @@ fn writer_rides_through_restarts_and_kills() {
     let writer = Writer::start(&first.path("mnt/file"));
     let restart = || drop(first.run("service restart"));
     let stop_and_start = || drop((first.run("service stop --force"), first.run("service start")));
-    let failed_restart = || drop(first.fails("service restart --cache-dir /proc/none", 1, "old daemon goes on"));
+    let failed_restart =
+        || drop(first.fails("service restart --cache-dir /proc/none", 1, "old daemon goes on"));
     let kill = || first.kill();
     for event in [&restart as &dyn Fn(), &kill, &failed_restart, &kill, &stop_and_start, &restart] {
         writer.wait_for_progress();
@@ -40,7 +41,9 @@ fn requests_in_flight_are_answered_after_a_kill() {
         let load = scope.spawn(|| node.sh(&format!("until [ -e enough ]; do {fio}; done")));
         for _ in 0..4 {
             node.run("disk sync d");
-            wait_until("fio writes", || load.is_finished() || node.status_of("d")["unsaved_bytes"] != 0);
+            wait_until("fio writes", || {
+                load.is_finished() || node.status_of("d")["unsaved_bytes"] != 0
+            });
             node.kill();
         }
         node.sh("touch enough");

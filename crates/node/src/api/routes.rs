@@ -55,9 +55,18 @@ pub fn router(service: Arc<Service>) -> Router {
         .route("/disks/{name}/attach", post(attach))
         .route("/disks/{name}/detach", post(detach))
         .route("/disks/{name}/mount", post(mount))
-        .route("/disks/{name}/unmount", post(async |app: App, Named(name)| app.node.unmount(&name).await.map(Json)))
-        .route("/disks/{name}/mount/resume", post(async |app: App, Named(name)| app.node.remount(&name).await.map(Json)))
-        .route("/disks/{name}/mount/suspend", post(async |app: App, Named(name)| app.node.suspend_mount(&name).await.map(Json)))
+        .route(
+            "/disks/{name}/unmount",
+            post(async |app: App, Named(name)| app.node.unmount(&name).await.map(Json)),
+        )
+        .route(
+            "/disks/{name}/mount/resume",
+            post(async |app: App, Named(name)| app.node.remount(&name).await.map(Json)),
+        )
+        .route(
+            "/disks/{name}/mount/suspend",
+            post(async |app: App, Named(name)| app.node.suspend_mount(&name).await.map(Json)),
+        )
         .route("/unmount", post(unmount_dir))
         .route("/disks/{name}/sync", post(sync))
         .route("/disks/{name}/history", get(history))
@@ -120,11 +129,21 @@ async fn create_disk(
     app.node.create_disk(&name, &request).await.map(Json)
 }
 
-async fn attach(app: App, caller: Extension<Caller>, Named(name): Named, Input(request): Input<Attach>) -> Reply<Attached> {
+async fn attach(
+    app: App,
+    caller: Extension<Caller>,
+    Named(name): Named,
+    Input(request): Input<Attach>,
+) -> Reply<Attached> {
     app.node.attach(&name, &request, &caller).await.map(Json)
 }
 
-async fn mount(app: App, Extension(caller): Extension<Caller>, Named(name): Named, Input(request): Input<Mount>) -> Reply<Mounted> {
+async fn mount(
+    app: App,
+    Extension(caller): Extension<Caller>,
+    Named(name): Named,
+    Input(request): Input<Mount>,
+) -> Reply<Mounted> {
     app.node.mount(&name, request, caller).await.map(Json)
 }
 

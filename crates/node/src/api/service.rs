@@ -87,7 +87,11 @@ pub async fn describe(app: App) -> Json<ServiceInfo> {
     Json(ServiceInfo { launch, supervised: systemd::is_parent(), failed_restart })
 }
 
-pub async fn stop(app: App, caller: Extension<Caller>, Input(request): Input<Stop>) -> Reply<Status> {
+pub async fn stop(
+    app: App,
+    caller: Extension<Caller>,
+    Input(request): Input<Stop>,
+) -> Reply<Status> {
     caller.check_administrator("stop the daemon")?;
     let status = app.node.status().await;
     if !request.force && !status.disks.is_empty() {

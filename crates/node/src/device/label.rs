@@ -72,7 +72,12 @@ impl Label {
             }
             match mknodat(CWD, &path, FileType::BlockDevice, Mode::from_raw_mode(0o600), number) {
                 Err(rustix::io::Errno::EXIST) => {}
-                made => return made.map_err(Into::into).and_then(|()| group.share(&path, 0o060)).map(|()| path),
+                made => {
+                    return made
+                        .map_err(Into::into)
+                        .and_then(|()| group.share(&path, 0o060))
+                        .map(|()| path);
+                }
             }
         }
         Err(io::ErrorKind::AlreadyExists.into())

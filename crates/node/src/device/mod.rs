@@ -79,7 +79,9 @@ pub(crate) async fn probe(frontend: Frontend) -> Result<(), String> {
             let _ = programs::run("modprobe", ["-q", module]).await;
         }
         File::open(path).map(drop).map_err(|cause| match cause.kind() {
-            io::ErrorKind::NotFound => format!("{path} is missing, which the module {module} provides"),
+            io::ErrorKind::NotFound => {
+                format!("{path} is missing, which the module {module} provides")
+            }
             _ => format!("{path} cannot be opened ({cause})"),
         })
     };
@@ -111,7 +113,9 @@ impl Devices {
     pub async fn add(&self, frontend: Frontend, disk: &Arc<Disk>) -> Result<Device, String> {
         probe(frontend).await?;
         let (name, server) = match frontend {
-            Frontend::Ublk => self.add_ublk(disk).await.map_err(|cause| format!("ublk fails: {cause}")),
+            Frontend::Ublk => {
+                self.add_ublk(disk).await.map_err(|cause| format!("ublk fails: {cause}"))
+            }
             _ => self.add_loop(disk).await.map_err(|cause| format!("FUSE and loop fail: {cause}")),
         }?;
         self.publish(name, disk.name(), server).await
@@ -141,7 +145,10 @@ impl Devices {
     async fn add_loop(&self, disk: &Arc<Disk>) -> io::Result<(String, Server)> {
         let (descriptors, mount) = mica_fuse::mount()?;
         let server = mica_fuse::Server::start(&self.queues, &descriptors, disk.clone())?;
-        let job = Job::AddLoop { label: self.label(disk.name()).to_string(), read_only: disk.is_read_only() };
+        let job = Job::AddLoop {
+            label: self.label(disk.name()).to_string(),
+            read_only: disk.is_read_only(),
+        };
         let name: String = match job.run_with(mount.into()).await {
             Ok(name) => name,
             Err(error) => {
@@ -158,10 +165,13 @@ impl Devices {
     }
 
     async fn publish(&self, name: String, disk: &Name, server: Server) -> Result<Device, String> {
-        let frontend = if matches!(server, Server::Ublk(_)) { Frontend::Ublk } else { Frontend::Loop };
+        let frontend =
+            if matches!(server, Server::Ublk(_)) { Frontend::Ublk } else { Frontend::Loop };
         let publish = |number| Ok((self.label(disk).publish(number, self.group)?, number));
         match label::number_of(&name).and_then(publish) {
-            Ok((path, number)) => Ok(Device { place: Place { frontend, path, name, number }, server }),
+            Ok((path, number)) => {
+                Ok(Device { place: Place { frontend, path, name, number }, server })
+            }
             Err(cause) => {
                 self.destroy(&name, server).await;
                 Err(format!("/dev/mica/{disk} cannot be made: {cause}"))
@@ -170,7 +180,11 @@ impl Devices {
     }
 
     /// Takes up the devices that the last daemon left for `disks`.
-    pub async fn resume(&self, disks: &[Arc<Disk>], kept: &mut Kept) -> Vec<(Name, Result<Device>)> {
+    pub async fn resume(
+        &self,
+        disks: &[Arc<Disk>],
+        kept: &mut Kept,
+    ) -> Vec<(Name, Result<Device>)> {
         let found = label::find(&self.node);
         let resuming = found.iter().filter_map(|found| {
             let disk = disks.iter().find(|disk| found.disk.as_ref() == Some(disk.name()))?;
@@ -221,11 +235,15 @@ impl Devices {
             let number = label::number_of(name)?;
             let path = self.label(disk.name()).publish(number, self.group)?;
             let frontend = if ublk.is_some() { Frontend::Ublk } else { Frontend::Loop };
-            Ok::<_, io::Error>(Device { place: Place { frontend, path, name: name.clone(), number }, server })
+            Ok::<_, io::Error>(Device {
+                place: Place { frontend, path, name: name.clone(), number },
+                server,
+            })
         };
         take_up.await.map_err(|cause| {
             let disk = disk.name();
-            ErrorKind::Failed.error(format!("cannot take up /dev/{name} of disk \"{disk}\": {cause}."))
+            ErrorKind::Failed
+                .error(format!("cannot take up /dev/{name} of disk \"{disk}\": {cause}."))
         })
     }
 
@@ -255,7 +273,8 @@ impl Devices {
                 break users;
             }
             // Someone may have deleted the node.
-            let path = self.label(disk).publish(place.number, self.group).unwrap_or(place.path.clone());
+            let path =
+                self.label(disk).publish(place.number, self.group).unwrap_or(place.path.clone());
             match (Job::Release { path, is_loop: place.frontend == Frontend::Loop }).run().await {
                 Err(error) if error.kind == ErrorKind::Conflict => {}
                 released => return released,
@@ -319,7 +338,9 @@ impl Devices {
         let mut rings = self.rings.lock();
         match &*rings {
             Some(rings) => Ok(rings.clone()),
-            None => Ok(rings.insert(Arc::new(Rings::start(&tokio::runtime::Handle::current())?)).clone()),
+            None => Ok(rings
+                .insert(Arc::new(Rings::start(&tokio::runtime::Handle::current())?))
+                .clone()),
         }
     }
 }

@@ -37,7 +37,10 @@ pub fn of_device(place: &Place) -> Vec<String> {
                 && makedev(found.stx_rdev_major, found.stx_rdev_minor) == place.number
         })
     };
-    processes().filter(|process| descriptors(process).any(is_device)).map(|it| describe(&it)).collect()
+    processes()
+        .filter(|process| descriptors(process).any(is_device))
+        .map(|it| describe(&it))
+        .collect()
 }
 
 /// What holds the device from within the kernel: mounts of any namespace, and stacked devices.
@@ -58,10 +61,16 @@ pub fn of_mount(dir: &Path) -> Vec<String> {
     let is_below = |link: PathBuf| fs::read_link(link).is_ok_and(|target| target.starts_with(dir));
     let maps_it = |process: &Path| {
         let maps = fs::read_to_string(process.join("maps")).unwrap_or_default();
-        maps.lines().filter_map(|line| line.get(line.find('/')?..)).any(|it| Path::new(it).starts_with(dir))
+        maps.lines()
+            .filter_map(|line| line.get(line.find('/')?..))
+            .any(|it| Path::new(it).starts_with(dir))
     };
     let uses_it = |process: &PathBuf| {
-        ["cwd", "root"].map(|link| process.join(link)).into_iter().chain(descriptors(process)).any(is_below)
+        ["cwd", "root"]
+            .map(|link| process.join(link))
+            .into_iter()
+            .chain(descriptors(process))
+            .any(is_below)
             || maps_it(process)
     };
     let nested = table::read().into_iter().filter(|it| it.dir.starts_with(dir) && it.dir != dir);

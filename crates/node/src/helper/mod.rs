@@ -32,14 +32,25 @@ const LONGEST_FREEZE: Duration = Duration::from_secs(60);
 pub(crate) enum Job {
     /// Puts a loop device on the file `label` of the FUSE mount that is its standard input, and
     /// returns the device's name.
-    AddLoop { label: String, read_only: bool },
-    GrowLoop { path: PathBuf },
+    AddLoop {
+        label: String,
+        read_only: bool,
+    },
+    GrowLoop {
+        path: PathBuf,
+    },
     ClearLoop(String),
     FlushDevice(PathBuf),
     /// Flushes a device that is not in use and takes `path` away. A loop device is freed.
-    Release { path: PathBuf, is_loop: bool },
+    Release {
+        path: PathBuf,
+        is_loop: bool,
+    },
     /// Removes the node's devices, but for those with these names.
-    Sweep { node: String, spared: Vec<String> },
+    Sweep {
+        node: String,
+        spared: Vec<String>,
+    },
     /// Returns the real path of a folder that may become a mount point.
     Inspect(mountpoint::Wanted),
     /// Returns whether the bare mount point refuses writes.
@@ -68,7 +79,11 @@ impl Job {
     pub async fn start<T: DeserializeOwned>(self, input: Stdio) -> Result<(T, Child)> {
         let ask = async {
             let mut command = Command::from(own_command(OWN_PROGRAM.as_ref()));
-            command.args(["helper", &std::process::id().to_string(), &serde_json::to_string(&self)?]);
+            command.args([
+                "helper",
+                &std::process::id().to_string(),
+                &serde_json::to_string(&self)?,
+            ]);
             let mut child = command.process_group(0).stdin(input).stdout(Stdio::piped()).spawn()?;
             drop(command);
             let mut line = String::new();
@@ -90,7 +105,9 @@ impl Job {
         match self {
             Self::AddLoop { label, read_only } => value(devices::add_loop(&label, read_only)),
             Self::GrowLoop { path } => value(devices::grow_loop(&path)),
-            Self::ClearLoop(name) => value(clear_loop(&name).map_err(Error::file("free", name.as_ref()))),
+            Self::ClearLoop(name) => {
+                value(clear_loop(&name).map_err(Error::file("free", name.as_ref())))
+            }
             Self::FlushDevice(path) => value(devices::flush(&path)),
             Self::Release { path, is_loop } => value(devices::release(&path, is_loop)),
             Self::Sweep { node, spared } => {
@@ -127,7 +144,8 @@ fn answer(outcome: &Result<Value>) {
 fn freeze(entry: &Entry) -> Result<()> {
     use tokio::signal::unix::{SignalKind, signal};
     // Once these are handled, they no longer end the process.
-    let _handled = [SignalKind::terminate(), SignalKind::interrupt(), SignalKind::hangup()].map(signal);
+    let _handled =
+        [SignalKind::terminate(), SignalKind::interrupt(), SignalKind::hangup()].map(signal);
     let frozen = mounting::Frozen::new(entry).map_err(Error::file("freeze", &entry.dir))?;
     answer(&Ok(Value::Null));
     let (ended, end) = std::sync::mpsc::channel();

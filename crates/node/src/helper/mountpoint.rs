@@ -55,7 +55,11 @@ impl Wanted {
                 let beneath = ResolveFlags::NO_SYMLINKS | ResolveFlags::NO_XDEV;
                 let created = openat2(&folder, name, FOLDER, Mode::empty(), beneath)?;
                 // Someone who can write the parent may have put another folder in its place.
-                if is_empty(&created)? { fchmod(&created, mode).map(|()| created) } else { Err(Errno::EXIST) }
+                if is_empty(&created)? {
+                    fchmod(&created, mode).map(|()| created)
+                } else {
+                    Err(Errno::EXIST)
+                }
             };
             folder = create().map_err(|errno| Error::file("create", &self.dir)(errno.into()))?;
         }
@@ -65,7 +69,8 @@ impl Wanted {
     fn reach(&self) -> Result<Reached<'_>> {
         let dir = self.dir.display();
         let unusable = |cause: io::Error| {
-            ErrorKind::Failed.error(format!("cannot mount on {dir}: {cause}. Choose another folder."))
+            ErrorKind::Failed
+                .error(format!("cannot mount on {dir}: {cause}. Choose another folder."))
         };
         let (folder, missing) = self.caller.act(|| self.open_existing()).map_err(unusable)?;
         let real = std::fs::read_link(format!("/proc/self/fd/{}", folder.as_raw_fd()));
@@ -129,7 +134,9 @@ fn is_empty(folder: &OwnedFd) -> rustix::io::Result<bool> {
 
 /// Makes the folder refuse writes, even root's. Returns whether its filesystem can do that.
 pub fn guard(folder: &OwnedFd) -> bool {
-    ioctl_getflags(folder).and_then(|flags| ioctl_setflags(folder, flags | IFlags::IMMUTABLE)).is_ok()
+    ioctl_getflags(folder)
+        .and_then(|flags| ioctl_setflags(folder, flags | IFlags::IMMUTABLE))
+        .is_ok()
 }
 
 pub fn unguard(dir: &Path) -> Result<()> {

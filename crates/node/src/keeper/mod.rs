@@ -74,7 +74,12 @@ impl Keeper {
             _ => Kept::new(),
         };
         let state = Mutex::new(State { inherited, ..State::default() });
-        let new = |this: &Weak<Self>| Self { root: root.clone(), node: node.into(), this: this.clone(), state };
+        let new = |this: &Weak<Self>| Self {
+            root: root.clone(),
+            node: node.into(),
+            this: this.clone(),
+            state,
+        };
         Ok((Arc::new_cyclic(new), left))
     }
 

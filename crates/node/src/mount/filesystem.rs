@@ -37,7 +37,8 @@ impl std::str::FromStr for Filesystem {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let found = Self::ALL.into_iter().find(|it| it.to_string().eq_ignore_ascii_case(text.trim()));
+        let found =
+            Self::ALL.into_iter().find(|it| it.to_string().eq_ignore_ascii_case(text.trim()));
         found.ok_or_else(|| "choose ext4, xfs or btrfs".into())
     }
 }
@@ -77,7 +78,8 @@ pub async fn examine(disk: &dyn Block) -> Result<Content, IoError> {
     }
     let mut head = disk.read(0, disk.size_bytes().min(HEAD_BYTES) as usize).await?;
     head.resize(HEAD_BYTES as usize, 0);
-    let big = |at: usize, len| head[at..][..len].iter().fold(0, |it, &byte| it << 8 | u64::from(byte));
+    let big =
+        |at: usize, len| head[at..][..len].iter().fold(0, |it, &byte| it << 8 | u64::from(byte));
     let little = |at: usize, len| big(at, len).swap_bytes() >> (64 - 8 * len);
     Ok(if head.starts_with(b"XFSB") {
         Content::Filesystem(Filesystem::Xfs, big(4, 4).saturating_mul(big(8, 8)))
@@ -86,7 +88,10 @@ pub async fn examine(disk: &dyn Block) -> Result<Content, IoError> {
     } else if little(0x438, 2) == 0xef53 {
         let has_64_bits = little(0x460, 4) & 0x80 != 0;
         let blocks = little(0x404, 4) | if has_64_bits { little(0x550, 4) << 32 } else { 0 };
-        Content::Filesystem(Filesystem::Ext4, blocks.saturating_mul(1024 << little(0x418, 4).min(6)))
+        Content::Filesystem(
+            Filesystem::Ext4,
+            blocks.saturating_mul(1024 << little(0x418, 4).min(6)),
+        )
     } else {
         Content::Other
     })

@@ -10,11 +10,11 @@ use tokio::process::Child;
 
 use super::filesystem::Filesystem;
 use super::table;
+use crate::Result;
 use crate::api::types::Frontend;
 use crate::device::Place;
 use crate::helper::Job;
 use crate::node::Node;
-use crate::Result;
 
 impl Node {
     /// Has the kernel write out what it still holds of the disk.
@@ -56,7 +56,9 @@ impl Node {
         if place.size_bytes() < disk.size_bytes() {
             if place.frontend == Frontend::Loop {
                 if let Err(error) = (Job::GrowLoop { path: place.path.clone() }).run::<()>().await {
-                    return Some(format!("The device keeps its size until it is attached again: {error}"));
+                    return Some(format!(
+                        "The device keeps its size until it is attached again: {error}"
+                    ));
                 }
             } else if self.withdraw_offer(name).await.is_ok() {
                 self.offer_again(disk).await;
@@ -83,6 +85,8 @@ pub(super) async fn grow_filesystem(name: &Name, place: &Place) -> Option<String
         Filesystem::Ext4 => format!(
             "The filesystem has not grown: {error} To grow it offline, unmount disk \"{name}\", attach it, and run `e2fsck -f {device}` and `resize2fs {device}`."
         ),
-        _ => format!("The filesystem has not grown: {error} Mend that, and run `mica disk resize` again."),
+        _ => format!(
+            "The filesystem has not grown: {error} Mend that, and run `mica disk resize` again."
+        ),
     })
 }

@@ -60,7 +60,9 @@ impl Node {
             systemd::disable_mount(name, false).await;
         } else {
             systemd::enable_mount(name).await.map_err(|error| {
-                ErrorKind::Failed.error(format!("disk \"{name}\" is mounted, but will not return after a reboot: {error}"))
+                ErrorKind::Failed.error(format!(
+                    "disk \"{name}\" is mounted, but will not return after a reboot: {error}"
+                ))
             })?;
             mounted.persistent = true;
         }
@@ -70,7 +72,8 @@ impl Node {
     /// Mounts the disk where its record says. That is what its unit does.
     pub async fn remount(&self, name: &Name) -> Result<Mounted> {
         let Record { dir, persist, caller } = Record::load(&self.root, name).ok_or_else(|| {
-            ErrorKind::NotFound.error(format!("disk \"{name}\" has no mount on this node. Use `mica disk mount`."))
+            ErrorKind::NotFound
+                .error(format!("disk \"{name}\" has no mount on this node. Use `mica disk mount`."))
         })?;
         let at = self.wanted(dir, caller, true);
         self.mount_planned(name, Plan { at, filesystem: None, owner: None, persist }).await
@@ -138,7 +141,9 @@ impl Node {
             }
         };
         let owner = match plan.at.caller {
-            Caller::User { uid, gid, .. } if taken_bytes.is_none() => plan.owner.or(Some((uid, gid))),
+            Caller::User { uid, gid, .. } if taken_bytes.is_none() => {
+                plan.owner.or(Some((uid, gid)))
+            }
             _ => plan.owner,
         };
         let (dir, earlier) = (plan.at.dir.clone(), Record::load(&self.root, name));
@@ -154,25 +159,37 @@ impl Node {
         let mut mounted = Mounted::new(name, place, &dir, &filesystem.to_string());
         mounted.formatted = taken_bytes.is_none();
         mounted.notes.extend((!is_guarded).then(|| {
-            format!("The filesystem of {} cannot lock it, so it takes writes while the disk is away.", dir.display())
+            format!(
+                "The filesystem of {} cannot lock it, so it takes writes while the disk is away.",
+                dir.display()
+            )
         }));
         // The disk has grown since. Whatever lies behind a filesystem is not its to take.
-        if let Some(end) = taken_bytes.filter(|end| end.saturating_add(MIN_GROWTH_BYTES) <= place.size_bytes())
+        if let Some(end) =
+            taken_bytes.filter(|end| end.saturating_add(MIN_GROWTH_BYTES) <= place.size_bytes())
             && !read_only
-            && let Ok(Ok(true)) = tokio::time::timeout(READ_PATIENCE, filesystem::is_unwritten_from(&**disk, end)).await
+            && let Ok(Ok(true)) =
+                tokio::time::timeout(READ_PATIENCE, filesystem::is_unwritten_from(&**disk, end))
+                    .await
         {
             mounted.notes.extend(live::grow_filesystem(name, place).await);
         }
         Ok(mounted)
     }
 
-    async fn format(&self, disk: &Arc<Disk>, place: &Place, filesystem: Filesystem) -> Result<Filesystem> {
+    async fn format(
+        &self,
+        disk: &Arc<Disk>,
+        place: &Place,
+        filesystem: Filesystem,
+    ) -> Result<Filesystem> {
         // What they have written may still be in the kernel's cache.
         let users = self.devices.users(place).await;
         if !users.is_empty() || !matches!(examine(disk).await?, Content::Blank) {
             let (name, users) = (disk.name(), users::list(&users));
-            return Err(ErrorKind::Conflict
-                .error(format!("disk \"{name}\" is in use by {users}. End that, and mount it again.")));
+            return Err(ErrorKind::Conflict.error(format!(
+                "disk \"{name}\" is in use by {users}. End that, and mount it again."
+            )));
         }
         let made = filesystem.make(&place.path).await;
         if made.is_err() && self.devices.users(place).await.is_empty() {
@@ -188,6 +205,7 @@ async fn examine(disk: &Arc<Disk>) -> Result<Content> {
     content.ok().and_then(Result::ok).ok_or_else(|| {
         let cause = disk.status().last_error.unwrap_or("the store does not answer.".into());
         let name = disk.name();
-        ErrorKind::Failed.error(format!("disk \"{name}\" cannot be read, so it was left as it is: {cause}"))
+        ErrorKind::Failed
+            .error(format!("disk \"{name}\" cannot be read, so it was left as it is: {cause}"))
     })
 }

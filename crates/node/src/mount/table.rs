@@ -20,7 +20,8 @@ pub struct Entry {
 impl Entry {
     /// btrfs shows a number of its own instead of its device's.
     pub fn is_on(&self, place: &Place) -> bool {
-        let is_source = || self.source == place.path || self.source == Path::new("/dev").join(&place.name);
+        let is_source =
+            || self.source == place.path || self.source == Path::new("/dev").join(&place.name);
         self.number == place.number || (self.filesystem == "btrfs" && is_source())
     }
 

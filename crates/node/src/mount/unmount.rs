@@ -63,11 +63,14 @@ impl Node {
     /// `dir` is a real path. If nothing is mounted there, there is nothing to do.
     pub async fn unmount_dir(&self, dir: &Path) -> Result<Unmounted> {
         let there: Vec<_> = table::read().into_iter().filter(|entry| entry.dir == dir).collect();
-        let mounted = self.places().into_iter().find(|(_, it)| there.iter().any(|entry| entry.is_on(it)));
+        let mounted =
+            self.places().into_iter().find(|(_, it)| there.iter().any(|entry| entry.is_on(it)));
         let recorded = || Record::all(&self.root).into_iter().find(|(_, record)| record.dir == dir);
         match mounted.map(|(name, _)| name).or_else(|| recorded().map(|(name, _)| name)) {
             Some(name) => self.unmount(&name).await,
-            None if there.is_empty() => Ok(Unmounted { dir: Some(dir.into()), ..Unmounted::default() }),
+            None if there.is_empty() => {
+                Ok(Unmounted { dir: Some(dir.into()), ..Unmounted::default() })
+            }
             None => Err(ErrorKind::NotFound.error(format!(
                 "what is mounted on {} is no disk of this node. See `mica status`.",
                 dir.display()
@@ -81,7 +84,8 @@ impl Node {
         if Record::load(&self.root, name).is_none() || engine.disk(name)?.is_none() {
             return Ok(());
         }
-        let patience = if systemd::is_shutting_down().await { SHUTDOWN_PATIENCE } else { BUSY_PATIENCE };
+        let patience =
+            if systemd::is_shutting_down().await { SHUTDOWN_PATIENCE } else { BUSY_PATIENCE };
         self.take_down(name, patience).await?;
         self.detach_in_turn(&engine, name, false).await.map(drop)
     }
@@ -97,7 +101,8 @@ impl Node {
                 Err(_) if Instant::now() < deadline => tokio::time::sleep(BUSY_POLL).await,
                 Err(_) => {
                     let dir = entry.dir.clone();
-                    let users = self.devices.host.run(Work::Blocking, move || users::of_mount(&dir));
+                    let users =
+                        self.devices.host.run(Work::Blocking, move || users::of_mount(&dir));
                     return Err(ErrorKind::Conflict.error(format!(
                         "{} is in use by {}. End that, and unmount it again.",
                         entry.dir.display(),

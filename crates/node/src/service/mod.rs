@@ -51,14 +51,19 @@ impl Invocation {
             ("log-limit", limits.log_limit.map(|bytes| bytes.to_string())),
             ("checkpoint-interval", limits.checkpoint_interval.map(format_time)),
         ];
-        let flags = flags.into_iter().filter_map(|(flag, value)| Some(format!("--{flag}={}", value?)));
-        Self { arguments: ["daemon".into(), "--background".into()].into_iter().chain(flags).collect(), environment }
+        let flags =
+            flags.into_iter().filter_map(|(flag, value)| Some(format!("--{flag}={}", value?)));
+        Self {
+            arguments: ["daemon".into(), "--background".into()].into_iter().chain(flags).collect(),
+            environment,
+        }
     }
 
     pub fn command(&self, program: &Path) -> Command {
         let mut command = own_command(program);
         for (name, _) in std::env::vars_os() {
-            if VARIABLE_PREFIXES.iter().any(|it| name.as_encoded_bytes().starts_with(it.as_bytes())) {
+            if VARIABLE_PREFIXES.iter().any(|it| name.as_encoded_bytes().starts_with(it.as_bytes()))
+            {
                 command.env_remove(name);
             }
         }

@@ -53,7 +53,9 @@ impl Installation {
         let program = self.place_program()?;
         let [program, root] = [&program, root.path()].map(|path| path.display().to_string());
         if root.contains(char::is_control) {
-            return Err(ErrorKind::Usage.error("a unit cannot name this root. Choose another with --root."));
+            return Err(
+                ErrorKind::Usage.error("a unit cannot name this root. Choose another with --root.")
+            );
         }
         for (path, text) in systemd::render(&program, &root) {
             self.replace(&path, text.as_bytes(), 0o644)?;
@@ -68,9 +70,14 @@ impl Installation {
 
     fn place_program(&mut self) -> Result<PathBuf> {
         let own = std::env::current_exe().map_err(Error::file("find", "mica".as_ref()))?;
-        let is_roots = |path: &Path| path.metadata().is_ok_and(|it| it.uid() == 0 && it.mode() & 0o002 == 0);
-        let is_plain = |text: &str| text.chars().all(|c| c.is_ascii_alphanumeric() || "/._-".contains(c));
-        if own.starts_with("/usr") && own.ancestors().all(is_roots) && own.to_str().is_some_and(is_plain) {
+        let is_roots =
+            |path: &Path| path.metadata().is_ok_and(|it| it.uid() == 0 && it.mode() & 0o002 == 0);
+        let is_plain =
+            |text: &str| text.chars().all(|c| c.is_ascii_alphanumeric() || "/._-".contains(c));
+        if own.starts_with("/usr")
+            && own.ancestors().all(is_roots)
+            && own.to_str().is_some_and(is_plain)
+        {
             return Ok(own);
         }
         let bytes = fs::read(super::OWN_PROGRAM).map_err(Error::file("read", &own))?;
@@ -98,7 +105,8 @@ impl Installation {
             let _ = systemctl(&["disable", "--now", SERVICE]).await;
         }
         for (path, old) in self.0.into_iter().rev() {
-            let _ = old.map_or_else(|| fs::remove_file(&path), |(bytes, mode)| write(&path, &bytes, mode));
+            let _ = old
+                .map_or_else(|| fs::remove_file(&path), |(bytes, mode)| write(&path, &bytes, mode));
         }
         let _ = reload().await;
     }

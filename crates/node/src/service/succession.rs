@@ -57,13 +57,20 @@ impl Successor {
     pub fn start(root: &Root, program: &Path, invocation: &Invocation) -> Result<Self> {
         let spawn = || {
             let (line, theirs) = UnixStream::pair()?;
-            let log = if systemd::is_parent() { Stdio::inherit() } else { root.open_daemon_log()?.into() };
+            let log = if systemd::is_parent() {
+                Stdio::inherit()
+            } else {
+                root.open_daemon_log()?.into()
+            };
             let mut command = invocation.command(program);
-            let child = command.arg("--succeed").stdin(OwnedFd::from(theirs)).stderr(log).spawn()?;
+            let child =
+                command.arg("--succeed").stdin(OwnedFd::from(theirs)).stderr(log).spawn()?;
             Ok(Self { child, line })
         };
         let mut successor = spawn().map_err(Error::file("run", program)).map_err(still_serving)?;
-        match read_report(&successor.line, CHECK_PATIENCE).unwrap_or_else(|cause| Err(silence(cause))) {
+        match read_report(&successor.line, CHECK_PATIENCE)
+            .unwrap_or_else(|cause| Err(silence(cause)))
+        {
             Ok(()) => Ok(successor),
             Err(error) => {
                 let _ = (successor.child.kill(), successor.child.wait());
@@ -106,7 +113,9 @@ impl Line {
 
     /// For the stand-by: `None` once the successor serves, and otherwise once it is gone.
     pub fn await_successor(self, pid: u32) -> Option<FailedRestart> {
-        let error = read_report(&self.0, START_PATIENCE).unwrap_or_else(|cause| Err(silence(cause))).err()?;
+        let error = read_report(&self.0, START_PATIENCE)
+            .unwrap_or_else(|cause| Err(silence(cause)))
+            .err()?;
         if let Some(child) = Pid::from_raw(pid as i32) {
             let _ = (kill_process(child, Signal::KILL), waitpid(Some(child), WaitOptions::empty()));
         }

@@ -11,7 +11,8 @@ use tempfile::TempDir;
 
 use super::{Process, is_root_or_skip, script, tools_dir, wait_until};
 
-const MODULES: &str = "virtio_pci virtio_blk virtio_net 9pnet_virtio 9p crc32c_generic ext4 xfs btrfs loop fuse";
+const MODULES: &str =
+    "virtio_pci virtio_blk virtio_net 9pnet_virtio 9p crc32c_generic ext4 xfs btrfs loop fuse";
 const DONE: &str = "guest-agent-done ";
 const PATIENCE: Duration = Duration::from_secs(900);
 
@@ -135,7 +136,8 @@ impl Guest {
     }
 
     fn send(&mut self, line: &str) {
-        writeln!(self.running.as_mut().unwrap().1.get_mut(), "{}", line.replace('\n', " ")).unwrap();
+        writeln!(self.running.as_mut().unwrap().1.get_mut(), "{}", line.replace('\n', " "))
+            .unwrap();
     }
 
     fn answer(&mut self) -> (i32, String) {
