@@ -15,7 +15,7 @@ fn shared_node() -> Node {
     node.sh(&format!(
         "chmod 755 .; mkdir -m700 root secret; mkdir -m755 allowed elsewhere; mkdir -m777 allowed/open
         ln '{binary}' mica || cp '{binary}' mica
-        echo 'group = \"{GROUP}\"\nmount-roots = [\"../allowed\"]' >root/config.toml"
+        printf 'group = \"{GROUP}\"\nmount-roots = [\"%s/allowed\"]' $PWD >root/config.toml"
     ));
     node.run("service start");
     node
@@ -74,7 +74,7 @@ fn member_reaches_no_path_through_the_daemon_that_is_closed_to_them() {
         "snapshot export s secret/planted",
     ];
     for line in closed {
-        expect(as_user(&node, GROUP, line), 1, "Permission denied");
+        expect(as_user(&node, GROUP, line), 1, "ermission denied");
     }
     let listen = format!("disk attach d --listen {}", node.path("secret/socket").display());
     expect(as_user(&node, GROUP, &listen), 1, "only root");

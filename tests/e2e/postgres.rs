@@ -46,7 +46,9 @@ fn database_recovers_on_another_node_and_its_balances_agree() {
     first.sh("sync -f mnt");
     let database = start(&first);
     run(&mut postgres(&first, "pgbench -qi"));
-    let load = Process::spawn(postgres(&first, "pgbench -c 4 -T 600").stderr(Stdio::null()));
+    let load = Process::spawn(
+        postgres(&first, "pgbench -c 4 -T 600").stdout(Stdio::null()).stderr(Stdio::null()),
+    );
 
     let transactions = |node: &Node| number(node, "select count(*) from pgbench_history");
     wait_until("pgbench is under way", || transactions(&first) > 500);

@@ -47,16 +47,14 @@ fn successor_that_cannot_read_the_root_leaves_the_old_daemon_serving() {
     let mut client = node.attach("d --create --size 1M");
     client.write(0, b"kept");
     let pid = node.pid();
-    for file in ["disks/d/state", "node"] {
-        node.sh(&format!("cp root/{file} sound; echo nonsense >root/{file}"));
-        let restart = || {
-            let body = serde_json::json!({"program": env!("CARGO_BIN_EXE_mica"), "launch": {"limits": {}}, "environment": {}});
-            node.sh(&format!(
-                "curl -s --unix-socket root/mica.sock -d '{body}' http://mica/v1/service/restart"
-            ))
-        };
-        assert!(restart().contains("the old daemon goes on"));
-        node.sh(&format!("cp sound root/{file}"));
+    let program = env!("CARGO_BIN_EXE_mica");
+    let restart = format!(
+        r#"curl -s --unix-socket root/mica.sock -d '{{"program": "{program}"}}' http://mica/v1/service/restart"#
+    );
+    for files in ["root/disks/d/state.?", "root/node"] {
+        node.sh(&format!("tar cf sound {files}; echo nonsense | tee {files}"));
+        assert!(node.sh(&restart).contains("the old daemon goes on"));
+        node.sh("tar xf sound --overwrite");
         assert_eq!((client.read(0, 4), node.pid()), (b"kept".into(), pid));
     }
 }

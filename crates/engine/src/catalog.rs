@@ -139,6 +139,19 @@ impl Engine {
         }
     }
 
+    /// As [`Self::newest_commit`], but a claim that this node left behind in a crash is released.
+    pub async fn let_go(&self, name: &Name) -> Result<Head> {
+        self.check_detached(name)?;
+        match self.newest_commit(name).await {
+            Err(Error::Store(mica_store::Error::Held { subject, holder, .. }))
+                if holder.node == self.holder().node =>
+            {
+                self.store().amend(&subject, self.holder(), None, |_| Ok(())).await
+            }
+            outcome => outcome,
+        }
+    }
+
     pub(crate) fn new_contents(&self) -> Contents {
         let host = self.store().host();
         let uuid = host.new_id();

@@ -204,7 +204,7 @@ impl Node {
             let head = if discard {
                 engine.store().summary(&Subject::disk(name)).await?.head
             } else {
-                engine.newest_commit(name).await?
+                engine.let_go(name).await?
             };
             return Ok(Committed::new(name, head.id));
         };

@@ -1,5 +1,6 @@
 //! `/dev/mica/NAME`.
 
+use std::process::Stdio;
 use std::time::Duration;
 
 use mica_testkit::real::{Process, wait_until};
@@ -99,7 +100,7 @@ fn daemon_that_is_killed_during_attach_or_detach_leaves_no_device() {
             node.run(if line == lines[0] { "status" } else { lines[0] });
             let pid = node.pid().unwrap();
             let mut command =
-                node.command(line).stderr(std::process::Stdio::null()).spawn().unwrap();
+                node.command(line).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
             std::thread::sleep(time.min(Duration::from_secs(2)) * eighths / 8);
             node.sh(&format!("kill -9 {pid}"));
             command.wait().unwrap();

@@ -98,8 +98,17 @@ fn buffered_writes_under_a_tight_memory_limit_do_not_deadlock() {
     let (node, path) = (lone_node(), &cgroup.0);
     mount_new(&node, "ext4");
     let pid = node.pid().unwrap();
+    node.sh(&format!("mkdir {path}; echo 96M >{path}/{limit}"));
+    // Without this right mica only makes a deadlock unlikely, and one could not even be killed.
+    if node.try_run("doctor").stdout.contains("CAP_SYS_RESOURCE") {
+        let device = node.status_of("d")["path"].as_str().unwrap().to_owned();
+        let limit = format!("cat /sys/class/bdi/$(stat -c %Hr:%Lr {device})/strict_limit");
+        assert_eq!(node.sh(&limit), "1");
+    } else {
+        node.sh(&format!("echo {pid} >{path}/cgroup.procs"));
+    }
     node.sh(&format!(
-        "mkdir {path}; echo 96M >{path}/{limit}; echo {pid} >{path}/cgroup.procs; echo $$ >{path}/cgroup.procs
+        "echo $$ >{path}/cgroup.procs
         mountpoint mnt; yes | head -c 200M >mnt/file; sync mnt/file"
     ));
     node.run("disk unmount d");

@@ -36,7 +36,10 @@ fn require_credentials(found: bool, options: &Options, remedy: &str) -> Result<(
 
 /// The client's own message may quote a value.
 fn unusable(cloud: &'static str) -> impl FnOnce(object_store::Error) -> Error {
-    move |_| {
+    move |error| {
+        if format!("{error:?}").contains("CA certificates") {
+            return ErrorKind::Failed.error("this machine has no CA certificates to check the store's with. Install ca-certificates.");
+        }
         ErrorKind::Failed.error(format!("the settings or credentials for {cloud} are incomplete or malformed. Check its environment variables and the config."))
     }
 }
@@ -93,8 +96,11 @@ pub fn s3(bucket: &str, options: &Options) -> Result<AmazonS3> {
         "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE",
     )?;
     let (client, retry) = client();
+    // A machine may have no certificates, and reading them takes a while.
+    let is_plain = options.get("AWS_ENDPOINT_URL").is_some_and(|url| url.starts_with("http:"))
+        && options.get("AWS_ACCESS_KEY_ID").is_some();
     let builder = AmazonS3Builder::new()
-        .with_client_options(client)
+        .with_client_options(client.with_no_system_certificates(is_plain))
         .with_retry(retry)
         .with_disable_bulk_delete(true);
     let builder = keys::<AmazonS3ConfigKey>(&options, "AWS_")

@@ -275,7 +275,8 @@ impl Devices {
             // Someone may have deleted the node.
             let path =
                 self.label(disk).publish(place.number, self.group).unwrap_or(place.path.clone());
-            match (Job::Release { path, is_loop: place.frontend == Frontend::Loop }).run().await {
+            let loop_name = (place.frontend == Frontend::Loop).then(|| place.name.clone());
+            match (Job::Release { path, loop_name }).run().await {
                 Err(error) if error.kind == ErrorKind::Conflict => {}
                 released => return released,
             }

@@ -38,12 +38,29 @@ pub fn add_loop(label: &str, read_only: bool) -> Result<String> {
             #[expect(unsafe_code)]
             match unsafe { ioctl(&device, Setter::<LOOP_CONFIGURE, _>::new(config)) } {
                 Err(Errno::BUSY) => std::thread::yield_now(),
-                configured => return Ok(configured.map(|()| name)?),
+                configured => {
+                    configured?;
+                    limit_dirty_pages(&name, rustix::process::is_io_flusher() != Ok(true));
+                    return Ok(name);
+                }
             }
         }
         Err::<_, io::Error>(Errno::BUSY.into())
     };
     add().map_err(|cause| ErrorKind::Failed.error(format!("cannot set up a loop device: {cause}")))
+}
+
+/// Under cgroup v1, reclaim makes a daemon that is no I/O flusher wait for old pages that are on
+/// their way to its own device. While few pages may be dirty, none of them grows old.
+fn limit_dirty_pages(device: &str, limited: bool) {
+    let settings = match limited {
+        true => [("strict_limit", "1"), ("max_bytes", "16777216")],
+        false => [("strict_limit", "0"), ("max_ratio", "100")],
+    };
+    for (name, value) in settings {
+        // Before Linux 6.2 there is no such setting.
+        let _ = std::fs::write(format!("/sys/block/{device}/bdi/{name}"), value);
+    }
 }
 
 pub fn grow_loop(path: &Path) -> Result<()> {
@@ -60,6 +77,7 @@ pub fn grow_loop(path: &Path) -> Result<()> {
 
 /// While another process has it open, the kernel frees it only when that lets go.
 pub fn clear_loop(name: &str) -> io::Result<()> {
+    limit_dirty_pages(name, false);
     control(&File::open(format!("/dev/{name}"))?, LOOP_CLR_FD).map(drop)
 }
 
@@ -67,7 +85,7 @@ pub fn flush(path: &Path) -> Result<()> {
     File::open(path).and_then(|device| device.sync_all()).map_err(Error::file("flush", path))
 }
 
-pub fn release(path: &Path, is_loop: bool) -> Result<()> {
+pub fn release(path: &Path, loop_name: Option<&str>) -> Result<()> {
     // Opening waits for a last close that is still writing back. It fails under a filesystem.
     let device = match File::options().read(true).custom_flags(libc::O_EXCL).open(path) {
         Err(error) if Errno::from_io_error(&error) == Some(Errno::BUSY) => {
@@ -78,8 +96,5 @@ pub fn release(path: &Path, is_loop: bool) -> Result<()> {
     // It fails on a disk that has stopped, which the detach itself reports.
     let _ = device.sync_all();
     remove_node(path);
-    if is_loop {
-        control(&device, LOOP_CLR_FD).map_err(Error::file("free the loop device of", path))?;
-    }
-    Ok(())
+    loop_name.map_or(Ok(()), clear_loop).map_err(Error::file("free the loop device of", path))
 }

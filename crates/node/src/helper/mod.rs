@@ -44,7 +44,7 @@ pub(crate) enum Job {
     /// Flushes a device that is not in use and takes `path` away. A loop device is freed.
     Release {
         path: PathBuf,
-        is_loop: bool,
+        loop_name: Option<String>,
     },
     /// Removes the node's devices, but for those with these names.
     Sweep {
@@ -109,7 +109,9 @@ impl Job {
                 value(clear_loop(&name).map_err(Error::file("free", name.as_ref())))
             }
             Self::FlushDevice(path) => value(devices::flush(&path)),
-            Self::Release { path, is_loop } => value(devices::release(&path, is_loop)),
+            Self::Release { path, loop_name } => {
+                value(devices::release(&path, loop_name.as_deref()))
+            }
             Self::Sweep { node, spared } => {
                 crate::device::sweep(&node, &spared);
                 Ok(Value::Null)

@@ -157,7 +157,7 @@ impl Guest {
 impl Drop for Guest {
     fn drop(&mut self) {
         if std::thread::panicking() {
-            eprintln!("{}", script(self.dir.path(), "tail -n 100 console || true"));
+            eprintln!("{}", script(self.dir.path(), "tail -n 30 console || true"));
         }
     }
 }
