@@ -186,6 +186,8 @@ pub enum DiskCommand {
         #[arg(value_name = "NAME|DIR")]
         target: PathBuf,
     },
+    /// Download a disk into this node's cache
+    Warm(WarmArgs),
     /// Upload everything and stay attached
     Sync { name: Name },
     /// Grow a disk, with its device and its mounted filesystem
@@ -272,6 +274,9 @@ pub struct AttachArgs {
     /// Refuse a disk that was written or taken over after this point
     #[arg(long, value_name = "POINT")]
     pub expect_point: Option<String>,
+    /// How many downloads at once bring a fork's boot profile; 0 turns that off [default: 4]
+    #[arg(long, value_name = "N")]
+    pub prefetch: Option<u8>,
     /// Create the disk unless it exists
     #[arg(long, requires = "source")]
     pub create: bool,
@@ -338,22 +343,50 @@ pub enum SnapshotCommand {
         #[arg(value_name = "SNAP")]
         name: Name,
     },
-    /// Upload a raw image
-    Import {
-        /// A file, a block device, or - for standard input
-        source: PathBuf,
-        #[arg(value_name = "SNAP")]
-        name: Name,
-        /// Make it larger than the image
-        #[arg(long, value_parser = parse_size)]
-        size: Option<u64>,
-    },
+    /// Upload a raw or qcow2 image, or make a bootable ext4 of a folder, a tar file or an OCI image
+    Import(ImportArgs),
+    /// Download a snapshot into this node's cache
+    Warm(WarmArgs),
     /// Download a snapshot as a sparse raw image
     Export {
         #[arg(value_name = "SNAP")]
         name: Name,
         file: PathBuf,
     },
+}
+
+#[derive(clap::Args)]
+pub struct ImportArgs {
+    /// A file, a block device, a folder, - for standard input, or an image like HOST/NAME:TAG
+    ///
+    /// The format is told by the content. For one of several images in an OCI layout or archive,
+    /// write PATH:TAG.
+    pub source: PathBuf,
+    #[arg(value_name = "SNAP")]
+    pub name: Name,
+    /// Upload only what differs from this snapshot
+    #[arg(long, value_name = "SNAP")]
+    pub base: Option<Name>,
+    /// The disk's size [default: the image's; for a new filesystem, twice its files or more]
+    #[arg(long, value_parser = parse_size)]
+    pub size: Option<u64>,
+    /// Which of an OCI index's images to take [default: this machine's]
+    #[arg(long, value_name = "OS/ARCH")]
+    pub platform: Option<String>,
+    /// Take a file's bytes as they are, whatever format they look like
+    #[arg(long)]
+    pub raw: bool,
+}
+
+#[derive(clap::Args)]
+pub struct WarmArgs {
+    pub name: Name,
+    /// Only what a boot reads
+    #[arg(long)]
+    pub profile: bool,
+    /// Keep it in the cache until `cache unpin`
+    #[arg(long)]
+    pub pin: bool,
 }
 
 #[derive(Subcommand)]
@@ -378,10 +411,15 @@ pub enum KeyCommand {
 
 #[derive(Subcommand)]
 pub enum CacheCommand {
-    /// Show how full the cache is
+    /// Show how full the cache is, and what is pinned
     Status,
-    /// Empty the cache; unsaved writes are not in it
+    /// Drop all that is not pinned; unsaved writes are not in the cache
     Prune,
+    /// Let a disk or a snapshot be evicted again
+    Unpin {
+        /// A name, or disk:NAME or snapshot:NAME
+        name: String,
+    },
 }
 
 #[derive(Subcommand)]

@@ -28,7 +28,8 @@ pub async fn start(context: &Context, launch: &Launch) -> Result<(Client, Status
             ))
         });
     }
-    if systemd::serves(&context.root) {
+    // During a shutdown systemd starts nothing, and a paused mount still needs a daemon.
+    if systemd::serves(&context.root) && !systemd::is_shutting_down().await {
         systemd::systemctl(&["start", systemd::SERVICE]).await?;
         return wait_for_daemon(context, PATIENCE).await;
     }

@@ -85,11 +85,17 @@ pub fn progress(action: &'static str, total_bytes: u64) -> ProgressBar {
     bar.with_message(action).with_finish(indicatif::ProgressFinish::AndClear)
 }
 
-/// Shows a spinner on a terminal while `work` runs.
-pub async fn busy<T>(action: &'static str, work: impl Future<Output = T>) -> T {
+/// Draws as [`progress`] does, until it is dropped.
+pub fn spinner(action: &'static str) -> ProgressBar {
     let spinner = ProgressBar::new_spinner()
         .with_message(action)
         .with_finish(indicatif::ProgressFinish::AndClear);
     spinner.enable_steady_tick(std::time::Duration::from_millis(100));
+    spinner
+}
+
+/// Shows a spinner while `work` runs.
+pub async fn busy<T>(action: &'static str, work: impl Future<Output = T>) -> T {
+    let _spinner = spinner(action);
     work.await
 }

@@ -42,6 +42,7 @@ pub async fn run(context: &Context, command: DiskCommand) -> Result<()> {
             })
         }
         DiskCommand::Attach(args) => attach(context, &client, args).await,
+        DiskCommand::Warm(args) => super::cache::warm(context, &client, "disk", args).await,
         DiskCommand::Mount(args) => mount::mount(context, &client, args).await,
         DiskCommand::Unmount { target } => mount::unmount(context, &client, &target).await,
         DiskCommand::Detach { name, discard } => {
@@ -173,6 +174,7 @@ async fn attach(context: &Context, client: &Client, args: AttachArgs) -> Result<
         read_only: args.read_only,
         force: false,
         expect_point: args.expect_point,
+        prefetch: args.prefetch,
         create,
     };
     // The waiting is done here, so that a command which is interrupted attaches nothing later.

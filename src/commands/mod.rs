@@ -1,5 +1,6 @@
 //! One function for each command.
 
+mod cache;
 mod daemon;
 mod disk;
 mod mount;
@@ -36,7 +37,7 @@ pub async fn run(args: Args) -> Result<()> {
                 .await
         }
         Command::Doctor => upkeep::doctor(&context()?).await,
-        Command::Cache(command) => node::cache(&context()?, command).await,
+        Command::Cache(command) => cache::run(&context()?, command).await,
         Command::Service(command) => service::run(&context()?, command).await,
         Command::Daemon(daemon) => daemon::run(args.global, daemon).await,
         Command::Keeper { node, inode } => daemon::keeper(&args.global, &node, inode),

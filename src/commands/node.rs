@@ -1,10 +1,9 @@
-//! `status`, `store` and `cache`.
+//! `status` and `store init`.
 
 use mica_node::Result;
-use mica_node::api::types::{CacheInfo, Status};
+use mica_node::api::types::Status;
 use mica_node::units::format_size;
 
-use crate::args::CacheCommand;
 use crate::context::Context;
 use crate::output::{note, table, titled};
 
@@ -76,22 +75,5 @@ pub async fn init_store(context: &Context) -> Result<()> {
     context.output.print(&info, |info| match info.created {
         true => format!("Created the store {}.", info.store),
         false => format!("The store {} exists already.", info.store),
-    })
-}
-
-pub async fn cache(context: &Context, command: CacheCommand) -> Result<()> {
-    let client = context.daemon().await?;
-    let info: CacheInfo = match command {
-        CacheCommand::Status => client.get("cache").await?,
-        CacheCommand::Prune => client.post("cache/prune", &()).await?,
-    };
-    context.output.print(&info, |info| match info.freed_bytes {
-        Some(freed) => format!("Freed {}.", format_size(freed)),
-        None => format!(
-            "The cache in {} holds {} of {}.",
-            info.path.display(),
-            format_size(info.used_bytes),
-            format_size(info.limit_bytes)
-        ),
     })
 }

@@ -6,8 +6,9 @@ use std::time::{Duration, Instant};
 use mica_node::api::types::{Frontend, Mounted, Restart, Restarting, ServiceInfo, Status, Stop};
 use mica_node::config::Limits;
 use mica_node::service::systemd;
-use mica_node::{Error, ErrorKind, Name, Result};
+use mica_node::{Error, ErrorKind, Result};
 use serde::Serialize;
+use serde::de::DeserializeOwned;
 
 use super::setup;
 use crate::args::ServiceCommand;
@@ -16,7 +17,7 @@ use crate::context::Context;
 use crate::launch;
 use crate::output::note;
 
-/// At boot the store may be a while in coming, and what is ordered after the mount waits for it.
+/// At boot the store may be a while in coming, and at shutdown another unit may end the daemon.
 const MOUNT_PATIENCE: Duration = Duration::from_secs(90);
 
 #[derive(Serialize)]
@@ -30,9 +31,14 @@ pub async fn run(context: &Context, command: ServiceCommand) -> Result<()> {
         ServiceCommand::Setup(limits) => return setup::setup(context, limits.into()).await,
         ServiceCommand::Uninstall => return setup::uninstall(context).await,
         ServiceCommand::Logs { follow, lines } => return Err(logs(context, follow, lines)),
-        ServiceCommand::Mount { name } => return resume_mount(context, &name).await,
+        ServiceCommand::Mount { name } => {
+            let mounted: Mounted =
+                persevere(context, &format!("disks/{name}/mount/resume")).await?;
+            mounted.notes.iter().for_each(|text| note(text));
+            return Ok(());
+        }
         ServiceCommand::Unmount { name } => {
-            return context.daemon().await?.post(&format!("disks/{name}/mount/suspend"), &()).await;
+            return persevere(context, &format!("disks/{name}/mount/suspend")).await;
         }
         ServiceCommand::Start(limits) => Some(start(context, limits.into()).await?),
         ServiceCommand::Restart(limits) => Some(restart(context, limits.into()).await?),
@@ -136,16 +142,15 @@ fn logs(context: &Context, follow: bool, lines: u32) -> Error {
     Error::file("run", program.as_ref())(command.exec())
 }
 
-async fn resume_mount(context: &Context, name: &Name) -> Result<()> {
+async fn persevere<T: DeserializeOwned>(context: &Context, path: &str) -> Result<T> {
     let deadline = Instant::now() + MOUNT_PATIENCE;
     loop {
-        let path = format!("disks/{name}/mount/resume");
-        match async { context.daemon().await?.post::<Mounted>(&path, &()).await }.await {
+        match async { context.daemon().await?.post(path, &()).await }.await {
             Err(error) if error.kind == ErrorKind::Failed && Instant::now() < deadline => {
                 note(&error.message);
                 tokio::time::sleep(Duration::from_secs(2)).await;
             }
-            mounted => return mounted.map(|it| it.notes.iter().for_each(|text| note(text))),
+            outcome => return outcome,
         }
     }
 }

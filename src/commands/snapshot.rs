@@ -4,18 +4,19 @@ use std::convert::Infallible;
 use std::path::Path;
 
 use futures::{StreamExt, stream};
+use mica_image::{Image, Options};
 use mica_node::api::image::{self, Piece};
-use mica_node::api::types::{CreateSnapshot, Info};
+use mica_node::api::types::{CreateSnapshot, ImportOptions, Info};
 use mica_node::units::format_size;
-use mica_node::{ErrorKind, Name, Result};
+use mica_node::{Error, ErrorKind, Name, Result};
 use reqwest::{Body, Method};
 use serde_json::json;
 
 use super::disk;
-use crate::args::SnapshotCommand;
+use crate::args::{ImportArgs, SnapshotCommand};
 use crate::context::Context;
-use crate::output::{progress, short_time, titled};
-use crate::raw::{RawSource, RawTarget};
+use crate::output::{progress, short_time, spinner, titled};
+use crate::raw::RawTarget;
 
 pub async fn run(context: &Context, command: SnapshotCommand) -> Result<()> {
     match command {
@@ -36,8 +37,9 @@ pub async fn run(context: &Context, command: SnapshotCommand) -> Result<()> {
         SnapshotCommand::Delete { name } => {
             disk::delete(context, &context.daemon().await?, "snapshot", &name).await
         }
-        SnapshotCommand::Import { source, name, size } => {
-            import(context, &source, &name, size).await
+        SnapshotCommand::Import(args) => import(context, args).await,
+        SnapshotCommand::Warm(args) => {
+            super::cache::warm(context, &context.daemon().await?, "snapshot", args).await
         }
         SnapshotCommand::Export { name, file } => export(context, &name, &file).await,
     }
@@ -61,28 +63,56 @@ fn list(snapshots: &[Info]) -> String {
     )
 }
 
-async fn import(context: &Context, path: &Path, name: &Name, size: Option<u64>) -> Result<()> {
-    let mut source = RawSource::open(path)?;
-    let grow = move |image_bytes: u64| match size {
-        Some(size) if size < image_bytes => Err(ErrorKind::Usage.error(format!(
-            "--size is less than the image's {image_bytes} bytes. Raise it, or leave it out."
-        ))),
-        _ => Ok(size.unwrap_or(image_bytes)),
-    };
-    grow(source.size.unwrap_or(0))?;
-    let client = context.daemon().await?;
+fn image_error(error: mica_image::Error) -> Error {
+    match error.kind {
+        mica_image::ErrorKind::Usage => ErrorKind::Usage.error(error),
+        mica_image::ErrorKind::NotFound => ErrorKind::NotFound.error(error),
+        mica_image::ErrorKind::Failed => ErrorKind::Failed.error(error),
+    }
+}
 
-    let bar = progress("Importing", source.size.unwrap_or(0));
+async fn open_image(ImportArgs { source, size, platform, raw, .. }: ImportArgs) -> Result<Image> {
+    let (spinner, (sender, opened)) = (spinner("Reading"), tokio::sync::oneshot::channel());
+    std::thread::spawn(move || {
+        let report = |text| spinner.set_message(text);
+        let options =
+            Options { size_bytes: size, raw, platform: platform.as_deref(), report: &report };
+        let image = Image::open(&source, &options).map_err(image_error);
+        spinner.finish_and_clear();
+        sender.send(image).ok();
+    });
+    opened.await.map_err(|_| ErrorKind::Failed.error("the image could not be read."))?
+}
+
+async fn import(context: &Context, args: ImportArgs) -> Result<()> {
+    let (name, base, client) = (args.name.clone(), args.base.clone(), context.daemon().await?);
+    // Before the work of reading the image.
+    if client.get::<Info>(&format!("snapshots/{name}")).await.is_ok() {
+        return Err(ErrorKind::Conflict.error(format!(
+            "snapshot \"{name}\" already exists. Choose another name, or delete it first."
+        )));
+    }
+    if let Some(base) = &base {
+        client.get::<Info>(&format!("snapshots/{base}")).await?;
+    }
+    let mut source = open_image(args).await?;
+    let options =
+        ImportOptions { base: base.map(|base| base.to_string()), rearranged: source.is_built };
+
+    let bar = progress("Importing", source.size_bytes().unwrap_or(0));
     let (sender, mut pieces) = tokio::sync::mpsc::channel(4);
     let reading = bar.clone();
     // An error travels to the daemon, which frees the name and answers with it.
     std::thread::spawn(move || {
         loop {
-            let piece = source.next().and_then(|piece| match piece {
-                Piece::End { size } => Ok(Piece::End { size: grow(size)? }),
-                data => Ok(data),
+            let piece = source.next_piece().and_then(|piece| match piece {
+                Some((offset, bytes)) => {
+                    reading.set_position(offset);
+                    Ok(Piece::Data { offset, bytes })
+                }
+                None => Ok(Piece::End { size: source.size_bytes()? }),
             });
-            reading.set_position(source.offset());
+            let piece = piece.map_err(image_error);
             let is_last = !matches!(piece, Ok(Piece::Data { .. }));
             if sender.blocking_send(image::encode(piece)).is_err() || is_last {
                 return;
@@ -96,6 +126,7 @@ async fn import(context: &Context, path: &Path, name: &Name, size: Option<u64>) 
         .call(
             client
                 .request(Method::PUT, &format!("snapshots/{name}/image"))
+                .query(&options)
                 .body(Body::wrap_stream(body)),
         )
         .await;

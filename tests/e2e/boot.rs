@@ -1,32 +1,13 @@
 //! Debian is imported, forked, and booted on one node after another.
 
-use std::process::Command;
-
 use mica_testkit::MIB;
-use mica_testkit::real::{Proxy, S3Server, is_root_or_skip, run, tools_dir};
+use mica_testkit::real::{Proxy, S3Server, is_root_or_skip, tools_dir};
 
 use crate::*;
 
 /// What the guest prints. The image counts its boots in a file, and then powers off.
 fn boot(node: &Node) -> String {
-    let mut qemu = Command::new("timeout");
-    qemu.args([
-        "600",
-        "qemu-system-x86_64",
-        "-m",
-        "512",
-        "-nographic",
-        "-no-reboot",
-        "-nic",
-        "none",
-        "-kernel",
-    ]);
-    qemu.arg(tools_dir().join("vmlinuz"))
-        .args(["-append", "root=/dev/nvme0n1 rootwait rw console=ttyS0 quiet panic=-1"]);
-    let drive = format!("file={},format=raw,if=none,id=root,discard=unmap", node.uri("vm"));
-    run(qemu
-        .args(["-drive", &drive, "-device", "nvme,drive=root,serial=mica"])
-        .stdin(std::process::Stdio::null()))
+    mica_testkit::real::boot(&node.uri("vm"), "")
 }
 
 #[test]
@@ -47,13 +28,22 @@ fn debian_boots_on_a_second_node_with_the_first_boots_changes() {
     first.run("disk create vm --from-snapshot debian");
     assert!(boot(&first).contains("BOOT NUMBER 1"));
     first.run("disk detach vm");
-    let booted = proxy.take_uploaded_bytes();
+    let (profile, booted): (Vec<_>, Vec<_>) =
+        proxy.take().into_iter().partition(|it| it.line.contains("/profiles/"));
+    assert!(profile.iter().any(|seen| seen.line.starts_with("PUT")));
+    let booted: usize = booted.iter().map(|seen| seen.sent_bytes).sum();
     eprintln!(
         "uploaded: {imported} bytes by the import, {again} by the second, {booted} by the boot"
     );
     assert!(imported < 105 * MIB && again < imported / 10 && booted < 4 * MIB);
 
     assert!(boot(&second).contains("BOOT NUMBER 2"));
+    let gets: Vec<_> =
+        proxy.take().into_iter().filter(|seen| seen.line.starts_with("GET")).collect();
+    let bytes_from = |folder| {
+        gets.iter().filter(|it| it.line.contains(folder)).map(|it| it.received_bytes).sum::<usize>()
+    };
+    assert!(bytes_from("/profiles/") > 2 * bytes_from("/chunks/"), "{gets:#?}");
     second.run("snapshot create vm after");
     first.run("snapshot export after after.raw");
     shell(&first, "e2fsck -fn after.raw");

@@ -109,6 +109,32 @@ fn service_keeps_disks_and_flags_over_a_restart() {
 }
 
 #[test]
+fn pin_shows_in_the_status_and_outlasts_a_prune_until_it_is_lifted() {
+    let (first, second) = folder_pair();
+    for (seed, name) in [(1, "other"), (2, "d")] {
+        first
+            .attach(&format!("{name} --create --size 8M"))
+            .write(0, &mica_testkit::noise(seed, 8 << 20));
+        first.run(&format!("snapshot create {name} {name}"));
+    }
+    second.fails("snapshot warm d --profile", 3, "no boot profile");
+    second.run("disk warm other");
+    let warmed = second.run("snapshot warm d --pin");
+    assert_eq!(warmed["cached_bytes"], warmed["total_bytes"]);
+    assert!(second.run("cache prune")["freed_bytes"].as_u64() >= Some(8 << 20));
+    assert!(second.sh("du -sm root/cache").starts_with("9\t"));
+    second.run("service restart");
+    let cache = second.run("cache status");
+    assert!(
+        cache["pins"][0]["name"] == "d" && cache["pins"][0]["cached_bytes"] == cache["used_bytes"]
+    );
+    assert!(cache["used_bytes"].as_u64() > Some(8 << 20));
+    second.fails("cache unpin disk:d", 3, "not pinned");
+    assert_eq!(second.run("cache unpin d")["pins"], json!([]));
+    assert_eq!(second.run("cache prune")["used_bytes"], 0);
+}
+
+#[test]
 fn commands_that_start_at_once_share_one_daemon() {
     let node = lone_node();
     let pids: Vec<_> = std::thread::scope(|scope| {

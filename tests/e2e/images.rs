@@ -44,11 +44,10 @@ fn image_comes_through_a_pipe() {
 }
 
 #[test]
-fn what_is_no_raw_image_is_refused() {
+fn what_is_no_image_is_refused() {
     let node = lone_node();
-    shell(&node, "qemu-img create -f qcow2 image.qcow2 1G");
     shell(&node, "touch empty.raw");
-    node.fails("snapshot import image.qcow2 s", 2, "qemu-img convert");
+    node.fails("snapshot import https://example.invalid/image s", 2, "is a URL");
     node.fails("snapshot import empty.raw s", 2, "empty");
     node.fails("snapshot import nowhere.raw s", 3, "nowhere.raw");
     assert_eq!(node.run("snapshot ls"), serde_json::json!([]));

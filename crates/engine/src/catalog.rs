@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use mica_format::node::Root;
 use mica_format::record::Contents;
-use mica_format::{Name, Space};
+use mica_format::{Id, Name, Space};
 use mica_store::{Head, Origin, Subject, When};
 
 use crate::settings::{Edit, Settings, check_size, set_label};
@@ -44,6 +44,19 @@ impl Engine {
         source: &Source,
         labels: &BTreeMap<String, String>,
     ) -> Result<Head> {
+        self.create_disk_to_attach(name, source, labels, 0).await
+    }
+
+    /// As [`Self::create_disk`], while the boot profile is already on its way. See [`AttachOptions::prefetch`].
+    ///
+    /// [`AttachOptions::prefetch`]: crate::AttachOptions::prefetch
+    pub async fn create_disk_to_attach(
+        &self,
+        name: &Name,
+        source: &Source,
+        labels: &BTreeMap<String, String>,
+        prefetch: usize,
+    ) -> Result<Head> {
         let mut contents = self.new_contents();
         for (key, value) in labels {
             set_label(&mut contents.labels, key, value).map_err(Error::Invalid)?;
@@ -52,7 +65,7 @@ impl Engine {
         if self.disk(name)?.is_some() {
             return Err(mica_store::Error::Exists(subject).into());
         }
-        despite_collection(|| self.create(&subject, contents.clone(), source)).await
+        despite_collection(|| self.create(&subject, contents.clone(), source, prefetch)).await
     }
 
     /// `last_commit` settles for what the store has, which is the only way to a snapshot of a disk
@@ -72,12 +85,12 @@ impl Engine {
             Source::Disk(disk.clone(), None)
         };
         let subject = Subject::snapshot(name);
-        despite_collection(|| self.create(&subject, self.new_contents(), &source)).await
+        despite_collection(|| self.create(&subject, self.new_contents(), &source, 0)).await
     }
 
     pub async fn create_snapshot_at(&self, disk: &Name, name: &Name, when: When) -> Result<Head> {
         let source = Source::Disk(disk.clone(), Some(when));
-        self.create(&Subject::snapshot(name), self.new_contents(), &source).await
+        self.create(&Subject::snapshot(name), self.new_contents(), &source, 0).await
     }
 
     async fn create(
@@ -85,6 +98,7 @@ impl Engine {
         subject: &Subject,
         mut contents: Contents,
         source: &Source,
+        prefetch: usize,
     ) -> Result<Head> {
         let (from, origin) = self.resolve(source).await?;
         contents.root = from.root;
@@ -93,14 +107,16 @@ impl Engine {
                 Space::Snapshot => format!("snapshot:{}", parent.name),
                 Space::Disk => format!("disk:{}@{}", parent.name, id.point()),
             });
-            if subject.space == Space::Disk {
-                contents.image = from.image;
-            }
+        }
+        contents.image =
+            if subject.space == Space::Snapshot { contents.root.image() } else { from.image };
+        if contents.image != Id::default() && prefetch > 0 {
+            self.node.profiles.image(contents.image).stream(prefetch);
         }
         Ok(self.store().create(subject, self.holder(), contents, origin.as_ref()).await?)
     }
 
-    async fn resolve(&self, source: &Source) -> Result<(Contents, Option<Origin>)> {
+    pub(crate) async fn resolve(&self, source: &Source) -> Result<(Contents, Option<Origin>)> {
         let subject = match source {
             Source::Zeros { size_bytes } => {
                 return Ok((
@@ -119,9 +135,9 @@ impl Engine {
                 disk.sync().await?
             }
             _ => {
-                self.store()
-                    .head_at(&subject, self.store().summary(&subject).await?.head.id)
-                    .await?
+                let state = self.store().listing(&subject).await?.live_state();
+                let state = state.ok_or_else(|| mica_store::Error::NotFound(subject.clone()))?;
+                self.store().head_at(&subject, state).await?
             }
         };
         Ok((head.contents, Some(Origin { subject, id: head.id })))
@@ -154,8 +170,7 @@ impl Engine {
 
     pub(crate) fn new_contents(&self) -> Contents {
         let host = self.store().host();
-        let uuid = host.new_id();
-        Contents { uuid, image: uuid, created_ms: host.wall_ms(), ..Contents::default() }
+        Contents { uuid: host.new_id(), created_ms: host.wall_ms(), ..Contents::default() }
     }
 
     /// A disk that is attached here commits the edit in the background.
@@ -175,9 +190,11 @@ impl Engine {
     /// and so does its old state, in its history.
     pub async fn roll_back(&self, name: &Name, source: &Source) -> Result<Head> {
         self.check_detached(name)?;
-        let (subject, (from, origin)) = (Subject::disk(name), self.resolve(source).await?);
+        let (subject, (from, origin)) =
+            (Subject::disk(name), despite_collection(|| self.resolve(source)).await?);
         let change = |contents: &mut Contents| {
-            check_unprotected(name, contents).map(|()| contents.root = from.root)
+            check_unprotected(name, contents)
+                .map(|()| (contents.root, contents.image) = (from.root, from.image))
         };
         self.store().amend(&subject, self.holder(), origin.as_ref(), change).await
     }
@@ -189,7 +206,8 @@ impl Engine {
         }
         self.store()
             .delete(subject, self.holder(), |contents| check_unprotected(&subject.name, contents))
-            .await
+            .await?;
+        self.unpin(subject).await.map(drop)
     }
 
     /// Works until GC has collected the disk's last commit.

@@ -18,6 +18,7 @@ use crate::budget::Budget;
 use crate::catalog::despite_collection;
 use crate::disk::ledger::{self, Ledger, State};
 use crate::files::Files;
+use crate::profile::Profiles;
 use crate::{Cache, Condition, Disk, DiskStatus, Error, Result};
 
 pub struct EngineOptions {
@@ -40,6 +41,8 @@ pub struct AttachOptions {
     pub expect: Option<When>,
     /// Kept with the disk for the caller. See [`Disk::attachment`].
     pub attachment: String,
+    /// How many downloads bring the boot profile of a fork. It may be 0.
+    pub prefetch: usize,
 }
 
 /// The caller runs one operation at a time on each name. Dropping the engine stops all its work,
@@ -59,6 +62,7 @@ pub(crate) struct Shared {
     pub cache: Arc<Cache>,
     pub base: Arc<Base>,
     pub budget: Arc<Budget>,
+    pub profiles: Profiles,
     pub holder: Holder,
     pub checkpoint_interval: Duration,
     made_room: Mutex<Option<Instant>>,
@@ -97,6 +101,7 @@ impl Engine {
         let (base, budget) =
             (Arc::new(Base::new(&store, cache.clone())), Arc::new(Budget::new(log_limit_bytes)));
         let node = Arc::new(Shared {
+            profiles: Profiles::new(&store, base.clone(), cache.clone()),
             store,
             files,
             cache,
@@ -210,6 +215,7 @@ impl Engine {
         match self.on_ssd(name, move |node, name, dir| begin(node, name, dir, state)).await {
             Ok(disk) => {
                 disk.confirmed();
+                disk.begin_boot(options.prefetch);
                 self.adopt(disk.clone());
                 Ok(disk)
             }

@@ -38,6 +38,12 @@ pub enum Error {
         "the bytes at offset {0} were unreadable when their page was saved. Write them again, or get them from `mica disk history`."
     )]
     Lost(u64),
+    #[error(
+        "that takes {needed} or more of the cache, pins included, which has {limit} and keeps a tenth free. Raise --cache-size, unpin something, or use --profile."
+    )]
+    NoRoom { needed: String, limit: String },
+    #[error("{0} has no boot profile yet. Boot a fork of its image once, or leave out --profile.")]
+    NoProfile(mica_store::Subject),
     #[error("cannot use {}: {cause}.", path.display())]
     File { path: PathBuf, cause: String },
 }

@@ -13,18 +13,29 @@ mod compact;
 mod disk;
 mod engine;
 mod error;
+mod export;
 pub mod files;
+mod import;
 mod log;
 mod pages;
+mod pattern;
+mod profile;
 pub mod settings;
-mod transfer;
 pub mod units;
+mod warm;
 
 pub use block::{Block, Change, FlushDone, IoError, Span};
-pub use cache::{Cache, CacheUsage};
+pub use cache::{Cache, CachePin, CacheUsage};
 pub use catalog::Source;
 pub use collect::GcOptions;
 pub use disk::{Condition, Disk, DiskStatus};
 pub use engine::{AttachOptions, Engine, EngineOptions};
 pub use error::{Error, Result};
-pub use transfer::{Export, Import};
+pub use export::Export;
+pub use import::{Import, ImportBase};
+pub use warm::{WarmOptions, Warmth};
+
+pub(crate) fn knob(name: &str, default: f64) -> f64 {
+    std::fs::read_to_string(format!("/tmp/knob/{name}"))
+        .map_or(default, |it| it.trim().parse().unwrap_or(default))
+}

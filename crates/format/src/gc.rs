@@ -16,7 +16,7 @@ impl Enveloped for RunMarker {
     const MAGIC: [u8; 4] = *b"miGR";
 }
 
-/// Chunks or records, each by the first eight bytes of a hash. Wherever such a list is used, taking
+/// Chunks, records or frames, each by the first eight bytes of a hash. Wherever such a list is used, taking
 /// one thing for another errs on the safe side.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Encode, Decode)]
 pub struct Prefixes(#[n(0)] Vec<u64>);
@@ -39,6 +39,7 @@ impl FromIterator<u64> for Prefixes {
     fn from_iter<I: IntoIterator<Item = u64>>(prefixes: I) -> Self {
         let mut prefixes: Vec<_> = prefixes.into_iter().collect();
         prefixes.sort_unstable();
+        prefixes.dedup();
         Self(prefixes)
     }
 }

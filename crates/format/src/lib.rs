@@ -11,6 +11,7 @@ mod id;
 mod name;
 pub mod node;
 pub mod pack;
+pub mod profile;
 pub mod record;
 pub mod segment;
 

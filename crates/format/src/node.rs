@@ -6,7 +6,7 @@ use std::ops::Range;
 use minicbor::{Decode, Encode};
 
 use crate::frame::FrameRef;
-use crate::{Error, Hash, MAX_DISK_BYTES, ObjectId, PAGE, PAGE_BYTES, from_cbor, to_cbor};
+use crate::{Error, Hash, Id, MAX_DISK_BYTES, ObjectId, PAGE, PAGE_BYTES, from_cbor, to_cbor};
 
 /// The most entries that a writer puts in a node, which keeps every node within one frame.
 pub const NODE_ENTRIES: usize = 256;
@@ -248,6 +248,11 @@ impl Root {
             return Err(Error::Damaged("its root is of an impossible size"));
         }
         self.layers.iter().map(|layer| &layer.top).chain(&self.table).try_for_each(FrameRef::check)
+    }
+
+    /// What the boot profiles of a snapshot with this root are kept under. All zeros if it is empty.
+    pub fn image(&self) -> Id {
+        self.table.map_or_else(Id::default, |table| Id(std::array::from_fn(|at| table.id.0[at])))
     }
 
     /// At least as many bytes as the disk has that are not zero.

@@ -170,7 +170,7 @@ pub struct Contents {
     /// What it was forked from, as `snapshot:NAME` or `disk:NAME@POINT`.
     #[n(1)]
     pub parent: Option<String>,
-    /// Shared by the forks of one snapshot.
+    /// [`Root::image`] of the snapshot that it is or stems from. All zeros if there is none.
     #[n(2)]
     pub image: Id,
     #[n(3)]

@@ -23,6 +23,8 @@ const EDIT_COMMIT_WAIT: Duration = Duration::from_secs(3);
 /// How long a repeated attach waits to learn whether the disk is still this node's.
 const LOOK_WAIT: Duration = Duration::from_secs(1);
 
+const DEFAULT_PREFETCH: usize = 4;
+
 impl Node {
     pub async fn list(&self, space: Space, prefix: &str) -> Result<Vec<Info>> {
         let engine = self.engine().await;
@@ -139,9 +141,10 @@ impl Node {
             self.withdraw_offer(name).await?;
             disk.detach(false).await?;
         }
+        let prefetch = request.prefetch.map_or(DEFAULT_PREFETCH, usize::from);
         if let Some(create) = &request.create {
             let source = self.settled(engine, create.source()?).await?;
-            match engine.create_disk(name, &source, &create.labels).await {
+            match engine.create_disk_to_attach(name, &source, &create.labels, prefetch).await {
                 Ok(_) | Err(mica_engine::Error::Store(mica_store::Error::Exists(_))) => {}
                 Err(error) => return Err(error.into()),
             }
@@ -150,6 +153,7 @@ impl Node {
             read_only: request.read_only,
             force: request.force,
             expect,
+            prefetch,
             attachment: wish.first_choice(usable.is_ok()).encode(),
         };
         let disk = engine.attach(name, options).await?;
@@ -273,6 +277,7 @@ impl Node {
             self.turn(Subject::disk(name.max(new))).await,
         );
         let engine = self.engine().await;
+        self.check_unmounted(name)?;
         let head = engine.rescue(name, new).await?;
         if engine.disk(name)?.is_none() {
             self.cut_off(name).await;

@@ -98,7 +98,7 @@ impl From<mica_engine::Error> for Error {
         use mica_engine::Error::*;
         match error {
             Store(error) => error.into(),
-            NotFenced(_) => ErrorKind::NotFound.error(error),
+            NotFenced(_) | NoProfile(_) => ErrorKind::NotFound.error(error),
             Invalid(_) => ErrorKind::Usage.error(error),
             Attached(_) | ReadOnly(_) | Fenced { .. } | Leaving(_) | Protected(_) => {
                 ErrorKind::Conflict.error(error)

@@ -11,13 +11,13 @@ use mica_format::cipher::Secret;
 use mica_format::record::Holder;
 use mica_format::{Id, Name};
 use mica_queue::Queues;
-use mica_store::host::{Host, Work};
+use mica_store::host::Host;
 use mica_store::{Store, Subject};
 use parking_lot::Mutex;
 use tokio::sync::{OwnedMutexGuard, RwLock, RwLockReadGuard};
 
 use crate::access::Options;
-use crate::api::types::{CacheInfo, DiskStatus, Status, StoreInfo};
+use crate::api::types::{DiskStatus, Status, StoreInfo};
 use crate::caller::Group;
 use crate::config::{Config, Limits};
 use crate::device::Devices;
@@ -286,25 +286,16 @@ impl Node {
         let name = &status.name;
         let unoffered =
             self.offers.lock().get(name).and_then(|it| Some(it.as_ref().err()?.to_string()));
+        let unoffered =
+            unoffered.or(self.check_no_dead_mount(name, mounts).err().map(|it| it.message));
         let mount = self.place_of(name).and_then(|place| mounts.iter().find(|it| it.is_on(&place)));
         let (attached, mountpoint) =
             (self.offered(name), mount.map(|entry| entry.dir.display().to_string()));
         DiskStatus { mountpoint, ..DiskStatus::new(status, attached, unoffered) }
     }
 
-    pub fn cache_info(&self) -> CacheInfo {
-        let usage = self.parts.cache.usage();
-        CacheInfo {
-            path: self.parts.cache_dir.clone(),
-            limit_bytes: usage.limit_bytes,
-            used_bytes: usage.used_bytes,
-            freed_bytes: None,
-        }
-    }
-
-    pub async fn prune_cache(&self) -> CacheInfo {
-        let (before, cache) = (self.cache_info().used_bytes, self.parts.cache.clone());
-        self.parts.host.run(Work::Blocking, move || cache.prune()).await;
-        CacheInfo { freed_bytes: Some(before), ..self.cache_info() }
+    /// With its folder.
+    pub(crate) fn cache(&self) -> (Arc<Cache>, PathBuf) {
+        (self.parts.cache.clone(), self.parts.cache_dir.clone())
     }
 }

@@ -128,6 +128,7 @@ impl Node {
     }
 
     pub(crate) fn check_unmounted(&self, name: &Name) -> Result<()> {
+        self.check_no_dead_mount(name, &table::read())?;
         match self.place_of(name).and_then(|place| table::on(&place).pop()) {
             Some(entry) => Err(ErrorKind::Conflict.error(format!(
                 "disk \"{name}\" is mounted on {}. Use `mica disk unmount {name}`.",

@@ -38,12 +38,15 @@ pub struct Queues {
     next_token: AtomicU64,
 }
 
+/// A seat, and who takes it or `None` if it is left.
+type Change = (u64, Option<Arc<dyn Port>>);
+
 struct Queue {
     epoll: OwnedFd,
     /// Rings when there is something in `changes`.
     bell: OwnedFd,
     /// Ports that arrive, and with `None` those that leave.
-    changes: Mutex<Vec<(u64, Option<Arc<dyn Port>>)>>,
+    changes: Mutex<Vec<Change>>,
     buffers: Pool,
     runtime: Handle,
     seats: AtomicUsize,

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use async_trait::async_trait;
 use bytes::Bytes;
+use futures::stream::{self, BoxStream, StreamExt};
 
 /// Each message continues "the store URL ...", and holds nothing of the request or the reply but
 /// the status, since either may hold a secret.
@@ -61,12 +62,19 @@ pub struct Page {
     pub next: Option<String>,
 }
 
+/// A reply's body, as it arrives.
+pub type Pieces = BoxStream<'static, Result<Bytes, BucketError>>;
+
 /// Each call is one attempt. A call that failed, or was dropped, may still take effect.
 #[async_trait]
 pub trait Bucket: Send + Sync + 'static {
     async fn put(&self, key: &str, bytes: Bytes) -> Result<(), BucketError>;
     /// Gives fewer bytes than asked for if the object ends early.
     async fn get(&self, key: &str, range: Option<Range<u64>>) -> Result<Bytes, BucketError>;
+    /// As `get`, for a caller that can use the start before the end is there.
+    async fn stream(&self, key: &str, range: Range<u64>) -> Result<Pieces, BucketError> {
+        Ok(stream::iter([Ok(self.get(key, Some(range)).await?)]).boxed())
+    }
     /// The size of the object.
     async fn head(&self, key: &str) -> Result<u64, BucketError>;
     async fn list(&self, request: &ListRequest) -> Result<Page, BucketError>;

@@ -74,11 +74,15 @@ impl Store {
         purpose: Purpose,
         expected: Option<&Head>,
     ) -> Result<Claimed> {
-        self.check_changeable(Features::check_write).await?;
+        let (checked, first) = tokio::join!(biased; self.check_changeable(Features::check_write), self.listing(subject));
+        let mut first = Some(checked.and(first)?);
         let mut contender =
             Contender { store: self, subject, holder, purpose, expected, replaceable: Vec::new() };
         for attempt in 0..ATTEMPTS {
-            let mut before = self.listing(subject).await?;
+            let mut before = match first.take() {
+                Some(listing) => listing,
+                None => self.listing(subject).await?,
+            };
             if purpose == Purpose::Force && attempt == 0 {
                 before = contender.choose_victims(before).await?;
             }
@@ -87,7 +91,7 @@ impl Store {
                 checked => checked?,
             }
             let mut claim = Claim::after(&before, subject, holder, self);
-            match contender.contend(&mut claim).await {
+            match contender.contend(&mut claim, before.live_state()).await {
                 Ok(Some(start)) => return contender.begin(claim, start).await,
                 Ok(None) => claim.withdraw(self).await?,
                 Err(error) => return Err(claim.abandon(self, error).await),
@@ -152,9 +156,15 @@ impl Contender<'_> {
     }
 
     /// Announces the claim and looks for rivals. `None` if it has to give way.
-    async fn contend(&self, claim: &mut Claim) -> Result<Option<Start>> {
-        let id = claim.announce(self.store, self.purpose == Purpose::Maintain).await?;
-        let after = self.store.listing(self.subject).await?;
+    async fn contend(&self, claim: &mut Claim, likely: Option<RecordId>) -> Result<Option<Start>> {
+        // Records never change, so the one that will most likely be the state is read meanwhile.
+        let read_ahead = async { self.store.head_at(self.subject, likely?).await.ok() };
+        let announce = async {
+            let id = claim.announce(self.store, self.purpose == Purpose::Maintain).await?;
+            Ok::<_, Error>((id, self.store.listing(self.subject).await?))
+        };
+        let ((id, after), likely) =
+            tokio::try_join!(biased; announce, async { Ok(read_ahead.await) })?;
         let rivals: Vec<_> = after.holds().filter(|hold| hold.writer != id.writer).collect();
         let outranks = |other: &RecordId| other.epoch >= id.epoch;
         if after.state().iter().chain(&rivals).any(outranks)
@@ -167,6 +177,7 @@ impl Contender<'_> {
         }
         self.check_state(&after)?;
         let head = match after.live_state() {
+            Some(state) if likely.as_ref().is_some_and(|head| head.id == state) => likely,
             Some(state) => match self.store.head_at(self.subject, state).await {
                 Err(error) if error.is_damage() && self.purpose == Purpose::Delete => None,
                 head => Some(head?),

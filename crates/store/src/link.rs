@@ -33,6 +33,10 @@ impl Link {
         Self(Mutex::new(State { in_flight_bytes: 0, bytes_per_second: Self::FIRST_GUESS }))
     }
 
+    pub fn in_flight_bytes(&self) -> u64 {
+        self.0.lock().in_flight_bytes
+    }
+
     pub fn begin(&self, bytes: u64) -> Transfer<'_> {
         self.0.lock().in_flight_bytes += bytes;
         Transfer { link: self, bytes, shared_bytes: bytes }

@@ -20,6 +20,7 @@ use crate::bucket::{Bucket, BucketError, ListRequest, Listed, Page};
 use crate::gc::lists;
 use crate::host::Host;
 use crate::link::Link;
+use crate::pace::Gauge;
 use crate::{Error, Opened, Result};
 
 /// For the whole node. It also bounds the memory that checkpoints hold.
@@ -43,6 +44,7 @@ struct Shared {
     lists: Mutex<lists::Known>,
     up: Link,
     down: Link,
+    gauge: Mutex<Gauge>,
     uploads: Arc<Semaphore>,
 }
 
@@ -79,6 +81,7 @@ impl Store {
             lists: Mutex::default(),
             up: Link::new(),
             down: Link::new(),
+            gauge: Mutex::new(Gauge::new()),
             uploads: Arc::new(Semaphore::new(UPLOADS_IN_FLIGHT)),
         };
         Self { shared: Arc::new(shared), patience: Patience::BRIEF }
@@ -113,6 +116,18 @@ impl Store {
 
     pub(crate) fn known_lists(&self) -> MutexGuard<'_, lists::Known> {
         self.shared.lists.lock()
+    }
+
+    pub(crate) fn bucket(&self) -> &dyn Bucket {
+        &*self.shared.bucket
+    }
+
+    pub(crate) fn down(&self) -> &Link {
+        &self.shared.down
+    }
+
+    pub(crate) fn gauge(&self) -> MutexGuard<'_, Gauge> {
+        self.shared.gauge.lock()
     }
 
     /// A frame's pages, straight from the bucket.
@@ -190,7 +205,7 @@ impl Store {
         Ok(all)
     }
 
-    async fn request<T, F>(
+    pub(crate) async fn request<T, F>(
         &self,
         key: &str,
         link: &Link,
@@ -204,8 +219,14 @@ impl Store {
         let mut pause = Duration::from_millis(50);
         let mut round_trip = self.patience.round_trip;
         loop {
+            let sent = Instant::now();
             let cause = match attempt(link, bytes, round_trip, send()).await {
-                Some(Ok(reply)) => return Ok(reply),
+                Some(Ok(reply)) => {
+                    if bytes == 0 {
+                        self.gauge().note_answer(0, sent.elapsed());
+                    }
+                    return Ok(reply);
+                }
                 Some(Err(BucketError::NotFound)) => return Err(Error::Missing(key.into())),
                 Some(Err(cause)) => cause,
                 None => {

@@ -7,8 +7,18 @@ use bytes::Bytes;
 use crate::bucket::ListRequest;
 use crate::{Error, Result, Store};
 
-const FOLDERS: [&str; 9] =
-    ["chunks", "packs", "disks", "snapshots", "pins", "intents", "gc", "keys", "format"];
+const FOLDERS: [&str; 10] = [
+    "chunks",
+    "packs",
+    "disks",
+    "snapshots",
+    "pins",
+    "profiles",
+    "intents",
+    "gc",
+    "keys",
+    "format",
+];
 const PROBE_ROUNDS: u64 = 8;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -99,3 +99,60 @@ fn resize_grows_the_filesystem_or_says_how() {
     node.run("disk resize idle --size 3M");
     assert_eq!(node.sh(&format!("blockdev --getsize64 {}", node.device("idle"))), "3145728");
 }
+
+#[test]
+fn filesystem_never_grows_over_data_behind_it() {
+    let Some(_kernel) = share_kernel() else { return };
+    let node = lone_node();
+    let device = node.device("d --create --size 1G --frontend loop");
+    node.sh(&format!(
+        "mkfs.xfs -qd size=400m {device}; echo precious | dd of={device} bs=1M seek=400 conv=fsync"
+    ));
+    node.run("disk mount d mnt");
+    assert!(
+        node.run("disk resize d --size 2G")["note"].as_str().unwrap().contains("data behind it")
+    );
+    assert_eq!(
+        node.sh(&format!("dd if={device} bs=1M skip=400 count=1 iflag=direct | head -n1")),
+        "precious"
+    );
+}
+
+#[test]
+fn bind_mounts_neither_hide_a_filesystem_from_a_snapshot_nor_go_in_a_failed_unmount() {
+    let Some(_kernel) = own_kernel() else { return };
+    let node = lone_node();
+    mount_new(&node, "ext4");
+    let snapshot_has = |name: &str| {
+        node.run(&format!("snapshot create d {name}"));
+        node.run(&format!("snapshot export {name} {name}.raw"));
+        node.sh(&format!("debugfs -R 'cat {name}' {name}.raw")) == "unsynced"
+    };
+    node.sh("touch mnt/file bound; mount --bind mnt/file bound; echo unsynced >mnt/one");
+    assert!(snapshot_has("one"));
+
+    let mut container = Command::new("unshare");
+    container.args(["--mount", "sh", "-c", "cd mnt; touch ready; exec sleep 600"]);
+    let container = Process::spawn(container.current_dir(node.dir.path()));
+    mica_testkit::real::wait_until("it has its namespace", || node.path("mnt/ready").exists());
+    node.fails("disk unmount d", 4, "sleep");
+    node.sh(&format!("umount bound mnt; echo unsynced >/proc/{}/cwd/two", container.0.id()));
+    assert!(snapshot_has("two"));
+}
+
+#[test]
+fn mount_returns_as_it_was_and_keeps_its_folder_meanwhile() {
+    let Some(_kernel) = share_kernel() else { return };
+    let node = lone_node();
+    mount_new(&node, "ext4");
+    node.fails("disk mount d mnt --fs xfs", 4, "which is ext4");
+    node.run("disk mount d mnt --owner 12:34");
+    node.run("disk unmount d");
+    node.device("d --read-only");
+    node.run("disk mount d mnt");
+    assert_eq!(node.try_run("service unmount d").code, Some(0));
+    node.run("disk create other --size 64M");
+    node.fails("disk mount other mnt", 4, "is to return");
+    assert_eq!(node.try_run("service mount d").code, Some(0));
+    assert_eq!(node.sh("stat -c %u:%g mnt; findmnt -no OPTIONS mnt | cut -d, -f1"), "12:34\nro");
+}

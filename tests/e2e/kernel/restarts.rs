@@ -84,3 +84,27 @@ fn daemon_whose_namespace_holds_the_last_mount_can_be_killed_and_replaced() {
     assert_eq!(fs::read(file()).unwrap(), b"dirty");
     node.run("disk unmount d");
 }
+
+#[test]
+fn loop_device_outlasts_losetup_and_is_reported_if_it_dies_with_daemon_and_keeper() {
+    let Some(_kernel) = share_kernel() else { return };
+    let node = lone_node();
+    let device = node.device("d --create --size 512M --frontend loop");
+    node.run("disk mount d mnt --fs btrfs");
+    node.sh(&format!("losetup -d /dev/loop$(stat -c %Lr {device})"));
+    node.run("service restart");
+    node.sh("echo synced >mnt/file; sync mnt/file");
+
+    let daemon = node.pid().unwrap();
+    node.sh(&format!(
+        "kill -STOP {daemon}; kill -9 $(cat /proc/{daemon}/task/*/children) {daemon}"
+    ));
+    wait_until("the daemon is gone", || node.pid().is_none());
+    assert!(node.status_of("d")["last_error"].as_str().unwrap().contains("has died"));
+    for line in ["disk sync d", "disk mount d mnt", "disk detach d"] {
+        node.fails(line, 1, "has died");
+    }
+    node.run("disk unmount d");
+    node.run("disk mount d mnt");
+    assert_eq!(node.sh("cat mnt/file"), "synced");
+}

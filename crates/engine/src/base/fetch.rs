@@ -1,119 +1,206 @@
-//! Getting whole frames from the cache or the store. Many misses on one frame share one GET.
+//! Getting whole frames from the cache or the store.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
+use std::time::Duration;
 
-use bytes::Bytes;
-use futures::FutureExt;
-use futures::future::{BoxFuture, Shared, WeakShared, try_join_all};
+use bytes::{Buf, Bytes, BytesMut};
 use mica_format::frame::FrameRef;
-use mica_format::{Hash, PAGE};
+use mica_format::{CHUNK_BYTES, Hash, PAGE};
 use mica_store::host::Work;
 use mica_store::{Error, Result, Store};
-use parking_lot::Mutex;
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, mpsc};
 use tokio::task::JoinSet;
+use tokio::time::{Instant, timeout_at};
 
-use super::window::{self, Get};
+use super::flights::{Arrival, Board, Booking, Flights};
+use super::gate::{Gate, Pass};
+use super::window::{self, Get, Window};
 use crate::Cache;
 use crate::files::Wait;
 
-const DOWNLOADS_IN_FLIGHT: usize = 64;
-
-/// What a GET brought. A damaged frame fails alone.
-type Landed = Arc<HashMap<Hash, Result<Bytes>>>;
-/// A GET that runs for as long as anyone waits for it.
-type Flight = Shared<BoxFuture<'static, Landed>>;
+const MISSES_IN_FLIGHT: usize = 64;
+/// A whole chunk fits, however badly it compresses.
+const MAX_GET_BYTES: u64 = CHUNK_BYTES + (64 << 10);
+/// How long a reader waits for a frame that a profile is about to bring.
+const HINT_PATIENCE: Duration = Duration::from_secs(2);
+/// Whoever waits for one frame also waits while the others of its batch are decoded.
+const DECODED_AT_ONCE: usize = 8;
 
 pub struct Fetcher {
     store: Store,
     cache: Arc<Cache>,
-    flights: Mutex<HashMap<Hash, WeakShared<BoxFuture<'static, Landed>>>>,
-    downloads: Semaphore,
+    flights: Flights,
+    gate: Arc<Gate>,
+    slots: Semaphore,
+}
+
+#[derive(Default)]
+pub struct Fetched {
+    /// The pages of each frame, by its id.
+    pub frames: HashMap<Hash, Bytes>,
+    /// Whether it took a GET that nobody else had begun.
+    pub was_cold: bool,
+}
+
+/// Where each of some frames is to come from.
+#[derive(Default)]
+struct Sources {
+    cached: Vec<FrameRef>,
+    /// With whether it is only a hint.
+    arriving: Vec<(Hash, Arrival, bool)>,
+    is_cold: bool,
 }
 
 impl Fetcher {
     pub fn new(store: &Store, cache: Arc<Cache>) -> Arc<Self> {
-        let (flights, downloads) = (Mutex::default(), Semaphore::new(DOWNLOADS_IN_FLIGHT));
-        Arc::new(Self { store: store.patient(), cache, flights, downloads })
+        let (flights, gate, slots) =
+            (Flights::default(), Arc::default(), Semaphore::new(MISSES_IN_FLIGHT));
+        Arc::new(Self { store: store.patient(), cache, flights, gate, slots })
     }
 
-    /// The pages of each `wanted` frame, by its id.
+    /// Returns as soon as the `wanted` frames are there. The rest of the window follows.
     pub async fn frames(
         self: &Arc<Self>,
         wanted: &[FrameRef],
         nearby: &[FrameRef],
-    ) -> Result<HashMap<Hash, Bytes>> {
+        window: Window,
+    ) -> Result<Fetched> {
         let mut seen = HashSet::new();
         let mut lacking: Vec<_> =
             wanted.iter().copied().filter(|frame| seen.insert(frame.id)).collect();
-        let mut found = HashMap::new();
-        // A frame that the cache turns out to have lost takes a second round.
-        for trust_cache in [true, false] {
-            let (cached, flights) = self.join_or_start(&lacking, nearby, trust_cache);
-            let downloads = flights
-                .into_iter()
-                .map(async |(id, flight)| Ok::<_, Error>((id, flight.await[&id].clone()?)));
-            let (cached, downloaded) =
-                tokio::join!(biased; self.read_cached(cached), try_join_all(downloads));
-            found.extend(cached.into_iter().chain(downloaded?));
-            lacking.retain(|frame| !found.contains_key(&frame.id));
+        let (mut fetched, mut is_trusting) = (Fetched::default(), true);
+        // What the cache turns out to have lost, or a profile fails to bring, takes another round.
+        while !lacking.is_empty() {
+            let Sources { cached, arriving, is_cold } =
+                self.join_or_start(&lacking, nearby, window, is_trusting);
+            let _miss = is_cold.then(|| self.gate.miss());
+            fetched.was_cold |= is_cold;
+            fetched.frames.extend(self.read_cached(cached).await);
+            let deadline = Instant::now() + HINT_PATIENCE;
+            for (id, arrival, is_hint) in arriving {
+                let landed = match is_hint {
+                    true => {
+                        let landed = timeout_at(deadline, arrival).await;
+                        landed
+                            .inspect_err(|_| self.flights.board().forget_hints())
+                            .ok()
+                            .and_then(Result::ok)
+                    }
+                    false => arrival.await.ok(),
+                };
+                fetched.frames.extend(landed.transpose()?.map(|pages| (id, pages)));
+            }
+            lacking.retain(|frame| !fetched.frames.contains_key(&frame.id));
+            is_trusting = false;
         }
-        Ok(found)
+        Ok(fetched)
     }
 
-    /// A frame is in the cache before its flight is forgotten, so under this lock none is missed.
     fn join_or_start(
         self: &Arc<Self>,
         wanted: &[FrameRef],
         nearby: &[FrameRef],
-        trust_cache: bool,
-    ) -> (Vec<FrameRef>, Vec<(Hash, Flight)>) {
-        let (mut cached, mut joined, mut absent) = (Vec::new(), Vec::new(), Vec::new());
-        let mut flights = self.flights.lock();
+        window: Window,
+        is_trusting: bool,
+    ) -> Sources {
+        let (mut sources, mut absent, mut board) =
+            (Sources::default(), Vec::new(), self.flights.board());
         for frame in wanted {
-            match flights.get(&frame.id).and_then(WeakShared::upgrade) {
-                Some(flight) => joined.push((frame.id, flight)),
-                None if trust_cache && self.cache.contains(&frame.id) => cached.push(*frame),
-                None => absent.push(*frame),
+            match board.find(&frame.id) {
+                Some(is_hint) if is_trusting || !is_hint => {
+                    sources.arriving.push((frame.id, board.wait_for(&frame.id), is_hint))
+                }
+                None if is_trusting && self.cache.contains(&frame.id) => {
+                    sources.cached.push(*frame)
+                }
+                _ => absent.push(*frame),
             }
         }
         if absent.is_empty() {
-            return (cached, joined);
+            return sources;
         }
-        let mut seen: HashSet<_> = wanted.iter().map(|frame| frame.id).collect();
-        let is_new = |frame: &FrameRef| {
-            seen.insert(frame.id)
-                && !flights.contains_key(&frame.id)
-                && !self.cache.contains(&frame.id)
-        };
-        let nearby: Vec<_> = nearby.iter().copied().filter(is_new).collect();
-        let absent_ids: HashSet<_> = absent.iter().map(|frame| frame.id).collect();
-        for get in window::plan(&absent, &nearby) {
-            let ids: Vec<_> = get.frames.iter().map(|frame| frame.id).collect();
-            let registration = Registration { fetcher: self.clone(), ids: ids.clone() };
-            // A task of its own, or a waiter that is not being polled would sit on a download slot.
-            let mut task = JoinSet::new();
+        let nearby = self.new_among(&board, nearby, wanted.iter().map(|frame| frame.id).collect());
+        let gets = window::plan(&absent, &nearby, window, MAX_GET_BYTES);
+        let booked: Vec<_> =
+            gets.into_iter().map(|get| (self.book(&mut board, &get), get)).collect();
+        sources
+            .arriving
+            .extend(absent.iter().map(|frame| (frame.id, board.wait_for(&frame.id), false)));
+        drop(board);
+        for (booking, get) in booked {
             let fetcher = self.clone();
-            task.spawn(async move { Arc::new(fetcher.download(get).await) });
-            let land = async move {
-                let _registration = registration;
-                match task.join_next().await {
-                    Some(Ok(landed)) => landed,
-                    // Only a runtime that is shutting down ends the task otherwise.
-                    _ => std::future::pending().await,
-                }
-            };
-            let flight = land.boxed().shared();
-            for id in ids {
-                flights.extend(flight.downgrade().map(|weak| (id, weak)));
-                joined.extend(absent_ids.contains(&id).then(|| (id, flight.clone())));
-            }
+            tokio::spawn(async move {
+                let _slot = fetcher.slots.acquire().await;
+                fetcher.bring(get, booking, None).await
+            });
         }
-        (cached, joined)
+        Sources { is_cold: true, ..sources }
     }
 
-    async fn read_cached(&self, frames: Vec<FrameRef>) -> Vec<(Hash, Bytes)> {
+    /// Those that are neither here, nor on their way, nor `seen`. Each comes once.
+    fn new_among(
+        &self,
+        board: &Board,
+        frames: &[FrameRef],
+        mut seen: HashSet<Hash>,
+    ) -> Vec<FrameRef> {
+        let is_new = |id: &Hash| board.find(id).is_none() && !self.cache.contains(id);
+        frames.iter().copied().filter(|frame| is_new(&frame.id) && seen.insert(frame.id)).collect()
+    }
+
+    fn book(&self, board: &mut Board, get: &Get) -> Booking {
+        let mut booking = self.flights.booking(board, false);
+        get.frames.iter().for_each(|frame| board.book(&mut booking, frame.id));
+        booking
+    }
+
+    /// Adds GETs for what is lacking of `frames` to `gets`, each when the link has room for it.
+    /// Until then a guest's miss takes no notice of it.
+    pub async fn prefetch(self: &Arc<Self>, frames: &[FrameRef], gets: &mut JoinSet<Result<()>>) {
+        let plan = |board: &Board, frames: &[FrameRef]| {
+            let max_bytes = window::depth_bytes(self.store.pace()).min(MAX_GET_BYTES);
+            window::plan(
+                &self.new_among(board, frames, HashSet::new()),
+                &[],
+                Window::default(),
+                max_bytes,
+            )
+        };
+        let planned = plan(&self.flights.board(), frames);
+        for planned in planned {
+            let pass = Arc::new(self.pass(&planned).await);
+            let booked: Vec<_> = {
+                let mut board = self.flights.board();
+                plan(&board, &planned.frames)
+                    .into_iter()
+                    .map(|get| (self.book(&mut board, &get), get))
+                    .collect()
+            };
+            for (booking, get) in booked {
+                let (fetcher, pass) = (self.clone(), pass.clone());
+                gets.spawn(async move { fetcher.bring(get, booking, Some(&pass)).await });
+            }
+        }
+    }
+
+    pub async fn pass(&self, get: &Get) -> Pass {
+        self.gate.pass(&self.store, get.range.end - get.range.start).await
+    }
+
+    pub fn hints(&self) -> Booking {
+        self.flights.booking(&mut self.flights.board(), true)
+    }
+
+    /// Has readers of these frames wait for a moment, instead of making a GET.
+    pub fn announce(&self, hints: &mut Booking, frames: &[FrameRef]) {
+        let mut board = self.flights.board();
+        for frame in self.new_among(&board, frames, HashSet::new()) {
+            board.book(hints, frame.id);
+        }
+    }
+
+    pub async fn read_cached(&self, frames: Vec<FrameRef>) -> Vec<(Hash, Bytes)> {
         if frames.is_empty() {
             return Vec::new();
         }
@@ -128,48 +215,83 @@ impl Fetcher {
             .await
     }
 
-    async fn download(&self, get: Get) -> HashMap<Hash, Result<Bytes>> {
-        let (object, key) = (get.object, get.object.key());
-        let _slot = self.downloads.acquire().await;
-        let reply = async {
-            Ok((
-                self.store.open().await?.codec.clone(),
-                self.store.get(&key, Some(get.range.clone())).await?,
-            ))
-        };
-        let reply = match reply.await {
-            // An object is lost only if the store around it is still there.
-            Err(missing @ Error::Missing(_)) => self.store.check_present().await.and(Err(missing)),
-            reply => reply,
-        };
-        let cache = self.cache.clone();
-        let decode = move |frame: &FrameRef| {
-            let start = (frame.range().start - get.range.start) as usize;
-            let (codec, bytes) = reply.as_ref().map_err(Error::clone)?;
-            let bytes = bytes.get(start..start + frame.len as usize);
-            let pages =
-                codec.decode(frame, bytes.unwrap_or_default()).map_err(Error::format(&key))?;
-            cache.insert(&frame.id, &pages);
-            Ok(pages.into())
-        };
-        let decode_all = move || get.frames.iter().map(|frame| (frame.id, decode(frame))).collect();
-        let landed: HashMap<_, _> = self.store.host().run(Work::Blocking, decode_all).await;
-        if landed.values().any(|frame| matches!(frame, Err(Error::Format { .. }))) {
-            self.store.report_damaged(object).await;
+    /// A damaged frame fails alone.
+    async fn bring(&self, get: Get, _booking: Booking, pass: Option<&Pass>) -> Result<()> {
+        let mut failures = self.carry(&get, pass, |_| ()).await;
+        // An object is lost only if the store around it is still there.
+        if failures.iter().any(|(_, error)| matches!(error, Error::Missing(_)))
+            && let Err(absence) = self.store.check_present().await
+        {
+            failures.iter_mut().for_each(|(_, error)| *error = absence.clone());
         }
-        landed
+        if failures.iter().any(|(_, error)| matches!(error, Error::Format { .. })) {
+            self.store.report_damaged(get.frames[0].object).await;
+        }
+        failures.iter().for_each(|(id, error)| self.flights.land(id, Err(error.clone())));
+        failures.pop().map_or(Ok(()), |(_, error)| Err(error))
     }
-}
 
-/// Forgets a flight when it lands or is abandoned.
-struct Registration {
-    fetcher: Arc<Fetcher>,
-    ids: Vec<Hash>,
-}
+    /// Lands the frames as they arrive, and returns those that do not. `nearing` is told of each
+    /// batch's last frame before the batch lands.
+    pub async fn carry(
+        &self,
+        get: &Get,
+        pass: Option<&Pass>,
+        nearing: impl Fn(&FrameRef),
+    ) -> Vec<(Hash, Error)> {
+        let (sender, mut pieces) = mpsc::unbounded_channel();
+        let download = async move {
+            self.store.open().await?;
+            let sink = move |piece: Bytes| {
+                pass.inspect(|pass| pass.note_arrival(piece.len() as u64));
+                let _ = sender.send(piece);
+            };
+            self.store.download(&get.key, get.range.clone(), &sink).await
+        };
+        let (mut waiting, mut failures) = (&get.frames[..], Vec::new());
+        let unpack = async {
+            // `buffer` starts at `at` of the object.
+            let (mut buffer, mut at, mut arrived) = (BytesMut::new(), get.range.start, Vec::new());
+            while pieces.recv_many(&mut arrived, 64).await > 0 {
+                arrived.drain(..).for_each(|piece| buffer.extend_from_slice(&piece));
+                let end = at + buffer.len() as u64;
+                let whole = waiting.iter().take_while(|frame| frame.range().end <= end).count();
+                for batch in waiting.split_off(..whole).unwrap_or_default().chunks(DECODED_AT_ONCE)
+                {
+                    let cut = |frame: &FrameRef| {
+                        buffer.advance((frame.range().start.saturating_sub(at)) as usize);
+                        let len = frame.range().end.saturating_sub(at.max(frame.range().start));
+                        at = at.max(frame.range().end);
+                        (*frame, buffer.split_to(len as usize).freeze())
+                    };
+                    batch.last().inspect(|last| nearing(last));
+                    failures.extend(self.decode(&get.key, batch.iter().map(cut).collect()).await);
+                }
+            }
+        };
+        let (outcome, ()) = tokio::join!(biased; download, unpack);
+        let short = || Error::format(&get.key)(mica_format::Error::Damaged("it is cut short"));
+        failures.extend(
+            waiting.iter().map(|frame| (frame.id, outcome.clone().err().unwrap_or_else(short))),
+        );
+        failures
+    }
 
-impl Drop for Registration {
-    fn drop(&mut self) {
-        let mut flights = self.fetcher.flights.lock();
-        self.ids.iter().for_each(|id| _ = flights.remove(id));
+    async fn decode(&self, key: &str, frames: Vec<(FrameRef, Bytes)>) -> Vec<(Hash, Error)> {
+        let (codec, cache, flights) =
+            (self.store.codec().clone(), self.cache.clone(), self.flights.clone());
+        let land = move |(frame, bytes): (FrameRef, Bytes)| {
+            let landed = codec.decode(&frame, &bytes).map(|pages| {
+                cache.insert(&frame.id, &pages);
+                flights.land(&frame.id, Ok(pages.into()));
+            });
+            landed.err().map(|cause| (frame.id, cause))
+        };
+        let failures: Vec<_> = self
+            .store
+            .host()
+            .run(Work::Blocking, move || frames.into_iter().filter_map(land).collect())
+            .await;
+        failures.into_iter().map(|(id, cause)| (id, Error::format(key)(cause))).collect()
     }
 }

@@ -1,30 +1,38 @@
 //! Reading committed data: through the map, from the cache, or else from the store.
 
 mod fetch;
+mod flights;
+mod gate;
 mod nodes;
-mod window;
+pub mod window;
 
+use std::cell::RefCell;
 use std::ops::Range;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use fetch::Fetcher;
+use fetch::Fetched;
+pub use fetch::Fetcher;
 use mica_format::frame::FrameRef;
 use mica_format::node::{Extent, Node, Pages, Root};
 use mica_format::segment::pages_of;
-use mica_format::{Hash, PAGE, PAGE_BYTES};
+use mica_format::{CHUNK_PAGES, Hash, PAGE, PAGE_BYTES};
 use mica_store::Store;
 use mica_store::map::{self, Frames, Stop};
 use nodes::NodeCache;
+use window::Window;
 
 use crate::files::Wait;
 use crate::pages::sector_mask;
 use crate::{Cache, Error, Result};
 
+/// A node's siblings are small, and likely to be wanted.
+const NODE_WINDOW: Window = Window { behind_bytes: 256 << 10, ahead_bytes: 256 << 10 };
+
 pub struct Base {
     cache: Arc<Cache>,
     nodes: NodeCache,
-    fetcher: Arc<Fetcher>,
+    pub fetcher: Arc<Fetcher>,
 }
 
 /// The bytes of a request that one extent holds.
@@ -92,14 +100,16 @@ impl Base {
         })
     }
 
-    /// Fills these `ranges` of the disk into `buffer`, which starts at `offset`.
+    /// Fills these `ranges` of the disk into `buffer`, which starts at `offset`. Says whether that
+    /// took a GET which nobody else had begun.
     pub async fn read(
         &self,
         root: &Root,
         ranges: &[Range<u64>],
         offset: u64,
         buffer: &mut [u8],
-    ) -> Result<()> {
+        window: Window,
+    ) -> Result<bool> {
         let mut slices = Vec::new();
         for range in ranges {
             part(buffer, offset, range).fill(0);
@@ -110,16 +120,17 @@ impl Base {
             return Err(Error::Lost(lost.bytes.start));
         }
         let wanted: Vec<_> = slices.iter().map(|slice| slice.pages.frame).collect();
+        let around = ranges.last().filter(|_| window.ahead_bytes > 0 && !wanted.is_empty());
         let nearby =
-            ranges.last().map_or(Vec::new(), |last| self.frames_after(root, last.end / PAGE_BYTES));
-        let frames = self.fetcher.frames(&wanted, &nearby).await?;
+            around.map_or(Vec::new(), |last| self.frames_around(root, last.end / PAGE_BYTES));
+        let Fetched { frames, was_cold } = self.fetcher.frames(&wanted, &nearby, window).await?;
         for slice in slices {
             let into = part(buffer, offset, &slice.bytes);
             into.copy_from_slice(
                 &frames[&slice.pages.frame.id][slice.frame_at as usize..][..into.len()],
             );
         }
-        Ok(())
+        Ok(was_cold)
     }
 
     /// One page, with its lost sectors instead of an error for them.
@@ -136,8 +147,13 @@ impl Base {
         let runs = extents.iter().filter_map(|extent| Some((extent.data?, extent.count as usize)));
         let frames = self
             .fetcher
-            .frames(&runs.clone().map(|(data, _)| data.frame).collect::<Vec<_>>(), &[])
-            .await?;
+            .frames(
+                &runs.clone().map(|(data, _)| data.frame).collect::<Vec<_>>(),
+                &[],
+                Window::default(),
+            )
+            .await?
+            .frames;
         let slices: Vec<_> = runs
             .map(|(data, count)| {
                 &frames[&data.frame.id][usize::from(data.slot) * PAGE..][..count * PAGE]
@@ -155,14 +171,36 @@ impl Base {
         map::extents(self, &root.layers, pages, limit).await
     }
 
-    /// The frames that a guest which reads on from `page` wants next, as far as the map is in memory.
-    fn frames_after(&self, root: &Root, page: u64) -> Vec<FrameRef> {
-        let mut frames = Vec::new();
-        let pages = page..page + window::WINDOW_BYTES / PAGE_BYTES;
-        let _ = map::walk(&root.layers, pages, &|frame| self.cached_node(frame), &mut |extent| {
-            frames.extend(extent.data.map(|data| data.frame));
+    /// The frames that reading `pages` takes, each of the map's before those that it leads to.
+    pub async fn frames_of(
+        &self,
+        root: &Root,
+        pages: Range<u64>,
+    ) -> mica_store::Result<Vec<FrameRef>> {
+        self.extents(root, pages.clone(), usize::MAX).await?;
+        let frames = RefCell::new(Vec::new());
+        let node = |frame: &FrameRef| {
+            frames.borrow_mut().push(*frame);
+            self.cached_node(frame)
+        };
+        let _ = map::walk(&root.layers, pages, &node, &mut |extent| {
+            frames.borrow_mut().extend(extent.data.map(|data| data.frame));
             Ok(())
         });
+        Ok(frames.into_inner())
+    }
+
+    /// Within a chunk's length of `page`, as far as the map is in memory.
+    fn frames_around(&self, root: &Root, page: u64) -> Vec<FrameRef> {
+        let (mut frames, start) = (Vec::new(), page.saturating_sub(CHUNK_PAGES));
+        let middle = page / CHUNK_PAGES * CHUNK_PAGES;
+        for pages in [start..middle, middle..page, page..page + CHUNK_PAGES] {
+            let _ =
+                map::walk(&root.layers, pages, &|frame| self.cached_node(frame), &mut |extent| {
+                    frames.extend(extent.data.map(|data| data.frame));
+                    Ok(())
+                });
+        }
         frames
     }
 }
@@ -181,7 +219,7 @@ impl Frames for Base {
         let known: Vec<_> = wanted.iter().map(|frame| (frame, self.cached_node(frame))).collect();
         let lacking: Vec<_> =
             known.iter().filter(|(_, node)| node.is_none()).map(|(frame, _)| **frame).collect();
-        let fetched = self.fetcher.frames(&lacking, nearby).await?;
+        let fetched = self.fetcher.frames(&lacking, nearby, NODE_WINDOW).await?.frames;
         let decode = |frame: &FrameRef| {
             let node = Node::decode(&fetched[&frame.id])
                 .map_err(mica_store::Error::format(&frame.object.key()))?;

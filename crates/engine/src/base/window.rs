@@ -1,52 +1,81 @@
-//! Which GETs to make for a miss.
+//! Which GETs to make for some frames, given how the link does.
 
 use std::ops::Range;
+use std::time::Duration;
 
-use mica_format::ObjectId;
 use mica_format::frame::FrameRef;
+use mica_format::{CHUNK_BYTES, ObjectId};
+use mica_store::Pace;
 
-/// How far around a wanted frame its neighbours are taken along: a round trip costs about as much.
-pub const WINDOW_BYTES: u64 = 256 << 10;
-/// Bytes between two frames that are downloaded for nothing rather than making two GETs.
+/// Dead bytes between two frames of a pack that are downloaded rather than making two GETs.
 const MAX_GAP_BYTES: u64 = 16 << 10;
-/// Longer ranges are split, so that they download side by side.
-const MAX_GET_BYTES: u64 = 2 << 20;
+
+/// How many stored bytes around a wanted frame are taken along.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Window {
+    pub behind_bytes: u64,
+    pub ahead_bytes: u64,
+}
+
+impl Window {
+    /// At a `share` of 1 it costs about as much as the round trips that it is likely to save.
+    pub fn new(pace: Pace, share: f64) -> Self {
+        let bytes = pace.bytes_in(pace.latency).min(CHUNK_BYTES) as f64 * share;
+        Self {
+            behind_bytes: (bytes * crate::knob("BEHIND", 0.5)) as u64,
+            ahead_bytes: (bytes * crate::knob("AHEAD", 1.5)) as u64,
+        }
+    }
+
+    fn covers(self, wanted: &FrameRef, other: &FrameRef) -> bool {
+        let (wanted_range, range) = (wanted.range(), other.range());
+        wanted.object == other.object
+            && range.start + self.behind_bytes >= wanted_range.start
+            && range.end <= wanted_range.end + self.ahead_bytes
+    }
+}
+
+/// How much prefetch may be on its way: enough to fill the link, and to find out that it can carry
+/// more, but so little that a guest's miss is not long behind it.
+pub fn depth_bytes(pace: Pace) -> u64 {
+    pace.bytes_in(3 * pace.latency + Duration::from_millis(30)).clamp(256 << 10, 64 << 20)
+}
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct Get {
-    pub object: ObjectId,
+    pub key: String,
     pub range: Range<u64>,
+    /// In the order of their offsets.
     pub frames: Vec<FrameRef>,
 }
 
-/// Covers every `wanted` frame, and the `nearby` ones that come at no further request.
-pub fn plan(wanted: &[FrameRef], nearby: &[FrameRef]) -> Vec<Get> {
-    let close = |frame: &&FrameRef| {
-        wanted.iter().any(|other| {
-            other.object == frame.object
-                && u64::from(other.offset.abs_diff(frame.offset)) < WINDOW_BYTES
-        })
-    };
-    let extra = nearby.iter().filter(close).map(|frame| (*frame, false));
-    let mut frames: Vec<_> = wanted.iter().map(|frame| (*frame, true)).chain(extra).collect();
+/// Covers every `wanted` frame, and the `nearby` ones within the window that need no further GET.
+pub fn plan(wanted: &[FrameRef], nearby: &[FrameRef], window: Window, max_bytes: u64) -> Vec<Get> {
+    let extra = nearby.iter().filter(|frame| wanted.iter().any(|it| window.covers(it, frame)));
+    let mut frames: Vec<_> = (wanted.iter().enumerate().map(|(rank, frame)| (*frame, rank)))
+        .chain(extra.map(|frame| (*frame, usize::MAX)))
+        .collect();
     frames.sort_by_key(|(frame, _)| (frame.object, frame.offset));
-    frames.dedup_by_key(|(frame, _)| *frame);
 
-    let mut gets: Vec<(Get, bool)> = Vec::new();
-    for (frame, is_wanted) in frames {
+    // Each with the rank of the first wanted frame in it.
+    let mut gets: Vec<(Get, usize)> = Vec::new();
+    for (frame, rank) in frames {
         let range = frame.range();
+        let gap = if matches!(frame.object, ObjectId::Pack { .. }) { MAX_GAP_BYTES } else { 0 };
         match gets.last_mut() {
-            Some((get, any_wanted))
-                if get.object == frame.object
-                    && range.start <= get.range.end + MAX_GAP_BYTES
-                    && range.end <= get.range.start + MAX_GET_BYTES =>
+            Some((get, first))
+                if get.frames[0].object == frame.object
+                    && range.start <= get.range.end + gap
+                    && range.end <= get.range.start + max_bytes =>
             {
                 get.range.end = get.range.end.max(range.end);
                 get.frames.push(frame);
-                *any_wanted |= is_wanted;
+                *first = rank.min(*first);
             }
-            _ => gets.push((Get { object: frame.object, range, frames: vec![frame] }, is_wanted)),
+            _ => gets.push((Get { key: frame.object.key(), range, frames: vec![frame] }, rank)),
         }
     }
-    gets.into_iter().filter_map(|(get, any_wanted)| any_wanted.then_some(get)).collect()
+    gets.retain(|(_, first)| *first < usize::MAX);
+    gets.sort_by_key(|(_, first)| *first);
+    gets.into_iter().map(|(get, _)| get).collect()
 }

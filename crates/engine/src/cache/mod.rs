@@ -3,11 +3,14 @@
 //! Nothing here is ever synced. Every page is checked when it is read, so whatever a crash or a
 //! bad SSD has done to the files is only a miss.
 
+mod pins;
 mod shard;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use mica_format::Hash;
+use parking_lot::Mutex;
+pub use pins::CachePin;
 use shard::Shard;
 
 use crate::files::{Files, Wait};
@@ -18,7 +21,9 @@ const MAX_SHARDS: u64 = 16;
 const MIN_SHARD_LINES: u64 = 4096;
 
 pub struct Cache {
+    dir: PathBuf,
     shards: Vec<Shard>,
+    pins: Mutex<pins::Pins>,
     limit_bytes: u64,
 }
 
@@ -42,7 +47,20 @@ impl Cache {
             };
             (0..count).map(shard).collect::<std::io::Result<_>>()
         };
-        Ok(Self { shards: open().map_err(Error::file(dir))?, limit_bytes })
+        let (shards, pins) =
+            (open().map_err(Error::file(dir))?, Mutex::new(pins::load(files, dir)));
+        let cache = Self { dir: dir.into(), shards, pins, limit_bytes };
+        cache.enforce(&cache.pins.lock());
+        Ok(cache)
+    }
+
+    pub(crate) fn limit_bytes(&self) -> u64 {
+        self.limit_bytes
+    }
+
+    /// How many frames it can hold.
+    pub(crate) fn lines(&self) -> u64 {
+        self.limit_bytes / shard::BYTES_PER_LINE
     }
 
     fn shard(&self, id: &Hash) -> &Shard {
@@ -51,6 +69,11 @@ impl Cache {
 
     pub(crate) fn contains(&self, id: &Hash) -> bool {
         self.shard(id).contains(id)
+    }
+
+    /// As [`Self::contains`], and counts as a use of the frame.
+    pub(crate) fn touch(&self, id: &Hash) -> bool {
+        self.shard(id).touch(id)
     }
 
     /// Fills `buffer` from byte `at` of the frame, and says whether it could.
@@ -68,12 +91,13 @@ impl Cache {
         CacheUsage { limit_bytes: self.limit_bytes, used_bytes: frames * shard::LINE_BYTES, frames }
     }
 
-    /// Drops everything.
+    /// Drops everything that is not pinned.
     pub fn prune(&self) {
-        self.shards.iter().for_each(|shard| shard.shrink(|_| 0));
+        self.shards.iter().for_each(Shard::prune);
     }
 
     /// Gives half of its space back to a filesystem that is full, and does not take it again soon.
+    /// Unsaved writes go before pins.
     pub(crate) fn make_room(&self) {
         for shard in &self.shards {
             shard.stop_growing();

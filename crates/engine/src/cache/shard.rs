@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use lru::LruCache;
+use mica_format::gc::Prefixes;
 use mica_format::{FRAME_PAGES, Fields, Hash, PAGE_BYTES, crc32c, page_crcs};
 use parking_lot::Mutex;
 use tokio::time::Instant;
@@ -35,6 +36,7 @@ struct State {
     /// Lines begun before this stamp may have lost their slot to a shrink.
     shrunk_at: u64,
     grow_after: Option<Instant>,
+    pinned: Arc<Prefixes>,
 }
 
 #[derive(Clone, Copy)]
@@ -65,6 +67,20 @@ impl Line {
     }
 }
 
+impl State {
+    /// Frees the slot of the line that was used longest ago. Pinned ones go round again.
+    fn evict(&mut self) -> Option<u32> {
+        for _ in 0..self.lines.len() {
+            let id = *self.lines.peek_lru()?.0;
+            if !self.pinned.contains(id.prefix()) {
+                return self.lines.pop(&id).map(|line| line.slot);
+            }
+            self.lines.promote(&id);
+        }
+        None
+    }
+}
+
 fn paths(dir: &Path, number: u64) -> [PathBuf; 2] {
     ["data", "index"].map(|suffix| dir.join(format!("frames-{number}.{suffix}")))
 }
@@ -90,8 +106,15 @@ impl Shard {
         let next_stamp = found.last().map_or(0, |(_, line)| line.stamp + 1);
         let mut lines = LruCache::unbounded();
         found.into_iter().for_each(|(id, line)| _ = lines.put(id, line));
-        let state =
-            State { lines, free: Vec::new(), slots, next_stamp, shrunk_at: 0, grow_after: None };
+        let state = State {
+            lines,
+            free: Vec::new(),
+            slots,
+            next_stamp,
+            shrunk_at: 0,
+            grow_after: None,
+            pinned: Arc::default(),
+        };
         let shard = Self { data, records, capacity, state: Mutex::new(state) };
         shard.shrink(|slots| slots);
         Ok(shard)
@@ -107,6 +130,20 @@ impl Shard {
 
     pub fn contains(&self, id: &Hash) -> bool {
         self.state.lock().lines.contains(id)
+    }
+
+    pub fn touch(&self, id: &Hash) -> bool {
+        self.state.lock().lines.get(id).is_some()
+    }
+
+    pub fn lines_among(&self, frames: &Prefixes) -> u64 {
+        // Searched outside the lock, which guests need.
+        let here: Vec<_> = self.state.lock().lines.iter().map(|(id, _)| id.prefix()).collect();
+        here.into_iter().filter(|&prefix| frames.contains(prefix)).count() as u64
+    }
+
+    pub fn set_pinned(&self, pinned: Arc<Prefixes>) {
+        self.state.lock().pinned = pinned;
     }
 
     pub fn read(&self, id: &Hash, at: u64, buffer: &mut [u8], wait: Wait) -> bool {
@@ -157,7 +194,7 @@ impl Shard {
                 state.slots += 1;
                 state.slots - 1
             }
-            None => state.lines.pop_lru()?.1.slot,
+            None => state.evict()?,
         };
         state.next_stamp += 1;
         Some((slot, state.next_stamp - 1))
@@ -165,6 +202,26 @@ impl Shard {
 
     pub fn stop_growing(&self) {
         self.state.lock().grow_after = Some(Instant::now() + GROWTH_PAUSE);
+    }
+
+    pub fn prune(&self) {
+        let end = {
+            let State { lines, pinned, .. } = &mut *self.state.lock();
+            let unpinned: Vec<_> = lines
+                .iter()
+                .map(|(id, _)| *id)
+                .filter(|id| !pinned.contains(id.prefix()))
+                .collect();
+            unpinned.iter().for_each(|id| _ = lines.pop(id));
+            lines.iter().map(|(_, line)| line.slot + 1).max().unwrap_or(0)
+        };
+        self.shrink(|slots| slots.min(end));
+        let state = self.state.lock();
+        for run in state.free.chunk_by(|&higher, &lower| higher == lower + 1) {
+            let slots = u64::from(run[run.len() - 1])..u64::from(run[0]) + 1;
+            self.records.punch(slots.start * RECORD_BYTES as u64..slots.end * RECORD_BYTES as u64);
+            self.data.punch(slots.start * LINE_BYTES..slots.end * LINE_BYTES);
+        }
     }
 
     /// Cuts the files down to `slots(their slots)`.

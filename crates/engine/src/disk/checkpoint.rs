@@ -7,7 +7,7 @@ use std::time::Duration;
 use mica_format::record::{Contents, Coverage, RecordKind};
 use mica_store::host::Work;
 use mica_store::{Claim, Commit, Head, Noted, Store};
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout};
 
 use super::Disk;
 use crate::{Error, Result};
@@ -17,6 +17,9 @@ const TRUST_CLAIM_FOR: Duration = Duration::from_secs(24 * 3600);
 
 /// Coming to rest may take writes that wait for a checkpoint, which after this long is let through.
 const STILLNESS_WAIT: Duration = Duration::from_secs(2);
+
+/// If that one is still uploading then, the guest goes on, and is brought to rest again.
+const STILLNESS_ATTEMPTS: u32 = 4;
 
 /// Proof of holding the disk's turn to send records.
 pub(super) type Turn<'a> = tokio::sync::MutexGuard<'a, ()>;
@@ -33,24 +36,28 @@ impl Disk {
         Ok(self.head())
     }
 
-    /// As [`Self::sync`], but the commit's instant falls while the value of `stillness` lives. That
-    /// is dropped before the upload begins.
-    pub async fn sync_at<T>(&self, stillness: impl Future<Output = T>) -> Result<Head> {
-        let mut turn = self.take_turn().await;
-        self.check_running()?;
-        self.look().await?;
-        self.settle(self.catch_up(&turn).await).await?;
-        let mut stillness = std::pin::pin!(stillness);
-        let still = match tokio::time::timeout(STILLNESS_WAIT, &mut stillness).await {
-            Ok(still) => still,
-            Err(_) => {
-                drop(turn);
-                let still = stillness.await;
-                turn = self.take_turn().await;
-                still
-            }
-        };
-        self.save_at(&turn, still).await?;
+    /// As [`Self::sync`], but the commit's instant falls while a value of `stillness` lives. That
+    /// is dropped before any upload.
+    pub async fn sync_at<F: Future>(&self, stillness: impl Fn() -> F) -> Result<Head> {
+        for attempts_left in (0..STILLNESS_ATTEMPTS).rev() {
+            let turn = self.take_turn().await;
+            self.check_running()?;
+            self.look().await?;
+            self.settle(self.catch_up(&turn).await).await?;
+            let mut coming = std::pin::pin!(stillness());
+            let (turn, still) = match timeout(STILLNESS_WAIT, &mut coming).await {
+                Ok(still) => (turn, still),
+                Err(_) => {
+                    drop(turn);
+                    let still = coming.await;
+                    let patience = if attempts_left > 0 { STILLNESS_WAIT } else { Duration::MAX };
+                    let Ok(turn) = timeout(patience, self.take_turn()).await else { continue };
+                    (turn, still)
+                }
+            };
+            self.save_at(&turn, still).await?;
+            break;
+        }
         Ok(self.head())
     }
 

@@ -1,5 +1,7 @@
 //! Letting go of a disk.
 
+use std::time::Duration;
+
 use mica_format::record::{RecordId, RecordKind};
 use mica_store::bucket::BucketError;
 use mica_store::host::Work;
@@ -7,6 +9,9 @@ use mica_store::host::Work;
 use super::checkpoint::Turn;
 use super::{Disk, Stop, ledger};
 use crate::{Block, Error, Result};
+
+/// How long a detach that is done waits for the boot profile to be saved.
+const PROFILE_PATIENCE: Duration = Duration::from_secs(30);
 
 impl Disk {
     /// Saves everything, releases the disk and deletes its files. Returns its last commit.
@@ -23,6 +28,9 @@ impl Disk {
         if self.stopped.get().is_none() {
             self.log.set_paused(false);
             self.node.budget.room.notify_waiters();
+        }
+        if detached.is_ok() && !discard {
+            self.end_boot(PROFILE_PATIENCE).await;
         }
         detached
     }

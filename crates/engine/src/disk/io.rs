@@ -38,11 +38,16 @@ impl Block for Disk {
 
     fn try_read(&self, offset: u64, buffer: &mut [u8]) -> bool {
         let Ok(range) = self.admit(offset, buffer.len() as u64) else { return false };
-        let (parts, root) = self.log.plan(range, usize::MAX);
-        parts.iter().all(|it| {
+        let (parts, root) = self.log.plan(range.clone(), usize::MAX);
+        let is_filled = parts.iter().all(|it| {
             read_local(&self.node.base, &root, it, part(buffer, offset, &it.bytes), Wait::No)
                 .unwrap_or(false)
-        })
+        });
+        if is_filled {
+            self.record_read(&range);
+            self.note_read(range, false);
+        }
+        is_filled
     }
 
     fn try_write(&self, changes: &[Change]) -> usize {
@@ -206,7 +211,8 @@ impl Disk {
 
     async fn read_once(&self, range: Range<u64>) -> crate::Result<Vec<u8>> {
         let (offset, len) = (range.start, (range.end - range.start) as usize);
-        let (parts, root) = self.log.plan(range, usize::MAX);
+        self.record_read(&range);
+        let (parts, root) = self.log.plan(range.clone(), usize::MAX);
         let (base, local_root) = (self.node.base.clone(), root.clone());
         let read_what_is_local = move || {
             let (mut buffer, mut misses) = (vec![0; len], Vec::new());
@@ -225,7 +231,11 @@ impl Disk {
         };
         let local = self.node.store.host().run(Work::Blocking, read_what_is_local).await;
         let (mut buffer, misses) = local.map_err(Error::file(&self.dir))?;
-        self.node.base.read(&root, &misses, offset, &mut buffer).await?;
+        let was_cold = !misses.is_empty() && {
+            self.until_profile_is_known().await;
+            self.node.base.read(&root, &misses, offset, &mut buffer, self.window()).await?
+        };
+        self.note_read(range, was_cold);
         Ok(buffer)
     }
 

@@ -1,5 +1,7 @@
 //! An attached disk.
 
+mod ahead;
+mod boot;
 mod checkpoint;
 mod detach;
 mod io;
@@ -60,6 +62,9 @@ pub struct Disk {
     became_used: Notify,
     /// Turns true when the disk's files are gone, which ends its tasks.
     gone: watch::Sender<bool>,
+    ahead: ahead::Ahead,
+    /// Set for a fork of a snapshot, unless it was resumed after a restart.
+    boot: OnceLock<boot::Boot>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -124,6 +129,8 @@ impl Disk {
             used: false.into(),
             became_used: Notify::new(),
             gone: watch::Sender::new(false),
+            ahead: ahead::Ahead::new(),
+            boot: OnceLock::new(),
         }))
     }
 

@@ -1,4 +1,4 @@
-//! What a disk does by itself: it saves, tidies its log, and looks whether it was taken over.
+//! What a disk does by itself: it saves, reads ahead, tidies its log, and looks whether it was taken over.
 //! An idle disk does none of it.
 
 use std::future::pending;
@@ -27,7 +27,8 @@ impl Disk {
     pub(crate) async fn run(self: Arc<Self>, overdue: bool) {
         let mut gone = self.gone.subscribe();
         let work = async {
-            tokio::join!(biased; self.keep_saving(overdue), self.keep_tidy(), self.keep_looking(), self.keep_compact(), self.keep_pinned())
+            tokio::join!(biased; self.keep_saving(overdue), self.keep_tidy(), self.keep_looking(), self.keep_compact(), self.keep_pinned(),
+                self.keep_ahead(), self.keep_recording())
         };
         select! {
             biased;

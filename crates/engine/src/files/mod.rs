@@ -38,6 +38,8 @@ pub trait File: Send + Sync + 'static {
     fn sync(&self) -> Result<()>;
     fn size(&self) -> Result<u64>;
     fn truncate(&self, size: u64) -> Result<()>;
+    /// Gives the room of these bytes back, if the filesystem can. Then they read as zeros.
+    fn punch(&self, _: std::ops::Range<u64>) {}
 }
 
 impl dyn File {

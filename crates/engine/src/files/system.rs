@@ -107,4 +107,9 @@ impl File for SystemFile {
     fn truncate(&self, size: u64) -> Result<()> {
         self.0.set_len(size)
     }
+
+    fn punch(&self, bytes: std::ops::Range<u64>) {
+        let flags = rustix::fs::FallocateFlags::PUNCH_HOLE | rustix::fs::FallocateFlags::KEEP_SIZE;
+        let _ = rustix::fs::fallocate(&self.0, flags, bytes.start, bytes.end - bytes.start);
+    }
 }

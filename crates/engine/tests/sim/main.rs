@@ -4,20 +4,24 @@
 
 mod cache;
 mod checkpoint;
+mod cold;
 mod crash;
 mod gc;
+mod import;
 mod io;
 mod map;
 mod ownership;
 mod pressure;
+mod profile;
 mod random;
+mod warm;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use mica_engine::settings::Edit;
 use mica_engine::{Block, Change, Disk, IoError};
-use mica_testkit::sim::{Faults, World, name};
+use mica_testkit::sim::{Faults, Request, SimNode, Verb, World, name};
 
 const GIB: u64 = 1 << 30;
 
@@ -71,4 +75,54 @@ async fn stored_disk(world: &World, disk: &str, bytes: &[u8]) {
 async fn committed(world: &World, disk: &str) -> Arc<Disk> {
     let options = mica_engine::AttachOptions { read_only: true, ..Default::default() };
     world.node().await.engine().attach(&name(disk), options).await.unwrap()
+}
+
+/// 30 ms away.
+fn link(bytes_per_second: u64) -> Faults {
+    Faults { latency_ms: 30, bytes_per_second, ..Faults::default() }
+}
+
+/// The GETs of frames since the last call: how many, and their bytes.
+fn downloads(node: &SimNode) -> (usize, usize) {
+    let has_frames = |it: &Request| {
+        ["chunks/", "packs/", "profiles/"].iter().any(|folder| it.key.starts_with(folder))
+    };
+    let mut gets = node.bucket.take_requests();
+    gets.retain(|request| request.verb == Verb::Get && has_frames(request));
+    (gets.len(), gets.iter().map(|get| get.bytes).sum())
+}
+
+async fn import(
+    node: &SimNode,
+    snapshot: &str,
+    bytes: &[u8],
+    base: Option<mica_engine::ImportBase>,
+) {
+    let mut import = node.engine().import(&name(snapshot), base.as_ref()).await.unwrap();
+    for (number, piece) in
+        bytes.chunks(1 << 20).enumerate().filter(|(_, it)| !mica_format::is_zero(it))
+    {
+        import.write((number as u64) << 20, piece).await.unwrap();
+    }
+    import.finish(bytes.len() as u64).await.unwrap();
+}
+
+/// A new fork of the snapshot, attached.
+async fn fork(node: &SimNode, snapshot: &str, disk: &str, prefetch: usize) -> Arc<Disk> {
+    let (engine, source) = (node.engine(), mica_engine::Source::Snapshot(name(snapshot)));
+    engine.create_disk(&name(disk), &source, &Default::default()).await.unwrap();
+    engine
+        .attach(&name(disk), mica_engine::AttachOptions { prefetch, ..Default::default() })
+        .await
+        .unwrap()
+}
+
+async fn collect_everything(node: &SimNode) {
+    let options = mica_engine::GcOptions {
+        grace: Duration::ZERO,
+        keep: Some(Duration::ZERO),
+        dry_run: false,
+        force: false,
+    };
+    node.engine().collect(options).await.unwrap();
 }

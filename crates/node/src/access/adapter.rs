@@ -7,13 +7,13 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use futures::TryStreamExt;
+use futures::{StreamExt, TryStreamExt};
 use object_store::list::{PaginatedListOptions, PaginatedListStore};
 use object_store::local::LocalFileSystem;
 use object_store::path::Path;
-use object_store::{ListResult, ObjectStore, ObjectStoreExt};
+use object_store::{GetOptions, ListResult, ObjectStore, ObjectStoreExt};
 
-use mica_store::bucket::{Bucket, BucketError, ListRequest, Listed, Page};
+use mica_store::bucket::{Bucket, BucketError, ListRequest, Listed, Page, Pieces};
 
 pub struct Adapter {
     objects: Arc<dyn ObjectStore>,
@@ -55,6 +55,21 @@ impl Adapter {
             return Err(BucketError::NoBucket);
         }
         Path::parse(format!("{}{key}", self.prefix)).map_err(|_| BucketError::NotFound)
+    }
+
+    /// Stores differ in how they refuse a range that starts past the end.
+    async fn nothing_if_past_the_end(
+        &self,
+        key: &str,
+        start: u64,
+        error: BucketError,
+    ) -> Result<Bytes, BucketError> {
+        let may_be = matches!(error, BucketError::Rejected(_) | BucketError::Unavailable(_));
+        if may_be && self.head(key).await.is_ok_and(|size| size <= start) {
+            Ok(Bytes::new())
+        } else {
+            Err(error)
+        }
     }
 
     /// A page ends with a whole subfolder, so that a large store is never in memory at once.
@@ -102,19 +117,27 @@ impl Bucket for Adapter {
             let bytes = async { self.objects.get(&path).await?.bytes().await };
             return bytes.await.map_err(|error| classify(&error));
         };
-        match self.objects.get_range(&path, range.clone()).await.map_err(|error| classify(&error)) {
-            // Stores differ in how they refuse a range that starts past the end.
-            Err(error @ (BucketError::Rejected(_) | BucketError::Unavailable(_)))
-                if range.start > 0 =>
-            {
-                match self.head(key).await {
-                    Ok(size) if size <= range.start => Ok(Bytes::new()),
-                    _ => Err(error),
-                }
-            }
-            Err(error @ BucketError::Rejected(_)) => self.get(key, None).await.or(Err(error)),
-            reply => reply,
+        match self.objects.get_range(&path, range.clone()).await {
+            Ok(bytes) => Ok(bytes),
+            Err(error) => self.nothing_if_past_the_end(key, range.start, classify(&error)).await,
         }
+    }
+
+    async fn stream(&self, key: &str, range: Range<u64>) -> Result<Pieces, BucketError> {
+        let options = GetOptions::new().with_range(Some(range.clone()));
+        let whole = match self.pages {
+            // A file is read best in one piece.
+            None => self.get(key, Some(range)).await?,
+            Some(_) => match self.objects.get_opts(&self.path(key)?, options).await {
+                Ok(reply) => {
+                    return Ok(reply.into_stream().map_err(|error| classify(&error)).boxed());
+                }
+                Err(error) => {
+                    self.nothing_if_past_the_end(key, range.start, classify(&error)).await?
+                }
+            },
+        };
+        Ok(futures::stream::iter([Ok(whole)]).boxed())
     }
 
     async fn head(&self, key: &str) -> Result<u64, BucketError> {

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use mica_store::bucket::{Bucket, BucketError, ListRequest, Page};
+use mica_store::bucket::{Bucket, BucketError, ListRequest, Page, Pieces};
 use parking_lot::Mutex;
 
 use super::{Location, Options};
@@ -67,6 +67,11 @@ impl Bucket for Rotating {
     async fn get(&self, key: &str, range: Option<Range<u64>>) -> Result<Bytes, BucketError> {
         let range = &range;
         self.send(|client| async move { client.get(key, range.clone()).await }).await
+    }
+
+    async fn stream(&self, key: &str, range: Range<u64>) -> Result<Pieces, BucketError> {
+        let range = &range;
+        self.send(|client| async move { client.stream(key, range.clone()).await }).await
     }
 
     async fn head(&self, key: &str) -> Result<u64, BucketError> {

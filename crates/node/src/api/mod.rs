@@ -1,5 +1,6 @@
 //! HTTP and JSON on the control socket, under `/v1`.
 
+pub mod cache;
 pub mod image;
 mod routes;
 mod service;

@@ -13,12 +13,14 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::{delete, get, post, put};
 use axum::{Extension, Json, Router};
 use futures::{StreamExt, stream};
+use mica_engine::ImportBase;
 use mica_engine::settings::Edit;
 use mica_format::{Name, Space};
 use mica_store::Subject;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
+use super::cache::{self, Unpin};
 use super::image::{self, Piece};
 use super::service::{self, Service};
 use super::types::*;
@@ -48,7 +50,11 @@ pub fn router(service: Arc<Service>) -> Router {
         )
         .route("/keys", get(async |app: App| app.node.keys().await.map(Json)).post(add_key))
         .route("/keys/{id}", delete(remove_key))
-        .route("/cache", get(async |app: App| Json(app.node.cache_info())))
+        .route("/cache", get(async |app: App| Json(app.node.cache_info().await)))
+        .route(
+            "/cache/unpin",
+            post(async |app: App, Input(Unpin { name })| app.node.unpin(&name).await.map(Json)),
+        )
         .route("/cache/prune", post(async |app: App| Json(app.node.prune_cache().await)))
         .merge(names(Space::Disk, "/disks"))
         .route("/disks/{name}", put(create_disk))
@@ -110,8 +116,12 @@ fn names(space: Space, path: &str) -> Router<Arc<Service>> {
         let deleted = Deleted { name: name.to_string(), deleted: true };
         app.node.delete(&Subject { space, name }).await.map(|()| Json(deleted))
     };
+    let warm = async move |app: App, Named(name), Input(request)| {
+        cache::warm(app, Subject { space, name }, request)
+    };
     Router::new()
         .route(path, get(list))
+        .route(&format!("{path}/{{name}}/warm"), post(warm))
         .route(&format!("{path}/{{name}}"), get(show).delete(delete))
 }
 
@@ -207,9 +217,14 @@ async fn create_snapshot(
     app.node.create_snapshot(&request.disk.parse()?, &name, request.last_commit).await.map(Json)
 }
 
-async fn import(app: App, Named(name): Named, body: Body) -> Reply<Info> {
+async fn import(
+    app: App,
+    Named(name): Named,
+    Query(options): Query<ImportOptions>,
+    body: Body,
+) -> Reply<Info> {
     let mut reader = image::Reader::new(body.into_data_stream());
-    let imported = app.node.import(&name, &mut reader).await;
+    let imported = app.node.import(&name, options, &mut reader).await;
     tokio::spawn(reader.drain());
     imported.map(Json)
 }
@@ -230,9 +245,17 @@ async fn export(app: App, Named(name): Named) -> Result<Body> {
 }
 
 impl Node {
-    async fn import(&self, name: &Name, image: &mut image::Reader) -> Result<Info> {
+    async fn import(
+        &self,
+        name: &Name,
+        options: ImportOptions,
+        image: &mut image::Reader,
+    ) -> Result<Info> {
+        let snapshot = options.base.as_deref().map(str::parse).transpose()?;
+        let base =
+            snapshot.map(|snapshot| ImportBase { snapshot, is_rearranged: options.rearranged });
         let (_turn, engine) = (self.turn(Subject::snapshot(name)).await, self.engine().await);
-        let mut import = engine.import(name).await?;
+        let mut import = engine.import(name, base.as_ref()).await?;
         let received = async {
             loop {
                 match image.next().await? {

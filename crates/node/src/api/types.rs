@@ -165,6 +165,15 @@ pub struct CreateSnapshot {
     pub last_commit: bool,
 }
 
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ImportOptions {
+    /// A snapshot whose data is not uploaded again.
+    pub base: Option<String>,
+    /// Whether to look for equal pages all over the base, and not only at the same offset.
+    pub rearranged: bool,
+}
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Frontend {
@@ -184,6 +193,8 @@ pub struct Attach {
     pub read_only: bool,
     pub force: bool,
     pub expect_point: Option<String>,
+    /// How many downloads at once bring the boot profile. 0 turns that off.
+    pub prefetch: Option<u8>,
     /// Creates the disk unless it exists.
     pub create: Option<CreateDisk>,
 }
@@ -324,15 +335,6 @@ pub struct Rescue {
 pub struct Deleted {
     pub name: String,
     pub deleted: bool,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct CacheInfo {
-    pub path: PathBuf,
-    pub limit_bytes: u64,
-    pub used_bytes: u64,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub freed_bytes: Option<u64>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -138,7 +138,9 @@ pub fn find(node: &str) -> Vec<Found> {
     let names = fs::read_dir("/sys/block").into_iter().flatten().flatten();
     let names = names.filter_map(|entry| entry.file_name().into_string().ok());
     let loops = names.filter(|name| name.starts_with("loop")).filter_map(|name| {
-        let is_leaving = fs::read(format!("/sys/block/{name}/loop/autoclear")).ok()? != b"0\n";
+        // `losetup -d` marks a device that is in use too, but only a detach takes its node away.
+        let is_marked = fs::read(format!("/sys/block/{name}/loop/autoclear")).ok()? != b"0\n";
+        let is_leaving = is_marked && nodes_of(&name).next().is_none();
         Some(Found { disk: Some(ours(&name)?).filter(|_| !is_leaving), name, ublk: None })
     });
     let ublks = mica_ublk::Device::all().into_iter().filter(|it| it.owner() == ublk_owner(node));
@@ -149,14 +151,17 @@ pub fn find(node: &str) -> Vec<Found> {
     loops.chain(ublks).collect()
 }
 
+/// In `/dev/mica`.
+fn nodes_of(device: &str) -> impl Iterator<Item = PathBuf> {
+    let (number, paths) =
+        (number_of(device).ok(), Label::of(device).into_iter().flat_map(|label| label.paths()));
+    paths.filter(move |path| fs::symlink_metadata(path).is_ok_and(|it| Some(it.rdev()) == number))
+}
+
 /// Removes the node's devices, but for those with the `spared` names.
 pub fn sweep(node: &str, spared: &[String]) {
     for Found { name, ublk, .. } in find(node).into_iter().filter(|it| !spared.contains(&it.name)) {
-        let number = number_of(&name).ok();
-        let paths = Label::of(&name).into_iter().flat_map(|label| label.paths());
-        paths
-            .filter(|path| fs::symlink_metadata(path).is_ok_and(|it| Some(it.rdev()) == number))
-            .for_each(|path| remove_node(&path));
+        nodes_of(&name).for_each(|path| remove_node(&path));
         remove_marker(&name);
         let _ = ublk.map_or_else(|| clear_loop(&name), |device| device.delete());
     }

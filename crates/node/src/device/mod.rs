@@ -189,7 +189,7 @@ impl Devices {
         let resuming = found.iter().filter_map(|found| {
             let disk = disks.iter().find(|disk| found.disk.as_ref() == Some(disk.name()))?;
             let descriptors = kept.get(&key(&found.name));
-            (found.ublk.is_some() || descriptors.is_some()).then(|| (found, disk))
+            (found.ublk.is_some() || descriptors.is_some()).then_some((found, disk))
         });
         let resuming: Vec<_> = resuming.collect();
         let take_up = |(found, disk): (&'_ Found, &'_ Arc<Disk>)| {
@@ -291,7 +291,7 @@ impl Devices {
         )))
     }
 
-    async fn ask(&self, place: &Place, who: fn(&Place) -> Vec<String>) -> Vec<String> {
+    pub async fn ask<T: Send + 'static>(&self, place: &Place, who: fn(&Place) -> Vec<T>) -> Vec<T> {
         let place = place.clone();
         self.host.run(Work::Blocking, move || who(&place)).await
     }

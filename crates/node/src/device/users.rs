@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{AtFlags, CWD, FileType, StatxFlags, makedev, statx};
 
 use super::Place;
-use crate::mount::table;
+use crate::mount::table::{self, Entry};
 
 const MAX_NAMED: usize = 8;
 
@@ -43,21 +43,28 @@ pub fn of_device(place: &Place) -> Vec<String> {
         .collect()
 }
 
-/// What holds the device from within the kernel: mounts of any namespace, and stacked devices.
-pub fn holders_of_device(place: &Place) -> Vec<String> {
-    let mut seen = HashSet::new();
+/// In all namespaces but the daemon's own.
+pub fn foreign_mounts(place: &Place) -> Vec<Entry> {
+    let mut seen: HashSet<_> = fs::read_link("/proc/self/ns/mnt").into_iter().collect();
     let namespaces =
         processes().filter(|it| fs::read_link(it.join("ns/mnt")).is_ok_and(|id| seen.insert(id)));
-    let mounts = namespaces.filter_map(|process| {
-        let entry = table::of_process(&process).into_iter().find(|entry| entry.is_on(place))?;
-        Some(format!("a mount on {} that {} sees", entry.dir.display(), describe(&process)))
-    });
+    namespaces
+        .flat_map(|process| table::of_process(&process))
+        .filter(|entry| entry.is_on(place))
+        .collect()
+}
+
+/// What holds the device from within the kernel: mounts of other namespaces, and stacked devices.
+pub fn holders_of_device(place: &Place) -> Vec<String> {
+    let mounts = foreign_mounts(place).into_iter();
+    let mounts = mounts
+        .map(|it| format!("a mount on {} that {} sees", it.dir.display(), describe(&it.process)));
     let stacked = fs::read_dir(format!("/sys/block/{}/holders", place.name)).into_iter().flatten();
     mounts.chain(stacked.flatten().map(|it| format!("/dev/{}", it.file_name().display()))).collect()
 }
 
-/// The processes and mounts below `dir`.
-pub fn of_mount(dir: &Path) -> Vec<String> {
+/// The processes below `dir`, and the mounts but for those on the `own` folders.
+pub fn of_mount(dir: &Path, own: &[PathBuf]) -> Vec<String> {
     let is_below = |link: PathBuf| fs::read_link(link).is_ok_and(|target| target.starts_with(dir));
     let maps_it = |process: &Path| {
         let maps = fs::read_to_string(process.join("maps")).unwrap_or_default();
@@ -73,7 +80,8 @@ pub fn of_mount(dir: &Path) -> Vec<String> {
             .any(is_below)
             || maps_it(process)
     };
-    let nested = table::read().into_iter().filter(|it| it.dir.starts_with(dir) && it.dir != dir);
+    let nested =
+        table::read().into_iter().filter(|it| it.dir.starts_with(dir) && !own.contains(&it.dir));
     let nested = nested.map(|entry| format!("the mount on {}", entry.dir.display()));
     processes().filter(uses_it).map(|process| describe(&process)).chain(nested).collect()
 }
@@ -81,7 +89,7 @@ pub fn of_mount(dir: &Path) -> Vec<String> {
 /// For a message.
 pub fn list(users: &[String]) -> String {
     match users.len() {
-        0 => "the kernel, as for swap or a loop device".into(),
+        0 => "the kernel, as for swap, a loop device, or a filesystem that was unmounted while frozen (mount and thaw that)".into(),
         1..=MAX_NAMED => users.join(", "),
         count => format!("{} and {} more", users[..MAX_NAMED].join(", "), count - MAX_NAMED),
     }

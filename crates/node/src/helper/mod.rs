@@ -58,9 +58,11 @@ pub(crate) enum Job {
     Unmount(Entry),
     /// Lets a bare mount point take writes again.
     Unguard(PathBuf),
-    Flush(Entry),
+    SetOwner(Entry, (u32, u32)),
+    /// It takes the mounts of one filesystem, as does the next.
+    Flush(Vec<Entry>),
     /// Answers once the filesystem is frozen, and thaws it when standard input ends.
-    Freeze(Entry),
+    Freeze(Vec<Entry>),
 }
 
 impl Job {
@@ -120,8 +122,9 @@ impl Job {
             Self::Mount(mounting) => value(mounting.mount()),
             Self::Unmount(entry) => value(mounting::unmount(&entry)),
             Self::Unguard(dir) => value(mountpoint::unguard(&dir)),
-            Self::Flush(entry) => value(mounting::flush(&entry)),
-            Self::Freeze(entry) => value(freeze(&entry)),
+            Self::SetOwner(entry, owner) => value(mounting::set_owner(entry, owner)),
+            Self::Flush(entries) => value(mounting::flush(&entries)),
+            Self::Freeze(entries) => value(freeze(&entries)),
         }
     }
 }
@@ -143,12 +146,12 @@ fn answer(outcome: &Result<Value>) {
     let _ = writeln!(std::io::stdout(), "{}", serde_json::to_string(outcome).unwrap_or_default());
 }
 
-fn freeze(entry: &Entry) -> Result<()> {
+fn freeze(entries: &[Entry]) -> Result<()> {
     use tokio::signal::unix::{SignalKind, signal};
     // Once these are handled, they no longer end the process.
     let _handled =
         [SignalKind::terminate(), SignalKind::interrupt(), SignalKind::hangup()].map(signal);
-    let frozen = mounting::Frozen::new(entry).map_err(Error::file("freeze", &entry.dir))?;
+    let frozen = mounting::Frozen::new(entries).map_err(mounting::blame("freeze", entries))?;
     answer(&Ok(Value::Null));
     let (ended, end) = std::sync::mpsc::channel();
     std::thread::spawn(move || ended.send(std::io::stdin().read(&mut [0])));

@@ -5,7 +5,9 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::path::PathBuf;
 
 use linux_raw_sys::ioctl::{FIFREEZE, FITHAW};
-use rustix::fs::{AtFlags, Gid, StatxFlags, Uid, chownat, statx};
+use rustix::fs::{
+    AtFlags, Gid, Mode, OFlags, ResolveFlags, StatxFlags, Uid, chownat, openat2, statx,
+};
 use rustix::io::Errno;
 use rustix::mount::{
     FsMountFlags, FsOpenFlags, MountAttrFlags, MoveMountFlags, UnmountFlags, fsconfig_create,
@@ -34,6 +36,11 @@ impl Mounting {
     pub fn mount(&self) -> Result<bool> {
         let mount = self.open_filesystem().map_err(|cause| {
             let (device, filesystem) = (self.device.display(), self.filesystem);
+            if self.read_only && cause == Errno::ROFS {
+                return ErrorKind::Failed.error(format!(
+                    "the {filesystem} filesystem on {device} has to replay its journal, which a read-only disk does not allow. Mount a fork of it."
+                ));
+            }
             ErrorKind::Failed.error(format!(
                 "the kernel does not mount the {filesystem} filesystem on {device}: {cause}. See `dmesg` and `mica status`."
             ))
@@ -82,9 +89,29 @@ fn check_mount(folder: impl AsFd, name: &std::ffi::OsStr, entry: &Entry) -> io::
     }
 }
 
-fn open_mount(entry: &Entry) -> io::Result<OwnedFd> {
-    let top = open_real(&entry.dir)?;
-    check_mount(&top, "".as_ref(), entry).map(|()| top)
+/// The first of one filesystem's mounts that nothing covers. One may be of a single file.
+fn open_mount(entries: &[Entry]) -> io::Result<OwnedFd> {
+    let open = |entry: &Entry| {
+        let root = rustix::fs::open(entry.process.join("root"), OFlags::PATH, Mode::empty())?;
+        let resolve = ResolveFlags::IN_ROOT | ResolveFlags::NO_SYMLINKS;
+        let top = openat2(root, &entry.dir, OFlags::NONBLOCK, Mode::empty(), resolve)?;
+        check_mount(&top, "".as_ref(), entry).map(|()| top)
+    };
+    let first =
+        entries.iter().map(open).reduce(|first, next| first.or_else(|error| next.or(Err(error))));
+    first.unwrap_or(Err(io::ErrorKind::NotFound.into()))
+}
+
+pub fn blame(verb: &'static str, entries: &[Entry]) -> impl FnOnce(io::Error) -> Error {
+    let dir = entries.first().map(|entry| entry.dir.display().to_string()).unwrap_or_default();
+    move |cause| ErrorKind::Failed.error(format!("cannot {verb} {dir}: {cause}."))
+}
+
+pub fn set_owner(entry: Entry, (uid, gid): (u32, u32)) -> Result<()> {
+    let (entries, uid, gid) = ([entry], Uid::from_raw(uid), Gid::from_raw(gid));
+    let changed =
+        open_mount(&entries).and_then(|top| Ok(rustix::fs::fchown(top, Some(uid), Some(gid))?));
+    changed.map_err(blame("change the owner of", &entries))
 }
 
 /// A mount point cannot be renamed, so from within its parent its name is safe to use.
@@ -102,18 +129,18 @@ pub fn unmount(entry: &Entry) -> Result<()> {
     })
 }
 
-pub fn flush(entry: &Entry) -> Result<()> {
-    open_mount(entry)
+pub fn flush(entries: &[Entry]) -> Result<()> {
+    open_mount(entries)
         .and_then(|top| Ok(rustix::fs::syncfs(top)?))
-        .map_err(Error::file("flush", &entry.dir))
+        .map_err(blame("flush", entries))
 }
 
 /// Thaws when it is dropped. `None` if someone else had frozen the filesystem, who will thaw it.
 pub struct Frozen(Option<OwnedFd>);
 
 impl Frozen {
-    pub fn new(entry: &Entry) -> io::Result<Self> {
-        let top = open_mount(entry)?;
+    pub fn new(entries: &[Entry]) -> io::Result<Self> {
+        let top = open_mount(entries)?;
         match control(&top, FIFREEZE) {
             Err(error) if Errno::from_io_error(&error) == Some(Errno::BUSY) => Ok(Self(None)),
             frozen => frozen.map(|_| Self(Some(top))),

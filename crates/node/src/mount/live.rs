@@ -6,21 +6,35 @@ use std::sync::Arc;
 use mica_engine::{Block, Disk};
 use mica_format::Name;
 use mica_store::{Head, Subject};
-use tokio::process::Child;
+use parking_lot::Mutex;
 
-use super::filesystem::Filesystem;
-use super::table;
+use super::filesystem::{self, Content, Filesystem};
+use super::table::{self, Entry};
+use super::{READ_PATIENCE, examine};
 use crate::Result;
 use crate::api::types::Frontend;
-use crate::device::Place;
+use crate::device::{Place, users};
 use crate::helper::Job;
 use crate::node::Node;
 
 impl Node {
-    /// Has the kernel write out what it still holds of the disk.
-    pub(crate) async fn flush_device(&self, name: &Name) -> Result<()> {
-        let Some(place) = self.place_of(name) else { return Ok(()) };
-        table::on(&place).pop().map_or(Job::FlushDevice(place.path), Job::Flush).run().await
+    /// A container may have the only one.
+    async fn mounts_anywhere(&self, place: &Place) -> Vec<Entry> {
+        let own = table::on(place);
+        if own.is_empty() { self.devices.ask(place, users::foreign_mounts).await } else { own }
+    }
+
+    /// Has the kernel write out what it still holds of the disk. Returns the disk's mounts.
+    pub(crate) async fn flush_device(&self, name: &Name) -> Result<Vec<Entry>> {
+        self.check_no_dead_mount(name, &table::read())?;
+        let Some(place) = self.place_of(name) else { return Ok(Vec::new()) };
+        let mounts = self.mounts_anywhere(&place).await;
+        let job = if mounts.is_empty() {
+            Job::FlushDevice(place.path)
+        } else {
+            Job::Flush(mounts.clone())
+        };
+        job.run().await.map(|()| mounts)
     }
 
     /// Commits the disk while its filesystem is clean. `None` if none is mounted here.
@@ -28,19 +42,21 @@ impl Node {
         let Some(disk) = disk.filter(|disk| !disk.is_read_only()) else { return Ok(None) };
         disk.check_running()?;
         // So most of what a freeze has to write is written before anyone waits for it.
-        let _ = self.flush_device(disk.name()).await;
-        let mount = self.place_of(disk.name()).and_then(|place| table::on(&place).pop());
-        let Some(entry) = mount else { return Ok(None) };
-        let mut helper = None;
-        let freeze = async {
+        let mounts = self.flush_device(disk.name()).await?;
+        if mounts.is_empty() {
+            return Ok(None);
+        }
+        let helpers = Mutex::new(Vec::new());
+        let freeze = || async {
             // A commit is one instant even without it, from which the filesystem's journal recovers.
-            let frozen = Job::Freeze(entry).start::<()>(Stdio::piped()).await;
-            let frozen = frozen.inspect_err(|error| tracing::warn!("{error}"));
-            helper = frozen.ok().map(|((), helper)| helper);
-            helper.as_mut().and_then(|helper: &mut Child| helper.stdin.take())
+            let frozen = Job::Freeze(mounts.clone()).start::<()>(Stdio::piped()).await;
+            let ((), mut helper) = frozen.inspect_err(|error| tracing::warn!("{error}")).ok()?;
+            let until_dropped = helper.stdin.take();
+            helpers.lock().push(helper);
+            until_dropped
         };
         let committed = disk.sync_at(freeze).await;
-        if let Some(mut helper) = helper {
+        for mut helper in helpers.into_inner() {
             let _ = helper.wait().await;
         }
         Ok(Some(committed?))
@@ -69,16 +85,40 @@ impl Node {
                 ));
             }
         }
-        grow_filesystem(name, &place).await
+        let mounts = table::on(&place);
+        let Ok(_) = mounts.first()?.filesystem.parse::<Filesystem>() else {
+            return Some(format!(
+                "Grow the {} filesystem with its own tool.",
+                mounts[0].filesystem
+            ));
+        };
+        // A freeze brings the size in its superblock up to date.
+        let _ = Job::Freeze(mounts).run::<()>().await;
+        match examine(disk).await {
+            Ok(Content::Filesystem(filesystem, end)) => {
+                grow_filesystem(disk, &place, filesystem, end).await
+            }
+            _ => Some(
+                "The filesystem has not grown, because it cannot be read. See `mica status`."
+                    .into(),
+            ),
+        }
     }
 }
 
-/// Returns what is left for the user to do.
-pub(super) async fn grow_filesystem(name: &Name, place: &Place) -> Option<String> {
-    let entry = table::on(place).into_iter().next()?;
-    let Ok(filesystem) = entry.filesystem.parse::<Filesystem>() else {
-        return Some(format!("Grow the {} filesystem with its own tool.", entry.filesystem));
-    };
+/// It now has its `end` there. Returns what is left for the user to do.
+pub(super) async fn grow_filesystem(
+    disk: &Disk,
+    place: &Place,
+    filesystem: Filesystem,
+    end: u64,
+) -> Option<String> {
+    let (name, entry) = (disk.name(), table::on(place).into_iter().next()?);
+    let is_free =
+        tokio::time::timeout(READ_PATIENCE, filesystem::is_unwritten_from(disk, end)).await;
+    if !matches!(is_free, Ok(Ok(true))) {
+        return Some("The filesystem has not grown, since there may be data behind it. If that can go, grow it with its own tool.".into());
+    }
     let error = filesystem.grow(&place.path, &entry.dir).await.err()?;
     let device = place.path.display();
     Some(match filesystem {

@@ -37,6 +37,9 @@ struct Plan {
     filesystem: Option<Filesystem>,
     owner: Option<(u32, u32)>,
     persist: bool,
+    /// How the disk is attached, unless it is already.
+    read_only: bool,
+    wish: Wish,
 }
 
 impl Node {
@@ -49,6 +52,8 @@ impl Node {
             at: self.wanted(request.dir, caller, false),
             filesystem: request.fs,
             persist: !request.no_persist,
+            read_only: false,
+            wish: Wish::Device,
         };
         // The unit's own command takes only the disk's turn.
         let _unit = self.take(Turn::Unit(name.clone())).await;
@@ -71,12 +76,18 @@ impl Node {
 
     /// Mounts the disk where its record says. That is what its unit does.
     pub async fn remount(&self, name: &Name) -> Result<Mounted> {
-        let Record { dir, persist, caller } = Record::load(&self.root, name).ok_or_else(|| {
-            ErrorKind::NotFound
-                .error(format!("disk \"{name}\" has no mount on this node. Use `mica disk mount`."))
-        })?;
+        let Record { dir, persist, caller, read_only, attachment } = Record::load(&self.root, name)
+            .ok_or_else(|| {
+                ErrorKind::NotFound.error(format!(
+                    "disk \"{name}\" has no mount on this node. Use `mica disk mount`."
+                ))
+            })?;
         let at = self.wanted(dir, caller, true);
-        self.mount_planned(name, Plan { at, filesystem: None, owner: None, persist }).await
+        self.mount_planned(
+            name,
+            Plan { at, filesystem: None, owner: None, persist, read_only, wish: attachment.into() },
+        )
+        .await
     }
 
     fn wanted(&self, dir: PathBuf, caller: Caller, is_known: bool) -> Wanted {
@@ -85,15 +96,31 @@ impl Node {
 
     async fn mount_planned(&self, name: &Name, mut plan: Plan) -> Result<Mounted> {
         let (_turn, engine) = (self.turn(Subject::disk(name)).await, self.engine().await);
-        if let Some(mounted) = self.mounted_already(name, &plan)? {
-            engine.disk(name)?.map_or(Ok(()), |disk| disk.check_running())?;
+        self.check_no_dead_mount(name, &table::read())?;
+        let attached = engine.disk(name)?;
+        let read_only = attached.as_ref().map_or(plan.read_only, |disk| disk.is_read_only());
+        if read_only && plan.owner.is_some() {
+            return Err(ErrorKind::Usage
+                .error(format!("disk \"{name}\" is attached read-only. Leave out --owner.")));
+        }
+        if let Some(disk) = &attached
+            && let Some(mounted) = self.mounted_already(disk, &plan).await?
+        {
             return Ok(mounted);
         }
         plan.at.dir = Job::Inspect(plan.at.clone()).run().await?;
-        let attached = engine.disk(name)?;
-        let read_only = attached.as_ref().is_some_and(|disk| disk.is_read_only());
+        if let Some((other, _)) = Record::all(&self.root)
+            .iter()
+            .find(|(other, it)| other != name && it.dir == plan.at.dir)
+        {
+            return Err(ErrorKind::Conflict.error(format!(
+                "disk \"{other}\" is to return to {}. Run `mica disk unmount {other}` first.",
+                plan.at.dir.display()
+            )));
+        }
         let request = Attach { read_only, ..Attach::default() };
-        self.attach_in_turn(&engine, name, &request, Wish::Device).await?;
+        let wish = if attached.is_some() { Wish::Device } else { plan.wish.clone() };
+        self.attach_in_turn(&engine, name, &request, wish).await?;
         let (Some(disk), Some(place)) = (engine.disk(name)?, self.place_of(name)) else {
             return Err(ErrorKind::Failed.error(format!("disk \"{name}\" went away. Try again.")));
         };
@@ -105,7 +132,8 @@ impl Node {
         mounted
     }
 
-    fn mounted_already(&self, name: &Name, plan: &Plan) -> Result<Option<Mounted>> {
+    async fn mounted_already(&self, disk: &Disk, plan: &Plan) -> Result<Option<Mounted>> {
+        let name = disk.name();
         let Some(place) = self.place_of(name) else { return Ok(None) };
         let (mounts, dir) = (table::on(&place), plan.at.dir.canonicalize().ok());
         let Some(first) = mounts.first() else { return Ok(None) };
@@ -114,9 +142,16 @@ impl Node {
             return Err(ErrorKind::Conflict
                 .error(format!("disk \"{name}\" is mounted on {dir}. Unmount it first.")));
         };
+        disk.check_running()?;
+        if plan.filesystem.is_some_and(|wanted| wanted.to_string() != entry.filesystem) {
+            return Err(other_filesystem(name, &entry.filesystem));
+        }
+        if let Some(owner) = plan.owner {
+            Job::SetOwner(entry.clone(), owner).run::<()>().await?;
+        }
         let earlier = Record::load(&self.root, name).filter(|record| record.dir == entry.dir);
         let caller = earlier.map_or(plan.at.caller.clone(), |record| record.caller);
-        Record { dir: entry.dir.clone(), persist: plan.persist, caller }.save(&self.root, name)?;
+        Record::new(disk, &entry.dir, plan.persist, caller).save(&self.root, name)?;
         Ok(Some(Mounted::new(name, &place, &entry.dir, &entry.filesystem)))
     }
 
@@ -130,9 +165,7 @@ impl Node {
                 (found, Some(bytes))
             }
             Content::Filesystem(found, _) => {
-                return Err(ErrorKind::Conflict.error(format!(
-                    "disk \"{name}\" already has a filesystem, which is {found}. Leave out --fs."
-                )));
+                return Err(other_filesystem(name, &found.to_string()));
             }
             Content::Blank | Content::Other => {
                 return Err(ErrorKind::Failed.error(format!(
@@ -147,8 +180,7 @@ impl Node {
             _ => plan.owner,
         };
         let (dir, earlier) = (plan.at.dir.clone(), Record::load(&self.root, name));
-        Record { dir: dir.clone(), persist: plan.persist, caller: plan.at.caller.clone() }
-            .save(&self.root, name)?;
+        Record::new(disk, &dir, plan.persist, plan.at.caller.clone()).save(&self.root, name)?;
         let (device, read_only) = (place.path.clone(), disk.is_read_only());
         let job = Job::Mount(Mounting { device, filesystem, read_only, at: plan.at, owner });
         let is_guarded: bool = job.run().await.inspect_err(|_| match &earlier {
@@ -164,15 +196,9 @@ impl Node {
                 dir.display()
             )
         }));
-        // The disk has grown since. Whatever lies behind a filesystem is not its to take.
-        if let Some(end) =
-            taken_bytes.filter(|end| end.saturating_add(MIN_GROWTH_BYTES) <= place.size_bytes())
-            && !read_only
-            && let Ok(Ok(true)) =
-                tokio::time::timeout(READ_PATIENCE, filesystem::is_unwritten_from(&**disk, end))
-                    .await
-        {
-            mounted.notes.extend(live::grow_filesystem(name, place).await);
+        let has_grown = |end: &u64| end.saturating_add(MIN_GROWTH_BYTES) <= place.size_bytes();
+        if let Some(end) = taken_bytes.filter(|end| has_grown(end) && !read_only) {
+            mounted.notes.extend(live::grow_filesystem(disk, place, filesystem, end).await);
         }
         Ok(mounted)
     }
@@ -198,6 +224,12 @@ impl Node {
         }
         made.map(|()| filesystem)
     }
+}
+
+fn other_filesystem(name: &Name, found: &str) -> crate::Error {
+    ErrorKind::Conflict.error(format!(
+        "disk \"{name}\" already has a filesystem, which is {found}. Leave out --fs."
+    ))
 }
 
 async fn examine(disk: &Arc<Disk>) -> Result<Content> {

@@ -1,11 +1,13 @@
 //! Where a disk is to be mounted, from `disk mount` until `disk unmount` has succeeded.
 
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
+use mica_engine::{Block, Disk};
 use mica_format::Name;
 use serde::{Deserialize, Serialize};
 
+use crate::attachment::Attachment;
 use crate::caller::Caller;
 use crate::root::{Root, write_private};
 use crate::{Error, Result};
@@ -17,6 +19,8 @@ pub struct Record {
     pub persist: bool,
     /// Whose rights apply when it is mounted again.
     pub caller: Caller,
+    pub read_only: bool,
+    pub attachment: Attachment,
 }
 
 fn folder(root: &Root) -> PathBuf {
@@ -24,6 +28,11 @@ fn folder(root: &Root) -> PathBuf {
 }
 
 impl Record {
+    pub fn new(disk: &Disk, dir: &Path, persist: bool, caller: Caller) -> Self {
+        let (read_only, attachment) = (disk.is_read_only(), Attachment::decode(&disk.attachment()));
+        Self { dir: dir.into(), persist, caller, read_only, attachment }
+    }
+
     pub fn load(root: &Root, name: &Name) -> Option<Self> {
         serde_json::from_slice(&fs::read(folder(root).join(name.as_str())).ok()?).ok()
     }

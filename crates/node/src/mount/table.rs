@@ -15,6 +15,8 @@ pub struct Entry {
     pub filesystem: String,
     pub source: PathBuf,
     number: u64,
+    /// The folder in `/proc` of the process that sees it.
+    pub process: PathBuf,
 }
 
 impl Entry {
@@ -22,14 +24,16 @@ impl Entry {
     pub fn is_on(&self, place: &Place) -> bool {
         let is_source =
             || self.source == place.path || self.source == Path::new("/dev").join(&place.name);
-        self.number == place.number || (self.filesystem == "btrfs" && is_source())
+        self.number == place.number
+            || (self.filesystem == "btrfs" && is_source() && has_btrfs(place))
     }
 
-    fn parse(line: &[u8]) -> Option<Self> {
+    fn parse(line: &[u8], process: &Path) -> Option<Self> {
         let fields: Vec<_> = line.split(|&byte| byte == b' ').collect();
         let separator = fields.iter().skip(6).position(|field| field == b"-")? + 6;
         let text = |index: usize| std::str::from_utf8(fields.get(index)?).ok();
         Some(Self {
+            process: process.into(),
             id: text(0)?.parse().ok()?,
             number: parse_number(text(2)?)?,
             dir: unescape(fields[4]),
@@ -37,6 +41,12 @@ impl Entry {
             source: unescape(fields.get(separator + 2)?),
         })
     }
+}
+
+/// A device that has died leaves its path to the next one.
+fn has_btrfs(place: &Place) -> bool {
+    let mut filesystems = std::fs::read_dir("/sys/fs/btrfs").into_iter().flatten().flatten();
+    filesystems.any(|it| it.path().join("devices").join(&place.name).symlink_metadata().is_ok())
 }
 
 /// Spaces and the like are written in octal.
@@ -58,7 +68,7 @@ pub fn read() -> Vec<Entry> {
 /// `process` is its folder in `/proc`.
 pub fn of_process(process: &Path) -> Vec<Entry> {
     let bytes = std::fs::read(process.join("mountinfo")).unwrap_or_default();
-    bytes.split(|&byte| byte == b'\n').filter_map(Entry::parse).collect()
+    bytes.split(|&byte| byte == b'\n').filter_map(|line| Entry::parse(line, process)).collect()
 }
 
 /// Oldest first.

@@ -14,7 +14,7 @@ use crate::device::users;
 use crate::helper::Job;
 use crate::node::{Node, Turn};
 use crate::service::systemd;
-use crate::{ErrorKind, Result};
+use crate::{Error, ErrorKind, Result};
 
 /// For a process that is just ending.
 const BUSY_PATIENCE: Duration = Duration::from_millis(500);
@@ -94,34 +94,68 @@ impl Node {
     pub(crate) async fn take_down(&self, name: &Name, patience: Duration) -> Result<()> {
         let deadline = Instant::now() + patience;
         while let Some(entry) = self.mounts_of(name).pop() {
-            match Job::Unmount(entry.clone()).run::<()>().await {
-                Ok(()) => {}
-                Err(_) if self.mounts_of(name).iter().all(|other| other.id != entry.id) => {}
-                Err(error) if error.kind != ErrorKind::Conflict => return Err(error),
-                Err(_) if Instant::now() < deadline => tokio::time::sleep(BUSY_POLL).await,
-                Err(_) => {
-                    let dir = entry.dir.clone();
-                    let users =
-                        self.devices.host.run(Work::Blocking, move || users::of_mount(&dir));
-                    return Err(ErrorKind::Conflict.error(format!(
-                        "{} is in use by {}. End that, and unmount it again.",
-                        entry.dir.display(),
-                        users::list(&users.await)
-                    )));
-                }
+            let busy = match self.unmount_unless_busy(name, &entry).await {
+                Err(_) if self.mounts_of(name).iter().all(|other| other.id != entry.id) => None,
+                outcome => outcome?,
+            };
+            match busy {
+                Some(error) if Instant::now() >= deadline => return Err(error),
+                Some(_) => tokio::time::sleep(BUSY_POLL).await,
+                None => {}
             }
         }
         Ok(())
     }
 
-    /// With a mount whose device has died, as when the daemon and its keeper were killed together.
-    pub(crate) fn mounts_of(&self, name: &Name) -> Vec<Entry> {
-        let (place, record) = (self.place_of(name), Record::load(&self.root, name));
-        let is_dead = |entry: &Entry| {
-            record.as_ref().is_some_and(|record| record.dir == entry.dir)
-                && self.devices.paths_of(name).contains(&entry.source)
+    /// A bind mount stays while any mount of the disk is in use, or writes would land under it.
+    async fn unmount_unless_busy(&self, name: &Name, entry: &Entry) -> Result<Option<Error>> {
+        let dirs: Vec<_> = self.mounts_of(name).into_iter().map(|it| it.dir).collect();
+        let users_of = |dir: &Path| {
+            let (dir, own) = (dir.to_owned(), dirs.clone());
+            self.devices.host.run(Work::Blocking, move || users::of_mount(&dir, &own))
         };
-        let is_live = |entry: &Entry| place.as_ref().is_some_and(|place| entry.is_on(place));
-        table::read().into_iter().filter(|entry| is_live(entry) || is_dead(entry)).collect()
+        let busy = |dir: &Path, users: &[String]| {
+            let (dir, users) = (dir.display(), users::list(users));
+            Some(
+                ErrorKind::Conflict
+                    .error(format!("{dir} is in use by {users}. End that, and unmount it again.")),
+            )
+        };
+        for dir in dirs.iter().filter(|_| dirs.len() > 1) {
+            let users = users_of(dir).await;
+            if !users.is_empty() {
+                return Ok(busy(dir, &users));
+            }
+        }
+        match Job::Unmount(entry.clone()).run().await {
+            Err(error) if error.kind == ErrorKind::Conflict => {
+                Ok(busy(&entry.dir, &users_of(&entry.dir).await))
+            }
+            outcome => outcome.map(|()| None),
+        }
+    }
+
+    fn mounts_of(&self, name: &Name) -> Vec<Entry> {
+        let live = self.place_of(name).map(|place| table::on(&place)).unwrap_or_default();
+        self.dead_mount(name, &table::read()).cloned().into_iter().chain(live).collect()
+    }
+
+    /// One whose device has died, as when the daemon and its keeper were killed together.
+    fn dead_mount<'a>(&self, name: &Name, mounts: &'a [Entry]) -> Option<&'a Entry> {
+        let (place, paths) = (self.place_of(name), self.devices.paths_of(name));
+        mounts.iter().find(|entry| {
+            paths.contains(&entry.source)
+                && !place.as_ref().is_some_and(|place| entry.is_on(place))
+                && Record::load(&self.root, name).is_some_and(|record| record.dir == entry.dir)
+        })
+    }
+
+    pub(crate) fn check_no_dead_mount(&self, name: &Name, mounts: &[Entry]) -> Result<()> {
+        self.dead_mount(name, mounts).map_or(Ok(()), |entry| {
+            Err(ErrorKind::Failed.error(format!(
+                "the device under {} has died, and what the kernel had not written to it is lost. Run `mica disk unmount {name}`, and mount it again.",
+                entry.dir.display()
+            )))
+        })
     }
 }

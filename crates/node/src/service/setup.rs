@@ -17,7 +17,10 @@ const LOCAL_PROGRAM: &str = "/usr/local/bin/mica";
 
 /// The files that setup has replaced, as they were.
 #[derive(Default)]
-pub struct Installation(Vec<(PathBuf, Option<(Vec<u8>, u32)>)>);
+pub struct Installation(Vec<(PathBuf, Option<Saved>)>);
+
+/// A file's bytes and its mode.
+type Saved = (Vec<u8>, u32);
 
 pub fn check_host(root: &Root) -> Result<()> {
     if !rustix::process::geteuid().is_root() {

@@ -85,7 +85,7 @@ pub async fn systemctl(arguments: &[&str]) -> Result<String> {
     programs::run("systemctl", arguments).await
 }
 
-pub(crate) async fn is_shutting_down() -> bool {
+pub async fn is_shutting_down() -> bool {
     let state = ["show", "--property=SystemState", "--value"];
     is_running() && systemctl(&state).await.is_ok_and(|state| state == "stopping")
 }

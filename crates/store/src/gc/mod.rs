@@ -100,12 +100,18 @@ impl Collector<'_> {
             let (candidates, is_last) = self.list_candidates(&mut listing).await?;
             let spent_intents = self.sweep(&mut marker, candidates).await?;
             if is_last {
-                return self
-                    .delete(spent_intents.into_iter().map(|intent| intent.key))
-                    .await
-                    .map(drop);
+                self.delete(spent_intents.into_iter().map(|intent| intent.key)).await?;
+                return self.delete_profiles().await;
             }
         }
+    }
+
+    async fn delete_profiles(&mut self) -> Result<()> {
+        let mut stale = self.store.stale_profiles().await?;
+        stale.retain(|profile| self.is_older(profile, self.options.grace));
+        self.report.objects += stale.len() as u64;
+        self.report.bytes += stale.iter().map(|profile| profile.bytes).sum::<u64>();
+        self.delete(stale.into_iter().map(|profile| profile.key)).await.map(drop)
     }
 
     /// Returns the keys that a dry run would have deleted.

@@ -135,6 +135,22 @@ pub async fn extents_until_error(
     }
 }
 
+/// Every node of the layers, a level at a time.
+pub async fn nodes(frames: &dyn Frames, layers: &[Layer]) -> Result<Vec<FrameRef>> {
+    const AT_ONCE: usize = 256;
+    let (mut all, mut read) = (layers.iter().map(|layer| layer.top).collect::<Vec<_>>(), 0);
+    while read < all.len() {
+        let loaded = frames.load_nodes(&all[read..all.len().min(read + AT_ONCE)], &[]).await?;
+        read += loaded.len();
+        for node in loaded {
+            if let Node::Branch(children) = &*node {
+                all.extend(children.iter().map(|child| child.node));
+            }
+        }
+    }
+    Ok(all)
+}
+
 impl Missing {
     fn nearby(&self, layers: &[Layer]) -> Vec<FrameRef> {
         match self.parent.as_deref() {

@@ -56,6 +56,11 @@ impl Writer {
         self.changes.push(Extent::zeros(pages));
     }
 
+    /// Gives pages what a frame of the base root holds.
+    pub fn point(&mut self, extents: impl IntoIterator<Item = Extent>) {
+        self.changes.extend(extents);
+    }
+
     /// Waits while the encoders or the uploads are busy.
     pub async fn add(&mut self, batch: Batch) -> Result<()> {
         let codec = self.store.codec().clone();

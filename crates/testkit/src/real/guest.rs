@@ -154,6 +154,18 @@ impl Guest {
     }
 }
 
+/// Boots the disk at the NBD address `uri`, whose kernel comes from outside, until it powers off.
+/// Returns what it printed.
+pub fn boot(uri: &str, kernel_arguments: &str) -> String {
+    let arguments =
+        format!("root=/dev/nvme0n1 rootwait rw console=ttyS0 quiet panic=-1 {kernel_arguments}");
+    let mut qemu = Command::new("timeout");
+    qemu.args("600 qemu-system-x86_64 -m 512 -nographic -no-reboot -nic none -kernel".split(' '));
+    qemu.arg(tools_dir().join("vmlinuz")).args(["-append", &arguments]);
+    qemu.args(["-drive", &format!("file={uri},format=raw,if=none,id=root,discard=unmap")]);
+    super::run(qemu.args(["-device", "nvme,drive=root,serial=mica"]).stdin(Stdio::null()))
+}
+
 impl Drop for Guest {
     fn drop(&mut self) {
         if std::thread::panicking() {

@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, Command};
 use std::time::{Duration, Instant};
 
-pub use guest::Guest;
+pub use guest::{Guest, boot};
 pub use mica::{Node, Outcome, StoreAccess};
 pub use nbd::Nbd;
 pub use proxy::{Fault, Proxy, Seen};

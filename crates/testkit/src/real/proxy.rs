@@ -1,10 +1,10 @@
-//! An HTTP proxy in front of an S3 server, which counts requests and makes them fail.
+//! An HTTP proxy in front of an S3 server, which counts requests, slows them and makes them fail.
 
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::sync::Arc;
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
 
@@ -40,7 +40,19 @@ struct Shared {
     fault: Mutex<Fault>,
     lifted: Condvar,
     seen: Mutex<Vec<Seen>>,
+    link: Mutex<Option<Link>>,
 }
+
+#[derive(Clone, Copy)]
+struct Link {
+    latency: Duration,
+    bytes_per_second: f64,
+    /// When the bytes that were let through so far will have passed.
+    free_at: Instant,
+}
+
+/// The proxy answers such a request itself, with as many bytes as the path goes on to say.
+const BLANK: &str = "GET /blank/";
 
 impl Proxy {
     pub fn new(server: &S3Server) -> Self {
@@ -64,6 +76,25 @@ impl Proxy {
         self.shared.lifted.notify_all();
     }
 
+    /// Delays each request, and caps the bandwidth of all of them together.
+    pub fn slow_down(&self, latency: Duration, bytes_per_second: f64) {
+        *self.shared.link.lock() =
+            Some(Link { latency, bytes_per_second, free_at: Instant::now() });
+    }
+
+    /// Makes GETs of `bytes`, one after another, that cost the link and nothing else.
+    pub fn get_blanks(&self, count: usize, bytes: usize) {
+        let address = self.access.get("AWS_ENDPOINT_URL").trim_start_matches("http://");
+        let mut proxy = BufReader::new(TcpStream::connect(address).unwrap());
+        for _ in 0..count {
+            proxy
+                .get_mut()
+                .write_all(format!("{BLANK}{bytes} HTTP/1.1\r\n\r\n").as_bytes())
+                .unwrap();
+            assert_eq!(read_message(&mut proxy, true).unwrap().1.len(), bytes);
+        }
+    }
+
     /// The requests since the last call.
     pub fn take(&self) -> Vec<Seen> {
         std::mem::take(&mut self.shared.seen.lock())
@@ -84,9 +115,17 @@ impl Shared {
         loop {
             let (head, body) = read_message(&mut client, true)?;
             let line = head.lines().next().unwrap_or_default().to_owned();
+            let latency = self.link.lock().map(|link| link.latency);
+            thread::sleep(latency.unwrap_or_default());
+            self.carry(&body, &mut io::sink())?;
             let reply = match self.refusal(&head) {
                 Some(status) => {
                     format!("HTTP/1.1 {status} Fault\r\ncontent-length: 0\r\n\r\n").into_bytes()
+                }
+                None if let Some(bytes) = line.strip_prefix(BLANK) => {
+                    let bytes = bytes.trim_end_matches(" HTTP/1.1").parse().unwrap();
+                    let head = format!("HTTP/1.1 200 OK\r\ncontent-length: {bytes}\r\n\r\n");
+                    [head.as_bytes(), &vec![0; bytes]].concat()
                 }
                 None => {
                     server.get_mut().write_all(&[head.as_bytes(), &body].concat())?;
@@ -99,8 +138,28 @@ impl Shared {
                 sent_bytes: body.len(),
                 received_bytes: reply.len(),
             });
-            client.get_mut().write_all(&reply)?;
+            self.carry(&reply, client.get_mut())?;
         }
+    }
+
+    /// Transfers take turns, about a millisecond at a time.
+    fn carry(&self, bytes: &[u8], to: &mut impl Write) -> io::Result<()> {
+        let Some(Link { bytes_per_second, .. }) = *self.link.lock() else {
+            return to.write_all(bytes);
+        };
+        for slice in bytes.chunks((bytes_per_second as usize / 1000).max(4096)) {
+            let passed = {
+                let mut link = self.link.lock();
+                let free_at = &mut link.as_mut().unwrap().free_at;
+                // A thread that woke up late may catch up.
+                let start = (Instant::now() - Duration::from_millis(1)).max(*free_at);
+                *free_at = start + Duration::from_secs_f64(slice.len() as f64 / bytes_per_second);
+                *free_at
+            };
+            thread::sleep(passed.saturating_duration_since(Instant::now()));
+            to.write_all(slice)?;
+        }
+        Ok(())
     }
 
     fn refusal(&self, head: &str) -> Option<u16> {

@@ -45,6 +45,8 @@ pub struct Faults {
     /// The caller gets an error, and the request takes effect up to a minute later.
     pub late_percent: u64,
     pub max_delay_ms: u64,
+    /// Every request takes this long on top.
+    pub latency_ms: u64,
     /// Shared by all transfers. 0 is no limit.
     pub bytes_per_second: u64,
     /// The most keys in a page of a listing. 0 is no limit.
@@ -188,6 +190,9 @@ impl MemBucket {
         let delay = || sleep(Duration::from_millis(self.dice.below(faults.max_delay_ms + 1)));
         let unavailable = || Err(BucketError::Unavailable("HTTP 503".into()));
         self.wait_while_held(verb, key).await;
+        if faults.latency_ms > 0 {
+            sleep(Duration::from_millis(faults.latency_ms)).await;
+        }
         delay().await;
         if faults.down || self.dice.percent(faults.refused_percent) {
             self.link.lock().requests.push(Request { verb, key: key.into(), bytes: 0 });
@@ -241,8 +246,9 @@ impl MemBucket {
             if rate == 0 {
                 return;
             }
-            sleep(Duration::from_millis(100)).await;
-            left = left.saturating_sub(rate / transfers / 10);
+            let step_ms = (64_000_000 / rate).clamp(1, 100);
+            sleep(Duration::from_millis(step_ms)).await;
+            left = left.saturating_sub(rate * step_ms / transfers / 1000);
         }
     }
 }

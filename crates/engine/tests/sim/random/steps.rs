@@ -181,6 +181,7 @@ impl Run {
                     let options = AttachOptions {
                         force: dice.percent(45),
                         read_only: dice.percent(20),
+                        prefetch: 2,
                         ..Default::default()
                     };
                     engine.attach(&disk, options).await.map(drop)

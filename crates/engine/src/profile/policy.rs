@@ -1,0 +1,74 @@
+//! What the next profile holds, and when one is worth its upload. Numbers in, decisions out.
+
+use std::collections::HashSet;
+use std::ops::Range;
+use std::time::Duration;
+
+use mica_format::Hash;
+use mica_format::profile::Entry;
+
+const MAX_BYTES: u64 = 128 << 20;
+const MAX_FRAMES: usize = 1 << 15;
+/// Read-ahead does as well for a longer run of pages.
+const SCAN_PAGES: u64 = 4096;
+/// With fewer runs, a profile would save next to no round trips.
+const MIN_RUNS: usize = 4;
+const MIN_NEW_FRAMES: usize = 4;
+/// So many frames are a boot, even if the profile has far more.
+const BOOT_FRAMES: usize = 256;
+/// A frame goes once so many generations in a row have not read it.
+const MAX_UNREAD: u8 = 3;
+const QUICK_GENERATIONS: u32 = 4;
+const LONGEST_REST: Duration = Duration::from_secs(3600);
+
+/// The reads that a profile should serve, in order.
+pub fn without_scans(mut reads: Vec<Range<u64>>) -> Vec<Range<u64>> {
+    let mut runs = reads.clone();
+    runs.sort_unstable_by_key(|run| run.start);
+    runs.dedup_by(|next, run| {
+        next.start <= run.end && {
+            run.end = run.end.max(next.end);
+            true
+        }
+    });
+    let is_scan = |run: &Range<u64>| run.end - run.start > SCAN_PAGES;
+    if runs.iter().filter(|run| !is_scan(run)).count() < MIN_RUNS {
+        return Vec::new();
+    }
+    reads.retain(|read| !is_scan(&runs[runs.partition_point(|run| run.start <= read.start) - 1]));
+    reads
+}
+
+/// The entries after a use that has `read` these, or `None` if the `old` ones are good enough.
+pub fn next_generation(old: &[Entry], read: &[Entry]) -> Option<Vec<Entry>> {
+    let ids = |entries: &[Entry]| entries.iter().map(|entry| entry.id).collect::<HashSet<Hash>>();
+    let (old_ids, read_ids) = (ids(old), ids(read));
+    let new = read.iter().filter(|entry| !old_ids.contains(&entry.id));
+    let unread = old.iter().filter(|entry| !read_ids.contains(&entry.id));
+    // A short look at a fork may add to the profile, but says nothing of the rest.
+    let is_boot = read.len() >= BOOT_FRAMES.min(old.len() / 2);
+    let lacks_much = new.clone().count() >= MIN_NEW_FRAMES.max(old.len() / 100);
+    let wastes_much = is_boot && unread.clone().count() > old.len() / 4;
+    let aged = unread.map(|entry| Entry { unread: entry.unread.saturating_add(1), ..*entry });
+    let next: Vec<_> = match is_boot {
+        true => {
+            read.iter().copied().chain(aged.filter(|entry| entry.unread < MAX_UNREAD)).collect()
+        }
+        false => old.iter().chain(new).copied().collect(),
+    };
+    let mut bytes = 0;
+    let fits = |entry: &Entry| {
+        bytes += u64::from(entry.len);
+        bytes <= MAX_BYTES
+    };
+    let next: Vec<_> = next.into_iter().take(MAX_FRAMES).take_while(fits).collect();
+    let differs =
+        !next.iter().map(|it| (it.id, it.unread)).eq(old.iter().map(|it| (it.id, it.unread)));
+    ((lacks_much || wastes_much) && differs).then_some(next)
+}
+
+/// How long a generation stays. Forks that all read something else must not each upload a profile.
+pub fn rest(generation: u32) -> Duration {
+    let doublings = generation.checked_sub(QUICK_GENERATIONS);
+    doublings.map_or(Duration::ZERO, |it| LONGEST_REST.min(Duration::from_secs(60 << it.min(8))))
+}

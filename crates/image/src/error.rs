@@ -1,0 +1,54 @@
+use std::fmt::Display;
+use std::io;
+use std::path::Path;
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+#[derive(Debug, thiserror::Error)]
+#[error("{message}")]
+pub struct Error {
+    pub kind: ErrorKind,
+    pub message: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ErrorKind {
+    /// The source is sound, but cannot be imported like this.
+    Usage,
+    NotFound,
+    Failed,
+}
+
+impl ErrorKind {
+    pub(crate) fn error(self, message: impl Display) -> Error {
+        Error { kind: self, message: message.to_string() }
+    }
+}
+
+impl Error {
+    /// `predicate` continues the path.
+    pub(crate) fn usage(path: &Path, predicate: impl Display) -> Self {
+        ErrorKind::Usage.error(format!("{} {predicate}", path.display()))
+    }
+
+    pub(crate) fn damaged(what: impl Display, cause: impl Display) -> Self {
+        ErrorKind::Failed
+            .error(format!("{what} is damaged or cut short ({cause}). Get a sound copy."))
+    }
+
+    pub(crate) fn reading(path: &Path) -> impl FnOnce(io::Error) -> Self {
+        move |cause| {
+            let is_missing = cause.kind() == io::ErrorKind::NotFound;
+            let kind = if is_missing { ErrorKind::NotFound } else { ErrorKind::Failed };
+            kind.error(format!("cannot read {}: {cause}.", path.display()))
+        }
+    }
+
+    pub(crate) fn spooling(cause: io::Error) -> Self {
+        let folder = crate::temporary_folder();
+        ErrorKind::Failed.error(format!(
+            "cannot write a temporary file in {}: {cause}. Make room there, or set TMPDIR.",
+            folder.display()
+        ))
+    }
+}

@@ -1,0 +1,95 @@
+//! A ranged GET whose bytes are passed on as they arrive, and that is sent again if it lags.
+
+use std::ops::Range;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures::TryStreamExt;
+use parking_lot::Mutex;
+use tokio::time::{Instant, sleep};
+
+use crate::bucket::BucketError;
+use crate::{Pace, Result, Store};
+
+/// A GET lags once it has taken this many times what is usual, and the margin on top.
+const LAG_FACTOR: u32 = 4;
+const LAG_MARGIN: Duration = Duration::from_millis(150);
+
+struct Download<'a> {
+    store: &'a Store,
+    key: &'a str,
+    /// What `sink` has not got yet.
+    lacking: Mutex<Range<u64>>,
+    sink: &'a (dyn Fn(Bytes) + Sync),
+}
+
+impl Store {
+    pub fn pace(&self) -> Pace {
+        self.gauge().pace()
+    }
+
+    /// Gives `sink` each byte once, in order. It gets fewer if the object ends early.
+    pub async fn download(
+        &self,
+        key: &str,
+        range: Range<u64>,
+        sink: &(dyn Fn(Bytes) + Sync),
+    ) -> Result<()> {
+        let bytes = range.end - range.start;
+        let download = Download { store: self, key, lacking: Mutex::new(range), sink };
+        let get = || self.request(key, self.down(), bytes, || download.attempt());
+        let hedge = async {
+            self.until_lagging().await;
+            let is_allowed = self.gauge().take_hedge();
+            if !is_allowed || get().await.is_err() {
+                std::future::pending().await
+            }
+        };
+        tokio::select! {
+            biased;
+            outcome = get() => outcome,
+            () = hedge => Ok(()),
+        }
+    }
+
+    /// For a GET that begins now. Those that join it on the link make it slower for good reason.
+    async fn until_lagging(&self) {
+        let (began, pace, mut shared_bytes) = (Instant::now(), self.pace(), 0);
+        loop {
+            shared_bytes = self.down().in_flight_bytes().max(shared_bytes);
+            let limit = LAG_MARGIN + LAG_FACTOR * (pace.latency + pace.time_for(shared_bytes));
+            match limit.checked_sub(began.elapsed()).filter(|left| !left.is_zero()) {
+                Some(left) => sleep(left.min(LAG_MARGIN + limit / 8)).await,
+                None => return,
+            }
+        }
+    }
+}
+
+impl Download<'_> {
+    /// Goes on from where the best attempt so far has come.
+    async fn attempt(&self) -> Result<(), BucketError> {
+        let (asked, sent) = (self.lacking.lock().clone(), Instant::now());
+        if asked.is_empty() {
+            return Ok(());
+        }
+        let mut pieces = self.store.bucket().stream(self.key, asked.clone()).await?;
+        let under_way = {
+            let mut gauge = self.store.gauge();
+            gauge.note_answer(asked.end - asked.start, sent.elapsed());
+            Instant::now().min(sent + gauge.pace().latency)
+        };
+        let mut at = asked.start;
+        while let Some(piece) = pieces.try_next().await? {
+            let shared_bytes = self.store.down().in_flight_bytes();
+            self.store.gauge().note_arrival(piece.len() as u64, under_way, shared_bytes);
+            let (mut lacking, end) = (self.lacking.lock(), asked.end.min(at + piece.len() as u64));
+            if end > lacking.start {
+                (self.sink)(piece.slice((lacking.start - at) as usize..(end - at) as usize));
+                lacking.start = end;
+            }
+            at = end;
+        }
+        Ok(())
+    }
+}

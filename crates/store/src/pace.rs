@@ -1,0 +1,104 @@
+//! Measuring the latency and the bandwidth of downloads.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+const LATENCY_SAMPLES: usize = 32;
+/// The first byte of a longer reply may have waited for the rest, in a proxy.
+const SMALL_BYTES: u64 = 16 << 10;
+/// The rate is that of about the last so many bytes, seconds or GETs, whichever pass first.
+const MEMORY: (f64, f64, f64) = (8e6, 2.0, 16.0);
+/// One GET in five may be sent twice, and at most this many in a row.
+const HEDGES: (f64, f64) = (0.2, 8.0);
+
+/// How the link has done of late.
+#[derive(Clone, Copy, Debug)]
+pub struct Pace {
+    pub latency: Duration,
+    /// Of all downloads together.
+    pub bytes_per_second: f64,
+}
+
+impl Pace {
+    pub fn bytes_in(self, time: Duration) -> u64 {
+        (self.bytes_per_second * time.as_secs_f64()) as u64
+    }
+
+    pub fn time_for(self, bytes: u64) -> Duration {
+        Duration::from_secs_f64(bytes as f64 / self.bytes_per_second)
+    }
+}
+
+pub struct Gauge {
+    latencies: VecDeque<Duration>,
+    latency: Duration,
+    /// What has arrived, and for how long anything was on its way. Both fade.
+    bytes: f64,
+    seconds: f64,
+    last_arrival: Option<Instant>,
+    hedges: f64,
+}
+
+impl Gauge {
+    /// It starts from a slow link, with little weight.
+    pub fn new() -> Self {
+        Self {
+            latencies: VecDeque::new(),
+            latency: Duration::from_millis(30),
+            bytes: 32e3,
+            seconds: 0.008,
+            last_arrival: None,
+            hedges: HEDGES.1 / 2.0,
+        }
+    }
+
+    pub fn pace(&self) -> Pace {
+        Pace {
+            latency: self.latency,
+            bytes_per_second: (self.bytes / self.seconds).clamp(20e3, 20e9),
+        }
+    }
+
+    /// The reply to a request for `bytes` has begun, after `wait`.
+    pub fn note_answer(&mut self, bytes: u64, wait: Duration) {
+        if bytes <= SMALL_BYTES || wait < self.latency {
+            self.latencies.truncate(LATENCY_SAMPLES - 1);
+            self.latencies.push_front(wait);
+            let mut sorted = Vec::from(self.latencies.clone());
+            sorted.sort_unstable();
+            // Whatever else a request waits for only adds to it.
+            self.latency = sorted[sorted.len() / 4];
+        }
+        if bytes > 0 {
+            self.fade(1.0 / MEMORY.2);
+            self.hedges = (self.hedges + HEDGES.0).min(HEDGES.1);
+        }
+    }
+
+    /// `bytes` have arrived, of a reply that has been on its way `since`, with `shared_bytes` of all.
+    pub fn note_arrival(&mut self, bytes: u64, since: Instant, shared_bytes: u64) {
+        let (now, pace) = (Instant::now(), self.pace());
+        let busy =
+            now.saturating_duration_since(self.last_arrival.map_or(since, |last| last.max(since)));
+        // One reply that hangs says little about the link.
+        let seconds = busy.min(8 * pace.time_for(shared_bytes) + pace.latency).as_secs_f64();
+        self.fade(bytes as f64 / MEMORY.0 + seconds / MEMORY.1);
+        (self.bytes, self.seconds) =
+            (self.bytes + bytes as f64, (self.seconds + seconds).max(1e-6));
+        self.last_arrival = Some(now);
+    }
+
+    fn fade(&mut self, amount: f64) {
+        let factor = (-amount).exp().max(0.1);
+        (self.bytes, self.seconds) = ((self.bytes * factor).max(1.0), self.seconds * factor);
+    }
+
+    /// A store that is slow for everyone must not get twice the requests.
+    pub fn take_hedge(&mut self) -> bool {
+        let is_allowed = self.hedges >= 1.0;
+        self.hedges -= f64::from(is_allowed);
+        is_allowed
+    }
+}

@@ -1,0 +1,122 @@
+//! Boot profiles in the bucket. They are hints: nothing depends on one being there, or sound.
+
+use std::collections::HashSet;
+use std::time::Duration;
+
+use mica_format::frame::{Frame, FrameRef};
+use mica_format::profile::{Entry, Index};
+use mica_format::{Id, ObjectId, Space};
+
+use crate::bucket::{ListRequest, Listed};
+use crate::{Error, Result, Store};
+
+const FOLDER: &str = "profiles/";
+const MAX_INDEX_BYTES: u32 = 4 << 20;
+
+/// The newest profile of an image.
+#[derive(Clone, Debug)]
+pub struct Profile {
+    pub key: String,
+    /// 0 for an image's first.
+    pub generation: u32,
+    /// None if the index is damaged.
+    pub entries: Vec<Entry>,
+    index_bytes: u32,
+    saved_ms: u64,
+}
+
+/// The image, the generation, and the length of the index. The newest generation sorts first.
+fn parse_key(key: &str) -> Option<(Id, u32, u32)> {
+    let (image, name) = key.strip_prefix(FOLDER)?.split_once('/')?;
+    let mut numbers =
+        name.split('-').map(|hex| u32::from_str_radix(hex, 16).ok().filter(|_| hex.len() == 8));
+    Some((Id::parse(image)?, !numbers.next()??, numbers.next()??))
+}
+
+impl Profile {
+    /// Each at its offset in the profile. Their `object` means nothing.
+    pub fn frames(&self) -> impl Iterator<Item = FrameRef> {
+        self.entries.iter().scan(self.index_bytes, |end, &Entry { id, pages, len, .. }| {
+            let frame = FrameRef { id, pages, object: ObjectId::Chunk(id), offset: *end, len };
+            *end = end.checked_add(len)?;
+            frame.check().ok().map(|()| frame)
+        })
+    }
+
+    pub fn age(&self, store: &Store) -> Duration {
+        Duration::from_millis(store.host().wall_ms().saturating_sub(self.saved_ms))
+    }
+}
+
+impl Store {
+    /// If that is `known`, its index is not downloaded again.
+    pub async fn newest_profile(
+        &self,
+        image: Id,
+        known: Option<&Profile>,
+    ) -> Result<Option<Profile>> {
+        let codec = &self.open().await?.codec;
+        let mut request =
+            ListRequest { limit: 4, ..ListRequest::all(&format!("{FOLDER}{image}/")) };
+        let listed = self.list_page(&mut request).await?.objects;
+        let newest = listed.into_iter().find_map(|object| Some((parse_key(&object.key)?, object)));
+        let Some(((_, generation, index_bytes), Listed { key, modified_ms, .. })) = newest else {
+            return Ok(None);
+        };
+        if let Some(known) = known.filter(|known| known.key == key) {
+            return Ok(Some(known.clone()));
+        }
+        let index =
+            match self.get(&key, Some(0..index_bytes.clamp(1, MAX_INDEX_BYTES).into())).await {
+                Err(Error::Missing(_)) => None,
+                bytes => codec.open::<Index>(&bytes?, &key).ok(),
+            };
+        let entries = index.map(|(index, _)| index.0).unwrap_or_default();
+        Ok(Some(Profile { key, generation, entries, index_bytes, saved_ms: modified_ms }))
+    }
+
+    /// Each frame comes with its [`Entry::unread`].
+    pub async fn put_profile(
+        &self,
+        image: Id,
+        generation: u32,
+        frames: Vec<(Frame, u8)>,
+    ) -> Result<Profile> {
+        let entry = |(frame, unread): &(Frame, u8)| Entry {
+            id: frame.id,
+            pages: frame.pages,
+            len: frame.bytes.len() as u32,
+            unread: *unread,
+        };
+        let index = Index(frames.iter().map(entry).collect());
+        let index_bytes = self.codec().seal(&index, "").len() as u32;
+        let key = format!(
+            "{FOLDER}{image}/{:08x}-{index_bytes:08x}-{:016x}",
+            !generation,
+            self.host().random()
+        );
+        let mut bytes = self.codec().seal(&index, &key);
+        bytes.reserve_exact(index.0.iter().map(|entry| entry.len as usize).sum());
+        frames.into_iter().for_each(|(frame, _)| bytes.extend(frame.bytes));
+        self.put(&key, bytes.into()).await?;
+        Ok(Profile {
+            key,
+            generation,
+            entries: index.0,
+            index_bytes,
+            saved_ms: self.host().wall_ms(),
+        })
+    }
+
+    /// All but the newest of each image that a disk or a snapshot still has.
+    pub(crate) async fn stale_profiles(&self) -> Result<Vec<Listed>> {
+        let (mut profiles, mut images) = (self.list_objects(FOLDER).await?, HashSet::new());
+        for space in [Space::Disk, Space::Snapshot].into_iter().filter(|_| !profiles.is_empty()) {
+            images.extend(self.summaries(space, "").await?.iter().map(|it| it.head.contents.image));
+        }
+        profiles.retain(|object| {
+            parse_key(&object.key).is_some_and(|(image, ..)| !images.remove(&image))
+        });
+        Ok(profiles)
+    }
+}
