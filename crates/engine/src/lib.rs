@@ -34,8 +34,3 @@ pub use error::{Error, Result};
 pub use export::Export;
 pub use import::{Import, ImportBase};
 pub use warm::{WarmOptions, Warmth};
-
-pub(crate) fn knob(name: &str, default: f64) -> f64 {
-    std::fs::read_to_string(format!("/tmp/knob/{name}"))
-        .map_or(default, |it| it.trim().parse().unwrap_or(default))
-}

@@ -73,12 +73,8 @@ impl Pattern {
             // What was fetched ahead may have been given up, or evicted.
             stream.fetched_to = Some(stream.end);
         }
-        let from = stream
-            .fetched_to
-            .filter(|_| stream.run_bytes >= crate::knob("RUN", MIN_RUN_BYTES as f64) as u64)?
-            .max(stream.end);
-        let ahead_bytes =
-            ((stream.run_bytes as f64 * crate::knob("RAMP", 2.0)) as u64).min(reach_bytes);
+        let from = stream.fetched_to.filter(|_| stream.run_bytes >= MIN_RUN_BYTES)?.max(stream.end);
+        let ahead_bytes = (2 * stream.run_bytes).min(reach_bytes);
         // In steps that make large GETs, and end where chunks do.
         let step = 1 << (ahead_bytes / 2).clamp(1, mica_format::CHUNK_BYTES).ilog2();
         let to = (stream.end + ahead_bytes) / step * step;

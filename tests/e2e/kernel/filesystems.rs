@@ -64,6 +64,8 @@ fn two_forks_mount_side_by_side(filesystem: &str) {
         node.run(&format!("disk mount {fork} {fork}"));
         node.sh(&format!("echo {fork} >>{fork}/file"));
     }
+    node.run("disk create new --size 512M");
+    node.run(&format!("disk mount new new --fs {filesystem}"));
     assert_eq!(node.sh("cat mnt/file a/file b/file"), "shared\nshared\na\nshared\nb");
 }
 

@@ -167,8 +167,13 @@ impl Fetcher {
                 max_bytes,
             )
         };
-        let planned = plan(&self.flights.board(), frames);
-        for planned in planned {
+        let mut left = frames.to_vec();
+        loop {
+            // Planned one at a time, since the pace may have changed.
+            let Some(planned) = plan(&self.flights.board(), &left).into_iter().next() else {
+                return;
+            };
+            left.retain(|frame| planned.frames.iter().all(|it| it.id != frame.id));
             let pass = Arc::new(self.pass(&planned).await);
             let booked: Vec<_> = {
                 let mut board = self.flights.board();

@@ -21,10 +21,7 @@ impl Window {
     /// At a `share` of 1 it costs about as much as the round trips that it is likely to save.
     pub fn new(pace: Pace, share: f64) -> Self {
         let bytes = pace.bytes_in(pace.latency).min(CHUNK_BYTES) as f64 * share;
-        Self {
-            behind_bytes: (bytes * crate::knob("BEHIND", 0.5)) as u64,
-            ahead_bytes: (bytes * crate::knob("AHEAD", 1.5)) as u64,
-        }
+        Self { behind_bytes: (bytes * 0.5) as u64, ahead_bytes: (bytes * 1.5) as u64 }
     }
 
     fn covers(self, wanted: &FrameRef, other: &FrameRef) -> bool {

@@ -34,6 +34,10 @@ pub fn add_loop(label: &str, read_only: bool) -> Result<String> {
         for _ in 0..ATTEMPTS {
             let name = format!("loop{}", control(&loops, LOOP_CTL_GET_FREE)?);
             let device = File::options().read(true).write(true).open(format!("/dev/{name}"))?;
+            // mkfs.btrfs takes loop devices whose files have the same name here for one.
+            config.info.lo_file_name = [0; 64];
+            config.info.lo_file_name[..5 + name.len()]
+                .copy_from_slice(format!("mica.{name}").as_bytes());
             // SAFETY: this request reads one `loop_config`.
             #[expect(unsafe_code)]
             match unsafe { ioctl(&device, Setter::<LOOP_CONFIGURE, _>::new(config)) } {

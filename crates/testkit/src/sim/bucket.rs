@@ -246,9 +246,9 @@ impl MemBucket {
             if rate == 0 {
                 return;
             }
-            let step_ms = (64_000_000 / rate).clamp(1, 100);
+            let step_ms = (left.min(64_000) * 1000).div_ceil(rate).min(100);
             sleep(Duration::from_millis(step_ms)).await;
-            left = left.saturating_sub(rate * step_ms / transfers / 1000);
+            left = left.saturating_sub((rate * step_ms / 1000).div_ceil(transfers));
         }
     }
 }
