@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use crate::rootfs::RootfsCommand;
 use clap::{ArgGroup, Parser, Subcommand, ValueEnum};
 use mica_node::api::types;
 use mica_node::config::{Limits, parse_log_limit};
@@ -57,6 +58,9 @@ pub enum Command {
     /// Take, import and export snapshots
     #[command(subcommand)]
     Snapshot(SnapshotCommand),
+    /// Give each VM a private root filesystem, at the least cost
+    #[command(subcommand)]
+    Rootfs(RootfsCommand),
     /// Set up the store, and see what it holds
     #[command(subcommand)]
     Store(StoreCommand),
@@ -190,6 +194,8 @@ pub enum DiskCommand {
     Warm(WarmArgs),
     /// Upload everything and stay attached
     Sync { name: Name },
+    /// Make an ephemeral disk an ordinary one, and upload everything
+    Persist { name: Name },
     /// Grow a disk, with its device and its mounted filesystem
     Resize {
         name: Name,
@@ -280,13 +286,16 @@ pub struct AttachArgs {
     /// Create the disk unless it exists
     #[arg(long, requires = "source")]
     pub create: bool,
+    /// Keep the new disk on this node only: nothing is uploaded, and a detach deletes it
+    #[arg(long, requires = "create", conflicts_with_all = ["read_only", "force", "expect_point"])]
+    pub ephemeral: bool,
     #[command(flatten)]
     pub source: CreateArgs,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub enum Frontend {
-    /// The first of the others that works here
+    /// The first of ublk, loop and nbd that works here
     Auto,
     /// /dev/mica/NAME; needs root and Linux 6.5
     Ublk,
@@ -294,6 +303,8 @@ pub enum Frontend {
     Loop,
     /// A socket
     Nbd,
+    /// A regular file in /run/mica through FUSE; needs root
+    File,
 }
 
 impl From<Frontend> for types::Frontend {
@@ -303,6 +314,7 @@ impl From<Frontend> for types::Frontend {
             Frontend::Ublk => Self::Ublk,
             Frontend::Loop => Self::Loop,
             Frontend::Nbd => Self::Nbd,
+            Frontend::File => Self::File,
         }
     }
 }

@@ -7,6 +7,7 @@ mod context;
 mod launch;
 mod output;
 mod raw;
+mod rootfs;
 
 use std::io::Write;
 use std::process::ExitCode;
@@ -21,7 +22,7 @@ const ERROR_PREFIX: &str = "error: ";
 fn main() -> ExitCode {
     let args = args::Args::parse();
     let mut runtime = match args.command {
-        args::Command::Keeper { .. } | args::Command::Helper { .. } => {
+        args::Command::Keeper { .. } | args::Command::Helper { .. } | args::Command::Rootfs(_) => {
             Builder::new_current_thread()
         }
         _ => Builder::new_multi_thread(),

@@ -25,10 +25,17 @@ pub async fn run(context: &Context, command: CacheCommand) -> Result<()> {
 
 fn describe(info: &CacheInfo) -> String {
     let row = |pin: &Pin| {
-        [pin.name.clone(), pin.kind.clone(), format_size(pin.bytes), format_size(pin.cached_bytes)]
+        [
+            pin.name.clone(),
+            pin.kind.clone(),
+            format_size(pin.bytes),
+            format_size(pin.cached_bytes),
+            if pin.stale == Some(true) { "changed since; run `warm --pin` again" } else { "" }
+                .into(),
+        ]
     };
     let pins = titled(
-        ["PINNED", "KIND", "SIZE", "CACHED"],
+        ["PINNED", "KIND", "SIZE", "CACHED", ""],
         info.pins.iter().map(row).collect(),
         "Nothing is pinned.",
     );

@@ -57,18 +57,13 @@ pub async fn run(context: &Context, command: DiskCommand) -> Result<()> {
             )
             .await?;
             done.warning.iter().for_each(|damage| note(&format!("warning: {damage}")));
-            output.print(&done, |done| {
-                format!("Disk \"{name}\" is detached, at point {}.", done.point)
+            output.print(&done, |done| match done.deleted {
+                true => format!("Disk \"{name}\" was ephemeral, and is deleted."),
+                false => format!("Disk \"{name}\" is detached, at point {}.", done.point),
             })
         }
-        DiskCommand::Sync { name } => {
-            let done: Committed =
-                uploading(&client, &name, client.post(&format!("disks/{name}/sync"), &())).await?;
-            done.warning.iter().for_each(|damage| note(&format!("warning: {damage}")));
-            output.print(&done, |done| {
-                format!("The store has all of disk \"{name}\", at point {}.", done.point)
-            })
-        }
+        DiskCommand::Sync { name } => save(context, &client, &name, "sync").await,
+        DiskCommand::Persist { name } => save(context, &client, &name, "persist").await,
         DiskCommand::Resize { name, size } => {
             let info: Info = client.post(&format!("disks/{name}/resize"), &Resize { size }).await?;
             info.note.iter().for_each(|text| note(text));
@@ -129,6 +124,15 @@ pub async fn run(context: &Context, command: DiskCommand) -> Result<()> {
     }
 }
 
+async fn save(context: &Context, client: &Client, name: &Name, verb: &str) -> Result<()> {
+    let done: Committed =
+        uploading(client, name, client.post(&format!("disks/{name}/{verb}"), &())).await?;
+    done.warning.iter().for_each(|damage| note(&format!("warning: {damage}")));
+    context.output.print(&done, |done| {
+        format!("The store has all of disk \"{name}\", at point {}.", done.point)
+    })
+}
+
 /// `space` is `disk` or `snapshot`.
 pub async fn delete(context: &Context, client: &Client, space: &str, name: &Name) -> Result<()> {
     let path = format!("{space}s/{name}");
@@ -175,6 +179,8 @@ async fn attach(context: &Context, client: &Client, args: AttachArgs) -> Result<
         force: false,
         expect_point: args.expect_point,
         prefetch: args.prefetch,
+        ephemeral: args.ephemeral,
+        link: None,
         create,
     };
     // The waiting is done here, so that a command which is interrupted attaches nothing later.
@@ -202,8 +208,10 @@ async fn attach(context: &Context, client: &Client, args: AttachArgs) -> Result<
 fn describe_attached(Attached { name, frontend, path, uri, reason }: &Attached) -> String {
     let at =
         uri.clone().or(path.as_ref().map(|path| path.display().to_string())).unwrap_or_default();
+    let look = ["  Look at it".into(), format!("qemu-img info '{at}'")];
     let (how, first_use) = match frontend {
-        Frontend::Nbd => ("over NBD", ["  Look at it".into(), format!("qemu-img info '{at}'")]),
+        Frontend::Nbd => ("over NBD", look),
+        Frontend::File => ("as a file", look),
         _ => (
             if *frontend == Frontend::Ublk {
                 "through ublk"
@@ -223,7 +231,7 @@ fn describe_attached(Attached { name, frontend, path, uri, reason }: &Attached) 
                 "qemu-system-x86_64 -drive 'file={drive},format=raw,if=virtio,discard=unmap' ..."
             ),
         ],
-        ["  Save and let go".into(), format!("mica disk detach {name}")],
+        ["  Let go of it".into(), format!("mica disk detach {name}")],
     ]);
     format!("Disk \"{name}\" is attached {how}{why}:\n\n  {at}\n\n{uses}")
 }

@@ -24,6 +24,7 @@ pub async fn run(args: Args) -> Result<()> {
         Command::Status => node::status(&context()?).await,
         Command::Disk(command) => disk::run(&context()?, command).await,
         Command::Snapshot(command) => snapshot::run(&context()?, command).await,
+        Command::Rootfs(command) => crate::rootfs::run(args.global, command).await,
         Command::Store(StoreCommand::Init) => node::init_store(&context()?).await,
         Command::Store(StoreCommand::Usage) => upkeep::usage(&context()?).await,
         Command::Key(command) => upkeep::key(&context()?, command).await,

@@ -71,6 +71,9 @@ pub async fn unmount(context: &Context, client: &Client, target: &Path) -> Resul
         ));
     }
     context.output.print(&done, |done| match (&done.name, &done.point) {
+        (Some(name), Some(point)) if point == "0-0" => {
+            format!("Disk \"{name}\" was ephemeral, and is unmounted and deleted.")
+        }
         (Some(name), Some(point)) => {
             format!("Disk \"{name}\" is unmounted and detached, at point {point}.")
         }

@@ -24,7 +24,7 @@ pub async fn status(context: &Context) -> Result<()> {
                 (format_size(disk.unsaved_bytes), format!("{}s", disk.unsaved_age_seconds));
             [
                 disk.name.clone(),
-                disk.state.clone(),
+                disk.state.clone() + if disk.ephemeral { ", ephemeral" } else { "" },
                 format_size(disk.size),
                 unsaved,
                 age,

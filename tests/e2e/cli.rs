@@ -129,6 +129,10 @@ fn pin_shows_in_the_status_and_outlasts_a_prune_until_it_is_lifted() {
         cache["pins"][0]["name"] == "d" && cache["pins"][0]["cached_bytes"] == cache["used_bytes"]
     );
     assert!(cache["used_bytes"].as_u64() > Some(8 << 20));
+    assert_eq!(cache["pins"][0]["stale"], false);
+    first.run("snapshot delete d -y");
+    first.run("snapshot create other d");
+    assert_eq!(second.run("cache status")["pins"][0]["stale"], true);
     second.fails("cache unpin disk:d", 3, "not pinned");
     assert_eq!(second.run("cache unpin d")["pins"], json!([]));
     assert_eq!(second.run("cache prune")["used_bytes"], 0);

@@ -18,6 +18,7 @@ mod qcow2;
 mod requests;
 mod restart;
 mod room;
+mod rootfs;
 mod trust;
 
 use std::process::Command;

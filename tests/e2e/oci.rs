@@ -215,6 +215,11 @@ fn archives_give_the_same_disk_as_their_layout() {
     node.sh("copy='skopeo --insecure-policy copy -q oci:layout:v1'
         $copy oci-archive:gzip.tar:v1; $copy docker-archive:docker.tar:app:v1
         $copy --dest-compress-format zstd oci:two:zstd; $copy oci:two:gzip");
+    node.sh("sed s/special/damaged/ docker.tar >rotten.tar; tar cf plain.tar layout; head -c 1536 plain.tar >cut.tar");
+    node.fails("snapshot import rotten.tar s", 1, "does not match its digest");
+    node.fails("snapshot import cut.tar s", 1, "cut short");
+    node.fails("snapshot import layout s --platform linux/arm64", 3, "linux/amd64");
+    node.run("snapshot import plain.tar plain --size 2049M");
     node.fails("snapshot import two s", 2, "several images");
     node.fails("snapshot import two:v9 s", 3, "no such image");
     for (number, source) in

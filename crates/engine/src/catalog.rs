@@ -57,11 +57,7 @@ impl Engine {
         labels: &BTreeMap<String, String>,
         prefetch: usize,
     ) -> Result<Head> {
-        let mut contents = self.new_contents();
-        for (key, value) in labels {
-            set_label(&mut contents.labels, key, value).map_err(Error::Invalid)?;
-        }
-        let subject = Subject::disk(name);
+        let (subject, contents) = (Subject::disk(name), self.labelled(labels)?);
         if self.disk(name)?.is_some() {
             return Err(mica_store::Error::Exists(subject).into());
         }
@@ -96,10 +92,22 @@ impl Engine {
     async fn create(
         &self,
         subject: &Subject,
-        mut contents: Contents,
+        contents: Contents,
         source: &Source,
         prefetch: usize,
     ) -> Result<Head> {
+        let (contents, origin) = self.derive(subject, contents, source, prefetch).await?;
+        Ok(self.store().create(subject, self.holder(), contents, origin.as_ref()).await?)
+    }
+
+    /// Gives the new `contents` of `subject` the bytes of `source`.
+    pub(crate) async fn derive(
+        &self,
+        subject: &Subject,
+        mut contents: Contents,
+        source: &Source,
+        prefetch: usize,
+    ) -> Result<(Contents, Option<Origin>)> {
         let (from, origin) = self.resolve(source).await?;
         contents.root = from.root;
         if let Some(Origin { subject: parent, id }) = &origin {
@@ -113,7 +121,7 @@ impl Engine {
         if contents.image != Id::default() && prefetch > 0 {
             self.node.profiles.image(contents.image).stream(prefetch);
         }
-        Ok(self.store().create(subject, self.holder(), contents, origin.as_ref()).await?)
+        Ok((contents, origin))
     }
 
     pub(crate) async fn resolve(&self, source: &Source) -> Result<(Contents, Option<Origin>)> {
@@ -166,6 +174,14 @@ impl Engine {
             }
             outcome => outcome,
         }
+    }
+
+    pub(crate) fn labelled(&self, labels: &BTreeMap<String, String>) -> Result<Contents> {
+        let mut contents = self.new_contents();
+        for (key, value) in labels {
+            set_label(&mut contents.labels, key, value).map_err(Error::Invalid)?;
+        }
+        Ok(contents)
     }
 
     pub(crate) fn new_contents(&self) -> Contents {

@@ -9,7 +9,7 @@ use mica_format::{CHUNK_PAGES, Name, ObjectId, PAGE_BYTES, Space};
 use mica_store::{Batch, PackNumbers, Purpose, Store, Subject, Writer, map};
 
 use crate::base::Base;
-use crate::{Block, Engine, Error, Result};
+use crate::{Engine, Error, Result};
 
 const SCAN_EXTENTS: usize = 1 << 14;
 
@@ -148,7 +148,7 @@ impl Engine {
     /// node holds is that node's to compact. One that nobody holds gives way to anyone who attaches it.
     pub async fn compact(&self, name: &Name) -> Result<bool> {
         let mut steps = 0;
-        while match self.disk(name)?.filter(|disk| !disk.is_read_only()) {
+        while match self.disk(name)?.filter(|disk| disk.writer().is_some()) {
             Some(disk) => disk.compact(Policy::THOROUGH).await?,
             None => self.compact_detached(&Subject::disk(name)).await?,
         } {

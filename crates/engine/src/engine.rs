@@ -7,17 +7,17 @@ use std::time::Duration;
 
 use mica_format::Name;
 use mica_format::record::Holder;
+use mica_store::Store;
 use mica_store::host::Work;
-use mica_store::{Head, Pin, Purpose, Store, Subject, When};
 use parking_lot::Mutex;
 use tokio::task::JoinSet;
 use tokio::time::Instant;
 
 use crate::base::Base;
 use crate::budget::Budget;
-use crate::catalog::despite_collection;
-use crate::disk::ledger::{self, Ledger, State};
+use crate::disk::ledger::{self, Ledger};
 use crate::files::Files;
+use crate::pins::Pins;
 use crate::profile::Profiles;
 use crate::{Cache, Condition, Disk, DiskStatus, Error, Result};
 
@@ -30,19 +30,6 @@ pub struct EngineOptions {
     pub holder: Holder,
     pub log_limit_bytes: u64,
     pub checkpoint_interval: Duration,
-}
-
-#[derive(Clone, Debug, Default)]
-pub struct AttachOptions {
-    pub read_only: bool,
-    /// Replaces whoever holds the disk.
-    pub force: bool,
-    /// Refuses a disk that was written after this.
-    pub expect: Option<When>,
-    /// Kept with the disk for the caller. See [`Disk::attachment`].
-    pub attachment: String,
-    /// How many downloads bring the boot profile of a fork. It may be 0.
-    pub prefetch: usize,
 }
 
 /// The caller runs one operation at a time on each name. Dropping the engine stops all its work,
@@ -62,6 +49,9 @@ pub(crate) struct Shared {
     pub cache: Arc<Cache>,
     pub base: Arc<Base>,
     pub budget: Arc<Budget>,
+    /// Apart, since these logs never drain, and must not starve those that do.
+    pub ephemeral_budget: Arc<Budget>,
+    pub pins: Pins,
     pub profiles: Profiles,
     pub holder: Holder,
     pub checkpoint_interval: Duration,
@@ -101,6 +91,8 @@ impl Engine {
         let (base, budget) =
             (Arc::new(Base::new(&store, cache.clone())), Arc::new(Budget::new(log_limit_bytes)));
         let node = Arc::new(Shared {
+            ephemeral_budget: Arc::new(Budget::new(log_limit_bytes)),
+            pins: Pins::new(&store, &holder),
             profiles: Profiles::new(&store, base.clone(), cache.clone()),
             store,
             files,
@@ -153,10 +145,14 @@ impl Engine {
         &self.node.holder
     }
 
-    /// The bytes that all logs take on the SSD, and their limit.
-    pub fn log_usage(&self) -> (u64, u64) {
-        let budget = &self.node.budget;
-        (budget.held_bytes.get() + budget.spare_bytes.get(), budget.limit_bytes())
+    /// The bytes that the logs of ordinary disks and of ephemeral ones take on the SSD, and the
+    /// limit for each.
+    pub fn log_usage(&self) -> ([u64; 2], u64) {
+        let budgets = [&self.node.budget, &self.node.ephemeral_budget];
+        (
+            budgets.map(|it| it.held_bytes.get() + it.spare_bytes.get()),
+            self.node.budget.limit_bytes(),
+        )
     }
 
     /// The disk if it is attached here, and an error if its folder is here but cannot be opened.
@@ -174,6 +170,8 @@ impl Engine {
             Err(error) => DiskStatus {
                 name: name.clone(),
                 condition: Condition::Failed,
+                is_ephemeral: false,
+                attachment: String::new(),
                 size_bytes: 0,
                 unsaved_bytes: 0,
                 unsaved_age: Duration::ZERO,
@@ -194,53 +192,6 @@ impl Engine {
         self.disk(name)?.map_or(Ok(()), |_| Err(Error::Attached(name.clone())))
     }
 
-    /// Costs the same few requests whatever the size of the disk.
-    pub async fn attach(&self, name: &Name, options: AttachOptions) -> Result<Arc<Disk>> {
-        self.check_detached(name)?;
-        let (store, subject) = (self.store(), Subject::disk(name));
-        let expected = match options.expect {
-            Some(when) => Some(store.unchanged_since(&subject, when).await?),
-            None => None,
-        };
-        let (claim, pin, head) = if options.read_only {
-            let (pin, head) = despite_collection(|| self.pin(&subject, expected.as_ref())).await?;
-            (None, Some(pin), head)
-        } else {
-            let purpose = if options.force { Purpose::Force } else { Purpose::Open };
-            let claimed =
-                store.claim_at(&subject, self.holder(), purpose, expected.as_ref()).await?;
-            (Some(claimed.claim), None, claimed.head.ok_or(mica_store::Error::NotFound(subject))?)
-        };
-        let state = State::new(claim.clone(), pin, head, options.attachment);
-        match self.on_ssd(name, move |node, name, dir| begin(node, name, dir, state)).await {
-            Ok(disk) => {
-                disk.confirmed();
-                disk.begin_boot(options.prefetch);
-                self.adopt(disk.clone());
-                Ok(disk)
-            }
-            Err(error) => {
-                // While a folder remains, a restart could resume the claim.
-                let erased =
-                    self.on_ssd(name, |node, _, dir| ledger::erase(&*node.files, &dir)).await;
-                if let Some(claim) = claim.filter(|_| erased.is_ok()) {
-                    claim.withdraw(store).await?;
-                }
-                Err(error)
-            }
-        }
-    }
-
-    async fn pin(&self, subject: &Subject, expected: Option<&Head>) -> Result<(Pin, Head)> {
-        let head = self.store().summary(subject).await?.head;
-        if expected.is_some_and(|expected| expected.id != head.id) {
-            return Err(
-                mica_store::Error::Moved { subject: subject.clone(), to: head.id.point() }.into()
-            );
-        }
-        Ok((Pin::create(self.store(), self.holder(), subject, &head).await?, head))
-    }
-
     /// Deletes the folder of a disk that could not be opened. The disk stays held in the store.
     pub async fn discard_unopened(&self, name: &Name) -> Result<()> {
         if self.disk(name).is_err() {
@@ -250,7 +201,7 @@ impl Engine {
         Ok(())
     }
 
-    fn adopt(&self, disk: Arc<Disk>) {
+    pub(crate) fn adopt(&self, disk: Arc<Disk>) {
         let mut tasks = self.tasks.lock();
         while tasks.try_join_next().is_some() {}
         tasks.spawn(disk.clone().run(disk.has_unsaved()));
@@ -258,7 +209,11 @@ impl Engine {
     }
 
     /// Starts `work` on the folder of the disk `name`.
-    fn on_ssd<T, F>(&self, name: &Name, work: F) -> impl Future<Output = Result<T>> + use<T, F>
+    pub(crate) fn on_ssd<T, F>(
+        &self,
+        name: &Name,
+        work: F,
+    ) -> impl Future<Output = Result<T>> + use<T, F>
     where
         T: Send + 'static,
         F: FnOnce(&Arc<Shared>, &Name, PathBuf) -> std::io::Result<T> + Send + 'static,
@@ -268,18 +223,6 @@ impl Engine {
             .host()
             .run(Work::Blocking, move || work(&node, &name, dir.clone()).map_err(Error::file(&dir)))
     }
-}
-
-fn begin(
-    node: &Arc<Shared>,
-    name: &Name,
-    dir: PathBuf,
-    state: State,
-) -> std::io::Result<Arc<Disk>> {
-    node.files.create_dir(&dir)?;
-    dir.parent().map_or(Ok(()), |parent| node.files.sync_dir(parent))?;
-    let ledger = Ledger::open(&*node.files, &dir)?;
-    Disk::open(node, name, dir, ledger, state)
 }
 
 /// `None` if the folder is what an attach or a detach left behind when it was cut short.

@@ -32,6 +32,10 @@ pub enum Error {
         "disk \"{0}\" is neither fenced nor failed on this node, so there is nothing to rescue. See `mica status`."
     )]
     NotFenced(Name),
+    #[error(
+        "disk \"{0}\" is ephemeral, so the store has nothing of it. Make it an ordinary disk first, with `mica disk persist {0}`."
+    )]
+    Ephemeral(Name),
     #[error("disk \"{0}\" is protected. Lift that with `mica disk set {0} protect=false`.")]
     Protected(Name),
     #[error(
@@ -42,7 +46,9 @@ pub enum Error {
         "that takes {needed} or more of the cache, pins included, which has {limit} and keeps a tenth free. Raise --cache-size, unpin something, or use --profile."
     )]
     NoRoom { needed: String, limit: String },
-    #[error("{0} has no boot profile yet. Boot a fork of its image once, or leave out --profile.")]
+    #[error(
+        "{0} has no boot profile yet, or a damaged one. Boot a fork of its image once, or leave out --profile."
+    )]
     NoProfile(mica_store::Subject),
     #[error("cannot use {}: {cause}.", path.display())]
     File { path: PathBuf, cause: String },

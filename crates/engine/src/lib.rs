@@ -3,6 +3,7 @@
 //!
 //! Files, clock, randomness and bucket are parameters, so the same code runs under simulation.
 
+mod attach;
 mod base;
 mod block;
 mod budget;
@@ -19,17 +20,19 @@ mod import;
 mod log;
 mod pages;
 mod pattern;
+mod pins;
 mod profile;
 pub mod settings;
 pub mod units;
 mod warm;
 
+pub use attach::AttachOptions;
 pub use block::{Block, Change, FlushDone, IoError, Span};
 pub use cache::{Cache, CachePin, CacheUsage};
 pub use catalog::Source;
 pub use collect::GcOptions;
 pub use disk::{Condition, Disk, DiskStatus};
-pub use engine::{AttachOptions, Engine, EngineOptions};
+pub use engine::{Engine, EngineOptions};
 pub use error::{Error, Result};
 pub use export::Export;
 pub use import::{Import, ImportBase};

@@ -7,13 +7,14 @@ use mica_format::frame::FrameRef;
 use mica_format::gc::Prefixes;
 use mica_format::node::Root;
 use mica_format::record::Contents;
-use mica_format::{PAGE_BYTES, Space};
+use mica_format::{Id, PAGE_BYTES, Space};
 use mica_store::host::Work;
 use mica_store::{Profile, Subject, map};
 use tokio::task::JoinSet;
 
 use crate::base::window::Window;
-use crate::{Engine, Error, Result};
+use crate::cache::Pinned;
+use crate::{CachePin, Engine, Error, Result};
 
 const FRAMES_AT_ONCE: usize = 256;
 const EXTENTS_AT_ONCE: usize = 1 << 16;
@@ -62,12 +63,20 @@ impl Engine {
             Some(frames) => frames.collect(),
             None => self.all_frames(&contents.root).await?,
         };
-        self.reserve(subject, &frames, options.pin).await?;
+        let version = if options.profile { contents.image } else { contents.root.image() };
+        self.reserve(subject, &frames, options.pin.then_some((version, options.profile))).await?;
         let download = async {
             match &profile {
-                Some(profile) => {
-                    Ok(image.download(profile, PROFILE_DOWNLOADS, usize::MAX, &|| ()).await?)
-                }
+                Some(profile) => image
+                    .download(profile, PROFILE_DOWNLOADS, usize::MAX, &|| ())
+                    .await
+                    .map_err(|error| {
+                        if error.is_transient() {
+                            error.into()
+                        } else {
+                            Error::NoProfile(subject.clone())
+                        }
+                    }),
                 None => self.download(&frames).await,
             }
         };
@@ -90,6 +99,17 @@ impl Engine {
         }
         let cached = frames.iter().filter(|frame| self.node.cache.contains(&frame.id));
         Ok(Warmth { total_bytes: bytes_of(frames.iter()), cached_bytes: bytes_of(cached) })
+    }
+
+    /// Whether writes, compaction or another import have given the name other frames than the pin
+    /// has. `None` if the store does not say.
+    pub async fn is_stale(&self, subject: &Subject, pin: &CachePin) -> Option<bool> {
+        match self.contents_of(subject).await {
+            Ok(contents) if contents.root.image() == pin.version => Some(false),
+            Ok(contents) => Some(!pin.is_of_profile || contents.image != pin.version),
+            Err(Error::Store(mica_store::Error::NotFound(_))) => Some(true),
+            Err(_) => None,
+        }
     }
 
     /// Says whether it was pinned.
@@ -121,12 +141,21 @@ impl Engine {
     }
 
     /// Sees to it that no part is evicted for another.
-    async fn reserve(&self, subject: &Subject, frames: &[FrameRef], pin: bool) -> Result<()> {
+    async fn reserve(
+        &self,
+        subject: &Subject,
+        frames: &[FrameRef],
+        pin: Option<(Id, bool)>,
+    ) -> Result<()> {
         let (node, name) = (self.node.clone(), pin_name(subject));
         let prefixes: Prefixes = frames.iter().map(|frame| frame.id.prefix()).collect();
         let reserve = move || match pin {
-            true => node.cache.pin(&*node.files, &name, prefixes),
-            false => node.cache.check_room(&name, &prefixes),
+            Some((version, is_of_profile)) => node.cache.pin(
+                &*node.files,
+                &name,
+                Pinned { frames: prefixes, version, is_of_profile },
+            ),
+            None => node.cache.check_room(&name, &prefixes),
         };
         self.store().host().run(Work::Blocking, reserve).await?;
         frames.iter().for_each(|frame| _ = self.node.cache.touch(&frame.id));

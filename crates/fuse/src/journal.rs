@@ -16,12 +16,13 @@ use rustix::fs::{FallocateFlags, fallocate};
 use rustix::io::Errno;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-use crate::wire::{MAX_IO_BYTES, Request};
+use crate::wire::{Access, MAX_IO_BYTES, NewAttributes, Request};
 
 pub const PLACES: usize = 1024;
 const INBOX_BYTES: usize = MAX_IO_BYTES + 8192;
 /// So that a write's data starts on a page.
 const REQUEST_AT: usize = 4096 - Request::BYTES;
+const ACCESS_AT: usize = 64;
 const PLACE_BYTES: usize = 128;
 const PAYLOADS_AT: usize = INBOX_BYTES + PLACES * PLACE_BYTES;
 const SETTLED: u32 = 1 << 31;
@@ -77,6 +78,19 @@ impl Inbox {
 
     pub fn payload(&self) -> &[u8] {
         &self.0[REQUEST_AT + Request::BYTES..][..self.request().payload_bytes()]
+    }
+
+    pub fn new_attributes(&self) -> Option<NewAttributes> {
+        NewAttributes::read_from_prefix(&self.0[REQUEST_AT..]).map(|(it, _)| it).ok()
+    }
+
+    /// It is kept here because it has to last as long as the session.
+    pub fn access(&self) -> Access {
+        Access::read_from_prefix(&self.0[ACCESS_AT..]).map(|(it, _)| it).unwrap_or_default()
+    }
+
+    pub fn set_access(&mut self, access: Access) {
+        self.0[ACCESS_AT..][..size_of::<Access>()].copy_from_slice(access.as_bytes());
     }
 
     pub fn settle(&mut self, outcome: Outcome) {

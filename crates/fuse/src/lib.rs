@@ -8,5 +8,5 @@ mod mount;
 mod session;
 mod wire;
 
-pub use mount::{Descriptors, mount};
+pub use mount::{Descriptors, Shape, mount};
 pub use session::Server;

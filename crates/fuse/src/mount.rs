@@ -9,7 +9,8 @@ use rustix::mount::{
     fsconfig_set_string, fsmount, fsopen,
 };
 
-use crate::wire::MAX_IO_BYTES;
+use crate::journal::Journal;
+use crate::wire::{Access, MAX_IO_BYTES};
 
 /// All that there is to a session.
 pub struct Descriptors {
@@ -18,16 +19,24 @@ pub struct Descriptors {
     pub journal: OwnedFd,
 }
 
-/// A session, and its mount: a folder in which every name is the file. The mount is in no
-/// namespace, so it ends when its last user lets go.
-pub fn mount() -> io::Result<(Descriptors, OwnedFd)> {
+/// What the top of a mount is.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Shape {
+    /// Every name in it is the file, which is root's.
+    Folder,
+    /// The file itself, with its first owner.
+    File { uid: u32, gid: u32 },
+}
+
+/// A session, and its mount. That is in no namespace, so it ends when its last user lets go.
+pub fn mount(shape: Shape) -> io::Result<(Descriptors, OwnedFd)> {
     let flags = OFlags::RDWR | OFlags::CLOEXEC | OFlags::NONBLOCK;
     let connection = rustix::fs::open("/dev/fuse", flags, Mode::empty())?;
     let context = fsopen("fuse", FsOpenFlags::FSOPEN_CLOEXEC)?;
     for (key, value) in [
         ("source", "mica".into()),
         ("fd", connection.as_raw_fd().to_string()),
-        ("rootmode", "40000".into()),
+        ("rootmode", if shape == Shape::Folder { "40000" } else { "100000" }.into()),
         ("user_id", "0".into()),
         ("group_id", "0".into()),
         ("max_read", MAX_IO_BYTES.to_string()),
@@ -41,5 +50,12 @@ pub fn mount() -> io::Result<(Descriptors, OwnedFd)> {
     let attributes = MountAttrFlags::MOUNT_ATTR_NOSUID | MountAttrFlags::MOUNT_ATTR_NODEV;
     let mount = fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, attributes)?;
     let journal = memfd_create("mica-fuse", MemfdFlags::CLOEXEC)?;
+    if let Shape::File { uid, gid } = shape {
+        Journal::open(journal.try_clone()?.into())?.1.set_access(Access {
+            mode: 0o100600,
+            uid,
+            gid,
+        });
+    }
     Ok((Descriptors { connection, journal }, mount))
 }

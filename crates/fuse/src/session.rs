@@ -14,7 +14,7 @@ use zerocopy::IntoBytes;
 
 use crate::Descriptors;
 use crate::journal::{Inbox, Journal, Outcome, PLACES, Unanswered};
-use crate::wire::{self, Attributes, Reply, Request};
+use crate::wire::{self, Access, Attributes, Reply, Request};
 
 /// What one disk may ask before the others on its thread have their turn.
 const TURN_REQUESTS: usize = 32;
@@ -139,7 +139,10 @@ impl Session {
             wire::FSYNC => {}
             wire::FORGET | wire::BATCH_FORGET => return inbox.clear(),
             _ => {
-                self.reply(&request, self.describe(&request).as_deref().map_err(|errno| *errno));
+                self.reply(
+                    &request,
+                    self.describe(&request, inbox).as_deref().map_err(|errno| *errno),
+                );
                 return inbox.clear();
             }
         }
@@ -151,20 +154,39 @@ impl Session {
         to_end.min(request.io_bytes().min(wire::MAX_IO_BYTES) as u64) as usize
     }
 
-    fn describe(&self, request: &Request) -> Result<Vec<u8>, Errno> {
+    fn describe(&self, request: &Request, inbox: &mut Inbox) -> Result<Vec<u8>, Errno> {
+        if request.opcode == wire::SETATTR {
+            let (old, size_bytes) = (inbox.access(), self.block.size_bytes());
+            let new = inbox
+                .new_attributes()
+                .filter(|_| old.mode != 0)
+                .and_then(|it| it.apply(old, size_bytes));
+            inbox.set_access(new.ok_or(Errno::PERM)?);
+        }
         let attributes = |inode: u64| {
-            let (mode, size) = if inode == wire::ROOT {
-                (0o40700, 0)
-            } else {
-                (0o100600, self.block.size_bytes())
+            let Access { mode, uid, gid } = inbox.access();
+            let (mode, size) = match mode {
+                0 if inode == wire::ROOT => (0o40700, 0),
+                0 => (0o100600, self.block.size_bytes()),
+                mode => (mode, self.block.size_bytes()),
             };
             let (blocks, links, block_bytes) = (size / 512, 1, 4096);
-            Attributes { inode, size, blocks, mode, links, block_bytes, ..Attributes::default() }
+            Attributes {
+                inode,
+                size,
+                blocks,
+                mode,
+                links,
+                uid,
+                gid,
+                block_bytes,
+                ..Attributes::default()
+            }
         };
         match request.opcode {
             wire::INIT => Ok(wire::init()),
             wire::LOOKUP => Ok(wire::entry(&attributes(wire::FILE))),
-            wire::GETATTR => Ok(wire::attributes(&attributes(request.node))),
+            wire::GETATTR | wire::SETATTR => Ok(wire::attributes(&attributes(request.node))),
             wire::OPEN => Ok(wire::opened()),
             wire::STATFS => Ok(wire::filesystem(self.block.size_bytes())),
             wire::RELEASE | wire::DESTROY => Ok(Vec::new()),

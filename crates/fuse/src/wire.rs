@@ -5,6 +5,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 pub const LOOKUP: u32 = 1;
 pub const FORGET: u32 = 2;
 pub const GETATTR: u32 = 3;
+pub const SETATTR: u32 = 4;
 pub const OPEN: u32 = 14;
 pub const READ: u32 = 15;
 pub const WRITE: u32 = 16;
@@ -54,6 +55,43 @@ impl Request {
 
     pub fn payload_bytes(&self) -> usize {
         if self.opcode == WRITE { self.io_bytes().min(MAX_IO_BYTES) } else { 0 }
+    }
+}
+
+/// Of a file that is the top of its mount. Otherwise all zeros.
+#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Access {
+    pub mode: u32,
+    pub uid: u32,
+    pub gid: u32,
+}
+
+/// A SETATTR, whose rights the kernel has checked.
+#[derive(FromBytes)]
+#[repr(C)]
+pub struct NewAttributes {
+    _header: [u64; 5],
+    valid: u32,
+    _handle: [u32; 3],
+    size: u64,
+    _times: [u32; 11],
+    mode: u32,
+    _unused: u32,
+    uid: u32,
+    gid: u32,
+    _rest: u32,
+}
+
+impl NewAttributes {
+    /// `None` if it would change the size.
+    pub fn apply(&self, old: Access, size_bytes: u64) -> Option<Access> {
+        let pick = |bit: u32, new, old| if self.valid & 1 << bit != 0 { new } else { old };
+        (self.valid & 1 << 3 == 0 || self.size == size_bytes).then(|| Access {
+            mode: pick(0, self.mode & 0o777 | 0o100000, old.mode),
+            uid: pick(1, self.uid, old.uid),
+            gid: pick(2, self.gid, old.gid),
+        })
     }
 }
 

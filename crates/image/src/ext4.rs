@@ -33,13 +33,13 @@ pub fn build(tree: &Tree, size_bytes: Option<u64>) -> Result<File> {
     let size_bytes = size_bytes.unwrap_or((2 * used_bytes + GIB / 4).next_multiple_of(GIB));
     let misfit = |cause: &dyn std::fmt::Display| {
         ErrorKind::Usage.error(format!(
-            "no filesystem of {size_bytes} bytes can be made for {used_bytes} bytes of files ({cause}). Choose another --size."
+            "no filesystem of {size_bytes} bytes can be made for {used_bytes} bytes of files ({cause}). Choose a --size with 16 MiB and a tenth more, or leave it out."
         ))
     };
     if size_bytes > MAX_BYTES {
         return Err(misfit(&"the limit is 4 TiB"));
     }
-    let mut options = Options::new(size_bytes / PAGE_BYTES * PAGE_BYTES, UUID, EPOCH);
+    let mut options = Options::new(usable_bytes(size_bytes), UUID, EPOCH);
     let inodes = (size_bytes / BYTES_PER_INODE).max(entries.len() as u64 * 3 / 2 + 32);
     (options.inodes, options.reserved_percent) = (InodeCount::Exact(inodes as u32), 1);
     let mut builder = FsBuilder::new(options).map_err(|cause| misfit(&cause))?;
@@ -59,17 +59,23 @@ pub fn build(tree: &Tree, size_bytes: Option<u64>) -> Result<File> {
     Ok(image)
 }
 
+/// A last group of blocks that could not hold its own tables stays unused.
+fn usable_bytes(size_bytes: u64) -> u64 {
+    const GROUP_BYTES: u64 = 128 << 20;
+    let is_stub = size_bytes > GROUP_BYTES && size_bytes % GROUP_BYTES < 10 << 20;
+    size_bytes - size_bytes % if is_stub { GROUP_BYTES } else { PAGE_BYTES }
+}
+
 /// Each folder comes right before what it holds, so that files which belong together lie together.
 fn entries(tree: &Tree) -> Vec<Placed<'_>> {
     let below = |id| tree.entries(id).rev().map(move |(name, entry)| (id, name.as_str(), entry.id));
     let mut waiting: Vec<_> = below(Tree::TOP).collect();
     // The filesystem has one of its own.
+    let is_empty_folder = |id| tree.is_folder(id) && tree.entries(id).next().is_none();
+    waiting.retain(|&(_, name, id)| name != "lost+found" || !is_empty_folder(id));
     for (_, name, _) in waiting.iter_mut().filter(|(_, name, _)| *name == "lost+found") {
         *name = "lost+found.imported";
     }
-    waiting.retain(|&(_, name, id)| {
-        name != "lost+found.imported" || tree.entries(id).next().is_some()
-    });
     let mut entries = Vec::new();
     while let Some(entry) = waiting.pop() {
         entries.push(entry);

@@ -10,7 +10,7 @@ use mica_format::is_zero;
 use mkext4::{Meta, SpecialKind};
 use tar::{EntryType, Header};
 
-use crate::detect::{GZIP, ZSTD};
+use crate::detect::{GZIP, SKIPPABLE, ZSTD};
 use crate::tape::{Entry, Tape};
 use crate::tree::{Content, Inode, Kind, Origin, Refusal, Tree};
 use crate::{Error, ErrorKind, Result};
@@ -48,7 +48,8 @@ impl From<Refusal> for Fault {
 }
 
 /// `stream` may be compressed with gzip or zstd. It is read to its end. `name` is for messages.
-pub fn apply(stream: impl Read, name: &str, spool: &mut Spool, tree: &mut Tree) -> Result<()> {
+/// Returns whether it has ended as a whole archive does, which matters if no digest vouches for it.
+pub fn apply(stream: impl Read, name: &str, spool: &mut Spool, tree: &mut Tree) -> Result<bool> {
     let damaged = |cause| Error::damaged(name, cause);
     let mut tape = Tape::new(decompress(stream).map_err(damaged)?);
     tree.begin_layer();
@@ -60,22 +61,31 @@ pub fn apply(stream: impl Read, name: &str, spool: &mut Spool, tree: &mut Tree) 
                 let path: String =
                     String::from_utf8_lossy(&entry.path()).chars().take(200).collect();
                 ErrorKind::Failed.error(format!(
-                    "{path:?} in {name} cannot be imported: {why}. Build the image without it."
+                    "{path:?} in {name} cannot be imported: {why}. Pack the image anew."
                 ))
             }
         })?;
     }
-    io::copy(&mut tape.content.into_inner(), &mut io::sink()).map(drop).map_err(damaged)
+    let (mut rest, mut is_whole) = (tape.content.into_inner(), tape.has_ended);
+    loop {
+        match rest.read(&mut spool.buffer).map_err(damaged)? {
+            0 => return Ok(is_whole),
+            len => is_whole &= is_zero(&spool.buffer[..len]),
+        }
+    }
 }
 
-fn decompress<'a>(stream: impl Read + 'a) -> io::Result<Box<dyn Read + 'a>> {
+pub fn decompress<'a>(stream: impl Read + 'a) -> io::Result<Box<dyn Read + 'a>> {
     let mut stream = BufReader::with_capacity(HOLE_BYTES, stream);
     let head = stream.fill_buf()?;
-    Ok(match (head.starts_with(GZIP), head.starts_with(ZSTD)) {
-        (true, _) => Box::new(flate2::bufread::MultiGzDecoder::new(stream)),
-        (_, true) => Box::new(zstd::Decoder::with_buffer(stream)?),
-        _ => Box::new(stream),
-    })
+    Ok(
+        match (head.starts_with(GZIP), head.starts_with(ZSTD) || head.get(1..4) == Some(SKIPPABLE))
+        {
+            (true, _) => Box::new(flate2::bufread::MultiGzDecoder::new(stream)),
+            (_, true) => Box::new(zstd::Decoder::with_buffer(stream)?),
+            _ => Box::new(stream),
+        },
+    )
 }
 
 fn text(bytes: Vec<u8>) -> Result<String, Refusal> {
@@ -119,7 +129,10 @@ fn add(
     };
     let kind = match header.entry_type() {
         _ if entry.records.keys().any(|key| key.starts_with("GNU.sparse.")) => {
-            return Err("it is stored as a GNU sparse file".into());
+            return Err("it is stored by tar's --sparse".into());
+        }
+        _ if has_textual_acl(entry) => {
+            return Err("its ACL is stored by tar's --acls, without --xattrs".into());
         }
         EntryType::Link => {
             let target = text(entry.target())?;
@@ -142,7 +155,7 @@ fn add(
             Kind::Special(device().map(|(major, minor)| SpecialKind::Block { major, minor })?)
         }
         EntryType::Fifo => Kind::Special(SpecialKind::Fifo),
-        _ => return Err("it is a GNU sparse file, or of a kind that mica does not know".into()),
+        _ => return Err("it is stored by tar's --sparse, or of an unknown kind".into()),
     };
     let id = |key, field| {
         u32::try_from(entry.number(key, field).unwrap_or(0))
@@ -162,6 +175,15 @@ fn add(
         (None, _) => return Err("it has no name".into()),
     }
     Ok(())
+}
+
+/// Without its ACL, such a file would give the ACL's mask to its group.
+fn has_textual_acl(entry: &Entry) -> bool {
+    ["access", "default"].iter().any(|kind| {
+        let text = entry.records.get(&format!("SCHILY.acl.{kind}"));
+        text.is_some_and(|text| text.windows(5).any(|word| word == b"mask:"))
+            && !entry.records.contains_key(&format!("{XATTR}system.posix_acl_{kind}"))
+    })
 }
 
 impl Spool {

@@ -13,6 +13,8 @@ pub struct Tape<R> {
     /// Limited to what is left of the present entry's content.
     pub content: Take<R>,
     padding_bytes: u64,
+    /// Whether the block that ends an archive has come.
+    pub has_ended: bool,
 }
 
 pub struct Entry {
@@ -54,7 +56,7 @@ impl Entry {
 
 impl<R: Read> Tape<R> {
     pub fn new(stream: R) -> Self {
-        Self { content: stream.take(0), padding_bytes: 0 }
+        Self { content: stream.take(0), padding_bytes: 0, has_ended: false }
     }
 
     pub fn next_entry(&mut self) -> io::Result<Option<Entry>> {
@@ -64,7 +66,8 @@ impl<R: Read> Tape<R> {
             let is_extension = kind.is_pax_local_extensions()
                 || kind.is_pax_global_extensions()
                 || kind.is_gnu_longname()
-                || kind.is_gnu_longlink();
+                || kind.is_gnu_longlink()
+                || kind.as_byte() == b'V';
             if !is_extension {
                 let entry = Entry { header, records };
                 let has_content = !matches!(kind.as_byte(), b'1'..=b'6');
@@ -111,18 +114,20 @@ impl<R: Read> Tape<R> {
         self.content.read_to_end(&mut bytes)?;
         let block = bytes.get(self.padding_bytes as usize..).unwrap_or_default();
         if block.iter().all(|&byte| byte == 0) {
+            self.has_ended = block.len() as u64 == BLOCK_BYTES;
             return Ok(None);
         }
-        let mut header = Header::new_old();
-        *header.as_mut_bytes() = block.try_into().map_err(|_| io::ErrorKind::UnexpectedEof)?;
-        let stated = header.cksum().ok();
-        header.set_cksum();
-        if stated == header.cksum().ok() {
-            Ok(Some(header))
-        } else {
-            Err(invalid("it is no tar stream"))
-        }
+        header_of(block).map(Some).ok_or(invalid("the header of an entry is not whole"))
     }
+}
+
+/// If `block` is one, with the right checksum.
+pub fn header_of(block: &[u8]) -> Option<Header> {
+    let mut header = Header::new_old();
+    *header.as_mut_bytes() = block.try_into().ok()?;
+    let stated = header.cksum().ok()?;
+    header.set_cksum();
+    (header.cksum().ok() == Some(stated)).then_some(header)
 }
 
 /// Each is `LENGTH KEY=VALUE` and a newline.

@@ -9,7 +9,7 @@ use mica_nbd::Address;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::{Deserialize, Serialize};
 
-use crate::api::types::{Attach, Attached, Frontend};
+use crate::api::types::{Attach, Attached, Frontend, Link};
 use crate::caller::{Caller, Group};
 use crate::root::{MAX_SOCKET_PATH, Root, short_hash};
 use crate::{Error, ErrorKind, Result};
@@ -27,6 +27,10 @@ pub enum Attachment {
     NbdTcp(SocketAddr),
     Ublk,
     Loop,
+    File {
+        owner: (u32, u32),
+        link: Option<Link>,
+    },
 }
 
 /// What a caller asks for.
@@ -47,14 +51,24 @@ impl From<Attachment> for Wish {
 
 impl Wish {
     pub fn of(request: &Attach, caller: &Caller) -> Result<Self> {
+        if request
+            .link
+            .as_ref()
+            .is_some_and(|link| link.path.as_os_str().len() > libc::PATH_MAX as usize)
+        {
+            return Err(ErrorKind::Usage.error("a link's path has at most 4096 bytes."));
+        }
         let wish = match (request.frontend, request.listen.as_deref()) {
             (Frontend::Auto, None) => return Ok(Self::Any),
             (Frontend::Ublk, None) => Attachment::Ublk,
             (Frontend::Loop, None) => Attachment::Loop,
+            (Frontend::File, None) => {
+                Attachment::File { owner: caller.owner(), link: request.link.clone() }
+            }
             (Frontend::Auto | Frontend::Nbd, listen) => Attachment::parse(listen)?,
             (_, Some(_)) => {
                 return Err(ErrorKind::Usage.error(
-                    "a block device has no address. Leave out --listen, or use --frontend nbd.",
+                    "a block device or a file has no address. Leave out --listen, or use --frontend nbd.",
                 ));
             }
         };
@@ -78,11 +92,16 @@ impl Wish {
         }
     }
 
+    /// Its owner, if it is to be a file.
+    pub fn file(&self) -> Option<(u32, u32)> {
+        if let Self::Exactly(Attachment::File { owner, .. }) = self { Some(*owner) } else { None }
+    }
+
     /// The socket to settle for.
     pub fn socket(&self) -> Option<Attachment> {
         match self {
             Self::Any => Some(Attachment::Nbd),
-            Self::Exactly(attachment) if !attachment.is_device() => Some(attachment.clone()),
+            Self::Exactly(attachment) if attachment.is_socket() => Some(attachment.clone()),
             _ => None,
         }
     }
@@ -101,7 +120,8 @@ impl Wish {
         match (self, now) {
             (Self::Any, _) => true,
             (Self::Device, _) => now.is_device(),
-            (Self::Exactly(Attachment::Nbd), _) => !now.is_device(),
+            (Self::Exactly(Attachment::Nbd), _) => now.is_socket(),
+            (Self::Exactly(Attachment::File { .. }), Attachment::File { .. }) => true,
             (Self::Exactly(Attachment::NbdTcp(wanted)), Attachment::NbdTcp(now))
                 if wanted.port() == 0 =>
             {
@@ -144,6 +164,10 @@ impl Attachment {
 
     fn is_device(&self) -> bool {
         matches!(self, Self::Ublk | Self::Loop)
+    }
+
+    fn is_socket(&self) -> bool {
+        matches!(self, Self::Nbd | Self::NbdUnix(_) | Self::NbdTcp(_))
     }
 
     pub fn encode(&self) -> String {

@@ -49,6 +49,13 @@ impl Caller {
         Ok(Self::User { uid: peer.uid.as_raw(), gid: peer.gid.as_raw(), groups })
     }
 
+    pub fn owner(&self) -> (u32, u32) {
+        match self {
+            Self::Administrator => (geteuid().as_raw(), rustix::process::getegid().as_raw()),
+            Self::User { uid, gid, .. } => (*uid, *gid),
+        }
+    }
+
     pub fn check_administrator(&self, action: &str) -> Result<()> {
         match self {
             Self::Administrator => Ok(()),

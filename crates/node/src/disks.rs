@@ -1,40 +1,46 @@
-//! What the node does with disks: the engine's operations, one at a time per name, with front ends.
+//! What the node does with disks and snapshots: the engine's operations, one at a time per name.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use mica_engine::settings::Edit;
-use mica_engine::{AttachOptions, Block, Condition, Disk, Engine, Source};
+use mica_engine::{Block, Disk, Engine, Source};
 use mica_format::record::Point;
 use mica_format::{Name, Space};
 use mica_store::{Head, Subject, Summary, When};
 
-use crate::api::types::{Attach, Attached, Committed, CreateDisk, Info, RestorePoint};
-use crate::attachment::{Attachment, Wish};
-use crate::caller::Caller;
+use crate::api::types::{Committed, CreateDisk, Info, RestorePoint};
 use crate::mount::table;
-use crate::node::{Node, Turn};
-use crate::offers::no_device;
-use crate::{ErrorKind, Result, device};
+use crate::node::Node;
+use crate::{ErrorKind, Result};
 
 /// How long an edit of an attached disk waits to be committed. It holds here either way.
 const EDIT_COMMIT_WAIT: Duration = Duration::from_secs(3);
 
-/// How long a repeated attach waits to learn whether the disk is still this node's.
-const LOOK_WAIT: Duration = Duration::from_secs(1);
-
-const DEFAULT_PREFETCH: usize = 4;
-
 impl Node {
     pub async fn list(&self, space: Space, prefix: &str) -> Result<Vec<Info>> {
         let engine = self.engine().await;
-        let summaries = engine.store().summaries(space, prefix).await?;
+        let mut summaries = engine.store().summaries(space, prefix).await?;
+        let here = engine
+            .disks()
+            .into_iter()
+            .filter(|it| space == Space::Disk && it.name().as_str().starts_with(prefix));
+        for ephemeral in here.filter(|disk| disk.is_ephemeral()) {
+            summaries.retain(|summary| summary.subject.name != *ephemeral.name());
+            summaries.push(summary_of(&engine, &ephemeral));
+        }
+        summaries.sort_by(|a, b| a.subject.cmp(&b.subject));
         Ok(summaries.into_iter().map(|summary| self.info(&engine, summary)).collect())
     }
 
     pub async fn show(&self, subject: &Subject) -> Result<Info> {
         let engine = self.engine().await;
-        Ok(self.info(&engine, engine.store().summary(subject).await?))
+        let summary = match engine.disk(&subject.name) {
+            Ok(Some(disk)) if subject.space == Space::Disk && disk.is_ephemeral() => {
+                summary_of(&engine, &disk)
+            }
+            _ => engine.store().summary(subject).await?,
+        };
+        Ok(self.info(&engine, summary))
     }
 
     /// A disk that is attached here is described as it is here, which the store may lack yet.
@@ -59,7 +65,7 @@ impl Node {
     }
 
     /// A disk that is mounted here stands for a commit in which its filesystem is clean.
-    async fn settled(&self, engine: &Engine, source: Source) -> Result<Source> {
+    pub(crate) async fn settled(&self, engine: &Engine, source: Source) -> Result<Source> {
         let Source::Disk(name, None) = source else { return Ok(source) };
         let head = self.commit_frozen(engine.disk(&name)?).await?;
         Ok(Source::Disk(name, head.map(|head| When::Point(head.id.point()))))
@@ -108,121 +114,7 @@ impl Node {
         if !matches!(synced, Ok(Ok(Ok(_)))) {
             disk.check_running()?;
         }
-        let held = Some((engine.holder().clone(), disk.claimed_ms()));
-        Ok(Info { note, ..self.info(&engine, Summary { subject, head: disk.head(), held }) })
-    }
-
-    pub async fn attach(&self, name: &Name, request: &Attach, caller: &Caller) -> Result<Attached> {
-        let wish = Wish::of(request, caller)?;
-        let (_turn, engine) = (self.turn(Subject::disk(name)).await, self.engine().await);
-        self.attach_in_turn(&engine, name, request, wish).await
-    }
-
-    pub(crate) async fn attach_in_turn(
-        &self,
-        engine: &Engine,
-        name: &Name,
-        request: &Attach,
-        wish: Wish,
-    ) -> Result<Attached> {
-        let expect = request.expect_point.as_deref().map(parse_when).transpose()?;
-        // What could never work is refused before it costs a claim, which may be a takeover.
-        let usable = device::probe_any(wish.devices()).await;
-        if let (Err(obstacles), None) = (&usable, wish.socket()) {
-            return Err(no_device(name, obstacles));
-        }
-        if let Some(disk) = engine.disk(name)? {
-            let _ = tokio::time::timeout(LOOK_WAIT, disk.look()).await;
-            let is_spent =
-                disk.status().condition == Condition::Fenced && disk.status().unsaved_bytes == 0;
-            if !is_spent {
-                return self.attach_again(&disk, request, &wish).await;
-            }
-            self.withdraw_offer(name).await?;
-            disk.detach(false).await?;
-        }
-        let prefetch = request.prefetch.map_or(DEFAULT_PREFETCH, usize::from);
-        if let Some(create) = &request.create {
-            let source = self.settled(engine, create.source()?).await?;
-            match engine.create_disk_to_attach(name, &source, &create.labels, prefetch).await {
-                Ok(_) | Err(mica_engine::Error::Store(mica_store::Error::Exists(_))) => {}
-                Err(error) => return Err(error.into()),
-            }
-        }
-        let options = AttachOptions {
-            read_only: request.read_only,
-            force: request.force,
-            expect,
-            prefetch,
-            attachment: wish.first_choice(usable.is_ok()).encode(),
-        };
-        let disk = engine.attach(name, options).await?;
-        let offered = self.offer(&disk, &wish).await;
-        if offered.is_err() {
-            disk.detach(false).await?;
-        }
-        offered
-    }
-
-    async fn attach_again(
-        &self,
-        disk: &Arc<Disk>,
-        request: &Attach,
-        wish: &Wish,
-    ) -> Result<Attached> {
-        disk.check_running()?;
-        let (name, offered) = (disk.name(), self.offered(disk.name()));
-        let differs = disk.is_read_only() != request.read_only
-            || (offered.is_some() && !wish.is_met_by(&Attachment::decode(&disk.attachment())));
-        match offered {
-            _ if differs => Err(ErrorKind::Conflict.error(format!(
-                "disk \"{name}\" is attached here with other options. Detach it first."
-            ))),
-            Some(attached) => Ok(attached),
-            None => self.offer(disk, wish).await,
-        }
-    }
-
-    /// Returns when the store has everything. If it cannot, the disk stays attached.
-    pub async fn detach(&self, name: &Name, discard: bool) -> Result<Committed> {
-        let _unit = self.take(Turn::Unit(name.clone())).await;
-        let detached = {
-            let (_turn, engine) = (self.turn(Subject::disk(name)).await, self.engine().await);
-            self.detach_in_turn(&engine, name, discard).await?
-        };
-        self.forget_mount(name).await;
-        Ok(detached)
-    }
-
-    pub(crate) async fn detach_in_turn(
-        &self,
-        engine: &Engine,
-        name: &Name,
-        discard: bool,
-    ) -> Result<Committed> {
-        if discard {
-            engine.discard_unopened(name).await?;
-        }
-        let Some(disk) = engine.disk(name)? else {
-            // Nothing of the disk is here, which is all that a discard asks for.
-            let head = if discard {
-                engine.store().summary(&Subject::disk(name)).await?.head
-            } else {
-                engine.let_go(name).await?
-            };
-            return Ok(Committed::new(name, head.id));
-        };
-        self.check_unmounted(name)?;
-        // The bulk goes first, so that clients are cut off only for a detach that is likely to work.
-        if !discard && disk.check_running().is_ok() && disk.status().unsaved_bytes > 0 {
-            disk.sync().await?;
-        }
-        self.withdraw_offer(name).await?;
-        let detached = disk.detach(discard).await;
-        if detached.is_err() {
-            self.offer_again(&disk).await;
-        }
-        Ok(Committed { warning: disk.damage(), ..Committed::new(name, detached?) })
+        Ok(Info { note, ..self.info(&engine, summary_of(&engine, &disk)) })
     }
 
     pub async fn history(&self, name: &Name, all: bool) -> Result<Vec<RestorePoint>> {
@@ -303,8 +195,14 @@ impl Node {
     }
 }
 
+/// Of a disk that is attached here.
+fn summary_of(engine: &Engine, disk: &Disk) -> Summary {
+    let held = Some((engine.holder().clone(), disk.claimed_ms()));
+    Summary { subject: Subject::disk(disk.name()), head: disk.head(), held }
+}
+
 impl CreateDisk {
-    fn source(&self) -> Result<Source> {
+    pub(crate) fn source(&self) -> Result<Source> {
         match (self.size, &self.from_snapshot, &self.from_disk) {
             (Some(size_bytes), None, None) => Ok(Source::Zeros { size_bytes }),
             (None, Some(snapshot), None) => Ok(Source::Snapshot(snapshot.parse()?)),
@@ -319,7 +217,7 @@ impl CreateDisk {
 }
 
 /// An id from `disk history`, or an RFC 3339 time.
-fn parse_when(text: &str) -> Result<When> {
+pub(crate) fn parse_when(text: &str) -> Result<When> {
     let time = || {
         text.trim()
             .parse::<jiff::Timestamp>()

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use futures::future::join_all;
-use mica_engine::{Block, Disk};
+use mica_engine::Disk;
 use mica_store::Subject;
 
 use crate::mount::record::Record;
@@ -58,7 +58,7 @@ impl Node {
                 let _ = self.flush_device(name).await;
                 self.cut_off(name).await;
             }
-            if !disk.is_read_only()
+            if disk.writer().is_some()
                 && !disk.is_detached()
                 && let Err(error) = disk.sync().await
             {

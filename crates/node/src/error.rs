@@ -100,9 +100,12 @@ impl From<mica_engine::Error> for Error {
             Store(error) => error.into(),
             NotFenced(_) | NoProfile(_) => ErrorKind::NotFound.error(error),
             Invalid(_) => ErrorKind::Usage.error(error),
-            Attached(_) | ReadOnly(_) | Fenced { .. } | Leaving(_) | Protected(_) => {
-                ErrorKind::Conflict.error(error)
-            }
+            Attached(_)
+            | Ephemeral(_)
+            | ReadOnly(_)
+            | Fenced { .. }
+            | Leaving(_)
+            | Protected(_) => ErrorKind::Conflict.error(error),
             _ => ErrorKind::Failed.error(error),
         }
     }

@@ -2,6 +2,7 @@
 
 pub mod access;
 pub mod api;
+mod attach;
 mod attachment;
 mod caller;
 pub mod config;
@@ -22,6 +23,7 @@ pub mod service;
 mod stores;
 mod upkeep;
 
+pub use device::file::folder_of as files_folder;
 pub use doctor::doctor;
 pub use error::{Error, ErrorKind, Result};
 pub use mica_engine::{settings, units};

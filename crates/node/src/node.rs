@@ -1,6 +1,6 @@
 //! A running node: its engine, and the servers in front of its disks.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
@@ -17,7 +17,8 @@ use parking_lot::Mutex;
 use tokio::sync::{OwnedMutexGuard, RwLock, RwLockReadGuard};
 
 use crate::access::Options;
-use crate::api::types::{DiskStatus, Status, StoreInfo};
+use crate::api::types::{Committed, DiskStatus, Status, StoreInfo};
+use crate::attachment::Attachment;
 use crate::caller::Group;
 use crate::config::{Config, Limits};
 use crate::device::Devices;
@@ -44,6 +45,8 @@ pub struct Node {
     pub(crate) mount_roots: Vec<PathBuf>,
     /// The keys that callers have shown to exist, besides the daemon's own.
     pub(crate) known_keys: Mutex<Vec<Secret>>,
+    /// The last ephemeral disks that were detached, so that a repeated detach succeeds.
+    pub(crate) departed: Mutex<VecDeque<Committed>>,
     turns: Mutex<HashMap<Turn, Weak<tokio::sync::Mutex<()>>>>,
 }
 
@@ -165,7 +168,7 @@ impl Node {
         if is_successor {
             devices.disks_left().iter().try_for_each(|name| engine.disk(name).map(drop))?;
         }
-        let (offers, known_keys, turns) = Default::default();
+        let (offers, known_keys, departed, turns) = Default::default();
         let (file, engine) = (Mutex::new(file), RwLock::new(engine));
         let node = Self {
             root,
@@ -177,6 +180,7 @@ impl Node {
             offers,
             mount_roots,
             known_keys,
+            departed,
             turns,
         };
         match node.resume_offers(kept, is_successor).await {
@@ -260,7 +264,8 @@ impl Node {
     pub async fn status(&self) -> Status {
         let engine = self.engine().await;
         let known = self.file.lock().store.clone();
-        let ((log_bytes, log_limit), mounts) = (engine.log_usage(), table::read());
+        let (([log_bytes, ephemeral_log_bytes], log_limit), mounts) =
+            (engine.log_usage(), table::read());
         let embedded = known.as_ref().is_some_and(|known| known.url.is_none());
         Status {
             pid: std::process::id(),
@@ -273,6 +278,7 @@ impl Node {
             store_id: known.map(|known| known.id).unwrap_or_default(),
             warning: embedded.then(|| "The store is a folder inside the root, so it is no backup. Choose a bucket with --store.".into()),
             log_bytes,
+            ephemeral_log_bytes,
             log_limit,
             disks: engine.statuses().into_iter().map(|status| self.disk_status(status, &mounts)).collect(),
         }
@@ -291,7 +297,16 @@ impl Node {
         let mount = self.place_of(name).and_then(|place| mounts.iter().find(|it| it.is_on(&place)));
         let (attached, mountpoint) =
             (self.offered(name), mount.map(|entry| entry.dir.display().to_string()));
-        DiskStatus { mountpoint, ..DiskStatus::new(status, attached, unoffered) }
+        let link = match Attachment::decode(&status.attachment) {
+            Attachment::File { link, .. } => link,
+            _ => None,
+        };
+        DiskStatus {
+            mountpoint,
+            ephemeral: status.is_ephemeral,
+            link,
+            ..DiskStatus::new(status, attached, unoffered)
+        }
     }
 
     /// With its folder.

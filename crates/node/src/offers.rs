@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use futures::future::join_all;
@@ -14,6 +15,7 @@ use rustix::fs::{MemfdFlags, memfd_create};
 
 use crate::api::types::{Attached, Frontend};
 use crate::attachment::{self, Attachment, Wish};
+use crate::device::file::{self, MountedFile};
 use crate::device::{Device, Place};
 use crate::keeper::Kept;
 use crate::mount::table;
@@ -25,19 +27,22 @@ const NBD_KEYS: &str = "nbd/";
 pub(crate) enum Offer {
     Nbd(Server),
     Device(Device),
+    File(MountedFile),
 }
 
 impl Offer {
     pub fn describe(&self, name: &Name) -> Attached {
-        match self {
-            Self::Nbd(server) => attachment::describe(name, server.address()),
-            Self::Device(Device { place, .. }) => Attached {
-                name: name.to_string(),
-                frontend: place.frontend,
-                path: Some(place.path.clone()),
-                uri: None,
-                reason: None,
-            },
+        let (frontend, path) = match self {
+            Self::Nbd(server) => return attachment::describe(name, server.address()),
+            Self::Device(Device { place, .. }) => (place.frontend, &place.path),
+            Self::File(file) => (Frontend::File, &file.path),
+        };
+        Attached {
+            name: name.to_string(),
+            frontend,
+            path: Some(path.clone()),
+            uri: None,
+            reason: None,
         }
     }
 }
@@ -54,6 +59,10 @@ impl Node {
         }
     }
 
+    fn file_of(&self, name: &Name) -> Option<PathBuf> {
+        self.offered(name).filter(|it| it.frontend == Frontend::File)?.path
+    }
+
     pub(crate) fn places(&self) -> Vec<(Name, Place)> {
         let names: Vec<_> = self.offers.lock().keys().cloned().collect();
         names.into_iter().filter_map(|name| self.place_of(&name).map(|it| (name, it))).collect()
@@ -63,6 +72,9 @@ impl Node {
     pub(crate) async fn offer(&self, disk: &Arc<Disk>, wish: &Wish) -> Result<Attached> {
         let (name, mut obstacles) = (disk.name(), Vec::new());
         let offer = 'found: {
+            if let Some(owner) = wish.file() {
+                break 'found Offer::File(self.devices.add_file(disk, owner).await?);
+            }
             for &frontend in wish.devices() {
                 match self.devices.add(frontend, disk).await {
                     Ok(device) => break 'found Offer::Device(device),
@@ -80,6 +92,7 @@ impl Node {
         let attachment = match &offer {
             Offer::Device(device) if device.place.frontend == Frontend::Ublk => Attachment::Ublk,
             Offer::Device(_) => Attachment::Loop,
+            Offer::File(_) => wish.first_choice(false),
             Offer::Nbd(server) => match server.address() {
                 Address::Tcp(bound) => Attachment::NbdTcp(*bound),
                 Address::Unix(_) => wish.socket().unwrap_or_default(),
@@ -144,6 +157,9 @@ impl Node {
         if let Some(place) = self.place_of(name) {
             self.devices.release(name, &place).await?;
         }
+        if let Some(path) = self.file_of(name) {
+            self.devices.release_file(name, path).await?;
+        }
         self.remove_offer(name, true).await;
         Ok(())
     }
@@ -158,6 +174,7 @@ impl Node {
         match offer {
             Some(Ok(Offer::Nbd(server))) => server.close().await,
             Some(Ok(Offer::Device(device))) => self.devices.remove(device, was_released).await,
+            Some(Ok(Offer::File(file))) => self.devices.remove_file(name, file).await,
             _ => {}
         }
     }
@@ -197,6 +214,21 @@ impl Node {
                 Err(error) => tracing::error!("{error}"),
             }
         }
+        let mounts = table::read();
+        for disk in &disks {
+            let cannot = |cause| {
+                ErrorKind::Failed
+                    .error(format!("cannot take up the file of disk \"{}\": {cause}.", disk.name()))
+            };
+            match self.devices.resume_file(disk, &mut kept, &mounts).transpose().map_err(cannot) {
+                Ok(file) => self
+                    .offers
+                    .lock()
+                    .extend(file.map(|it| (disk.name().clone(), Ok(Offer::File(it))))),
+                Err(error) if strict => return Err(error),
+                Err(error) => tracing::error!("{error}"),
+            }
+        }
         // Once a conversation goes on, what the keeper has of it is false.
         kept.keys().for_each(|key| self.devices.keeper.forget(key));
         for disk in &disks {
@@ -209,6 +241,8 @@ impl Node {
             tracing::error!("cannot start a keeper: {error}");
         }
         self.devices.sweep(self.places().into_iter().map(|(_, place)| place.name).collect()).await;
+        let files: Vec<_> = disks.iter().filter_map(|disk| self.file_of(disk.name())).collect();
+        file::sweep(&self.devices.node, &files);
         disks.retain(|disk| self.offered(disk.name()).is_none());
         join_all(disks.iter().map(|disk| self.offer_again(disk))).await;
         Ok(())

@@ -5,15 +5,18 @@ use std::collections::BTreeMap;
 use futures::{StreamExt, stream};
 use mica_format::envelope::Features;
 use mica_format::record::{Point, Record, RecordId, RecordKind};
+use minicbor::{Decode, Encode};
 
 use crate::{Error, Head, Listing, Result, Store, Subject};
 
 const RECORDS_IN_FLIGHT: usize = 32;
 
 /// The commit that a root was taken from.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Encode, Decode)]
 pub struct Origin {
+    #[n(0)]
     pub subject: Subject,
+    #[n(1)]
     pub id: RecordId,
 }
 

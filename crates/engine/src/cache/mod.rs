@@ -11,6 +11,7 @@ use std::path::{Path, PathBuf};
 use mica_format::Hash;
 use parking_lot::Mutex;
 pub use pins::CachePin;
+pub(crate) use pins::Pinned;
 use shard::Shard;
 
 use crate::files::{Files, Wait};

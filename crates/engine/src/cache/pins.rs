@@ -4,8 +4,10 @@ use std::collections::BTreeMap;
 use std::io;
 use std::path::Path;
 
-use mica_format::envelope;
+use mica_format::Id;
+use mica_format::envelope::{self, Enveloped};
 use mica_format::gc::Prefixes;
+use minicbor::{Decode, Encode};
 
 use super::{Cache, shard};
 use crate::files::Files;
@@ -17,11 +19,28 @@ const MAX_FILE_BYTES: u64 = 1 << 30;
 /// The rest is for what guests read and write.
 const MAX_PERCENT: u64 = 90;
 
-pub type Pins = BTreeMap<String, Prefixes>;
+pub type Pins = BTreeMap<String, Pinned>;
+
+#[derive(Encode, Decode)]
+pub struct Pinned {
+    #[n(0)]
+    pub frames: Prefixes,
+    /// The image id of the root or the profile that they are from.
+    #[n(1)]
+    pub version: Id,
+    #[n(2)]
+    pub is_of_profile: bool,
+}
+
+impl Enveloped for Pinned {
+    const MAGIC: [u8; 4] = *b"miCP";
+}
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct CachePin {
     pub name: String,
+    pub(crate) version: Id,
+    pub(crate) is_of_profile: bool,
     /// The room that it takes once all of it is here.
     pub bytes: u64,
     pub cached_bytes: u64,
@@ -32,8 +51,8 @@ pub fn load(files: &dyn Files, dir: &Path) -> Pins {
     let read = |name: String| {
         let bytes =
             files.open(&dir.join(FOLDER).join(&name)).ok()?.read_start(MAX_FILE_BYTES).ok()?;
-        let (frames, _) = envelope::open(&bytes, &name).ok()?;
-        Some((name, frames))
+        let (pinned, _) = envelope::open(&bytes, &name).ok()?;
+        Some((name, pinned))
     };
     files.list(&dir.join(FOLDER)).unwrap_or_default().into_iter().filter_map(read).collect()
 }
@@ -44,12 +63,19 @@ fn union<'a>(sets: impl Iterator<Item = &'a Prefixes>) -> Prefixes {
 
 impl Cache {
     pub fn pins(&self) -> Vec<CachePin> {
-        let describe = |(name, frames): (&String, &Prefixes)| CachePin {
-            name: name.clone(),
-            bytes: frames.as_slice().len() as u64 * shard::LINE_BYTES,
-            cached_bytes: self.shards.iter().map(|shard| shard.lines_among(frames)).sum::<u64>()
-                * shard::LINE_BYTES,
-        };
+        let describe =
+            |(name, Pinned { frames, version, is_of_profile }): (&String, &Pinned)| CachePin {
+                version: *version,
+                is_of_profile: *is_of_profile,
+                name: name.clone(),
+                bytes: frames.as_slice().len() as u64 * shard::LINE_BYTES,
+                cached_bytes: self
+                    .shards
+                    .iter()
+                    .map(|shard| shard.lines_among(frames))
+                    .sum::<u64>()
+                    * shard::LINE_BYTES,
+            };
         self.pins.lock().iter().map(describe).collect()
     }
 
@@ -59,7 +85,7 @@ impl Cache {
     }
 
     fn check_room_among(&self, pins: &Pins, name: &str, frames: &Prefixes) -> Result<()> {
-        let others = pins.iter().filter(|(other, _)| *other != name).map(|(_, frames)| frames);
+        let others = pins.iter().filter(|(other, _)| *other != name).map(|(_, pin)| &pin.frames);
         let lines = union(others.chain([frames])).as_slice().len() as u64;
         if lines * 100 <= self.lines() * MAX_PERCENT {
             return Ok(());
@@ -69,17 +95,17 @@ impl Cache {
     }
 
     /// Replaces the pin of that name. It waits for the SSD.
-    pub(crate) fn pin(&self, files: &dyn Files, name: &str, frames: Prefixes) -> Result<()> {
+    pub(crate) fn pin(&self, files: &dyn Files, name: &str, pinned: Pinned) -> Result<()> {
         let (mut pins, folder) = (self.pins.lock(), self.dir.join(FOLDER));
-        self.check_room_among(&pins, name, &frames)?;
+        self.check_room_among(&pins, name, &pinned.frames)?;
         let write = || {
             files.create_dir(&folder)?;
             let file = files.open(&folder.join(name))?;
-            file.write(&envelope::seal(&frames, name), 0)?;
+            file.write(&envelope::seal(&pinned, name), 0)?;
             file.sync().and(files.sync_dir(&folder)).and(files.sync_dir(&self.dir))
         };
         write().map_err(Error::file(&folder))?;
-        pins.insert(name.into(), frames);
+        pins.insert(name.into(), pinned);
         self.enforce(&pins);
         Ok(())
     }
@@ -98,7 +124,7 @@ impl Cache {
     }
 
     pub(super) fn enforce(&self, pins: &Pins) {
-        let all = std::sync::Arc::new(union(pins.values()));
+        let all = std::sync::Arc::new(union(pins.values().map(|pin| &pin.frames)));
         self.shards.iter().for_each(|shard| shard.set_pinned(all.clone()));
     }
 }

@@ -27,6 +27,7 @@ pub(super) type Turn<'a> = tokio::sync::MutexGuard<'a, ()>;
 impl Disk {
     /// Returns the commit that holds every write which was acknowledged before the call.
     pub async fn sync(&self) -> Result<Head> {
+        self.check_lasting()?;
         let turn = self.take_turn().await;
         if !self.has_unsaved() {
             // With nothing to commit, only a look shows that the last commit is still the disk.
@@ -39,6 +40,7 @@ impl Disk {
     /// As [`Self::sync`], but the commit's instant falls while a value of `stillness` lives. That
     /// is dropped before any upload.
     pub async fn sync_at<F: Future>(&self, stillness: impl Fn() -> F) -> Result<Head> {
+        self.check_lasting()?;
         for attempts_left in (0..STILLNESS_ATTEMPTS).rev() {
             let turn = self.take_turn().await;
             self.check_running()?;
@@ -90,7 +92,10 @@ impl Disk {
 
     pub(crate) fn has_unsaved(&self) -> bool {
         let state = self.state.lock();
-        self.log.unsaved().since.is_some() || state.noted.is_some() || state.has_unsaved_edits()
+        !state.ephemeral
+            && (self.log.unsaved().since.is_some()
+                || state.noted.is_some()
+                || state.has_unsaved_edits())
     }
 
     pub(super) async fn save(&self, turn: &Turn<'_>) -> Result<()> {
@@ -112,7 +117,7 @@ impl Disk {
         drop(still);
         // Taken after the freeze, so that the size covers every frozen write.
         let description = self.description();
-        let packs = self.packs.clone().ok_or_else(|| Error::ReadOnly(self.name.clone()))?;
+        let packs = self.packs.get().cloned().ok_or_else(|| Error::ReadOnly(self.name.clone()))?;
         let root = self
             .stage(&frozen, self.head().contents.root, packs, description.root.size_bytes)
             .await?;
@@ -155,7 +160,7 @@ impl Disk {
         contents: Contents,
         log_sequence: Option<u64>,
     ) -> Result<Noted> {
-        let next_pack = self.packs.as_ref().map_or(0, |packs| packs.next_unused());
+        let next_pack = self.packs.get().map_or(0, |packs| packs.next_unused());
         let (maintenance, covered) = (log_sequence.is_none(), self.state.lock().covered);
         let coverage =
             Coverage { log_sequence: log_sequence.unwrap_or(covered), next_pack, maintenance };

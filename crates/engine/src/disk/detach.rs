@@ -8,7 +8,7 @@ use mica_store::host::Work;
 
 use super::checkpoint::Turn;
 use super::{Disk, Stop, ledger};
-use crate::{Block, Error, Result};
+use crate::{Error, Result};
 
 /// How long a detach that is done waits for the boot profile to be saved.
 const PROFILE_PATIENCE: Duration = Duration::from_secs(30);
@@ -27,7 +27,7 @@ impl Disk {
         let detached = self.leave(&turn, discard).await;
         if self.stopped.get().is_none() {
             self.log.set_paused(false);
-            self.node.budget.room.notify_waiters();
+            self.log.budget().room.notify_waiters();
         }
         if detached.is_ok() && !discard {
             self.end_boot(PROFILE_PATIENCE).await;
@@ -43,7 +43,7 @@ impl Disk {
         if self.is_detached() {
             return Ok(self.head().id);
         }
-        if !self.is_read_only() && self.stopped.get() != Some(&Stop::Fenced) {
+        if self.packs.initialized() && self.stopped.get() != Some(&Stop::Fenced) {
             match self.release(turn, discard).await {
                 Ok(()) | Err(Error::Fenced { .. }) => {}
                 Err(Error::Store(error)) if discard && is_gone(&error) => {}
@@ -56,12 +56,8 @@ impl Disk {
         {
             self.check_running()?;
         }
-        let pin = self.state.lock().pin.clone();
         self.erase().await?;
-        if let Some(pin) = pin {
-            // One that stays lapses within a week.
-            let _ = pin.release(self.store()).await;
-        }
+        self.give_up_pin(turn).await;
         Ok(self.head().id)
     }
 

@@ -33,7 +33,7 @@ impl Block for Disk {
     }
 
     fn is_read_only(&self) -> bool {
-        self.packs.is_none()
+        self.is_read_only
     }
 
     fn try_read(&self, offset: u64, buffer: &mut [u8]) -> bool {
@@ -145,11 +145,11 @@ impl Disk {
     }
 
     fn step_bytes(&self) -> u64 {
-        (ENTRY_PAGES * PAGE_BYTES).min(u64::from(self.node.budget.segment_bytes()) / 2)
+        (ENTRY_PAGES * PAGE_BYTES).min(u64::from(self.log.budget().segment_bytes()) / 2)
     }
 
     async fn write_when_there_is_room(&self, change: Change<'_>) -> Result<(), IoError> {
-        let budget = &self.node.budget;
+        let budget = self.log.budget();
         let (mut waiting, mut starving) = (None, None);
         loop {
             let mut room = pin!(budget.room.notified());
@@ -162,7 +162,14 @@ impl Disk {
                 Ok(Err((_, Refusal::Paused))) => "the disk is being detached",
                 Ok(Err((_, Refusal::LogLimit))) => {
                     starving.get_or_insert_with(|| budget.starve());
-                    "the node's log is full, until checkpoints catch up or --log-limit is raised"
+                    match self.is_ephemeral() {
+                        true => {
+                            "the ephemeral disks have filled their log, until one is detached or --log-limit is raised"
+                        }
+                        false => {
+                            "the node's log is full, until checkpoints catch up or --log-limit is raised"
+                        }
+                    }
                 }
                 Ok(Err((_, Refusal::FilesystemFull))) => {
                     starving.get_or_insert_with(|| budget.starve());

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use mica_format::envelope::{self, Enveloped};
 use mica_format::record::{Contents, RecordId, RecordKind};
-use mica_store::{Claim, Head, Noted, Pin};
+use mica_store::{Claim, Head, Noted, Origin, Pin};
 use minicbor::{Decode, Encode};
 
 use crate::files::{File, Files};
@@ -21,7 +21,7 @@ const MAX_BYTES: u64 = 1 << 20;
 pub struct State {
     #[n(0)]
     pub generation: u64,
-    /// `None` for a read-only disk.
+    /// `None` for a read-only or an ephemeral disk.
     #[n(1)]
     pub claim: Option<Claim>,
     /// The commit that the log lies on.
@@ -47,9 +47,15 @@ pub struct State {
     /// The disk is detached, and only its files remain.
     #[n(9)]
     pub detached: bool,
-    /// What keeps `head` from GC, for a read-only disk.
+    /// For a disk without a claim: the commit that has the root of `head`, and what keeps it from GC.
     #[n(10)]
-    pub pin: Option<Pin>,
+    pub pin: Option<(Origin, Pin)>,
+    /// It takes writes without a claim, and never saves them.
+    #[n(11)]
+    pub ephemeral: bool,
+    /// What the log's segments are marked with: the claim's epoch, or 0 if the log began without one.
+    #[n(12)]
+    pub log_epoch: u64,
 }
 
 impl Enveloped for State {
@@ -57,10 +63,17 @@ impl Enveloped for State {
 }
 
 impl State {
-    pub fn new(claim: Option<Claim>, pin: Option<Pin>, head: Head, attachment: String) -> Self {
+    pub fn new(
+        claim: Option<Claim>,
+        pin: Option<(Origin, Pin)>,
+        head: Head,
+        attachment: String,
+    ) -> Self {
         let wanted = without_data(&head.contents);
         Self {
             generation: 0,
+            ephemeral: false,
+            log_epoch: claim.as_ref().map_or(0, Claim::epoch),
             claim,
             head,
             covered: 0,

@@ -5,7 +5,6 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use mica_format::record::{Contents, RecordKind};
-use mica_store::{Pin, Subject};
 use tokio::time::sleep;
 
 use super::Disk;
@@ -41,7 +40,8 @@ impl Disk {
             Compactor { store: self.store(), base: &self.node.base, policy },
             self.head().contents,
         );
-        let Some((step, packs)) = compactor.plan(&contents).await?.zip(self.packs.clone()) else {
+        let Some((step, packs)) = compactor.plan(&contents).await?.zip(self.packs.get().cloned())
+        else {
             return Ok(None);
         };
         Ok(Some(Contents {
@@ -77,29 +77,40 @@ impl Disk {
         }
     }
 
-    /// The one request a day that an idle reader makes.
+    /// The one request a day that an idle disk without a claim makes.
     pub(super) async fn keep_pinned(&self) {
         loop {
-            let Some(pin) = self.state.lock().pin.clone() else { return };
-            let age =
-                Duration::from_millis(self.store().host().wall_ms().saturating_sub(pin.renewed_ms));
-            // In steps, since a timer stands still while the machine is suspended.
-            if let Some(left) = Pin::RENEW_EVERY.checked_sub(age).filter(|left| !left.is_zero()) {
-                sleep(left.min(Duration::from_secs(3600))).await;
-                continue;
+            let Some(share) = self.pin.lock().clone() else { return };
+            let renew = async {
+                let (pin, left) = share.secure().await?;
+                if self.state.lock().pin.as_ref().is_some_and(|(_, noted)| *noted != pin) {
+                    self.update(move |state| {
+                        state.pin.iter_mut().for_each(|it| it.1 = pin.clone())
+                    })
+                    .await?;
+                }
+                Ok::<_, Error>(left)
+            };
+            // A share that was given up must not make its pin anew.
+            let turn = self.turn.lock().await;
+            if self.pin.lock().is_none() {
+                return;
             }
-            let renewed =
-                match pin.renew(self.store(), &Subject::disk(&self.name), &self.head()).await {
-                    Ok(renewed) => self.update(move |state| state.pin = Some(renewed)).await,
-                    Err(error) => Err(Error::from(error)),
-                };
+            let renewed = renew.await;
             self.health.lock().save_error = renewed
                 .as_ref()
                 .err()
                 .map(|error| format!("its pin could not be renewed: {error}"));
-            if renewed.is_err() {
-                sleep(PIN_RETRY_PAUSE).await;
-            }
+            drop(turn);
+            // In steps, since a timer stands still while the machine is suspended.
+            sleep(renewed.unwrap_or(PIN_RETRY_PAUSE).min(Duration::from_secs(3600))).await;
+        }
+    }
+
+    pub(super) async fn give_up_pin(&self, _: &Turn<'_>) {
+        let share = self.pin.lock().take();
+        if let Some(share) = share {
+            share.give_up().await;
         }
     }
 }

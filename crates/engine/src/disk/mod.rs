@@ -4,6 +4,7 @@ mod ahead;
 mod boot;
 mod checkpoint;
 mod detach;
+mod ephemeral;
 mod io;
 pub(crate) mod ledger;
 mod maintain;
@@ -26,11 +27,12 @@ use mica_store::{Head, PackNumbers};
 use parking_lot::{Mutex, RwLock};
 use status::Health;
 pub use status::{Condition, DiskStatus};
-use tokio::sync::{Notify, watch};
+use tokio::sync::{Notify, SetOnce, watch};
 
 use crate::engine::Shared;
 use crate::files::is_full;
 use crate::log::{Home, Log};
+use crate::pins::Share;
 use crate::settings::{Edit, Settings};
 use crate::{Block, Error, Result};
 
@@ -43,8 +45,10 @@ pub struct Disk {
     ledger: Arc<Mutex<Ledger>>,
     /// What the ledger holds.
     state: Arc<Mutex<State>>,
-    /// `None` for a read-only disk.
-    packs: Option<PackNumbers>,
+    is_read_only: bool,
+    /// Set once the disk has a claim.
+    packs: SetOnce<PackNumbers>,
+    pin: Mutex<Option<Arc<Share>>>,
     size_bytes: AtomicU64,
     settings: RwLock<Settings>,
     /// Held by whoever sends this disk's records.
@@ -89,7 +93,7 @@ impl Disk {
         state.fenced |=
             state.claim.as_ref().is_some_and(|claim| claim.holder().node != node.holder.node);
 
-        if let Some(pin) = &mut state.pin {
+        if let Some((_, pin)) = &mut state.pin {
             pin.adopt(node.holder.node, host.random());
         }
         ledger.write(&mut state)?;
@@ -99,9 +103,9 @@ impl Disk {
             dir: dir.clone(),
             files: node.files.clone(),
             host: host.clone(),
-            budget: node.budget.clone(),
+            budget: if state.ephemeral { &node.ephemeral_budget } else { &node.budget }.clone(),
             disk: state.head.contents.uuid,
-            epoch: state.claim.as_ref().map_or(0, |claim| claim.epoch()),
+            epoch: state.log_epoch,
         };
         let noted_sequence =
             state.noted.as_ref().map_or(0, |noted| noted.record.coverage.log_sequence);
@@ -115,7 +119,13 @@ impl Disk {
             dir,
             node: node.clone(),
             log: Log::open(home, &state.head, state.covered, noted_sequence)?,
-            packs: state.claim.as_ref().map(|claim| PackNumbers::new(claim.writer(), state.run)),
+            is_read_only: state.claim.is_none() && !state.ephemeral,
+            packs: SetOnce::new_with(
+                state.claim.as_ref().map(|claim| PackNumbers::new(claim.writer(), state.run)),
+            ),
+            pin: Mutex::new(state.pin.as_ref().map(|(origin, pin)| {
+                Arc::new(node.pins.share(origin, &state.head.contents.root, Some(pin)))
+            })),
             size_bytes: state.wanted.root.size_bytes.into(),
             settings: RwLock::new(Settings::of(&state.wanted.settings)),
             ledger: Arc::new(Mutex::new(ledger)),
@@ -148,7 +158,7 @@ impl Disk {
         self.state.lock().wanted.clone()
     }
 
-    /// `None` for a read-only disk.
+    /// `None` without a claim.
     pub fn writer(&self) -> Option<WriterId> {
         self.state.lock().claim.as_ref().map(|claim| claim.writer())
     }
@@ -180,7 +190,7 @@ impl Disk {
         self.size_bytes.store(state.wanted.root.size_bytes, Relaxed);
         *self.settings.write() = Settings::of(&state.wanted.settings);
         self.log.dirtied.notify_one();
-        self.node.budget.room.notify_waiters();
+        self.log.budget().room.notify_waiters();
         Ok(())
     }
 

@@ -44,6 +44,9 @@ impl Disk {
     /// it. GC keeps whichever of the two the new owner started from.
     async fn borrow_base(&self, claim: &mut Claim) -> Result<Head> {
         let state = self.state.lock().clone();
+        if state.ephemeral {
+            return self.secure_pin().await.map(|()| state.head);
+        }
         let noted = state.noted.and_then(|noted| Head::of(noted.id, noted.record));
         let subject = Subject::disk(&self.name);
         for base in [Some(state.head), noted].into_iter().flatten() {

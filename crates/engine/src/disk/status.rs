@@ -28,6 +28,9 @@ pub struct DiskStatus {
     /// How many of the unsaved bytes the running checkpoint has dealt with.
     pub staged_bytes: u64,
     pub last_error: Option<String>,
+    pub is_ephemeral: bool,
+    /// See [`Disk::attachment`].
+    pub attachment: String,
 }
 
 #[derive(Default)]
@@ -56,7 +59,7 @@ impl Disk {
             None => Condition::Attached,
         };
         let stopped = self.check_running().err().map(|error| error.to_string());
-        let health = self.health.lock();
+        let (attachment, health) = (self.attachment(), self.health.lock());
         let waiting = (health.waiting.1 > 0).then(|| format!("writes wait: {}.", health.waiting.0));
         let trouble = health.save_error.clone().or(health.read_error.clone());
         let errors: Vec<_> =
@@ -64,6 +67,8 @@ impl Disk {
         DiskStatus {
             name: self.name.clone(),
             condition,
+            is_ephemeral: self.is_ephemeral(),
+            attachment,
             size_bytes: crate::Block::size_bytes(self),
             unsaved_bytes: unsaved.bytes,
             unsaved_age: unsaved.since.map_or(Duration::ZERO, |since| since.elapsed()),
@@ -78,7 +83,8 @@ impl Disk {
     }
 
     pub(super) fn is_behind(&self) -> bool {
-        self.log.unsaved().since.is_some_and(|since| since.elapsed() > 2 * self.interval())
+        !self.is_ephemeral()
+            && self.log.unsaved().since.is_some_and(|since| since.elapsed() > 2 * self.interval())
     }
 
     pub(super) fn report_damage(&self, damage: String) {

@@ -39,7 +39,7 @@ impl Disk {
 
     /// Writes that a restart found, or that failed to upload, are `overdue`.
     async fn keep_saving(&self, mut overdue: bool) {
-        let mut pressure = self.node.budget.watch_pressure();
+        let mut pressure = self.log.budget().watch_pressure();
         let mut pause = FIRST_RETRY_PAUSE;
 
         loop {
@@ -75,12 +75,12 @@ impl Disk {
         if self.stopped.get() == Some(&Stop::Leaving) {
             return Some(Instant::now());
         }
-        self.check_running().ok()?;
+        self.check_running().and(self.check_lasting()).ok()?;
         let unsaved = self.log.unsaved();
         let max_bytes = self.settings.read().max_unsaved_bytes.unwrap_or(u64::MAX);
         let pressed = || {
             unsaved.bytes >= max_bytes / 2
-                || self.node.budget.presses_on(self.log.held_bytes(), unsaved.pieces)
+                || self.log.budget().presses_on(self.log.held_bytes(), unsaved.pieces)
         };
         match unsaved.since {
             // The last attempt may have left a noted commit, even if it was compaction's.
@@ -94,7 +94,7 @@ impl Disk {
     }
 
     async fn keep_tidy(&self) {
-        let mut pressure = self.node.budget.watch_pressure();
+        let mut pressure = self.log.budget().watch_pressure();
         let mut last_write = (self.log.last_sequence(), Instant::now());
         loop {
             let sequence = self.log.last_sequence();
@@ -114,8 +114,11 @@ impl Disk {
             if self.store().host().run(Work::Blocking, tidy).await {
                 continue;
             }
-            let pause =
-                if self.node.budget.is_starved() { FIRST_RETRY_PAUSE } else { SYNC_WHEN_QUIET_FOR };
+            let pause = if self.log.budget().is_starved() {
+                FIRST_RETRY_PAUSE
+            } else {
+                SYNC_WHEN_QUIET_FOR
+            };
             select! {
                 biased;
                 () = self.log.untidy.notified() => {}
@@ -126,9 +129,7 @@ impl Disk {
     }
 
     async fn keep_looking(&self) {
-        if self.is_read_only() {
-            return;
-        }
+        self.packs.wait().await;
         // After a restart, the first look does not wait for I/O.
         let mut looked = self.health.lock().confirmed;
         while self.stopped.get().is_none() {

@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use futures::{StreamExt, TryStreamExt, stream};
 use mica_format::frame::{Codec, FrameRef};
-use mica_format::node::{Extent, Pages, Root};
-use mica_format::{CHUNK_PAGES, Hash, PAGE, is_zero};
+use mica_format::node::{ALL_SECTORS, Extent, Pages, Root};
+use mica_format::{CHUNK_PAGES, Hash, ObjectId, PAGE, is_zero};
 use mica_store::host::Work;
-use mica_store::{Batch, Store};
+use mica_store::{Batch, Store, map};
 
 use crate::Result;
 use crate::base::Base;
@@ -23,6 +23,8 @@ pub struct Likeness {
     store: Store,
     base: Arc<Base>,
     root: Root,
+    /// Nothing is taken from these.
+    hurt: HashSet<ObjectId>,
     frames: Vec<FrameRef>,
     /// Where in `frames` a page with this hash is.
     index: HashMap<Hash, (u32, u8)>,
@@ -51,13 +53,17 @@ impl Likeness {
         root: Root,
         is_rearranged: bool,
     ) -> Result<Self> {
+        let hurt = store.patient().hurt_among(map::rows(&**base, &root).await?).await?;
         let (frames, index) = Default::default();
-        let mut likeness = Self { store: store.clone(), base: base.clone(), root, frames, index };
+        let mut likeness =
+            Self { store: store.clone(), base: base.clone(), root, hurt, frames, index };
         if is_rearranged {
             let extents = base.extents(&likeness.root, 0..u64::MAX, MAX_INDEXED_FRAMES).await?;
             let mut seen = HashSet::new();
             let frames = extents.iter().filter_map(|extent| Some(extent.data?.frame));
-            likeness.frames = frames.filter(|frame| seen.insert(frame.id)).collect();
+            likeness.frames = frames
+                .filter(|it| !likeness.hurt.contains(&it.object) && seen.insert(it.id))
+                .collect();
             likeness.index = likeness.make_index().await?;
         }
         Ok(likeness)
@@ -99,13 +105,20 @@ impl Likeness {
 
     /// `data` is the whole chunk.
     pub async fn compare(self: Arc<Self>, first_page: u64, data: Vec<u8>) -> Result<Difference> {
+        let distrust = |old: Pages| {
+            if self.hurt.contains(&old.frame.object) {
+                Pages { lost_sectors: ALL_SECTORS, ..old }
+            } else {
+                old
+            }
+        };
         let mut old = vec![None; CHUNK_PAGES as usize];
         for extent in
             self.base.extents(&self.root, first_page..first_page + CHUNK_PAGES, usize::MAX).await?
         {
             for page in extent.start..extent.end() {
                 old[(page - first_page) as usize] =
-                    extent.clip(page..page + 1).and_then(|it| it.data);
+                    extent.clip(page..page + 1).and_then(|it| it.data).map(distrust);
             }
         }
         let (host, codec) = (self.store.host().clone(), self.store.codec().clone());

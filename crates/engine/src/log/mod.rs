@@ -96,6 +96,10 @@ impl Log {
         }
     }
 
+    pub fn budget(&self) -> &Budget {
+        &self.home.budget
+    }
+
     pub fn held_bytes(&self) -> u64 {
         self.tail.lock().held_bytes()
     }

@@ -1,6 +1,6 @@
 //! What the next profile holds, and when one is worth its upload. Numbers in, decisions out.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 use std::time::Duration;
 
@@ -21,21 +21,23 @@ const MAX_UNREAD: u8 = 3;
 const QUICK_GENERATIONS: u32 = 4;
 const LONGEST_REST: Duration = Duration::from_secs(3600);
 
-/// The reads that a profile should serve, in order.
+/// The reads that a profile should serve, in order. A read is part of a scan if it continues
+/// others exactly, and not if a scan has merely passed over the same pages.
 pub fn without_scans(mut reads: Vec<Range<u64>>) -> Vec<Range<u64>> {
-    let mut runs = reads.clone();
-    runs.sort_unstable_by_key(|run| run.start);
-    runs.dedup_by(|next, run| {
-        next.start <= run.end && {
-            run.end = run.end.max(next.end);
-            true
-        }
-    });
-    let is_scan = |run: &Range<u64>| run.end - run.start > SCAN_PAGES;
-    if runs.iter().filter(|run| !is_scan(run)).count() < MIN_RUNS {
-        return Vec::new();
+    let mut sorted = reads.clone();
+    sorted.sort_unstable_by_key(|read| read.start);
+    // For the end of a read, where its run starts; and for that, where the run ends.
+    let (mut starts, mut ends) = (HashMap::<u64, u64>::new(), HashMap::<u64, u64>::new());
+    for read in sorted {
+        let start = starts.get(&read.start).copied().unwrap_or(read.start);
+        starts.entry(read.end).and_modify(|it| *it = start.min(*it)).or_insert(start);
+        ends.entry(start).and_modify(|it| *it = read.end.max(*it)).or_insert(read.end);
     }
-    reads.retain(|read| !is_scan(&runs[runs.partition_point(|run| run.start <= read.start) - 1]));
+    let is_short = |start: u64| ends[&start] - start <= SCAN_PAGES;
+    let run_count = ends.keys().filter(|&&start| is_short(start)).count();
+    reads.retain(|read| {
+        run_count >= MIN_RUNS && is_short(starts.get(&read.start).copied().unwrap_or(read.start))
+    });
     reads
 }
 

@@ -93,3 +93,19 @@ fn any_edit_of_a_base_gives_the_image_even_if_the_base_is_collected_meanwhile() 
         });
     }
 }
+
+#[test]
+fn nothing_is_taken_from_an_object_that_the_base_has_lost() {
+    for is_rearranged in [false, true] {
+        simulate(1, async |world| {
+            let (node, mut data) = (world.node().await, noise(1, 12 * MIB));
+            import(&node, "old", &data, None).await;
+            let [gone, cut, ..] = &world.bucket.keys("chunks/")[..] else { panic!() };
+            world.bucket.tamper(gone, None);
+            world.bucket.tamper(cut, Some(vec![0; 100]));
+            (0..3).for_each(|chunk| data[chunk * 4 * MIB] ^= 1);
+            import(&node, "new", &data, base("old", is_rearranged)).await;
+            check(&world, "new", &data).await;
+        });
+    }
+}

@@ -6,6 +6,7 @@ mod cache;
 mod checkpoint;
 mod cold;
 mod crash;
+mod ephemeral;
 mod gc;
 mod import;
 mod io;

@@ -151,6 +151,12 @@ fn neither_a_scan_nor_what_a_guest_wrote_goes_into_a_profile() {
         }
         disk.detach(false).await.unwrap();
         assert_eq!(scene.profiles(), [""; 0]);
+
+        let (_node, disk) = scene.attach(4).await;
+        scene.read_all(&disk, 1).await;
+        read(&disk, 0, 64 * MIB).await;
+        disk.detach(false).await.unwrap();
+        assert!(scene.boot(1).await.0 <= 3);
     });
 }
 

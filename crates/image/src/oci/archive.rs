@@ -63,6 +63,13 @@ impl<'a> Archive<'a> {
         self.members.contains_key(path)
     }
 
+    /// As `docker save` names them.
+    pub fn has_layers(&self) -> bool {
+        let is_layer =
+            |path: &str| path.get(64..).is_some_and(|rest| rest == ".tar" || rest == "/layer.tar");
+        self.members.keys().any(|path| is_layer(path))
+    }
+
     /// One member can be read at a time.
     pub fn open(&self, path: &str) -> Result<impl Read + use<'a>> {
         let member = match self.members.get(&normal(path)) {

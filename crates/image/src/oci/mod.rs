@@ -27,6 +27,38 @@ const NAME_KEYS: [&str; 2] = ["org.opencontainers.image.ref.name", "io.container
 struct Document {
     manifests: Option<Vec<Descriptor>>,
     layers: Option<Vec<Descriptor>>,
+    config: Option<Descriptor>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Config {
+    os: String,
+    architecture: String,
+    rootfs: Rootfs,
+}
+
+#[derive(Default, Deserialize)]
+struct Rootfs {
+    /// The digests of the layers, uncompressed.
+    diff_ids: Vec<String>,
+}
+
+impl Config {
+    fn check_platform(&self, asked: Option<&str>) -> Result<()> {
+        let own = format!("{}/{}", self.os, self.architecture);
+        match asked
+            .filter(|asked| !format!("{}/", asked.to_lowercase()).starts_with(&format!("{own}/")))
+        {
+            Some(asked) => Err(no_such_platform(asked, &own)),
+            None => Ok(()),
+        }
+    }
+}
+
+fn no_such_platform(wanted: &str, there: &str) -> Error {
+    ErrorKind::NotFound
+        .error(format!("the image is not made for {wanted}. Choose with --platform: {there}."))
 }
 
 #[derive(Deserialize)]
@@ -96,6 +128,7 @@ pub fn read_archive(
     #[serde(rename_all = "PascalCase")]
     struct Saved {
         repo_tags: Option<Vec<String>>,
+        config: String,
         layers: Vec<String>,
     }
     // If it is damaged, reading it as a layer says so.
@@ -107,14 +140,34 @@ pub fn read_archive(
         return read_image(&archive, parse(archive.open(INDEX)?, INDEX)?, tag, options, tree);
     }
     let mut spool = Spool::new()?;
-    let Ok(images) = archive.open("manifest.json").and_then(|it| parse::<Vec<Saved>>(it, &name))
-    else {
-        file.rewind().map_err(Error::reading(path))?;
-        return layer::apply(file, &name, &mut spool, tree);
+    let saved = archive.open("manifest.json").and_then(|it| parse::<Vec<Saved>>(it, &name));
+    let images = match saved {
+        Ok(images) if !images.is_empty() => images,
+        Err(error) if archive.has_layers() => return Err(error),
+        _ if tag.is_some() => {
+            return Err(Error::usage(path, "is no OCI image, so it has no tags."));
+        }
+        _ => {
+            file.rewind().map_err(Error::reading(path))?;
+            let is_whole = layer::apply(file, &name, &mut spool, tree)?;
+            return if is_whole {
+                Ok(())
+            } else {
+                Err(Error::damaged(name, "it does not end as a tar file does"))
+            };
+        }
     };
     let names = |image: &Saved| image.repo_tags.clone().unwrap_or_default();
-    let layers = choose_named(images, tag, names)?.swap_remove(0).layers;
-    layers.iter().try_for_each(|path| layer::apply(archive.open(path)?, path, &mut spool, tree))
+    let Saved { config, layers, .. } = choose_named(images, tag, names)?.swap_remove(0);
+    let config: Config = parse(archive.open(&config)?, &config)?;
+    config.check_platform(options.platform)?;
+    for (number, path) in layers.iter().enumerate() {
+        let digest = config.rootfs.diff_ids.get(number).map_or("", String::as_str);
+        let plain =
+            || layer::decompress(archive.open(path)?).map_err(|cause| Error::damaged(path, cause));
+        layer::apply(Checked::new(digest, plain)?, path, &mut spool, tree)?;
+    }
+    Ok(())
 }
 
 fn read_image(
@@ -131,6 +184,11 @@ fn read_image(
         }
         let digest = choose_platform(manifests, options.platform)?.digest;
         document = parse(Checked::new(&digest, || blobs.manifest(&digest))?, &digest)?;
+    }
+    if let Some(Descriptor { digest, .. }) = document.config.filter(|_| options.platform.is_some())
+    {
+        parse::<Config>(Checked::new(&digest, || blobs.layer(&digest))?, &digest)?
+            .check_platform(options.platform)?;
     }
     let layers =
         document.layers.ok_or_else(|| Error::damaged("the image", "it lists no layers"))?;
@@ -202,9 +260,7 @@ fn choose_platform(mut manifests: Vec<Descriptor>, asked: Option<&str>) -> Resul
         .or(platforms.iter().position(Option::is_none))
         .or((platforms.len() == 1 && asked.is_none()).then_some(0));
     chosen.map(|index| manifests.swap_remove(index)).ok_or_else(|| {
-        let there = platforms.into_iter().flatten().collect::<Vec<_>>().join(", ");
-        ErrorKind::NotFound
-            .error(format!("the image is not made for {wanted}. Choose with --platform: {there}."))
+        no_such_platform(&wanted, &platforms.into_iter().flatten().collect::<Vec<_>>().join(", "))
     })
 }
 

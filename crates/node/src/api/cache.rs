@@ -2,6 +2,7 @@
 
 use std::convert::Infallible;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use axum::body::Body;
 use mica_engine::{WarmOptions, Warmth};
@@ -13,6 +14,8 @@ use serde::{Deserialize, Serialize};
 use super::routes::App;
 use crate::node::Node;
 use crate::{Error, ErrorKind, Result};
+
+const STORE_PATIENCE: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct CacheInfo {
@@ -32,6 +35,8 @@ pub struct Pin {
     /// The room that it takes once all of it is here.
     pub bytes: u64,
     pub cached_bytes: u64,
+    /// Whether the disk or snapshot has changed since. `None` if the store does not say.
+    pub stale: Option<bool>,
 }
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
@@ -97,16 +102,28 @@ impl Node {
         let (cache, path) = self.cache();
         let (usage, pins) =
             self.devices.host.run(Work::Blocking, move || (cache.usage(), cache.pins())).await;
-        let describe = |pin: mica_engine::CachePin| {
+        let engine = self.engine().await;
+        let describe = async |pin: mica_engine::CachePin| {
             let (kind, name) = pin.name.split_once(':')?;
+            let space = if kind == "disk" { Space::Disk } else { Space::Snapshot };
+            let subject = Subject { space, name: name.parse().ok()? };
+            let stale = tokio::time::timeout(STORE_PATIENCE, engine.is_stale(&subject, &pin))
+                .await
+                .ok()
+                .flatten();
             Some(Pin {
                 kind: kind.into(),
                 name: name.into(),
                 bytes: pin.bytes,
                 cached_bytes: pin.cached_bytes,
+                stale,
             })
         };
-        let pins = pins.into_iter().filter_map(describe).collect();
+        let pins = futures::future::join_all(pins.into_iter().map(describe))
+            .await
+            .into_iter()
+            .flatten()
+            .collect();
         CacheInfo {
             path,
             limit_bytes: usage.limit_bytes,

@@ -74,6 +74,10 @@ pub fn router(service: Arc<Service>) -> Router {
             post(async |app: App, Named(name)| app.node.suspend_mount(&name).await.map(Json)),
         )
         .route("/unmount", post(unmount_dir))
+        .route(
+            "/disks/{name}/persist",
+            post(async |app: App, Named(name)| app.node.persist(&name).await.map(Json)),
+        )
         .route("/disks/{name}/sync", post(sync))
         .route("/disks/{name}/history", get(history))
         .route(

@@ -35,6 +35,8 @@ pub struct Status {
     pub key_id: Option<String>,
     pub warning: Option<String>,
     pub log_bytes: u64,
+    /// The logs of ephemeral disks have the same limit once more.
+    pub ephemeral_log_bytes: u64,
     pub log_limit: u64,
     pub disks: Vec<DiskStatus>,
 }
@@ -61,6 +63,9 @@ pub struct DiskStatus {
     pub path: Option<PathBuf>,
     pub uri: Option<String>,
     pub mountpoint: Option<String>,
+    pub ephemeral: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub link: Option<Link>,
 }
 
 impl DiskStatus {
@@ -87,6 +92,8 @@ impl DiskStatus {
             path: attached.as_ref().and_then(|attached| attached.path.clone()),
             uri: attached.and_then(|attached| attached.uri),
             mountpoint: None,
+            ephemeral: false,
+            link: None,
         }
     }
 }
@@ -183,6 +190,17 @@ pub enum Frontend {
     Ublk,
     Loop,
     Nbd,
+    /// A regular file, through FUSE.
+    File,
+}
+
+/// A symbolic link that a caller is about to make to a disk's file. The daemon only remembers it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Link {
+    pub path: PathBuf,
+    /// Of the process that makes it.
+    pub pid: u32,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -197,6 +215,9 @@ pub struct Attach {
     pub prefetch: Option<u8>,
     /// Creates the disk unless it exists.
     pub create: Option<CreateDisk>,
+    /// With `create`: it lives on this node only, and a detach deletes it.
+    pub ephemeral: bool,
+    pub link: Option<Link>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -284,11 +305,18 @@ pub struct Committed {
     pub point: String,
     /// Set if some of the disk was found unreadable.
     pub warning: Option<String>,
+    /// Whether the disk was ephemeral, and is gone. Its point is then `0-0`.
+    pub deleted: bool,
 }
 
 impl Committed {
     pub(crate) fn new(name: &Name, record: RecordId) -> Self {
-        Self { name: name.to_string(), point: record.point().to_string(), warning: None }
+        Self {
+            name: name.to_string(),
+            point: record.point().to_string(),
+            warning: None,
+            deleted: false,
+        }
     }
 }
 

@@ -1,5 +1,6 @@
 //! Disks as block devices in `/dev/mica`: through ublk, or through FUSE and a loop device.
 
+pub(crate) mod file;
 mod label;
 pub(crate) mod users;
 
@@ -14,7 +15,7 @@ use label::Found;
 pub(crate) use label::{Label, parse_number, remove_node, sweep};
 use mica_engine::{Block, Disk};
 use mica_format::Name;
-use mica_fuse::Descriptors;
+use mica_fuse::{Descriptors, Shape};
 use mica_queue::Queues;
 use mica_store::host::{Host, Work};
 use mica_ublk::Rings;
@@ -72,7 +73,7 @@ impl Place {
 /// Why this process cannot have such devices, with the remedy.
 pub(crate) async fn probe(frontend: Frontend) -> Result<(), String> {
     if !rustix::process::geteuid().is_root() {
-        return Err("only root can make block devices".into());
+        return Err("only root can make block devices and mounts".into());
     }
     let open = async |path: &str, module: &str| {
         if File::open(path).is_err() {
@@ -91,7 +92,7 @@ pub(crate) async fn probe(frontend: Frontend) -> Result<(), String> {
             .map_err(|cause| format!("ublk needs Linux 6.5 and io_uring ({cause})"));
     }
     open("/dev/fuse", "fuse").await?;
-    open("/dev/loop-control", "loop").await
+    if frontend == Frontend::File { Ok(()) } else { open("/dev/loop-control", "loop").await }
 }
 
 /// The obstacles, if none of these kinds can be had.
@@ -143,7 +144,7 @@ impl Devices {
 
     /// The keeper gets the session last. Until then it ends with the daemon, and so does the helper.
     async fn add_loop(&self, disk: &Arc<Disk>) -> io::Result<(String, Server)> {
-        let (descriptors, mount) = mica_fuse::mount()?;
+        let (descriptors, mount) = mica_fuse::mount(Shape::Folder)?;
         let server = mica_fuse::Server::start(&self.queues, &descriptors, disk.clone())?;
         let job = Job::AddLoop {
             label: self.label(disk.name()).to_string(),

@@ -41,6 +41,7 @@ pub fn run(root: &Root, node: &str, inode: u64) -> io::Result<()> {
                     // The root is gone, so no daemon will come. Errors are better than a hang.
                     drop(safe);
                     device::sweep(node, &[]);
+                    device::file::sweep(node, &[]);
                     return Ok(());
                 }
                 Err(_) => return Ok(()),

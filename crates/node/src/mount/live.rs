@@ -67,7 +67,8 @@ impl Node {
         let name = disk.name();
         let _turn = self.turn(Subject::disk(name)).await;
         let Some(place) = self.place_of(name) else {
-            return Some("NBD clients see the new size when they connect again.".into());
+            let is_nbd = self.offered(name)?.frontend == Frontend::Nbd;
+            return is_nbd.then(|| "NBD clients see the new size when they connect again.".into());
         };
         if place.size_bytes() < disk.size_bytes() {
             if place.frontend == Frontend::Loop {

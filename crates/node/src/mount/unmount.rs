@@ -87,6 +87,9 @@ impl Node {
         let patience =
             if systemd::is_shutting_down().await { SHUTDOWN_PATIENCE } else { BUSY_PATIENCE };
         self.take_down(name, patience).await?;
+        if engine.disk(name)?.is_some_and(|disk| disk.is_ephemeral()) {
+            return Ok(());
+        }
         self.detach_in_turn(&engine, name, false).await.map(drop)
     }
 

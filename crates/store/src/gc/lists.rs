@@ -1,10 +1,11 @@
 //! The lists by which writers and the collector keep out of each other's way.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use futures::{StreamExt, TryStreamExt, stream};
 use mica_format::gc::Prefixes;
+use mica_format::node::ObjectUse;
 use mica_format::record::{RecordId, RecordKind};
 use mica_format::{Hash, ObjectId, WriterId};
 
@@ -85,6 +86,23 @@ impl Store {
         {
             tracing::warn!("could not mark {} as damaged: {error}", object.key());
         }
+    }
+
+    /// Those of a root's objects that are gone, cut short, or were reported as damaged.
+    pub async fn hurt_among(&self, rows: Vec<ObjectUse>) -> Result<HashSet<ObjectId>> {
+        let marks: HashSet<_> =
+            self.list_objects(DOOMED).await?.into_iter().map(|it| it.key).collect();
+        let check = async |ObjectUse { object, total_bytes, .. }| {
+            let is_marked =
+                matches!(object, ObjectId::Chunk(chunk) if marks.contains(&damaged_key(&chunk)));
+            let is_hurt =
+                is_marked || self.size_of(&object.key()).await? < Some(total_bytes.into());
+            Ok::<_, Error>(is_hurt.then_some(object))
+        };
+        let checks: Vec<_> = rows.into_iter().map(check).collect();
+        let found: Vec<_> =
+            stream::iter(checks).buffer_unordered(2 * LISTS_IN_FLIGHT).try_collect().await?;
+        Ok(found.into_iter().flatten().collect())
     }
 
     /// The lists among `listed`, with `None` for one that is damaged.

@@ -154,7 +154,7 @@ impl Guest {
     }
 }
 
-/// Boots the disk at the NBD address `uri`, whose kernel comes from outside, until it powers off.
+/// Boots the disk at the NBD address or path `uri`, whose kernel comes from outside, until it powers off.
 /// Returns what it printed.
 pub fn boot(uri: &str, kernel_arguments: &str) -> String {
     let arguments =

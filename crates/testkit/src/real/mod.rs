@@ -5,6 +5,7 @@ mod mica;
 mod nbd;
 mod proxy;
 mod s3;
+mod volume;
 mod writer;
 
 use std::net::TcpListener;
@@ -17,6 +18,7 @@ pub use mica::{Node, Outcome, StoreAccess};
 pub use nbd::Nbd;
 pub use proxy::{Fault, Proxy, Seen};
 pub use s3::S3Server;
+pub use volume::Volume;
 pub use writer::Writer;
 
 /// Where `scripts/test` puts what it installs or builds for the tests.

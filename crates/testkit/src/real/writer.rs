@@ -29,7 +29,8 @@ struct Shared {
 
 impl Writer {
     pub fn start(path: &Path) -> Self {
-        let (file, shared) = (File::create(path).unwrap(), Arc::new(Shared::default()));
+        let file = File::options().write(true).create(true).truncate(false).open(path).unwrap();
+        let shared = Arc::new(Shared::default());
         let writing = shared.clone();
         let thread = std::thread::spawn(move || {
             while !writing.stop.load(SeqCst) {

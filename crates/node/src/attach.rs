@@ -1,0 +1,193 @@
+//! Attaching and detaching disks, with their front ends.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use mica_engine::{AttachOptions, Block, Condition, Disk, Engine};
+use mica_format::Name;
+use mica_store::Subject;
+
+use crate::api::types::{Attach, Attached, Committed};
+use crate::attachment::{Attachment, Wish};
+use crate::caller::Caller;
+use crate::disks::parse_when;
+use crate::node::{Node, Turn};
+use crate::offers::no_device;
+use crate::{ErrorKind, Result, device};
+
+/// How long a repeated attach waits to learn whether the disk is still this node's.
+const LOOK_WAIT: Duration = Duration::from_secs(1);
+
+const DEFAULT_PREFETCH: usize = 4;
+const REMEMBERED_DEPARTURES: usize = 1024;
+
+impl Node {
+    pub async fn attach(&self, name: &Name, request: &Attach, caller: &Caller) -> Result<Attached> {
+        let wish = Wish::of(request, caller)?;
+        let (_turn, engine) = (self.turn(Subject::disk(name)).await, self.engine().await);
+        self.attach_in_turn(&engine, name, request, wish).await
+    }
+
+    pub(crate) async fn attach_in_turn(
+        &self,
+        engine: &Engine,
+        name: &Name,
+        request: &Attach,
+        wish: Wish,
+    ) -> Result<Attached> {
+        let expect = request.expect_point.as_deref().map(parse_when).transpose()?;
+        // What could never work is refused before it costs a claim, which may be a takeover.
+        let usable = device::probe_any(wish.devices()).await;
+        if let (Err(obstacles), None, None) = (&usable, wish.socket(), wish.file()) {
+            return Err(no_device(name, obstacles));
+        }
+        if let Some(disk) = engine.disk(name)? {
+            let _ = tokio::time::timeout(LOOK_WAIT, disk.look()).await;
+            let is_spent =
+                disk.status().condition == Condition::Fenced && disk.status().unsaved_bytes == 0;
+            if !is_spent {
+                return self.attach_again(&disk, request, &wish).await;
+            }
+            self.withdraw_offer(name).await?;
+            disk.detach(false).await?;
+        }
+        let prefetch = request.prefetch.map_or(DEFAULT_PREFETCH, usize::from);
+        let options = AttachOptions {
+            read_only: request.read_only,
+            force: request.force,
+            expect,
+            prefetch,
+            attachment: wish.first_choice(usable.is_ok()).encode(),
+        };
+        let disk = match &request.create {
+            _ if request.ephemeral => self.attach_ephemeral(engine, name, request, options).await?,
+            Some(create) => {
+                let source = self.settled(engine, create.source()?).await?;
+                match engine.create_disk_to_attach(name, &source, &create.labels, prefetch).await {
+                    Ok(_) | Err(mica_engine::Error::Store(mica_store::Error::Exists(_))) => {}
+                    Err(error) => return Err(error.into()),
+                }
+                engine.attach(name, options).await?
+            }
+            None => engine.attach(name, options).await?,
+        };
+        let offered = self.offer(&disk, &wish).await;
+        if offered.is_err() {
+            disk.detach(false).await?;
+        }
+        offered
+    }
+
+    async fn attach_ephemeral(
+        &self,
+        engine: &Engine,
+        name: &Name,
+        request: &Attach,
+        options: AttachOptions,
+    ) -> Result<Arc<Disk>> {
+        let is_plain = !options.read_only && !options.force && options.expect.is_none();
+        let create = request.create.as_ref().filter(|_| is_plain).ok_or_else(|| {
+            ErrorKind::Usage.error("--ephemeral needs --create, and goes with none of --read-only, --force and --expect-point.")
+        })?;
+        // It would hide that disk. A link's name is random, and its caller is in a hurry.
+        let subject = Subject::disk(name);
+        if request.link.is_none() && engine.store().listing(&subject).await?.live_state().is_some()
+        {
+            return Err(mica_store::Error::Exists(subject).into());
+        }
+        let source = self.settled(engine, create.source()?).await?;
+        Ok(engine.attach_ephemeral(name, &source, &create.labels, options).await?)
+    }
+
+    /// Returns when the store has everything.
+    pub async fn persist(&self, name: &Name) -> Result<Committed> {
+        {
+            let (_turn, engine) = (self.turn(Subject::disk(name)).await, self.engine().await);
+            if let Some(disk) = engine.disk(name)? {
+                disk.persist().await?;
+            }
+        }
+        self.sync(name).await
+    }
+
+    async fn attach_again(
+        &self,
+        disk: &Arc<Disk>,
+        request: &Attach,
+        wish: &Wish,
+    ) -> Result<Attached> {
+        disk.check_running()?;
+        let (name, offered) = (disk.name(), self.offered(disk.name()));
+        let differs = disk.is_read_only() != request.read_only
+            || (request.ephemeral && !disk.is_ephemeral())
+            || (offered.is_some() && !wish.is_met_by(&Attachment::decode(&disk.attachment())));
+        match offered {
+            _ if differs => Err(ErrorKind::Conflict.error(format!(
+                "disk \"{name}\" is attached here with other options. Detach it first."
+            ))),
+            Some(attached) => Ok(attached),
+            None => self.offer(disk, wish).await,
+        }
+    }
+
+    /// Returns when the store has everything. If it cannot, the disk stays attached.
+    pub async fn detach(&self, name: &Name, discard: bool) -> Result<Committed> {
+        let _unit = self.take(Turn::Unit(name.clone())).await;
+        let detached = {
+            let (_turn, engine) = (self.turn(Subject::disk(name)).await, self.engine().await);
+            self.detach_in_turn(&engine, name, discard).await?
+        };
+        self.forget_mount(name).await;
+        Ok(detached)
+    }
+
+    pub(crate) async fn detach_in_turn(
+        &self,
+        engine: &Engine,
+        name: &Name,
+        discard: bool,
+    ) -> Result<Committed> {
+        if discard {
+            engine.discard_unopened(name).await?;
+        }
+        let Some(disk) = engine.disk(name)? else {
+            // Nothing of the disk is here, which is all that a discard asks for.
+            let head = match discard {
+                true => engine
+                    .store()
+                    .summary(&Subject::disk(name))
+                    .await
+                    .map(|it| it.head)
+                    .map_err(Into::into),
+                false => engine.let_go(name).await,
+            };
+            let departed = self.departed.lock().iter().find(|it| it.name == name.as_str()).cloned();
+            return match (head, departed) {
+                (
+                    Err(mica_engine::Error::Store(mica_store::Error::NotFound(_))),
+                    Some(departed),
+                ) => Ok(departed),
+                (head, _) => Ok(Committed::new(name, head?.id)),
+            };
+        };
+        self.check_unmounted(name)?;
+        // The bulk goes first, so that clients are cut off only for a detach that is likely to work.
+        let deleted = disk.is_ephemeral();
+        if !discard && !deleted && disk.check_running().is_ok() && disk.status().unsaved_bytes > 0 {
+            disk.sync().await?;
+        }
+        self.withdraw_offer(name).await?;
+        let detached = disk.detach(discard).await;
+        if detached.is_err() {
+            self.offer_again(&disk).await;
+        }
+        let detached =
+            Committed { warning: disk.damage(), deleted, ..Committed::new(name, detached?) };
+        if deleted {
+            let mut departed = self.departed.lock();
+            departed.truncate(REMEMBERED_DEPARTURES);
+            departed.push_front(detached.clone());
+        }
+        Ok(detached)
+    }
+}
