@@ -18,10 +18,11 @@ fn node_on(filesystem: &str) -> (Node, Volume) {
     std::os::unix::fs::symlink(&volume.path, node.path("v")).unwrap();
     node.root = volume.path.join("root");
     let image = fs::File::create(node.path("v/image")).unwrap();
+    image.set_len(64 << 20).unwrap();
     (0..3).for_each(|part| {
         image.write_all_at(&noise(part, 8 * MIB), part * 20 * MIB as u64).unwrap()
     });
-    node.sh("truncate -s 64M v/image; chmod 444 v/image");
+    node.sh("chmod 444 v/image");
     (node, volume)
 }
 
