@@ -232,7 +232,7 @@ pub enum DiskCommand {
         #[arg(long, value_name = "SNAP|POINT")]
         to: String,
     },
-    /// Make a new disk of what a fenced or failed disk holds on this node
+    /// Make a new disk of what a fenced, failed or ephemeral disk holds on this node
     Rescue {
         name: Name,
         #[arg(long = "as", value_name = "NEW")]

@@ -110,7 +110,7 @@ pub async fn run(context: &Context, command: DiskCommand) -> Result<()> {
                 .await?
                 .disks
                 .iter()
-                .any(|disk| disk.name == name.as_str())
+                .any(|disk| disk.name == name.as_str() && disk.state == "failed")
             {
                 note(
                     "The log had failed, so some ranges may hold older data. Check the new disk; the log stays until `disk detach --discard`.",

@@ -16,7 +16,16 @@ pub async fn status(context: &Context) -> Result<()> {
             ["Store".into(), status.store.clone()],
             [
                 "Log".into(),
-                format!("{} of {}", format_size(status.log_bytes), format_size(status.log_limit)),
+                match [status.log_bytes, status.log_limit, status.ephemeral_log_bytes]
+                    .map(format_size)
+                {
+                    [used, limit, _] if status.ephemeral_log_bytes == 0 => {
+                        format!("{used} of {limit}")
+                    }
+                    [used, limit, ephemeral] => {
+                        format!("{used} of {limit}; ephemeral disks {ephemeral} of {limit}")
+                    }
+                },
             ],
         ]);
         let disks = status.disks.iter().map(|disk| {

@@ -9,7 +9,8 @@ use std::path::Path;
 
 use mica_node::{Error, ErrorKind, Result};
 use rustix::fs::{
-    AtFlags, CWD, Mode, OFlags, SeekFrom, copy_file_range, ioctl_ficlone, linkat, seek, sendfile,
+    AtFlags, CWD, Mode, OFlags, SeekFrom, copy_file_range, fstatfs, ioctl_ficlone, linkat, seek,
+    sendfile,
 };
 use rustix::io::Errno;
 use tempfile::TempPath;
@@ -18,6 +19,7 @@ use super::{Backend, Made, Method, mark, taken};
 use crate::args::Global;
 
 const BUFFER_BYTES: usize = 256 << 10;
+const BTRFS_MAGIC: u32 = 0x9123_683e;
 
 pub fn provision(global: &Global, source: &Path, dest: &Path, backend: Backend) -> Result<Made> {
     let (from, size_bytes) = open_source(source)?;
@@ -146,8 +148,11 @@ impl Pair<'_> {
         }
     }
 
-    /// Unlike `copy_file_range`, `sendfile` never shares blocks.
+    /// Unlike `copy_file_range`, `sendfile` never shares blocks. On btrfs it is slower than a buffer.
     fn copy_unshared(&self) -> io::Result<()> {
+        if fstatfs(self.to).is_ok_and(|it| it.f_type as u32 == BTRFS_MAGIC) {
+            return self.copy_plainly();
+        }
         let in_kernel = self.copy_data(|at, len| {
             seek(self.to, SeekFrom::Start(at))?;
             Ok(sendfile(self.to, self.from, Some(&mut { at }), len)?)

@@ -10,7 +10,7 @@ use mica_node::api::types::time;
 use mica_node::{Error, ErrorKind, Result};
 use serde::Serialize;
 
-use super::Report;
+use super::{Report, real_path};
 use crate::output::note;
 
 pub struct Events(Option<File>);
@@ -31,7 +31,8 @@ impl Events {
         let Some(path) = path else { return Ok(Self(None)) };
         let identity = |path: &Path| path.metadata().map(|it| (it.dev(), it.ino())).ok();
         if images.iter().any(|&image| {
-            image == path || identity(path).is_some_and(|it| identity(image) == Some(it))
+            real_path(image).is_ok_and(|it| real_path(path).ok() == Some(it))
+                || identity(path).is_some_and(|it| identity(image) == Some(it))
         }) {
             return Err(ErrorKind::Usage.error(format!(
                 "{} is an image. Choose another file for --events.",

@@ -13,7 +13,7 @@ use mica_node::{Error, ErrorKind, Name, Result, files_folder};
 use serde::Serialize;
 
 use super::events::Events;
-use super::{Made, Method, Report, taken};
+use super::{Made, Method, Report, real_path, taken};
 use crate::args::Global;
 use crate::client::Client;
 use crate::context::Context;
@@ -25,18 +25,10 @@ const NAME_PREFIX: &str = "rootfs-";
 struct Fork {
     name: String,
     dest: PathBuf,
-    /// Its DEST is gone, or leads elsewhere.
+    /// No link in DEST's folder leads to it.
     leaked: bool,
     ephemeral: bool,
     written_bytes: u64,
-}
-
-/// Through the real folder, so that it is the same from wherever it is named.
-fn real_path(dest: &Path) -> std::io::Result<PathBuf> {
-    let dest = std::path::absolute(dest)?;
-    let (folder, name) =
-        dest.parent().zip(dest.file_name()).ok_or(std::io::ErrorKind::InvalidInput)?;
-    Ok(folder.canonicalize()?.join(name))
 }
 
 pub async fn provision(global: &Global, snapshot: &Name, dest: &Path) -> Result<Made> {
@@ -60,7 +52,7 @@ pub async fn provision(global: &Global, snapshot: &Name, dest: &Path) -> Result<
     };
     let attached = client.post::<Attached>(&format!("disks/{name}/attach"), &request).await;
     let attached = attached.map_err(|error| match error.kind {
-        ErrorKind::NotFound => error.kind.error(format!(
+        ErrorKind::NotFound if error.message.starts_with("snapshot") => error.kind.error(format!(
             "{error} For an image file, check its path, or make a snapshot of it with `mica snapshot import`."
         )),
         _ => error,
@@ -94,16 +86,22 @@ fn forks(status: &Status) -> Vec<Fork> {
             fs::read_to_string(format!("/proc/{pid}/cmdline"))
                 .is_ok_and(|it| it.contains("\0rootfs\0"))
         };
+        let file = files_folder(&status.node).join(&disk.name);
+        let leads_there = |link: &PathBuf| fs::read_link(link).is_ok_and(|target| target == file);
+        let is_hidden = || {
+            fs::read_link(&path).is_err_and(|it| it.kind() == std::io::ErrorKind::PermissionDenied)
+        };
         // In this order, since its maker ends only after it has made the link.
-        let leaked = !is_being_made()
-            && match fs::read_link(&path) {
-                Ok(target) => target != files_folder(&status.node).join(&disk.name),
-                Err(cause) => cause.kind() != std::io::ErrorKind::PermissionDenied,
-            };
+        let link = if is_being_made() || leads_there(&path) || is_hidden() {
+            Some(path.clone())
+        } else {
+            let siblings = path.parent().and_then(|folder| fs::read_dir(folder).ok());
+            siblings.into_iter().flatten().flatten().map(|entry| entry.path()).find(leads_there)
+        };
         Some(Fork {
             name: disk.name.clone(),
-            dest: path,
-            leaked,
+            leaked: link.is_none(),
+            dest: link.unwrap_or(path),
             ephemeral: disk.ephemeral,
             written_bytes: disk.unsaved_bytes,
         })
@@ -141,13 +139,18 @@ pub async fn release_missing(global: &Global, dest: &Path) -> Result<Option<Meth
     {
         return Ok(None);
     }
-    let client = Context::new(global.clone())?.daemon().await?;
-    let path = real_path(dest)
-        .or_else(|_| std::path::absolute(dest))
-        .map_err(Error::file("release", dest))?;
+    let context = Context::new(global.clone())?;
+    let client = context.daemon().await?;
+    let path = real_path(dest).map_err(Error::file("release", dest))?;
     let mut found = None;
     for fork in forks(&client.get("status").await?).iter().filter(|it| it.leaked && it.dest == path)
     {
+        if fork.ephemeral && fork.written_bytes > 0 {
+            let (dest, written) = (dest.display(), format_size(fork.written_bytes));
+            context.output.confirm(&format!(
+                "delete the {written} that were written to {dest}, whose link was deleted or moved"
+            ))?;
+        }
         found = detach(&client, &fork.name).await.map(|()| Some(Method::Lazy))?;
     }
     Ok(found)
@@ -186,7 +189,7 @@ pub async fn release_leaked(context: &Context, events: &Events) -> Result<()> {
     leaked.retain(|fork| fork.leaked);
     if !leaked.is_empty() {
         context.output.confirm(&format!(
-            "release {} lazy forks, with what was written to them",
+            "release {} lazy forks whose links were deleted or moved, with what was written to them",
             leaked.len()
         ))?;
     }

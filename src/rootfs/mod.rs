@@ -39,7 +39,7 @@ pub enum RootfsCommand {
     Release {
         #[arg(required_unless_present = "leaked")]
         dest: Option<PathBuf>,
-        /// Release every lazy fork whose DEST is gone
+        /// Release every lazy fork whose DEST was deleted, or moved to another folder
         #[arg(long, conflicts_with = "dest")]
         leaked: bool,
         /// Append a JSON line about it to this file
@@ -184,6 +184,12 @@ async fn provision(global: &Global, source: &Path, dest: &Path, backend: Backend
     if dest.symlink_metadata().is_ok() {
         return Err(taken(dest));
     }
+    if let Some(folder) =
+        dest.parent().filter(|it| *it != Path::new("") && it.try_exists().is_ok_and(|is| !is))
+    {
+        return Err(ErrorKind::Failed
+            .error(format!("the folder {} does not exist. Create it first.", folder.display())));
+    }
     let is_file = source.metadata().is_ok_and(|found| !found.is_dir());
     match (backend, snapshot_name(source)) {
         (Backend::Auto, Some(name)) if !is_file => lazy::provision(global, &name, dest).await,
@@ -191,6 +197,9 @@ async fn provision(global: &Global, source: &Path, dest: &Path, backend: Backend
         (Backend::Lazy, None) => Err(ErrorKind::Usage.error(format!(
             "the lazy backend needs a snapshot's name, and {} is none. Make one with `mica snapshot import`.",
             source.display()
+        ))),
+        (_, Some(_)) if source.try_exists().is_ok_and(|is| !is) => Err(ErrorKind::Failed.error(format!(
+            "there is no file {}. Check its path; a snapshot needs --backend lazy.", source.display()
         ))),
         _ => clone::provision(global, source, dest, backend),
     }
@@ -217,4 +226,12 @@ async fn release(global: &Global, dest: &Path) -> Result<Option<Method>> {
         }
         Ok(_) => Err(foreign()),
     }
+}
+
+/// Through the real folder, as far as that exists, so that it is the same from wherever it is named.
+fn real_path(dest: &Path) -> std::io::Result<PathBuf> {
+    let dest = std::path::absolute(dest)?;
+    let (folder, name) =
+        dest.parent().zip(dest.file_name()).ok_or(std::io::ErrorKind::InvalidInput)?;
+    Ok(folder.canonicalize().or_else(|_| real_path(folder))?.join(name))
 }

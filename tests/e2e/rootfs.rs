@@ -3,7 +3,7 @@
 use std::fs;
 use std::os::unix::fs::FileExt;
 
-use mica_testkit::real::{Process, Volume, Writer, boot, run, tools_dir};
+use mica_testkit::real::{Process, Volume, Writer, boot, run, tools_dir, wait_until};
 use mica_testkit::{MIB, assert_same, noise};
 use serde_json::{Value, json};
 
@@ -273,6 +273,49 @@ fn leaked_forks_are_listed_and_released_unless_they_are_in_use() {
 }
 
 #[test]
+fn moved_link_keeps_its_fork() {
+    let Some(_kernel) = share_kernel() else { return };
+    let node = node_with_lazy_dest(&[7; 4096]);
+    node.sh("mv dest renamed");
+    node.run("rootfs release dest");
+    node.run("rootfs release --leaked -y");
+    node.sh("printf mine | dd of=renamed conv=notrunc; mkdir job; mv renamed job/moved");
+    node.fails("rootfs release dest", 2, "deleted or moved");
+    assert_eq!(node.sh("head -c4 job/moved"), "mine");
+    node.run("rootfs release job/moved");
+    assert_eq!(node.run("rootfs ls"), json!([]));
+}
+
+#[test]
+fn fork_that_is_open_in_another_namespace_is_not_released() {
+    let Some(_kernel) = share_kernel() else { return };
+    let node = node_with_lazy_dest(&[7; 4096]);
+    let mut jailed = Command::new("unshare");
+    jailed.args(["-m", "sh", "-c", "exec 3<dest; touch open; exec sleep 600"]);
+    let vm = Process::spawn(jailed.current_dir(node.path("")));
+    wait_until("it has the file", || node.path("open").exists());
+    node.kill();
+    node.fails("rootfs release dest", 4, "sleep");
+    drop(vm);
+    node.run("rootfs release dest");
+}
+
+#[test]
+fn fork_whose_writer_waits_for_room_can_be_released() {
+    let Some(_kernel) = share_kernel() else { return };
+    let node = lone_node();
+    node.run("service start --log-limit 16M");
+    fs::File::create(node.path("image")).unwrap().set_len(64 << 20).unwrap();
+    node.run("snapshot import image base");
+    node.run("rootfs provision base dest");
+    let file = fs::File::options().write(true).open(node.path("dest")).unwrap();
+    let writer = std::thread::spawn(move || file.write_all_at(&noise(1, 64 * MIB), 0));
+    wait_until("the log is full", || node.run("status")["disks"][0]["last_error"].is_string());
+    node.run("rootfs release dest");
+    assert!(writer.join().unwrap().is_err());
+}
+
+#[test]
 fn ephemeral_disk_is_on_its_node_only_until_it_is_persisted() {
     let (first, second) = folder_pair();
     first.attach("taken --create --size 1M").write(0, b"base");
@@ -284,7 +327,15 @@ fn ephemeral_disk_is_on_its_node_only_until_it_is_persisted() {
     second.kill();
     assert_eq!(second.attach("gone").read(0, 9), b"base mine");
     assert_eq!([&first, &second].map(|node| node.run("disk ls").as_array().unwrap().len()), [1, 3]);
-    second.fails("disk sync gone", 4, "is ephemeral");
+    for line in [
+        "sync gone",
+        "history gone",
+        "set gone protect=true",
+        "rollback gone --to s -y",
+        "attach gone --create --size 1M",
+    ] {
+        second.fails(&format!("disk {line}"), 4, "mica disk persist gone");
+    }
     for _repeat in 0..2 {
         assert_eq!(second.run("disk detach gone")["deleted"], true);
         second.run("disk persist kept");

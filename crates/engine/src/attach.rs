@@ -157,7 +157,6 @@ fn begin(
     state: State,
 ) -> std::io::Result<Arc<Disk>> {
     node.files.create_dir(&dir)?;
-    dir.parent().map_or(Ok(()), |parent| node.files.sync_dir(parent))?;
     let ledger = Ledger::open(&*node.files, &dir)?;
     Disk::open(node, name, dir, ledger, state)
 }

@@ -47,6 +47,11 @@ impl Budget {
         Self { limit_bytes, held_bytes, spare_bytes, pieces, logs, starved_writes, pressure, room }
     }
 
+    /// Another of the same size. Whoever watches the pressure of one is woken by both.
+    pub fn sibling(&self) -> Self {
+        Self { pressure: self.pressure.clone(), ..Self::new(self.limit_bytes) }
+    }
+
     pub fn limit_bytes(&self) -> u64 {
         self.limit_bytes
     }

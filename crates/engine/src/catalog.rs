@@ -133,7 +133,9 @@ impl Engine {
                 ));
             }
             Source::Snapshot(name) => Subject::snapshot(name),
-            Source::Disk(name, _) | Source::LastCommit(name) => Subject::disk(name),
+            Source::Disk(name, _) | Source::LastCommit(name) => {
+                self.check_lasting(name).map(|()| Subject::disk(name))?
+            }
         };
         let head = match source {
             Source::Disk(_, Some(when)) => self.store().restore_point(&subject, *when).await?,

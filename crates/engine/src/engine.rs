@@ -91,7 +91,7 @@ impl Engine {
         let (base, budget) =
             (Arc::new(Base::new(&store, cache.clone())), Arc::new(Budget::new(log_limit_bytes)));
         let node = Arc::new(Shared {
-            ephemeral_budget: Arc::new(Budget::new(log_limit_bytes)),
+            ephemeral_budget: Arc::new(budget.sibling()),
             pins: Pins::new(&store, &holder),
             profiles: Profiles::new(&store, base.clone(), cache.clone()),
             store,
@@ -189,7 +189,16 @@ impl Engine {
     }
 
     pub(crate) fn check_detached(&self, name: &Name) -> Result<()> {
-        self.disk(name)?.map_or(Ok(()), |_| Err(Error::Attached(name.clone())))
+        match self.disk(name)? {
+            Some(disk) if disk.is_ephemeral() => Err(Error::AttachedEphemeral(name.clone())),
+            Some(_) => Err(Error::Attached(name.clone())),
+            None => Ok(()),
+        }
+    }
+
+    /// An ephemeral disk hides any disk of its name that the store has.
+    pub fn check_lasting(&self, name: &Name) -> Result<()> {
+        self.disk(name).ok().flatten().map_or(Ok(()), |disk| disk.check_lasting())
     }
 
     /// Deletes the folder of a disk that could not be opened. The disk stays held in the store.

@@ -15,6 +15,14 @@ pub enum Error {
     Invalid(String),
     #[error("disk \"{0}\" is attached on this node. Detach it first.")]
     Attached(Name),
+    #[error(
+        "disk \"{0}\" is attached on this node, and is ephemeral, so a detach deletes it. To keep it, run `mica disk persist {0}` before you detach it."
+    )]
+    AttachedEphemeral(Name),
+    #[error(
+        "the store has another disk \"{0}\" by now. Save this one with `mica disk rescue {0} --as NEW`."
+    )]
+    NameTaken(Name),
     #[error("disk \"{0}\" is attached read-only on this node. Detach it first.")]
     ReadOnly(Name),
     #[error(
@@ -29,7 +37,7 @@ pub enum Error {
     #[error("disk \"{0}\" is being detached. Run `mica disk detach {0}` to finish that.")]
     Leaving(Name),
     #[error(
-        "disk \"{0}\" is neither fenced nor failed on this node, so there is nothing to rescue. See `mica status`."
+        "disk \"{0}\" is not fenced, failed or ephemeral on this node, so there is nothing to rescue. See `mica status`."
     )]
     NotFenced(Name),
     #[error(

@@ -23,6 +23,7 @@ const INBOX_BYTES: usize = MAX_IO_BYTES + 8192;
 /// So that a write's data starts on a page.
 const REQUEST_AT: usize = 4096 - Request::BYTES;
 const ACCESS_AT: usize = 64;
+const OPENS_AT: usize = 128;
 const PLACE_BYTES: usize = 128;
 const PAYLOADS_AT: usize = INBOX_BYTES + PLACES * PLACE_BYTES;
 const SETTLED: u32 = 1 << 31;
@@ -91,6 +92,26 @@ impl Inbox {
 
     pub fn set_access(&mut self, access: Access) {
         self.0[ACCESS_AT..][..size_of::<Access>()].copy_from_slice(access.as_bytes());
+    }
+
+    /// How often the file is open, through whichever mount.
+    pub fn opens(&self) -> u32 {
+        self.counted()[0]
+    }
+
+    /// With the request that was counted last.
+    fn counted(&self) -> [u32; 2] {
+        <[u32; 2]>::read_from_prefix(&self.0[OPENS_AT..]).map(|(it, _)| it).unwrap_or_default()
+    }
+
+    /// Counts the request at hand once, even if a second process serves it again.
+    pub fn count_open(&mut self, change: i32) {
+        let ([opens, last], request) = (self.counted(), self.request().unique as u32);
+        if request != last {
+            let both: u64 = zerocopy::transmute!([opens.saturating_add_signed(change), request]);
+            self.0[OPENS_AT..][..8].copy_from_slice(&both.to_ne_bytes());
+            compiler_fence(SeqCst);
+        }
     }
 
     pub fn settle(&mut self, outcome: Outcome) {

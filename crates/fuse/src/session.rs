@@ -75,6 +75,11 @@ impl Server {
         Ok(Self { session, closing })
     }
 
+    /// Whether any process, in any namespace, has the file open or mapped.
+    pub fn is_open(&self) -> bool {
+        self.session.inbox.lock().opens() > 0
+    }
+
     /// Fails the requests that wait. Once it returns, none can reach the disk.
     pub async fn close(self) {
         let Self { session, closing } = self;
@@ -162,6 +167,9 @@ impl Session {
                 .filter(|_| old.mode != 0)
                 .and_then(|it| it.apply(old, size_bytes));
             inbox.set_access(new.ok_or(Errno::PERM)?);
+        }
+        if matches!(request.opcode, wire::OPEN | wire::RELEASE) {
+            inbox.count_open(if request.opcode == wire::OPEN { 1 } else { -1 });
         }
         let attributes = |inode: u64| {
             let Access { mode, uid, gid } = inbox.access();

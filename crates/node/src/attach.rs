@@ -120,8 +120,12 @@ impl Node {
         let (name, offered) = (disk.name(), self.offered(disk.name()));
         let differs = disk.is_read_only() != request.read_only
             || (request.ephemeral && !disk.is_ephemeral())
+            || (request.create.is_some() && !request.ephemeral && disk.is_ephemeral())
             || (offered.is_some() && !wish.is_met_by(&Attachment::decode(&disk.attachment())));
         match offered {
+            _ if differs && disk.is_ephemeral() => {
+                Err(mica_engine::Error::AttachedEphemeral(name.clone()).into())
+            }
             _ if differs => Err(ErrorKind::Conflict.error(format!(
                 "disk \"{name}\" is attached here with other options. Detach it first."
             ))),
@@ -176,6 +180,7 @@ impl Node {
         if !discard && !deleted && disk.check_running().is_ok() && disk.status().unsaved_bytes > 0 {
             disk.sync().await?;
         }
+        let _impatient = disk.fail_waiting_writes();
         self.withdraw_offer(name).await?;
         let detached = disk.detach(discard).await;
         if detached.is_err() {

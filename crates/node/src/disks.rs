@@ -118,6 +118,7 @@ impl Node {
     }
 
     pub async fn history(&self, name: &Name, all: bool) -> Result<Vec<RestorePoint>> {
+        self.engine().await.check_lasting(name)?;
         let (store, subject) = (self.engine().await.store().clone(), Subject::disk(name));
         let history =
             if all { store.all_history(&subject).await? } else { store.history(&subject).await? };

@@ -158,7 +158,8 @@ impl Node {
             self.devices.release(name, &place).await?;
         }
         if let Some(path) = self.file_of(name) {
-            self.devices.release_file(name, path).await?;
+            let is_open = || matches!(self.offers.lock().get(name), Some(Ok(Offer::File(file))) if file.server.is_open());
+            self.devices.release_file(name, path, is_open).await?;
         }
         self.remove_offer(name, true).await;
         Ok(())

@@ -51,6 +51,9 @@ impl Block for Disk {
     }
 
     fn try_write(&self, changes: &[Change]) -> usize {
+        if !self.is_anchored.load(Relaxed) {
+            return 0;
+        }
         let mut allowance = self.write_allowance().unwrap_or(0);
         let allowed = changes.iter().take_while(|change| {
             let fits = allowance > 0;
@@ -71,6 +74,7 @@ impl Block for Disk {
 
     async fn write(&self, mut change: Change<'_>) -> Result<(), IoError> {
         self.admit_write(&change)?;
+        self.anchor().await.map_err(|_| IoError::Failed)?;
         while change.len > 0 {
             // In steps, so that a write which is larger than the log's limit gets through.
             let step_bytes = change.data.map_or(u64::MAX, |_| self.step_bytes());
@@ -149,9 +153,9 @@ impl Disk {
     }
 
     async fn write_when_there_is_room(&self, change: Change<'_>) -> Result<(), IoError> {
-        let budget = self.log.budget();
         let (mut waiting, mut starving) = (None, None);
         loop {
+            let budget = self.log.budget();
             let mut room = pin!(budget.room.notified());
             room.as_mut().enable();
             self.admit_write(&change)?;
@@ -161,7 +165,7 @@ impl Disk {
                 Ok(Err((_, Refusal::NoDescriptors))) => "the daemon has too many open files",
                 Ok(Err((_, Refusal::Paused))) => "the disk is being detached",
                 Ok(Err((_, Refusal::LogLimit))) => {
-                    starving.get_or_insert_with(|| budget.starve());
+                    starving.replace(budget.starve());
                     match self.is_ephemeral() {
                         true => {
                             "the ephemeral disks have filled their log, until one is detached or --log-limit is raised"
@@ -172,12 +176,15 @@ impl Disk {
                     }
                 }
                 Ok(Err((_, Refusal::FilesystemFull))) => {
-                    starving.get_or_insert_with(|| budget.starve());
+                    starving.replace(budget.starve());
                     self.node.make_room().await;
                     "no space is left on the filesystem of the node's root, which is full"
                 }
                 Err(cause) => cause,
             };
+            if self.impatience.load(Relaxed) > 0 {
+                return Err(IoError::Failed);
+            }
             waiting.get_or_insert_with(|| Waiting::new(self));
             self.health.lock().waiting.0 = cause;
             let _ = timeout(ROOM_POLL, room).await;

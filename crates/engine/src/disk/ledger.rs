@@ -10,6 +10,7 @@ use mica_store::{Claim, Head, Noted, Origin, Pin};
 use minicbor::{Decode, Encode};
 
 use crate::files::{File, Files};
+use crate::log::MARKS_FILE;
 
 /// Two copies that are overwritten in place, one after the other. So a power cut leaves one whole,
 /// rot cannot bring back an older state, and a full filesystem does not stop a checkpoint.
@@ -143,15 +144,41 @@ impl Ledger {
         // If a crash left the copies unequal, the better one must outlast the next tear.
         let mut copies = self.copies.each_ref().map(|copy| (held(copy), copy));
         copies.sort_by_key(|(generation, _)| *generation);
-        state.generation = copies[1].0.unwrap_or(0).max(state.generation) + 1;
-        let mut bytes = envelope::seal(state, "");
-        bytes.resize(bytes.len().next_multiple_of(RESERVED_BYTES), 0);
+        let bytes = seal(state, copies[1].0.unwrap_or(0));
         copies.iter().try_for_each(|(_, copy)| copy.write(&bytes, 0).and_then(|()| copy.sync()))
+    }
+
+    /// Only for the first state. A power cut may lose it, until [`Self::sync`].
+    pub fn write_unsynced(&self, state: &mut State) -> io::Result<()> {
+        let bytes = seal(state, 0);
+        self.copies.iter().try_for_each(|copy| copy.write(&bytes, 0))
+    }
+
+    pub fn sync(&self) -> io::Result<()> {
+        self.copies.iter().try_for_each(|copy| copy.sync())
     }
 }
 
+fn seal(state: &mut State, stored_generation: u64) -> Vec<u8> {
+    state.generation = stored_generation.max(state.generation) + 1;
+    let mut bytes = envelope::seal(state, "");
+    bytes.resize(bytes.len().next_multiple_of(RESERVED_BYTES), 0);
+    bytes
+}
+
+/// Makes a disk's folder, and the names in it, survive a power cut.
+pub fn sync_folder(files: &dyn Files, dir: &Path) -> io::Result<()> {
+    dir.ancestors().take(2).try_for_each(|folder| files.sync_dir(folder))
+}
+
+/// Whether the folder shows no trace of a write.
 pub fn has_only_state(files: &dyn Files, dir: &Path) -> io::Result<bool> {
-    Ok(files.list(dir)?.iter().all(|name| COPIES.contains(&name.as_str())))
+    let is_empty =
+        |name| files.open(&dir.join(name)).and_then(|it| it.size()).is_ok_and(|it| it == 0);
+    let is_harmless = |name: &String| {
+        COPIES.contains(&name.as_str()) || (name == MARKS_FILE && is_empty(MARKS_FILE))
+    };
+    Ok(files.list(dir)?.iter().all(is_harmless))
 }
 
 /// Deletes a disk's folder. The state goes last, so that a crash leaves no log without it.

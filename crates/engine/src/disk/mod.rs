@@ -46,6 +46,8 @@ pub struct Disk {
     /// What the ledger holds.
     state: Arc<Mutex<State>>,
     is_read_only: bool,
+    /// Whether its folder and its state survive a power cut. Until they do, it takes no change.
+    is_anchored: AtomicBool,
     /// Set once the disk has a claim.
     packs: SetOnce<PackNumbers>,
     pin: Mutex<Option<Arc<Share>>>,
@@ -66,6 +68,8 @@ pub struct Disk {
     became_used: Notify,
     /// Turns true when the disk's files are gone, which ends its tasks.
     gone: watch::Sender<bool>,
+    /// While this is above 0, a write fails instead of waiting.
+    impatience: AtomicUsize,
     ahead: ahead::Ahead,
     /// Set for a fork of a snapshot, unless it was resumed after a restart.
     boot: OnceLock<boot::Boot>,
@@ -96,14 +100,22 @@ impl Disk {
         if let Some((_, pin)) = &mut state.pin {
             pin.adopt(node.holder.node, host.random());
         }
-        ledger.write(&mut state)?;
-        node.files.sync_dir(&dir)?;
+        // Whoever asks for an ephemeral disk is in a hurry, and has nothing to lose yet.
+        let is_anchored = !state.ephemeral || state.generation > 0;
+        if is_anchored {
+            ledger.write(&mut state)?;
+            ledger::sync_folder(&*node.files, &dir)?;
+        } else {
+            ledger.write_unsynced(&mut state)?;
+        }
 
         let home = Home {
             dir: dir.clone(),
             files: node.files.clone(),
             host: host.clone(),
-            budget: if state.ephemeral { &node.ephemeral_budget } else { &node.budget }.clone(),
+            first_budget: if state.ephemeral { &node.ephemeral_budget } else { &node.budget }
+                .clone(),
+            later_budget: OnceLock::new(),
             disk: state.head.contents.uuid,
             epoch: state.log_epoch,
         };
@@ -139,6 +151,8 @@ impl Disk {
             used: false.into(),
             became_used: Notify::new(),
             gone: watch::Sender::new(false),
+            impatience: 0.into(),
+            is_anchored: is_anchored.into(),
             ahead: ahead::Ahead::new(),
             boot: OnceLock::new(),
         }))
@@ -183,7 +197,13 @@ impl Disk {
         }
         let (log, name) = (self.log.clone(), self.name.clone());
         self.try_update(move |state| {
-            if log.is_paused() { Err(Error::Leaving(name)) } else { edit.apply(&mut state.wanted) }
+            if log.is_paused() {
+                return Err(Error::Leaving(name));
+            }
+            edit.apply(&mut state.wanted)?;
+            // A detach would delete it all the same.
+            let is_vain = state.ephemeral && Settings::of(&state.wanted.settings).protect;
+            if is_vain { Err(Error::Ephemeral(name)) } else { Ok(()) }
         })
         .await?;
         let state = self.state.lock();
@@ -211,6 +231,7 @@ impl Disk {
         &self,
         change: impl FnOnce(&mut State) -> Result<()> + Send + 'static,
     ) -> Result<()> {
+        self.anchor().await?;
         let (ledger, shared, log, dir) =
             (self.ledger.clone(), self.state.clone(), self.log.clone(), self.dir.clone());
         let update = move || {

@@ -1,4 +1,4 @@
-//! Turning the log of a fenced or failed disk into a new disk.
+//! Turning the log of a fenced, failed or ephemeral disk into a new disk.
 
 use mica_format::record::{Contents, Coverage};
 use mica_store::{Claim, Head, Origin, PackNumbers, Purpose, Subject};
@@ -8,11 +8,11 @@ use crate::{Error, Result};
 
 impl Disk {
     /// Creates `subject` as this disk was here when it was fenced, and then detaches this one.
-    /// Of a log that has failed it takes what is left, and the log stays.
+    /// Of a log that has failed it takes what is left, and the log stays. An ephemeral disk goes on.
     pub(crate) async fn rescue(&self, subject: &Subject, new: Contents) -> Result<Head> {
         let _turn = self.take_turn().await;
-        let has_failed = self.log.failure().is_some();
-        if !(has_failed || self.stopped.get() == Some(&Stop::Fenced)) || self.is_detached() {
+        let stays = self.log.failure().is_some() || self.is_ephemeral();
+        if !(stays || self.stopped.get() == Some(&Stop::Fenced)) || self.is_detached() {
             return Err(Error::NotFenced(self.name.clone()));
         }
         let mut claim =
@@ -22,7 +22,7 @@ impl Disk {
             Err(error) => return Err(claim.abandon(self.store(), error).await),
         };
         let head = self.store().release(claim, contents, Coverage::default()).await?;
-        if has_failed { Ok(head) } else { self.erase().await.map(|()| head) }
+        if stays { Ok(head) } else { self.erase().await.map(|()| head) }
     }
 
     async fn stage_rescue(&self, claim: &mut Claim, new: Contents) -> Result<Contents> {

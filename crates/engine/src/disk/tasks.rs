@@ -28,7 +28,7 @@ impl Disk {
         let mut gone = self.gone.subscribe();
         let work = async {
             tokio::join!(biased; self.keep_saving(overdue), self.keep_tidy(), self.keep_looking(), self.keep_compact(), self.keep_pinned(),
-                self.keep_ahead(), self.keep_recording())
+                self.keep_ahead(), self.keep_recording(), self.anchor_soon())
         };
         select! {
             biased;

@@ -85,7 +85,7 @@ impl Log {
     }
 
     fn has_room(&self, tail: &mut Tail, change: &Change) -> bool {
-        let budget = &self.home.budget;
+        let budget = self.home.budget();
         if budget.files_may_grow() && budget.index_may_grow() {
             return true;
         }
@@ -108,7 +108,7 @@ impl Log {
         next: &mut Option<Change<'a>>,
         later: &[Change<'a>],
     ) -> io::Result<usize> {
-        let capacity = self.home.budget.segment_bytes();
+        let capacity = self.home.budget().segment_bytes();
         let has_space = |head: &Head| {
             tail.held[&head.slot].end + 2 * PAGE as u32 <= capacity
                 && head.entries.len() < MAX_SEAL_BYTES
@@ -201,7 +201,7 @@ impl Log {
     /// Accounts for a file that now reaches at least to `end`.
     pub(super) fn grow(&self, held: &mut Held, end: u64) {
         if end > held.file_bytes {
-            self.home.budget.held_bytes.change(held.file_bytes, end);
+            self.home.budget().held_bytes.change(held.file_bytes, end);
             held.file_bytes = end;
         }
     }
@@ -228,7 +228,7 @@ impl Log {
             tail.spare.push(spare);
             return Err(error);
         }
-        let budget = &self.home.budget;
+        let budget = self.home.budget();
         let file_bytes = spare.file_bytes.max(FIRST_BLOCK_AT.into());
         budget.spare_bytes.change(spare.file_bytes, 0);
         budget.held_bytes.change(0, file_bytes);

@@ -43,7 +43,7 @@ impl Log {
         drop(tail);
         drop(saved);
         self.untidy.notify_one();
-        self.home.budget.room.notify_waiters();
+        self.home.budget().room.notify_waiters();
     }
 }
 

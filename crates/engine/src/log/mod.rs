@@ -34,14 +34,16 @@ use crate::budget::Budget;
 use crate::files::{File, Files};
 
 const SEGMENT_PREFIX: &str = "log.";
-const MARKS_FILE: &str = "marks";
+pub const MARKS_FILE: &str = "marks";
 
 /// Where a log lives, and whose it is.
 pub struct Home {
     pub dir: PathBuf,
     pub files: Arc<dyn Files>,
     pub host: Arc<dyn Host>,
-    pub budget: Arc<Budget>,
+    pub first_budget: Arc<Budget>,
+    /// Takes the place of the first. It is set, and shares change, only under the tail's lock.
+    pub later_budget: OnceLock<Arc<Budget>>,
     pub disk: Id,
     pub epoch: u64,
 }
@@ -73,6 +75,10 @@ pub struct Unsaved {
 }
 
 impl Home {
+    fn budget(&self) -> &Budget {
+        self.later_budget.get().unwrap_or(&self.first_budget)
+    }
+
     fn segment_path(&self, slot: Slot) -> PathBuf {
         self.dir.join(format!("{SEGMENT_PREFIX}{slot}"))
     }
@@ -97,7 +103,7 @@ impl Log {
     }
 
     pub fn budget(&self) -> &Budget {
-        &self.home.budget
+        self.home.budget()
     }
 
     pub fn held_bytes(&self) -> u64 {
@@ -136,17 +142,35 @@ impl Log {
         let mut view = self.view.write();
         let before = view.pieces();
         let result = change(&mut view);
-        self.home.budget.pieces.change(before, view.pieces());
+        self.home.budget().pieces.change(before, view.pieces());
         result
+    }
+
+    /// Takes its shares along. It works once.
+    pub fn move_to(&self, new: &Arc<Budget>) {
+        let (tail, old) = (self.tail.lock(), &self.home.first_budget);
+        if self.home.later_budget.set(new.clone()).is_err() {
+            return;
+        }
+        for (from, to, share) in [
+            (&old.held_bytes, &new.held_bytes, tail.held_bytes()),
+            (&old.spare_bytes, &new.spare_bytes, tail.spare_bytes()),
+            (&old.pieces, &new.pieces, self.view.read().pieces()),
+            (&old.logs, &new.logs, 1),
+        ] {
+            from.change(share, 0);
+            to.change(0, share);
+        }
+        old.room.notify_waiters();
     }
 
     /// Gives up its share of the node's budget, because its files are about to be deleted.
     pub fn forget(&self) {
         let mut tail = self.tail.lock();
-        let budget = &self.home.budget;
+        let budget = self.home.budget();
         self.change_view(&tail, |view| (view.active, view.frozen) = Default::default());
         budget.held_bytes.change(tail.held_bytes(), 0);
-        budget.spare_bytes.change(tail.spare.iter().map(|spare| spare.file_bytes).sum(), 0);
+        budget.spare_bytes.change(tail.spare_bytes(), 0);
         *tail = Tail { paused: true, ..Tail::new(tail.base, tail.last_sequence) };
         budget.room.notify_waiters();
     }
@@ -155,6 +179,6 @@ impl Log {
 impl Drop for Log {
     fn drop(&mut self) {
         self.forget();
-        self.home.budget.logs.change(1, 0);
+        self.home.budget().logs.change(1, 0);
     }
 }

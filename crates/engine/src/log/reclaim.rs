@@ -4,6 +4,7 @@ use std::io;
 use std::sync::Arc;
 
 use mica_format::segment::Mark;
+use parking_lot::MutexGuard;
 
 use super::segment::Segment;
 use super::sync::mark_at;
@@ -22,7 +23,7 @@ impl Log {
     /// Frees what it can. `idle` also gives back the files that would serve further writes.
     /// It waits for the SSD, and returns whether another round is due.
     pub fn tidy(&self, idle: bool) -> bool {
-        let starved = self.home.budget.is_starved();
+        let starved = self.home.budget().is_starved();
         let tidy = || {
             self.drop_segments(idle || starved)?;
             let wasteful = self.is_wasteful(starved);
@@ -37,7 +38,7 @@ impl Log {
         let again = tidy().inspect_err(|error| {
             tracing::warn!("cannot tidy {}: {error}", self.home.dir.display())
         });
-        self.home.budget.room.notify_waiters();
+        self.home.budget().room.notify_waiters();
         again.unwrap_or(false)
     }
 
@@ -49,8 +50,8 @@ impl Log {
     }
 
     fn retire(&self, slot: Slot, held: &Held) -> Spare {
-        self.home.budget.held_bytes.change(held.file_bytes, 0);
-        self.home.budget.spare_bytes.change(0, held.file_bytes);
+        self.home.budget().held_bytes.change(held.file_bytes, 0);
+        self.home.budget().spare_bytes.change(0, held.file_bytes);
         Spare { slot, file: held.segment.file.clone(), file_bytes: held.file_bytes }
     }
 
@@ -83,22 +84,24 @@ impl Log {
             let spares = if held.recovered_to.is_none() { &mut tail.spare } else { &mut recovered };
             spares.push(self.retire(slot, &held));
         }
-        drop((tail, no_new_marks));
-        recovered.into_iter().try_for_each(|spare| self.delete(spare))
+        drop(no_new_marks);
+        self.delete(tail, recovered)
     }
 
     fn delete_spares(&self, keep: usize) -> io::Result<()> {
         let mut tail = self.tail.lock();
         let excess = tail.spare.len().saturating_sub(keep);
         let spares: Vec<_> = tail.spare.drain(..excess).collect();
-        drop(tail);
-        spares.into_iter().try_for_each(|spare| self.delete(spare))
+        self.delete(tail, spares)
     }
 
-    fn delete(&self, spare: Spare) -> io::Result<()> {
-        self.home.budget.spare_bytes.change(spare.file_bytes, 0);
-        self.home.files.remove(&self.home.segment_path(spare.slot))?;
-        self.tail.lock().taken_slots.remove(&spare.slot);
+    fn delete(&self, tail: MutexGuard<Tail>, spares: Vec<Spare>) -> io::Result<()> {
+        self.home.budget().spare_bytes.change(spares.iter().map(|it| it.file_bytes).sum(), 0);
+        drop(tail);
+        for spare in spares {
+            self.home.files.remove(&self.home.segment_path(spare.slot))?;
+            self.tail.lock().taken_slots.remove(&spare.slot);
+        }
         Ok(())
     }
 
@@ -107,7 +110,7 @@ impl Log {
         let tail = self.tail.lock();
         let used: u64 = tail.held.values().map(|held| u64::from(held.end)).sum();
         let live: u64 = tail.held.values().map(Held::live_bytes).sum();
-        let segment_bytes = u64::from(self.home.budget.segment_bytes());
+        let segment_bytes = u64::from(self.home.budget().segment_bytes());
         if starved { used > live + live / 2 } else { used > 2 * live + 2 * segment_bytes }
     }
 

@@ -82,9 +82,9 @@ impl Log {
         }
 
         let active = replay(&home, found, &mut tail, base.time_ms);
-        home.budget.logs.change(0, 1);
-        home.budget.held_bytes.change(0, tail.held_bytes());
-        home.budget.pieces.change(0, active.index.len());
+        home.budget().logs.change(0, 1);
+        home.budget().held_bytes.change(0, tail.held_bytes());
+        home.budget().pieces.change(0, active.index.len());
         let view =
             View { active, frozen: Writes::default(), base: Arc::new(base.contents.root.clone()) };
         let (syncing, flushes, dirtied, untidy) = Default::default();

@@ -139,7 +139,7 @@ impl Log {
         let Some(held) = tail.head.as_ref().and_then(|head| tail.held.get_mut(&head.slot)) else {
             return;
         };
-        let budget = &self.home.budget;
+        let budget = self.home.budget();
         let end = (held.file_bytes + FILL_AHEAD_BYTES.min(held.end.into()))
             .min(budget.segment_bytes().into());
         if held.file_bytes > u64::from(held.end) + (16 << 10)

@@ -105,6 +105,10 @@ impl Tail {
                 || held.segment.replaced_at.load(Relaxed) <= self.synced.max(self.covered))
     }
 
+    pub fn spare_bytes(&self) -> u64 {
+        self.spare.iter().map(|spare| spare.file_bytes).sum()
+    }
+
     pub fn held_bytes(&self) -> u64 {
         self.held.values().map(|held| held.file_bytes).sum()
     }

@@ -16,7 +16,7 @@ const PARTS: (u64, u64) = (8, 4 << 20);
 /// Frames that are here already are downloaded along, rather than making another GET.
 const MAX_GAP_BYTES: u64 = 512 << 10;
 /// A guest waits for a frame that is this close to arriving, or two round trips away.
-const MIN_HORIZON_BYTES: u64 = 512 << 10;
+const MIN_HORIZON_BYTES: u64 = 2 << 20;
 
 impl Image {
     /// Starts it in the background, unless it runs already.

@@ -119,10 +119,15 @@ fn persist_leaves_another_disk_of_that_name_alone() {
         let disk = ephemeral(&node, "d").await;
         scribble(&disk).await;
         stored_disk(&world, "d", &[7; 512]).await;
-        assert!(matches!(disk.persist().await, Err(Error::Store(mica_store::Error::Exists(_)))));
+        assert!(matches!(disk.persist().await, Err(Error::NameTaken(_))));
+        let of_the_other = node.engine().create_snapshot(&name("d"), &name("t"), true).await;
+        assert!(matches!(of_the_other, Err(Error::Ephemeral(_))));
+        node.engine().rescue(&name("d"), &name("kept")).await.unwrap();
         collect_everything(&node).await;
         assert_same(&read(&disk, 0, 6 * MIB).await, &expected);
         disk.detach(false).await.unwrap();
+        delete_the_snapshot(&world).await;
+        assert_same(&read(&*world.node().await.attach("kept").await, 0, 6 * MIB).await, &expected);
         assert_eq!(read(&*node.attach("d").await, 0, 512).await, [7; 512]);
     });
 }
@@ -145,4 +150,38 @@ fn ephemeral_disks_that_fill_their_log_starve_no_other() {
         tokio::join!(biased; write(&second, 0, &data), others);
         assert_same(&read(&second, 0, data.len()).await, &data);
     });
+}
+
+#[test]
+fn persisted_disk_takes_its_log_out_of_the_ephemeral_ones() {
+    simulate(1, async |world| {
+        image(&world).await;
+        let node =
+            world.node_with(Options { log_limit_bytes: 8 << 20, ..Options::default() }).await;
+        let (kept, other) = (ephemeral(&node, "a").await, ephemeral(&node, "b").await);
+        write(&kept, 0, &noise(1, 3 * MIB)).await;
+        kept.persist().await.unwrap();
+        node.bucket.set_faults(Faults { latency_ms: 3_600_000, ..Faults::default() });
+        for (disk, mib) in [(&other, 6), (&kept, 3)] {
+            timeout(seconds(1), write(disk, 0, &noise(2, mib * MIB))).await.unwrap();
+        }
+    });
+}
+
+#[test]
+fn power_cut_takes_a_new_ephemeral_disk_only_while_nothing_is_flushed() {
+    for seed in 0..20 {
+        simulate(seed, async |world| {
+            let (mut node, expected) = (world.node().await, image(&world).await);
+            ephemeral(&node, "older").await;
+            sleep(seconds(2)).await;
+            scribble(&*ephemeral(&node, "written").await).await;
+            ephemeral(&node, "untouched").await;
+            node.cut_power();
+            node.start().await;
+            assert_same(&read(&node.disk("written"), 0, 6 * MIB).await, &expected);
+            assert_eq!(node.disk("older").status().condition, Condition::Attached);
+            assert!(node.engine().disk(&name("untouched")).is_ok());
+        });
+    }
 }

@@ -24,7 +24,7 @@ const FOLDER: &str = "/run/mica";
 
 pub(crate) struct MountedFile {
     pub path: PathBuf,
-    server: Server,
+    pub server: Server,
 }
 
 /// Where the files of the node with this id are.
@@ -110,14 +110,22 @@ impl Devices {
     }
 
     /// Takes the file away, unless it is in use. [`Self::remove_file`] follows.
-    pub async fn release_file(&self, disk: &Name, path: PathBuf) -> Result<()> {
-        let release = move || match unmount(&path, UnmountFlags::NOFOLLOW) {
-            Err(Errno::BUSY) => Err(users::of_mount(&path, std::slice::from_ref(&path))),
-            _ => Ok(()),
-        };
+    pub async fn release_file(
+        &self,
+        disk: &Name,
+        path: PathBuf,
+        is_open: impl Fn() -> bool,
+    ) -> Result<()> {
         let deadline = std::time::Instant::now() + super::BUSY_PATIENCE;
         // A file stays open for a moment after its last user has closed it.
-        while let Err(users) = self.host.run(Work::Blocking, release.clone()).await {
+        loop {
+            // An unmount alone would miss whoever opened it through another mount.
+            let (is_open, path) = (is_open(), path.clone());
+            let release = move || {
+                let is_busy = is_open || unmount(&path, UnmountFlags::NOFOLLOW) == Err(Errno::BUSY);
+                is_busy.then(|| users::of_file(&path))
+            };
+            let Some(users) = self.host.run(Work::Blocking, release).await else { return Ok(()) };
             if std::time::Instant::now() >= deadline {
                 let users = users::list(&users);
                 return Err(ErrorKind::Conflict.error(format!(
@@ -126,7 +134,6 @@ impl Devices {
             }
             tokio::time::sleep(super::BUSY_POLL).await;
         }
-        Ok(())
     }
 
     pub async fn remove_file(&self, disk: &Name, MountedFile { path, server }: MountedFile) {

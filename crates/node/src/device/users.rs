@@ -43,6 +43,21 @@ pub fn of_device(place: &Place) -> Vec<String> {
         .collect()
 }
 
+/// The processes that have a file open or mapped which is a filesystem of its own, by any path.
+pub fn of_file(path: &Path) -> Vec<String> {
+    let filesystem = |path: &Path| {
+        let found = statx(CWD, path, AtFlags::STATX_DONT_SYNC, StatxFlags::TYPE).ok()?;
+        Some(format!("{:02x}:{:02x}", found.stx_dev_major, found.stx_dev_minor))
+    };
+    let Some(own) = filesystem(path) else { return Vec::new() };
+    let uses_it = |process: &PathBuf| {
+        let maps = fs::read_to_string(process.join("maps")).unwrap_or_default();
+        maps.lines().any(|line| line.split(' ').nth(3) == Some(&own))
+            || descriptors(process).any(|link| filesystem(&link).as_ref() == Some(&own))
+    };
+    processes().filter(uses_it).map(|process| describe(&process)).collect()
+}
+
 /// In all namespaces but the daemon's own.
 pub fn foreign_mounts(place: &Place) -> Vec<Entry> {
     let mut seen: HashSet<_> = fs::read_link("/proc/self/ns/mnt").into_iter().collect();
