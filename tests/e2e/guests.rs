@@ -5,17 +5,26 @@ use mica_testkit::real::{Guest, S3Server, run, script};
 use crate::kernel::share_kernel;
 use crate::*;
 
+/// Two emulated machines at once take longer than one after the other.
+fn turn() -> impl Sized {
+    static EMULATOR: std::sync::Mutex<()> = std::sync::Mutex::new(());
+    EMULATOR.lock()
+}
+
 #[test]
 fn device_and_mount_tests_pass_on_ublk() {
     if !Guest::is_available_or_skip() {
         return;
     }
+    let _turn = turn();
     let mut guest = Guest::on_host_files();
     guest.boot();
     let tests = std::env::current_exe().unwrap();
     let filter = std::env::var("GUEST_TESTS").unwrap_or("kernel::".into());
-    let report =
-        guest.sh(&format!("test -e /dev/ublk-control; CI=1 '{}' {filter}", tests.display()));
+    let report = guest.sh(&format!(
+        "test -e /dev/ublk-control; CI=1 '{}' --color=never {filter}",
+        tests.display()
+    ));
     assert!(report.contains("test result: ok.") && !report.contains(" 0 passed"), "{report}");
 }
 
@@ -107,6 +116,7 @@ fn packaged_service_keeps_a_mount_through_reboot_power_cut_upgrade_and_shutdown(
     if !Guest::is_available_or_skip() {
         return;
     }
+    let _turn = turn();
     let server = S3Server::minio();
     let mut guest = Guest::debian(server.port);
     package(&guest, "1");
