@@ -18,7 +18,7 @@ use tempfile::TempPath;
 use super::{Backend, Made, Method, mark, taken};
 use crate::args::Global;
 
-const BUFFER_BYTES: usize = 256 << 10;
+const BUFFER_BYTES: usize = 128 << 10;
 const BTRFS_MAGIC: u32 = 0x9123_683e;
 
 pub fn provision(global: &Global, source: &Path, dest: &Path, backend: Backend) -> Result<Made> {
@@ -151,7 +151,7 @@ impl Pair<'_> {
     /// Unlike `copy_file_range`, `sendfile` never shares blocks. On btrfs it is slower than a buffer.
     fn copy_unshared(&self) -> io::Result<()> {
         if fstatfs(self.to).is_ok_and(|it| it.f_type as u32 == BTRFS_MAGIC) {
-            return self.copy_plainly();
+            return self.copy_buffered(|_| false);
         }
         let in_kernel = self.copy_data(|at, len| {
             seek(self.to, SeekFrom::Start(at))?;
@@ -160,11 +160,16 @@ impl Pair<'_> {
         if in_kernel.as_ref().is_err_and(is_unsupported) { self.copy_plainly() } else { in_kernel }
     }
 
+    /// The source may not know its holes, so zeros become holes.
     fn copy_plainly(&self) -> io::Result<()> {
+        self.copy_buffered(mica_node::is_zero)
+    }
+
+    fn copy_buffered(&self, is_hole: impl Fn(&[u8]) -> bool) -> io::Result<()> {
         let mut buffer = vec![0; BUFFER_BYTES];
         self.copy_data(|at, len| {
             let len = self.from.read_at(&mut buffer[..len.min(BUFFER_BYTES)], at)?;
-            if !mica_node::is_zero(&buffer[..len]) {
+            if !is_hole(&buffer[..len]) {
                 self.to.write_all_at(&buffer[..len], at)?;
             }
             Ok(len)
