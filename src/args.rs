@@ -135,6 +135,9 @@ pub struct LimitArgs {
     /// Where the cache is [default: cache in the root]
     #[arg(long, env = "MICA_CACHE_DIR", value_name = "DIR")]
     cache_dir: Option<PathBuf>,
+    /// What the cache gives room in: 4K, 8K, 16K, 32K or 64K. A change empties it [default: 64K]
+    #[arg(long, env = "MICA_CACHE_LINE", value_name = "SIZE", value_parser = mica_node::config::parse_cache_line)]
+    cache_line: Option<u64>,
     /// The most that all logs hold [default: a tenth of the root's filesystem, up to 16G]
     #[arg(long, env = "MICA_LOG_LIMIT", value_name = "SIZE", value_parser = parse_log_limit)]
     log_limit: Option<u64>,
@@ -145,10 +148,10 @@ pub struct LimitArgs {
 
 impl From<LimitArgs> for Limits {
     fn from(
-        LimitArgs { cache_size, cache_dir, log_limit, checkpoint_interval }: LimitArgs,
+        LimitArgs { cache_size, cache_dir, cache_line, log_limit, checkpoint_interval }: LimitArgs,
     ) -> Self {
         let cache_dir = cache_dir.map(|dir| std::path::absolute(&dir).unwrap_or(dir));
-        Self { cache_size, cache_dir, log_limit, checkpoint_interval }
+        Self { cache_size, cache_dir, cache_line, log_limit, checkpoint_interval }
     }
 }
 
@@ -166,7 +169,7 @@ pub enum DiskCommand {
     },
     /// Describe a disk
     Show { name: Name },
-    /// Create an empty disk, or fork one without copying
+    /// Create an empty disk, fork one without copying, or cache a local device
     #[command(group(ArgGroup::new("required").args(SOURCES).required(true)))]
     Create {
         name: Name,
@@ -208,12 +211,27 @@ pub enum DiskCommand {
     /// while that much is unsaved. wait-when-behind=true makes them wait while the disk is behind.
     /// retain=all:24h,hourly:N,daily:7,weekly:N says which old commits GC keeps. protect=true
     /// forbids deleting the disk or rolling it back. label.KEY=VALUE sets a label. An empty value restores the default.
+    ///
+    /// For the cache: mode=write-back|write-only|write-through|write-around|write-invalidate|pass-through;
+    /// promotion=always|nhit, with nhit-threshold and nhit-trigger; seq-cutoff=always|full|never, with
+    /// seq-cutoff-threshold. For a device: cleaning=alru|acp|nop, with alru-wake, alru-staleness,
+    /// alru-lines, alru-idle, alru-dirty-ratio, alru-max-age, acp-wake and acp-lines.
     Set {
         name: Name,
         #[arg(required = true, value_name = "KEY=VALUE", value_parser = parse_pair)]
         pairs: Vec<(String, String)>,
     },
-    /// Delete a disk that is not attached
+    /// Show what the cache has done for an attached disk, or for all, by IO class
+    Stats {
+        name: Option<Name>,
+        /// Set the counts back to 0 afterwards
+        #[arg(long)]
+        reset: bool,
+        /// Print CSV, with a row for the total and one for each class
+        #[arg(long, conflicts_with = "json")]
+        csv: bool,
+    },
+    /// Delete a disk that is not attached; a device keeps its data
     #[command(alias = "rm")]
     Delete { name: Name },
     /// Bring a deleted disk back, until GC has collected it
@@ -240,7 +258,7 @@ pub enum DiskCommand {
     },
 }
 
-const SOURCES: [&str; 3] = ["size", "from_snapshot", "from_disk"];
+const SOURCES: [&str; 4] = ["size", "from_snapshot", "from_disk", "device"];
 
 #[derive(clap::Args)]
 #[command(group(ArgGroup::new("source").args(SOURCES)))]
@@ -254,12 +272,19 @@ pub struct CreateArgs {
     /// Start as this disk is now, or as it was at a point or time
     #[arg(long, value_name = "DISK[@POINT]")]
     pub from_disk: Option<String>,
+    /// Cache this block device or file, with its data in place
+    #[arg(long, value_name = "PATH")]
+    pub device: Option<PathBuf>,
+    /// write-back, write-only, write-through, write-around, write-invalidate or pass-through
+    /// [default: write-back, and write-through on a device]
+    #[arg(long)]
+    pub mode: Option<String>,
     #[arg(long = "label", value_name = "K=V", value_parser = parse_pair)]
     pub labels: Vec<(String, String)>,
 }
 
 #[derive(clap::Args)]
-#[command(group(ArgGroup::new("creation").args(SOURCES).arg("labels").multiple(true).requires("create")))]
+#[command(group(ArgGroup::new("creation").args(SOURCES).args(["labels", "mode"]).multiple(true).requires("create")))]
 pub struct AttachArgs {
     pub name: Name,
     /// How the guest reaches the disk
@@ -289,6 +314,12 @@ pub struct AttachArgs {
     /// Keep the new disk on this node only: nothing is uploaded, and a detach deletes it
     #[arg(long, requires = "create", conflicts_with_all = ["read_only", "force", "expect_point"])]
     pub ephemeral: bool,
+    /// If someone else wrote to the disk's device: drop the writes that the log had for it
+    #[arg(long, conflicts_with = "keep_log")]
+    pub keep_device: bool,
+    /// If someone else wrote to the disk's device: write the log over it all the same
+    #[arg(long)]
+    pub keep_log: bool,
     #[command(flatten)]
     pub source: CreateArgs,
 }
@@ -427,6 +458,15 @@ pub enum CacheCommand {
     Status,
     /// Drop all that is not pinned; unsaved writes are not in the cache
     Prune,
+    /// List the IO classes, or replace them
+    Classes {
+        /// Lines of ID,RULE,PRIORITY,SHARE, as in Open CAS's CSV
+        #[arg(long, value_name = "FILE")]
+        load: Option<PathBuf>,
+        /// Leave only class 0
+        #[arg(long, conflicts_with = "load")]
+        clear: bool,
+    },
     /// Let a disk or a snapshot be evicted again
     Unpin {
         /// A name, or disk:NAME or snapshot:NAME

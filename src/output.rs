@@ -55,6 +55,11 @@ pub fn note(text: &str) {
 }
 
 pub fn table<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> String {
+    ragged_table(rows.into_iter().map(Vec::from))
+}
+
+/// For when the number of columns is not fixed.
+pub fn ragged_table(rows: impl IntoIterator<Item = Vec<String>>) -> String {
     let mut table = Table::new();
     table.load_style(presets::NOTHING).add_rows(rows);
     table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));

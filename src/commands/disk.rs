@@ -47,8 +47,9 @@ pub async fn run(context: &Context, command: DiskCommand) -> Result<()> {
         DiskCommand::Unmount { target } => mount::unmount(context, &client, &target).await,
         DiskCommand::Detach { name, discard } => {
             if discard {
-                output
-                    .confirm(&format!("drop the writes to disk \"{name}\" that the store lacks"))?;
+                output.confirm(&format!(
+                    "drop the writes to disk \"{name}\" that its backing lacks"
+                ))?;
             }
             let done: Committed = uploading(
                 &client,
@@ -59,6 +60,9 @@ pub async fn run(context: &Context, command: DiskCommand) -> Result<()> {
             done.warning.iter().for_each(|damage| note(&format!("warning: {damage}")));
             output.print(&done, |done| match done.deleted {
                 true => format!("Disk \"{name}\" was ephemeral, and is deleted."),
+                false if done.on_device => {
+                    format!("Disk \"{name}\" is detached, and its device stands alone.")
+                }
                 false => format!("Disk \"{name}\" is detached, at point {}.", done.point),
             })
         }
@@ -73,6 +77,9 @@ pub async fn run(context: &Context, command: DiskCommand) -> Result<()> {
         DiskCommand::Set { name, pairs } => {
             let pairs: BTreeMap<_, _> = pairs.into_iter().collect();
             output.print(&client.post(&format!("disks/{name}/settings"), &pairs).await?, show)
+        }
+        DiskCommand::Stats { name, reset, csv } => {
+            super::stats::stats(context, &client, name, reset, csv).await
         }
         DiskCommand::Undelete { name } => {
             let info: Info = client.post(&format!("disks/{name}/undelete"), &()).await?;
@@ -128,8 +135,9 @@ async fn save(context: &Context, client: &Client, name: &Name, verb: &str) -> Re
     let done: Committed =
         uploading(client, name, client.post(&format!("disks/{name}/{verb}"), &())).await?;
     done.warning.iter().for_each(|damage| note(&format!("warning: {damage}")));
-    context.output.print(&done, |done| {
-        format!("The store has all of disk \"{name}\", at point {}.", done.point)
+    context.output.print(&done, |done| match done.on_device {
+        true => format!("The device has all of disk \"{name}\"."),
+        false => format!("The store has all of disk \"{name}\", at point {}.", done.point),
     })
 }
 
@@ -138,10 +146,13 @@ pub async fn delete(context: &Context, client: &Client, space: &str, name: &Name
     let path = format!("{space}s/{name}");
     if !context.output.yes {
         let info: Info = client.get(&path).await?;
-        context.output.confirm(&format!(
-            "delete {space} \"{name}\" with its {} of data",
-            format_size(info.used_bytes)
-        ))?;
+        context.output.confirm(&match info.device {
+            Some(device) => format!("delete disk \"{name}\", and leave {device} as it is"),
+            None => format!(
+                "delete {space} \"{name}\" with its {} of data",
+                format_size(info.used_bytes)
+            ),
+        })?;
     }
     context
         .output
@@ -155,6 +166,9 @@ impl From<CreateArgs> for CreateDisk {
             size: args.size,
             from_snapshot,
             from_disk: args.from_disk,
+            // The daemon has another working folder.
+            device: args.device.map(|path| std::path::absolute(&path).unwrap_or(path)),
+            mode: args.mode,
             labels: args.labels.into_iter().collect(),
         }
     }
@@ -162,6 +176,11 @@ impl From<CreateArgs> for CreateDisk {
 
 async fn attach(context: &Context, client: &Client, args: AttachArgs) -> Result<()> {
     let name = args.name;
+    if args.keep_device {
+        context.output.confirm(&format!(
+            "drop the unsaved writes to disk \"{name}\", if someone else has written to its device"
+        ))?;
+    }
     // The daemon has another working folder.
     let listen = args.listen.map(|listen| {
         match listen.strip_prefix("unix:").or(Some(&*listen).filter(|text| is_path(text))) {
@@ -181,6 +200,8 @@ async fn attach(context: &Context, client: &Client, args: AttachArgs) -> Result<
         prefetch: args.prefetch,
         ephemeral: args.ephemeral,
         link: None,
+        keep_device: args.keep_device,
+        keep_log: args.keep_log,
         create,
     };
     // The waiting is done here, so that a command which is interrupted attaches nothing later.
@@ -281,7 +302,7 @@ fn list(disks: &[Info]) -> String {
         [
             disk.name.clone(),
             format_size(disk.size),
-            format_size(disk.used_bytes),
+            if disk.device.is_some() { "-".into() } else { format_size(disk.used_bytes) },
             owner,
             pairs(&disk.labels),
         ]
@@ -307,6 +328,7 @@ fn show(disk: &Info) -> String {
             )),
         ),
         ("Created", Some(short_time(&disk.created))),
+        ("Device", disk.device.clone()),
         ("Parent", disk.parent.clone()),
         ("Last commit", Some(format!("{} at {}", disk.point, short_time(&disk.time)))),
         (
@@ -325,7 +347,9 @@ fn show(disk: &Info) -> String {
         ("Settings", Some(pairs(&disk.settings))),
         ("Labels", Some(pairs(&disk.labels))),
     ];
-    table(rows.into_iter().filter_map(|(title, value)| {
+    let applies =
+        |(title, _): &(&str, _)| disk.device.is_none() || !["Used", "Last commit"].contains(title);
+    table(rows.into_iter().filter(applies).filter_map(|(title, value)| {
         Some([title.into(), value.filter(|value| !value.is_empty())?])
     }))
 }

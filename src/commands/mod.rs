@@ -8,6 +8,7 @@ mod node;
 mod service;
 mod setup;
 mod snapshot;
+mod stats;
 mod upkeep;
 
 use clap::CommandFactory;

@@ -2,6 +2,7 @@
 
 #![allow(clippy::unwrap_used, reason = "these are tests")]
 
+mod backing;
 mod boot;
 mod cli;
 mod clients;

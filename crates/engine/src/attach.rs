@@ -1,18 +1,17 @@
 //! Attaching a disk: with a claim, or with a pin for one that is read-only or ephemeral.
 
-use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use mica_format::Name;
 use mica_format::node::Root;
-use mica_format::record::{RecordId, RecordKind};
-use mica_format::{Name, WriterId};
 use mica_store::{Claimed, Head, Origin, Pin, Purpose, Subject, When};
 
 use crate::catalog::despite_collection;
 use crate::disk::ledger::{self, Ledger, State};
 use crate::engine::Shared;
 use crate::pins::Share;
+use crate::settings::Edit;
 use crate::{Disk, Engine, Result, Source};
 
 /// A share in a pin, and what a disk notes of it.
@@ -35,6 +34,9 @@ impl Engine {
     /// Costs the same few requests whatever the size of the disk.
     pub async fn attach(&self, name: &Name, options: AttachOptions) -> Result<Arc<Disk>> {
         self.check_detached(name)?;
+        if let Some(disk) = self.attach_device(name, &options).await? {
+            return Ok(disk);
+        }
         let (store, subject) = (self.store(), Subject::disk(name));
         let expected = match options.expect {
             Some(when) => Some(store.unchanged_since(&subject, when).await?),
@@ -67,11 +69,14 @@ impl Engine {
         &self,
         name: &Name,
         source: &Source,
-        labels: &BTreeMap<String, String>,
+        traits: &Edit,
         options: AttachOptions,
     ) -> Result<Arc<Disk>> {
         self.check_detached(name)?;
-        let (subject, contents) = (Subject::disk(name), self.labelled(labels)?);
+        let (subject, contents) = (Subject::disk(name), self.described(traits)?);
+        if self.is_on_device(name) {
+            return Err(mica_store::Error::Exists(subject).into());
+        }
         let fork = || async {
             let (contents, origin) =
                 self.derive(&subject, contents.clone(), source, options.prefetch).await?;
@@ -80,9 +85,7 @@ impl Engine {
             Ok((contents, Some(pinned)))
         };
         let (contents, pinned) = despite_collection(fork).await?;
-        let id = RecordId { epoch: 0, sequence: 0, writer: WriterId(0), kind: RecordKind::Release };
-        let head = Head { id, time_ms: contents.created_ms, contents, same_since: id };
-        let state = State { ephemeral: true, ..State::new(None, None, head, options.attachment) };
+        let state = State { ephemeral: true, ..State::local(contents, options.attachment) };
         self.begin_unclaimed(name, state, pinned, options.prefetch).await
     }
 
@@ -102,7 +105,12 @@ impl Engine {
         begun
     }
 
-    async fn begin(&self, name: &Name, state: State, prefetch: usize) -> Result<Arc<Disk>> {
+    pub(crate) async fn begin(
+        &self,
+        name: &Name,
+        state: State,
+        prefetch: usize,
+    ) -> Result<Arc<Disk>> {
         let (store, claim) = (self.store(), state.claim.clone());
         match self.on_ssd(name, move |node, name, dir| begin(node, name, dir, state)).await {
             Ok(disk) => {

@@ -30,6 +30,10 @@ impl<'a> Change<'a> {
         Self { offset, len, data: None }
     }
 
+    pub(crate) fn bytes(&self) -> std::ops::Range<u64> {
+        self.offset..self.offset + self.len
+    }
+
     /// The first `len` bytes, and the rest.
     pub(crate) fn split_at(self, len: u64) -> (Self, Self) {
         let (first, rest) = self.data.map(|data| data.split_at(len as usize)).unzip();
@@ -69,7 +73,7 @@ pub trait Block: Send + Sync + 'static {
 
     async fn read(&self, offset: u64, len: usize) -> Result<Vec<u8>, IoError>;
 
-    /// Once its future is dropped, it writes nothing more.
+    /// Once its future is dropped, nothing of it lands on top of a later write.
     async fn write(&self, change: Change<'_>) -> Result<(), IoError>;
 
     /// Calls `done`, on any thread, once every write that had returned would survive a power cut.

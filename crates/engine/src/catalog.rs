@@ -1,13 +1,11 @@
 //! Creating, changing and deleting disks and snapshots, with regard to the disks attached here.
 
-use std::collections::BTreeMap;
-
 use mica_format::node::Root;
 use mica_format::record::Contents;
 use mica_format::{Id, Name, Space};
 use mica_store::{Head, Origin, Subject, When};
 
-use crate::settings::{Edit, Settings, check_size, set_label};
+use crate::settings::{Edit, Settings, check_size};
 use crate::{Block, Engine, Error, Result};
 
 /// Where a disk's bytes come from.
@@ -37,14 +35,9 @@ pub(crate) async fn despite_collection<T, F: Future<Output = Result<T>>>(
 }
 
 impl Engine {
-    /// A fork copies nothing.
-    pub async fn create_disk(
-        &self,
-        name: &Name,
-        source: &Source,
-        labels: &BTreeMap<String, String>,
-    ) -> Result<Head> {
-        self.create_disk_to_attach(name, source, labels, 0).await
+    /// A fork copies nothing. `traits` gives the disk its labels and settings.
+    pub async fn create_disk(&self, name: &Name, source: &Source, traits: &Edit) -> Result<Head> {
+        self.create_disk_to_attach(name, source, traits, 0).await
     }
 
     /// As [`Self::create_disk`], while the boot profile is already on its way. See [`AttachOptions::prefetch`].
@@ -54,11 +47,11 @@ impl Engine {
         &self,
         name: &Name,
         source: &Source,
-        labels: &BTreeMap<String, String>,
+        traits: &Edit,
         prefetch: usize,
     ) -> Result<Head> {
-        let (subject, contents) = (Subject::disk(name), self.labelled(labels)?);
-        if self.disk(name)?.is_some() {
+        let (subject, contents) = (Subject::disk(name), self.described(traits)?);
+        if self.disk(name)?.is_some() || self.is_on_device(name) {
             return Err(mica_store::Error::Exists(subject).into());
         }
         despite_collection(|| self.create(&subject, contents.clone(), source, prefetch)).await
@@ -156,6 +149,9 @@ impl Engine {
     /// The commit with all that was written to a disk which this node does not hold. If another
     /// node holds it, there is no such commit.
     pub async fn newest_commit(&self, name: &Name) -> Result<Head> {
+        if let Some((head, _)) = self.device_disks().remove(name) {
+            return Ok(head);
+        }
         let summary = self.store().summary(&Subject::disk(name)).await?;
         match summary.held {
             Some((holder, since_ms)) => {
@@ -178,12 +174,9 @@ impl Engine {
         }
     }
 
-    pub(crate) fn labelled(&self, labels: &BTreeMap<String, String>) -> Result<Contents> {
+    pub(crate) fn described(&self, traits: &Edit) -> Result<Contents> {
         let mut contents = self.new_contents();
-        for (key, value) in labels {
-            set_label(&mut contents.labels, key, value).map_err(Error::Invalid)?;
-        }
-        Ok(contents)
+        traits.apply(&mut contents).map(|()| contents)
     }
 
     pub(crate) fn new_contents(&self) -> Contents {
@@ -196,6 +189,9 @@ impl Engine {
         if let Some(disk) = self.disk(name)? {
             return disk.edit(edit).await;
         }
+        if self.is_on_device(name) {
+            return self.edit_device_disk(name, edit).await;
+        }
         // What could never work is refused before it costs a claim.
         edit.apply(&mut Contents::default())?;
         self.store()
@@ -207,7 +203,7 @@ impl Engine {
     /// Makes the bytes and the size of `source` the disk's own, in a new commit. Its settings stay,
     /// and so does its old state, in its history.
     pub async fn roll_back(&self, name: &Name, source: &Source) -> Result<Head> {
-        self.check_detached(name)?;
+        self.check_detached(name).and_then(|()| self.check_lasting(name))?;
         let (subject, (from, origin)) =
             (Subject::disk(name), despite_collection(|| self.resolve(source)).await?);
         let change = |contents: &mut Contents| {
@@ -221,6 +217,9 @@ impl Engine {
     pub async fn delete(&self, subject: &Subject) -> Result<()> {
         if subject.space == Space::Disk {
             self.check_detached(&subject.name)?;
+            if self.is_on_device(&subject.name) {
+                return self.delete_device_disk(&subject.name).await;
+            }
         }
         self.store()
             .delete(subject, self.holder(), |contents| check_unprotected(&subject.name, contents))
@@ -230,7 +229,7 @@ impl Engine {
 
     /// Works until GC has collected the disk's last commit.
     pub async fn undelete(&self, name: &Name) -> Result<Head> {
-        self.check_detached(name)?;
+        self.check_detached(name).and_then(|()| self.check_lasting(name))?;
         let subject = Subject::disk(name);
         let last = self.store().last_before_deletion(&subject).await?;
         let origin = Origin { subject: subject.clone(), id: last.id };
@@ -239,13 +238,16 @@ impl Engine {
 
     /// Makes a new disk of what a fenced disk holds on this node, and detaches the fenced one.
     pub async fn rescue(&self, name: &Name, new: &Name) -> Result<Head> {
+        if self.is_on_device(name) {
+            return Err(Error::OnDevice(name.clone()));
+        }
         let disk = self.disk(name)?.ok_or_else(|| Error::NotFenced(name.clone()))?;
         self.check_detached(new).map_err(|_| mica_store::Error::Exists(Subject::disk(new)))?;
         disk.rescue(&Subject::disk(new), self.new_contents()).await
     }
 }
 
-fn check_unprotected(name: &Name, contents: &Contents) -> Result<()> {
+pub(crate) fn check_unprotected(name: &Name, contents: &Contents) -> Result<()> {
     if Settings::of(&contents.settings).protect {
         Err(Error::Protected(name.clone()))
     } else {

@@ -114,7 +114,9 @@ impl Compactor<'_> {
         let Step::Vacate(victims) = step else {
             return Ok(writer.finish_compacted(&BTreeSet::new()).await?);
         };
-        writer = writer.caching_data();
+        let base = self.base.clone();
+        writer = writer
+            .showing_data(move |_, id, pages| mica_store::map::Frames::keep(&*base, id, pages));
         let (mut from, mut moving, mut pages) = (0, Vec::new(), 0);
         loop {
             let extents = self.base.extents(root, from..u64::MAX, SCAN_EXTENTS).await?;

@@ -25,7 +25,7 @@ pub struct EngineOptions {
     pub store: Store,
     pub files: Arc<dyn Files>,
     pub cache: Arc<Cache>,
-    /// Holds a folder for each attached disk.
+    /// Holds a folder for each attached disk. Beside it, `devices` names the disks on devices.
     pub dir: PathBuf,
     pub holder: Holder,
     pub log_limit_bytes: u64,
@@ -52,6 +52,7 @@ pub(crate) struct Shared {
     /// Apart, since these logs never drain, and must not starve those that do.
     pub ephemeral_budget: Arc<Budget>,
     pub pins: Pins,
+    pub devices: crate::device::Catalog,
     pub profiles: Profiles,
     pub holder: Holder,
     pub checkpoint_interval: Duration,
@@ -92,6 +93,7 @@ impl Engine {
             (Arc::new(Base::new(&store, cache.clone())), Arc::new(Budget::new(log_limit_bytes)));
         let node = Arc::new(Shared {
             ephemeral_budget: Arc::new(budget.sibling()),
+            devices: crate::device::Catalog::open(files.clone(), dir.with_file_name("devices")),
             pins: Pins::new(&store, &holder),
             profiles: Profiles::new(&store, base.clone(), cache.clone()),
             store,
@@ -114,17 +116,30 @@ impl Engine {
         let names = names.iter().filter_map(|name| name.parse::<Name>().ok());
         let resuming: Vec<_> = names.map(|name| (engine.on_ssd(&name, resume), name)).collect();
         for (resumed, name) in resuming {
-            match resumed.await {
-                Ok(Some(disk)) => engine.adopt(disk),
-                Ok(None) => {}
-                Err(error) => {
-                    let cause = error.to_string().trim_end_matches('.').into();
-                    tracing::error!("disk \"{name}\" cannot be resumed: {error}");
-                    engine.disks.lock().insert(name.clone(), Err(Error::Failed { name, cause }));
-                }
-            }
+            let _ = engine.take_up(&name, resumed.await);
         }
         Ok(engine)
+    }
+
+    fn take_up(&self, name: &Name, resumed: Result<Option<Arc<Disk>>>) -> Result<()> {
+        self.disks.lock().remove(name);
+        resumed.map(|disk| disk.into_iter().for_each(|disk| self.adopt(disk))).inspect_err(
+            |error| {
+                tracing::error!("disk \"{name}\" cannot be resumed: {error}");
+                let kept = match error {
+                    Error::Device { .. } | Error::Diverged { .. } => error.clone(),
+                    _ => Error::Failed {
+                        name: name.clone(),
+                        cause: error.to_string().trim_end_matches('.').into(),
+                    },
+                };
+                self.disks.lock().insert(name.clone(), Err(kept));
+            },
+        )
+    }
+
+    pub(crate) async fn resume_again(&self, name: &Name) -> Result<()> {
+        self.take_up(name, self.on_ssd(name, resume).await)
     }
 
     /// Why the disk whose folder is `dir` could not be resumed, as far as that shows while another
@@ -173,7 +188,7 @@ impl Engine {
                 is_ephemeral: false,
                 attachment: String::new(),
                 size_bytes: 0,
-                unsaved_bytes: 0,
+                unsaved_bytes: error.unsaved_bytes(),
                 unsaved_age: Duration::ZERO,
                 staged_bytes: 0,
                 last_error: Some(error.to_string()),
@@ -196,8 +211,11 @@ impl Engine {
         }
     }
 
-    /// An ephemeral disk hides any disk of its name that the store has.
+    /// An ephemeral disk, or one on a device, hides any disk of its name that the store has.
     pub fn check_lasting(&self, name: &Name) -> Result<()> {
+        if self.is_on_device(name) {
+            return Err(Error::OnDevice(name.clone()));
+        }
         self.disk(name).ok().flatten().map_or(Ok(()), |disk| disk.check_lasting())
     }
 
@@ -217,7 +235,7 @@ impl Engine {
         self.disks.lock().insert(disk.name().clone(), Ok(disk));
     }
 
-    /// Starts `work` on the folder of the disk `name`.
+    /// Starts `work` on the folder of the disk `name`. It may wrap an [`Error`] in its own.
     pub(crate) fn on_ssd<T, F>(
         &self,
         name: &Name,
@@ -228,9 +246,10 @@ impl Engine {
         F: FnOnce(&Arc<Shared>, &Name, PathBuf) -> std::io::Result<T> + Send + 'static,
     {
         let (node, name, dir) = (self.node.clone(), name.clone(), self.dir.join(name.as_str()));
-        self.store()
-            .host()
-            .run(Work::Blocking, move || work(&node, &name, dir.clone()).map_err(Error::file(&dir)))
+        self.store().host().run(Work::Blocking, move || {
+            work(&node, &name, dir.clone())
+                .map_err(|error| error.downcast().unwrap_or_else(Error::file(&dir)))
+        })
     }
 }
 

@@ -44,6 +44,17 @@ pub enum Error {
         "disk \"{0}\" is ephemeral, so the store has nothing of it. Make it an ordinary disk first, with `mica disk persist {0}`."
     )]
     Ephemeral(Name),
+    #[error(
+        "disk \"{0}\" is on a local device, so it has that device's size, one writer, and no snapshots, forks or history. To get those, detach it and run `mica snapshot import` on the device."
+    )]
+    OnDevice(Name),
+    #[error("disk \"{name}\" cannot use its device {path}: {cause}{}", kept(name, *unsaved_bytes))]
+    Device { name: Name, path: String, cause: String, unsaved_bytes: u64 },
+    #[error(
+        "someone else has written to {path}, while disk \"{name}\" had {} of writes for it, which are kept. Attach it with --keep-device to drop those, or with --keep-log to write them over the device.",
+        format_size(*unsaved_bytes)
+    )]
+    Diverged { name: Name, path: String, unsaved_bytes: u64 },
     #[error("disk \"{0}\" is protected. Lift that with `mica disk set {0} protect=false`.")]
     Protected(Name),
     #[error(
@@ -62,7 +73,27 @@ pub enum Error {
     File { path: PathBuf, cause: String },
 }
 
+fn kept(name: &Name, unsaved_bytes: u64) -> String {
+    match unsaved_bytes {
+        0 => String::new(),
+        bytes => format!(
+            " Its {} of unsaved writes are kept. If the device is gone for good, `mica disk detach {name} --discard` drops them.",
+            format_size(bytes)
+        ),
+    }
+}
+
 impl Error {
+    /// Of a disk that could not be resumed, as far as that is known.
+    pub(crate) fn unsaved_bytes(&self) -> u64 {
+        match self {
+            Self::Device { unsaved_bytes, .. } | Self::Diverged { unsaved_bytes, .. } => {
+                *unsaved_bytes
+            }
+            _ => 0,
+        }
+    }
+
     pub fn file<E: ToString>(path: &Path) -> impl FnOnce(E) -> Self + '_ {
         move |cause| Self::File { path: path.into(), cause: cause.to_string() }
     }

@@ -40,6 +40,7 @@ impl Engine {
                     bytes.start,
                     &mut buffer,
                     Window::default(),
+                    Default::default(),
                 )
                 .await?;
                 Ok((bytes.start, buffer))

@@ -8,11 +8,32 @@ use mica_format::{MAX_DISK_BYTES, SECTOR_BYTES};
 
 use mica_store::gc::Retention;
 
+use crate::policy::{Caching, Mode};
 use crate::units::{format_size, parse_size, parse_time};
 use crate::{Error, Result};
 
-pub const KEYS: [&str; 5] =
-    ["checkpoint-interval", "max-unsaved", "wait-when-behind", "retain", "protect"];
+pub const KEYS: [&str; 20] = [
+    "checkpoint-interval",
+    "max-unsaved",
+    "wait-when-behind",
+    "retain",
+    "protect",
+    "mode",
+    "promotion",
+    "nhit-threshold",
+    "nhit-trigger",
+    "seq-cutoff",
+    "seq-cutoff-threshold",
+    "cleaning",
+    "alru-wake",
+    "alru-staleness",
+    "alru-lines",
+    "alru-idle",
+    "alru-dirty-ratio",
+    "alru-max-age",
+    "acp-wake",
+    "acp-lines",
+];
 const MIN_INTERVAL: Duration = Duration::from_millis(100);
 /// Labels travel in every record, so they stay small.
 const MAX_LABELS: usize = 32;
@@ -30,6 +51,7 @@ pub struct Settings {
     pub retain: Option<Retention>,
     /// The disk can be neither deleted nor rolled back.
     pub protect: bool,
+    pub caching: Caching,
 }
 
 impl Settings {
@@ -55,6 +77,7 @@ impl Settings {
             "retain" => self.retain = Some(parse_retention(value)?),
             "protect" => self.protect = parse_switch(value)?,
             "wait-when-behind" => self.wait_when_behind = parse_switch(value)?,
+            _ if let Some(outcome) = self.caching.set(key, value) => outcome?,
             _ => {
                 return Err(format!(
                     "there is no such setting. Use one of {}, or label.KEY.",
@@ -108,6 +131,12 @@ pub enum Edit {
     Set(Vec<(String, String)>),
 }
 
+impl Default for Edit {
+    fn default() -> Self {
+        Self::Set(Vec::new())
+    }
+}
+
 impl Edit {
     /// After an error, `contents` may be changed in part.
     pub fn apply(&self, contents: &mut Contents) -> Result<()> {
@@ -147,15 +176,12 @@ fn set_setting(
         return Ok(());
     }
     Settings::default().set(&key, &value.to_ascii_lowercase())?;
+    let value = Mode::parse(value).ok().filter(|_| key == "mode").map_or(value, |mode| mode.name());
     stored.insert(key, value.split_whitespace().collect::<String>().to_ascii_lowercase());
     Ok(())
 }
 
-pub(crate) fn set_label(
-    labels: &mut BTreeMap<String, String>,
-    key: &str,
-    value: &str,
-) -> Result<(), String> {
+fn set_label(labels: &mut BTreeMap<String, String>, key: &str, value: &str) -> Result<(), String> {
     if key.is_empty()
         || key.len() + value.len() > MAX_LABEL_BYTES
         || key.chars().chain(value.chars()).any(char::is_control)

@@ -165,7 +165,7 @@ impl Engine {
     async fn download(&self, frames: &[FrameRef]) -> Result<()> {
         let (fetcher, mut gets) = (&self.node.base.fetcher, JoinSet::new());
         for batch in frames.chunks(FRAMES_AT_ONCE) {
-            fetcher.prefetch(batch, &mut gets).await;
+            fetcher.prefetch(batch, Default::default(), &mut gets).await;
             std::iter::from_fn(|| gets.try_join_next())
                 .flatten()
                 .collect::<mica_store::Result<()>>()?;
@@ -175,7 +175,7 @@ impl Engine {
         let lacking: Vec<_> =
             frames.iter().copied().filter(|it| !self.node.cache.contains(&it.id)).collect();
         for batch in lacking.chunks(FRAMES_AT_ONCE) {
-            fetcher.frames(batch, &[], Window::default()).await?;
+            fetcher.frames(batch, &[], Window::default(), Default::default()).await?;
         }
         Ok(())
     }

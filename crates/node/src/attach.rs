@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use mica_engine::{AttachOptions, Block, Condition, Disk, Engine};
+use mica_engine::{AttachOptions, Block, Condition, Disk, Engine, Survivor};
 use mica_format::Name;
 use mica_store::Subject;
 
@@ -23,6 +23,7 @@ const REMEMBERED_DEPARTURES: usize = 1024;
 
 impl Node {
     pub async fn attach(&self, name: &Name, request: &Attach, caller: &Caller) -> Result<Attached> {
+        request.create.iter().try_for_each(|create| create.check_caller(caller))?;
         let wish = Wish::of(request, caller)?;
         let (_turn, engine) = (self.turn(Subject::disk(name)).await, self.engine().await);
         self.attach_in_turn(&engine, name, request, wish).await
@@ -41,7 +42,23 @@ impl Node {
         if let (Err(obstacles), None, None) = (&usable, wish.socket(), wish.file()) {
             return Err(no_device(name, obstacles));
         }
+        let survivor = match (request.keep_device, request.keep_log) {
+            (true, true) => {
+                return Err(ErrorKind::Usage.error("choose one of --keep-device and --keep-log."));
+            }
+            (device, log) => device.then_some(Survivor::Device).or(log.then_some(Survivor::Log)),
+        };
+        engine.resume_device_disk(name, survivor).await?;
+        let check_backing = || {
+            match &request.create {
+            Some(create) if !engine.has_backing(name, create.device.as_deref()) => Err(ErrorKind::Conflict.error(format!(
+                "disk \"{name}\" already exists, with another backing. Choose another name, or leave out --create."
+            ))),
+            _ => Ok(()),
+        }
+        };
         if let Some(disk) = engine.disk(name)? {
+            check_backing()?;
             let _ = tokio::time::timeout(LOOK_WAIT, disk.look()).await;
             let is_spent =
                 disk.status().condition == Condition::Fenced && disk.status().unsaved_bytes == 0;
@@ -62,9 +79,10 @@ impl Node {
         let disk = match &request.create {
             _ if request.ephemeral => self.attach_ephemeral(engine, name, request, options).await?,
             Some(create) => {
-                let source = self.settled(engine, create.source()?).await?;
-                match engine.create_disk_to_attach(name, &source, &create.labels, prefetch).await {
-                    Ok(_) | Err(mica_engine::Error::Store(mica_store::Error::Exists(_))) => {}
+                match self.create_in_turn(engine, name, create, prefetch).await? {
+                    Ok(_) | Err(mica_engine::Error::Store(mica_store::Error::Exists(_))) => {
+                        check_backing()?
+                    }
                     Err(error) => return Err(error.into()),
                 }
                 engine.attach(name, options).await?
@@ -96,7 +114,7 @@ impl Node {
             return Err(mica_store::Error::Exists(subject).into());
         }
         let source = self.settled(engine, create.source()?).await?;
-        Ok(engine.attach_ephemeral(name, &source, &create.labels, options).await?)
+        Ok(engine.attach_ephemeral(name, &source, &create.traits(), options).await?)
     }
 
     /// Returns when the store has everything.
@@ -153,10 +171,13 @@ impl Node {
     ) -> Result<Committed> {
         if discard {
             engine.discard_unopened(name).await?;
+        } else {
+            engine.resume_device_disk(name, None).await?;
         }
         let Some(disk) = engine.disk(name)? else {
             // Nothing of the disk is here, which is all that a discard asks for.
-            let head = match discard {
+            let on_device = engine.is_on_device(name);
+            let head = match discard && !on_device {
                 true => engine
                     .store()
                     .summary(&Subject::disk(name))
@@ -171,7 +192,7 @@ impl Node {
                     Err(mica_engine::Error::Store(mica_store::Error::NotFound(_))),
                     Some(departed),
                 ) => Ok(departed),
-                (head, _) => Ok(Committed::new(name, head?.id)),
+                (head, _) => Ok(Committed { on_device, ..Committed::new(name, head?.id) }),
             };
         };
         self.check_unmounted(name)?;
@@ -186,8 +207,12 @@ impl Node {
         if detached.is_err() {
             self.offer_again(&disk).await;
         }
-        let detached =
-            Committed { warning: disk.damage(), deleted, ..Committed::new(name, detached?) };
+        let detached = Committed {
+            warning: disk.damage(),
+            deleted,
+            on_device: disk.is_on_device(),
+            ..Committed::new(name, detached?)
+        };
         if deleted {
             let mut departed = self.departed.lock();
             departed.truncate(REMEMBERED_DEPARTURES);

@@ -14,13 +14,14 @@ use crate::{Error, ErrorKind, Result};
 
 const MAX_BYTES: u64 = 1 << 20;
 const MIN_LOG_BYTES: u64 = 1 << 20;
-const KEYS: [&str; 9] = [
+const KEYS: [&str; 10] = [
     "group",
     "mount-roots",
     "store",
     "key-file",
     "cache-size",
     "cache-dir",
+    "cache-line",
     "log-limit",
     "checkpoint-interval",
     "instance-metadata",
@@ -56,6 +57,7 @@ pub struct Config {
 pub struct Limits {
     pub cache_size: Option<u64>,
     pub cache_dir: Option<PathBuf>,
+    pub cache_line: Option<u64>,
     pub log_limit: Option<u64>,
     pub checkpoint_interval: Option<Duration>,
 }
@@ -65,10 +67,15 @@ impl Limits {
         Self {
             cache_size: self.cache_size.or(other.cache_size),
             cache_dir: self.cache_dir.or(other.cache_dir),
+            cache_line: self.cache_line.or(other.cache_line),
             log_limit: self.log_limit.or(other.log_limit),
             checkpoint_interval: self.checkpoint_interval.or(other.checkpoint_interval),
         }
     }
+}
+
+pub fn parse_cache_line(text: &str) -> Result<u64, String> {
+    mica_engine::Cache::parse_line(text)
 }
 
 pub fn parse_log_limit(text: &str) -> Result<u64, String> {
@@ -142,6 +149,7 @@ impl Config {
             ("group", self.group.clone()),
             ("cache-size", limits.cache_size.map(|bytes| bytes.to_string())),
             ("cache-dir", limits.cache_dir.as_ref().map(text)),
+            ("cache-line", limits.cache_line.map(|bytes| bytes.to_string())),
             ("log-limit", limits.log_limit.map(|bytes| bytes.to_string())),
             ("checkpoint-interval", limits.checkpoint_interval.map(format_time)),
             ("instance-metadata", self.access.instance_metadata.then(|| "true".into())),
@@ -177,6 +185,7 @@ impl Config {
             "key-file" => self.key_file = Some(dir.join(value)),
             "cache-size" => self.limits.cache_size = Some(parse_size(&value)?),
             "cache-dir" => self.limits.cache_dir = Some(dir.join(value)),
+            "cache-line" => self.limits.cache_line = Some(parse_cache_line(&value)?),
             "log-limit" => self.limits.log_limit = Some(parse_log_limit(&value)?),
             "checkpoint-interval" => {
                 self.limits.checkpoint_interval = Some(parse_interval(&value)?)

@@ -24,9 +24,15 @@ impl Node {
             .disks()
             .into_iter()
             .filter(|it| space == Space::Disk && it.name().as_str().starts_with(prefix));
-        for ephemeral in here.filter(|disk| disk.is_ephemeral()) {
-            summaries.retain(|summary| summary.subject.name != *ephemeral.name());
-            summaries.push(summary_of(&engine, &ephemeral));
+        let ephemeral =
+            here.filter(|disk| disk.is_ephemeral()).map(|disk| summary_of(&engine, &disk));
+        let on_devices = engine
+            .device_disks()
+            .into_keys()
+            .filter(|it| space == Space::Disk && it.as_str().starts_with(prefix));
+        for local in ephemeral.chain(on_devices.filter_map(|name| device_summary(&engine, &name))) {
+            summaries.retain(|summary| summary.subject != local.subject);
+            summaries.push(local);
         }
         summaries.sort_by(|a, b| a.subject.cmp(&b.subject));
         Ok(summaries.into_iter().map(|summary| self.info(&engine, summary)).collect())
@@ -37,6 +43,11 @@ impl Node {
         let summary = match engine.disk(&subject.name) {
             Ok(Some(disk)) if subject.space == Space::Disk && disk.is_ephemeral() => {
                 summary_of(&engine, &disk)
+            }
+            _ if subject.space == Space::Disk
+                && let Some(summary) = device_summary(&engine, &subject.name) =>
+            {
+                summary
             }
             _ => engine.store().summary(subject).await?,
         };
@@ -54,14 +65,43 @@ impl Node {
             .as_ref()
             .filter(|disk| !disk.is_read_only() && disk.check_running().is_ok())
             .map(|disk| disk.description());
-        Info::new(summary, local, disk.map(|disk| self.disk_status(disk.status(), &table::read())))
+        let device = engine
+            .device_disks()
+            .remove(&summary.subject.name)
+            .filter(|_| summary.subject.space == Space::Disk);
+        let attachment = disk.map(|disk| self.disk_status(disk.status(), &table::read()));
+        Info { device: device.map(|(_, path)| path), ..Info::new(summary, local, attachment) }
     }
 
     pub async fn create_disk(&self, name: &Name, request: &CreateDisk) -> Result<Info> {
         let (_turn, engine) = (self.turn(Subject::disk(name)).await, self.engine().await);
-        let source = self.settled(&engine, request.source()?).await?;
-        let head = engine.create_disk(name, &source, &request.labels).await?;
-        Ok(self.unheld(&engine, Subject::disk(name), head))
+        let head = self.create_in_turn(&engine, name, request, 0).await?;
+        Ok(self.unheld(&engine, Subject::disk(name), head?))
+    }
+
+    /// The inner error is the engine's.
+    pub(crate) async fn create_in_turn(
+        &self,
+        engine: &Engine,
+        name: &Name,
+        request: &CreateDisk,
+        prefetch: usize,
+    ) -> Result<mica_engine::Result<Head>> {
+        Ok(match request {
+            CreateDisk {
+                device: Some(path),
+                size: None,
+                from_snapshot: None,
+                from_disk: None,
+                ..
+            } if path.is_absolute() => {
+                engine.create_device_disk(name, path, &request.traits()).await
+            }
+            _ => {
+                let source = self.settled(engine, request.source()?).await?;
+                engine.create_disk_to_attach(name, &source, &request.traits(), prefetch).await
+            }
+        })
     }
 
     /// A disk that is mounted here stands for a commit in which its filesystem is clean.
@@ -100,11 +140,16 @@ impl Node {
         let Some(disk) = engine.disk(name)? else {
             let _turn = self.turn(subject.clone()).await;
             engine.edit_disk(name, edit).await?;
-            return Ok(self.info(&engine, engine.store().summary(&subject).await?));
+            drop(engine);
+            return self.show(&subject).await;
         };
         let is_resize = matches!(edit, Edit::Resize(_));
         disk.edit(edit).await?;
         let note = if is_resize { self.announce_size(&disk).await } else { None };
+        // A device's settings need no commit. A mode that waits has its log cleaned first.
+        if disk.is_on_device() && !disk.mode().waits() {
+            return Ok(self.info(&engine, summary_of(&engine, &disk)));
+        }
         let syncing = disk.clone();
         let synced = tokio::time::timeout(
             EDIT_COMMIT_WAIT,
@@ -189,9 +234,12 @@ impl Node {
                 disk.check_running()?;
                 self.flush_device(name).await?;
                 let synced = Committed::new(name, disk.sync().await?.id);
-                Committed { warning: disk.damage(), ..synced }
+                Committed { warning: disk.damage(), on_device: disk.is_on_device(), ..synced }
             }
-            None => Committed::new(name, engine.newest_commit(name).await?.id),
+            None => Committed {
+                on_device: engine.is_on_device(name),
+                ..Committed::new(name, engine.newest_commit(name).await?.id)
+            },
         })
     }
 }
@@ -202,9 +250,28 @@ fn summary_of(engine: &Engine, disk: &Disk) -> Summary {
     Summary { subject: Subject::disk(disk.name()), head: disk.head(), held }
 }
 
+fn device_summary(engine: &Engine, name: &Name) -> Option<Summary> {
+    let (head, _) = engine.device_disks().remove(name)?;
+    let held = (!matches!(engine.disk(name), Ok(None))).then(|| (engine.holder().clone(), 0));
+    Some(Summary { subject: Subject::disk(name), head, held })
+}
+
 impl CreateDisk {
+    pub(crate) fn traits(&self) -> Edit {
+        let labels = self.labels.iter().map(|(key, value)| (format!("label.{key}"), value.clone()));
+        Edit::Set(labels.chain(self.mode.clone().map(|mode| ("mode".into(), mode))).collect())
+    }
+
+    /// The daemon opens a device with its own rights.
+    pub(crate) fn check_caller(&self, caller: &crate::caller::Caller) -> Result<()> {
+        self.device
+            .as_ref()
+            .map_or(Ok(()), |_| caller.check_administrator("create a disk on a device"))
+    }
+
     pub(crate) fn source(&self) -> Result<Source> {
         match (self.size, &self.from_snapshot, &self.from_disk) {
+            _ if self.device.is_some() => Err(ErrorKind::Usage.error("--device takes an absolute path, and goes with no other source, nor with --ephemeral.")),
             (Some(size_bytes), None, None) => Ok(Source::Zeros { size_bytes }),
             (None, Some(snapshot), None) => Ok(Source::Snapshot(snapshot.parse()?)),
             (None, None, Some(disk)) => match disk.split_once('@') {
@@ -212,7 +279,7 @@ impl CreateDisk {
                 None => Ok(Source::Disk(disk.parse()?, None)),
             },
             _ => Err(ErrorKind::Usage
-                .error("a new disk needs exactly one of --size, --from-snapshot and --from-disk.")),
+                .error("a new disk needs exactly one of --size, --from-snapshot, --from-disk and --device.")),
         }
     }
 }

@@ -58,7 +58,7 @@ impl Node {
                 let _ = self.flush_device(name).await;
                 self.cut_off(name).await;
             }
-            if disk.writer().is_some()
+            if (disk.writer().is_some() || disk.is_on_device())
                 && !disk.is_detached()
                 && let Err(error) = disk.sync().await
             {

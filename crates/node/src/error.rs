@@ -101,6 +101,8 @@ impl From<mica_engine::Error> for Error {
             NotFenced(_) | NoProfile(_) => ErrorKind::NotFound.error(error),
             Invalid(_) => ErrorKind::Usage.error(error),
             Attached(_)
+            | OnDevice(_)
+            | Diverged { .. }
             | AttachedEphemeral(_)
             | NameTaken(_)
             | Ephemeral(_)

@@ -124,7 +124,12 @@ impl Prepared {
         let cache_dir = limits.cache_dir.unwrap_or_else(|| root.path().join("cache"));
         let cache_bytes = limits.cache_size.unwrap_or_else(|| default_bytes(&cache_dir, 100 << 30));
         let parts = Parts {
-            cache: Arc::new(Cache::open(&SystemFiles, &cache_dir, cache_bytes)?),
+            cache: Arc::new(Cache::open(
+                &SystemFiles,
+                &cache_dir,
+                cache_bytes,
+                limits.cache_line.unwrap_or(Cache::DEFAULT_LINE_BYTES),
+            )?),
             cache_dir,
             holder: Holder {
                 node: Id::default(),

@@ -17,6 +17,7 @@ use super::flights::{Arrival, Board, Booking, Flights};
 use super::gate::{Gate, Pass};
 use super::window::{self, Get, Window};
 use crate::Cache;
+use crate::cache::Place;
 use crate::files::Wait;
 
 const MISSES_IN_FLIGHT: usize = 64;
@@ -65,6 +66,7 @@ impl Fetcher {
         wanted: &[FrameRef],
         nearby: &[FrameRef],
         window: Window,
+        place: Place,
     ) -> Result<Fetched> {
         let mut seen = HashSet::new();
         let mut lacking: Vec<_> =
@@ -73,7 +75,7 @@ impl Fetcher {
         // What the cache turns out to have lost, or a profile fails to bring, takes another round.
         while !lacking.is_empty() {
             let Sources { cached, arriving, is_cold } =
-                self.join_or_start(&lacking, nearby, window, is_trusting);
+                self.join_or_start(&lacking, nearby, window, place, is_trusting);
             let _miss = is_cold.then(|| self.gate.miss());
             fetched.was_cold |= is_cold;
             fetched.frames.extend(self.read_cached(cached).await);
@@ -102,6 +104,7 @@ impl Fetcher {
         wanted: &[FrameRef],
         nearby: &[FrameRef],
         window: Window,
+        place: Place,
         is_trusting: bool,
     ) -> Sources {
         let (mut sources, mut absent, mut board) =
@@ -132,7 +135,7 @@ impl Fetcher {
             let fetcher = self.clone();
             tokio::spawn(async move {
                 let _slot = fetcher.slots.acquire().await;
-                fetcher.bring(get, booking, None).await
+                fetcher.bring(get, booking, None, place).await
             });
         }
         Sources { is_cold: true, ..sources }
@@ -157,7 +160,12 @@ impl Fetcher {
 
     /// Adds GETs for what is lacking of `frames` to `gets`, each when the link has room for it.
     /// Until then a guest's miss takes no notice of it.
-    pub async fn prefetch(self: &Arc<Self>, frames: &[FrameRef], gets: &mut JoinSet<Result<()>>) {
+    pub async fn prefetch(
+        self: &Arc<Self>,
+        frames: &[FrameRef],
+        place: Place,
+        gets: &mut JoinSet<Result<()>>,
+    ) {
         let plan = |board: &Board, frames: &[FrameRef]| {
             let max_bytes = window::depth_bytes(self.store.pace()).min(MAX_GET_BYTES);
             window::plan(
@@ -184,7 +192,7 @@ impl Fetcher {
             };
             for (booking, get) in booked {
                 let (fetcher, pass) = (self.clone(), pass.clone());
-                gets.spawn(async move { fetcher.bring(get, booking, Some(&pass)).await });
+                gets.spawn(async move { fetcher.bring(get, booking, Some(&pass), place).await });
             }
         }
     }
@@ -221,8 +229,14 @@ impl Fetcher {
     }
 
     /// A damaged frame fails alone.
-    async fn bring(&self, get: Get, _booking: Booking, pass: Option<&Pass>) -> Result<()> {
-        let mut failures = self.carry(&get, pass, |_| ()).await;
+    async fn bring(
+        &self,
+        get: Get,
+        _booking: Booking,
+        pass: Option<&Pass>,
+        place: Place,
+    ) -> Result<()> {
+        let mut failures = self.carry(&get, pass, place, |_| ()).await;
         // An object is lost only if the store around it is still there.
         if failures.iter().any(|(_, error)| matches!(error, Error::Missing(_)))
             && let Err(absence) = self.store.check_present().await
@@ -242,6 +256,7 @@ impl Fetcher {
         &self,
         get: &Get,
         pass: Option<&Pass>,
+        place: Place,
         nearing: impl Fn(&FrameRef),
     ) -> Vec<(Hash, Error)> {
         let (sender, mut pieces) = mpsc::unbounded_channel();
@@ -270,7 +285,9 @@ impl Fetcher {
                         (*frame, buffer.split_to(len as usize).freeze())
                     };
                     batch.last().inspect(|last| nearing(last));
-                    failures.extend(self.decode(&get.key, batch.iter().map(cut).collect()).await);
+                    failures.extend(
+                        self.decode(&get.key, batch.iter().map(cut).collect(), place).await,
+                    );
                 }
             }
         };
@@ -282,12 +299,17 @@ impl Fetcher {
         failures
     }
 
-    async fn decode(&self, key: &str, frames: Vec<(FrameRef, Bytes)>) -> Vec<(Hash, Error)> {
+    async fn decode(
+        &self,
+        key: &str,
+        frames: Vec<(FrameRef, Bytes)>,
+        place: Place,
+    ) -> Vec<(Hash, Error)> {
         let (codec, cache, flights) =
             (self.store.codec().clone(), self.cache.clone(), self.flights.clone());
         let land = move |(frame, bytes): (FrameRef, Bytes)| {
             let landed = codec.decode(&frame, &bytes).map(|pages| {
-                cache.insert(&frame.id, &pages);
+                cache.insert(&frame.id, &pages, place);
                 flights.land(&frame.id, Ok(pages.into()));
             });
             landed.err().map(|cause| (frame.id, cause))

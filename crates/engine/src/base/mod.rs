@@ -22,6 +22,7 @@ use mica_store::map::{self, Frames, Stop};
 use nodes::NodeCache;
 use window::Window;
 
+use crate::cache::Place;
 use crate::files::Wait;
 use crate::pages::sector_mask;
 use crate::{Cache, Error, Result};
@@ -100,6 +101,21 @@ impl Base {
         })
     }
 
+    /// Whether the page has data, and that is on this node.
+    pub fn is_cached(&self, root: &Root, page: u64) -> bool {
+        let mut is_cached = false;
+        let _ = map::walk(
+            &root.layers,
+            page..page + 1,
+            &|frame| self.cached_node(frame),
+            &mut |extent| {
+                is_cached |= extent.data.is_some_and(|data| self.cache.contains(&data.frame.id));
+                Ok(())
+            },
+        );
+        is_cached
+    }
+
     /// Fills these `ranges` of the disk into `buffer`, which starts at `offset`. Says whether that
     /// took a GET which nobody else had begun.
     pub async fn read(
@@ -109,6 +125,7 @@ impl Base {
         offset: u64,
         buffer: &mut [u8],
         window: Window,
+        place: Place,
     ) -> Result<bool> {
         let mut slices = Vec::new();
         for range in ranges {
@@ -123,7 +140,8 @@ impl Base {
         let around = ranges.last().filter(|_| window.ahead_bytes > 0 && !wanted.is_empty());
         let nearby =
             around.map_or(Vec::new(), |last| self.frames_around(root, last.end / PAGE_BYTES));
-        let Fetched { frames, was_cold } = self.fetcher.frames(&wanted, &nearby, window).await?;
+        let Fetched { frames, was_cold } =
+            self.fetcher.frames(&wanted, &nearby, window, place).await?;
         for slice in slices {
             let into = part(buffer, offset, &slice.bytes);
             into.copy_from_slice(
@@ -151,6 +169,7 @@ impl Base {
                 &runs.clone().map(|(data, _)| data.frame).collect::<Vec<_>>(),
                 &[],
                 Window::default(),
+                Place::default(),
             )
             .await?
             .frames;
@@ -219,7 +238,8 @@ impl Frames for Base {
         let known: Vec<_> = wanted.iter().map(|frame| (frame, self.cached_node(frame))).collect();
         let lacking: Vec<_> =
             known.iter().filter(|(_, node)| node.is_none()).map(|(frame, _)| **frame).collect();
-        let fetched = self.fetcher.frames(&lacking, nearby, NODE_WINDOW).await?.frames;
+        let fetched =
+            self.fetcher.frames(&lacking, nearby, NODE_WINDOW, Place::default()).await?.frames;
         let decode = |frame: &FrameRef| {
             let node = Node::decode(&fetched[&frame.id])
                 .map_err(mica_store::Error::format(&frame.object.key()))?;
@@ -231,6 +251,6 @@ impl Frames for Base {
     }
 
     fn keep(&self, id: &Hash, pages: &[u8]) {
-        self.cache.insert(id, pages);
+        self.cache.insert(id, pages, Place::default());
     }
 }

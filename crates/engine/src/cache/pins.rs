@@ -9,7 +9,7 @@ use mica_format::envelope::{self, Enveloped};
 use mica_format::gc::Prefixes;
 use minicbor::{Decode, Encode};
 
-use super::{Cache, shard};
+use super::{Cache, FRAME_BYTES};
 use crate::files::Files;
 use crate::units::format_size;
 use crate::{Error, Result};
@@ -68,15 +68,24 @@ impl Cache {
                 version: *version,
                 is_of_profile: *is_of_profile,
                 name: name.clone(),
-                bytes: frames.as_slice().len() as u64 * shard::LINE_BYTES,
-                cached_bytes: self
-                    .shards
-                    .iter()
-                    .map(|shard| shard.lines_among(frames))
-                    .sum::<u64>()
-                    * shard::LINE_BYTES,
+                bytes: frames.as_slice().len() as u64 * FRAME_BYTES,
+                cached_bytes: self.frames_among(frames) * FRAME_BYTES,
             };
         self.pins.lock().iter().map(describe).collect()
+    }
+
+    fn frames_among(&self, frames: &Prefixes) -> u64 {
+        let count = |shard: &super::Shard| {
+            // Searched outside the lock, which guests need.
+            let here: Vec<_> = shard
+                .lines()
+                .iter()
+                .filter(|(_, line)| line.ends_frame)
+                .map(|((id, _), _)| id.prefix())
+                .collect();
+            here.into_iter().filter(|&prefix| frames.contains(prefix)).count() as u64
+        };
+        self.shards.iter().map(count).sum()
     }
 
     /// Fails unless `frames` could all be here, beside the pins of other names.
@@ -90,7 +99,7 @@ impl Cache {
         if lines * 100 <= self.lines() * MAX_PERCENT {
             return Ok(());
         }
-        let [needed, limit] = [lines * shard::LINE_BYTES, self.limit_bytes].map(format_size);
+        let [needed, limit] = [lines * FRAME_BYTES, self.limit_bytes].map(format_size);
         Err(Error::NoRoom { needed, limit })
     }
 
@@ -125,6 +134,6 @@ impl Cache {
 
     pub(super) fn enforce(&self, pins: &Pins) {
         let all = std::sync::Arc::new(union(pins.values().map(|pin| &pin.frames)));
-        self.shards.iter().for_each(|shard| shard.set_pinned(all.clone()));
+        self.shards.iter().for_each(|shard| shard.lines().pinned = all.clone());
     }
 }

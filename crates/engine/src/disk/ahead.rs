@@ -12,6 +12,7 @@ use tokio::task::JoinSet;
 
 use super::Disk;
 use crate::base::window::{Window, depth_bytes};
+use crate::cache::Place;
 use crate::pattern::Pattern;
 
 const MAX_QUEUED: usize = 64;
@@ -20,12 +21,14 @@ const CACHE_SHARE: u64 = 16;
 /// While a profile streams, the neighbours that matter are in it.
 const BESIDE_A_PROFILE: f64 = 0.1;
 
+type Wanted = (Range<u64>, Place);
+
 pub(super) struct Ahead {
     /// While it is false, a read costs no lock here.
     is_watching: AtomicBool,
     /// How far a stream may be fetched ahead.
     reach_bytes: AtomicU64,
-    state: Mutex<(Pattern, VecDeque<Range<u64>>)>,
+    state: Mutex<(Pattern, VecDeque<Wanted>)>,
     queued: Notify,
 }
 
@@ -51,11 +54,14 @@ impl Disk {
             return;
         }
         let (pattern, queue) = &mut *ahead.state.lock();
-        if let Some(range) = pattern.note_read(read, was_cold, ahead.reach_bytes.load(Relaxed)) {
+        if let Some(range) =
+            pattern.note_read(read.clone(), was_cold, ahead.reach_bytes.load(Relaxed))
+            && let Some(place) = self.place_ahead(&read)
+        {
             if queue.len() == MAX_QUEUED {
                 queue.pop_front();
             }
-            queue.push_back(range);
+            queue.push_back((range, place));
             ahead.queued.notify_one();
         }
         ahead.is_watching.store(pattern.wants_reads(), Relaxed);
@@ -88,7 +94,7 @@ impl Disk {
         let (base, mut gets) = (&self.node.base, JoinSet::new());
         loop {
             let next = self.ahead.state.lock().1.pop_front();
-            let Some(range) = next else {
+            let Some((range, place)) = next else {
                 self.ahead.queued.notified().await;
                 continue;
             };
@@ -100,7 +106,7 @@ impl Disk {
             {
                 let frames: Vec<_> =
                     extents.iter().filter_map(|extent| Some(extent.data?.frame)).collect();
-                base.fetcher.prefetch(&frames, &mut gets).await;
+                base.fetcher.prefetch(&frames, place, &mut gets).await;
             }
             if gets.len() > before {
                 self.ahead.state.lock().0.note_cold();

@@ -41,6 +41,9 @@ impl Disk {
     /// is dropped before any upload.
     pub async fn sync_at<F: Future>(&self, stillness: impl Fn() -> F) -> Result<Head> {
         self.check_lasting()?;
+        if self.device.is_some() {
+            return Err(Error::OnDevice(self.name.clone()));
+        }
         for attempts_left in (0..STILLNESS_ATTEMPTS).rev() {
             let turn = self.take_turn().await;
             self.check_running()?;
@@ -80,6 +83,10 @@ impl Disk {
     /// Leaves the log as safe as it can be, for a daemon that is about to exit.
     pub async fn shut_down(&self) -> Result<()> {
         self.log.seal_head();
+        if let Some(device) = &self.device {
+            // The next process syncs it too.
+            let _ = device.sync().await;
+        }
         self.sync_log().await
     }
 
@@ -104,7 +111,11 @@ impl Disk {
 
     async fn save_at<T>(&self, turn: &Turn<'_>, still: T) -> Result<()> {
         self.check_running()?;
-        let outcome = if self.has_unsaved() { self.checkpoint(turn, still).await } else { Ok(()) };
+        let outcome = match &self.device {
+            Some(device) => self.clean(device, turn, None).await,
+            None if self.has_unsaved() => self.checkpoint(turn, still).await,
+            None => Ok(()),
+        };
         self.settle(outcome).await
     }
 

@@ -43,6 +43,13 @@ impl Disk {
         if self.is_detached() {
             return Ok(self.head().id);
         }
+        if let Some(device) = &self.device {
+            device.settle().await;
+            device.note_writes();
+            if !discard && self.stopped.get().is_none() {
+                self.save(turn).await?;
+            }
+        }
         if self.packs.initialized() && self.stopped.get() != Some(&Stop::Fenced) {
             match self.release(turn, discard).await {
                 Ok(()) | Err(Error::Fenced { .. }) => {}
@@ -101,6 +108,9 @@ impl Disk {
             ledger::erase(&*files, &dir).map_err(Error::file(&dir))
         };
         self.store().host().run(Work::Blocking, erase).await?;
+        if let Some(device) = &self.device {
+            device.close().await;
+        }
         self.gone.send_replace(true);
         Ok(())
     }

@@ -16,7 +16,7 @@ const ANCHOR_DELAY: Duration = Duration::from_secs(1);
 
 impl Disk {
     pub fn is_ephemeral(&self) -> bool {
-        !self.is_read_only() && !self.packs.initialized()
+        !self.is_read_only() && !self.packs.initialized() && self.device.is_none()
     }
 
     /// While the result lives, the writes of an ephemeral disk fail instead of waiting for room.

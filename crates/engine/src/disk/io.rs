@@ -10,13 +10,17 @@ use mica_format::PAGE_BYTES;
 use mica_format::node::Root;
 use mica_format::segment::{ENTRY_PAGES, pages_of};
 use mica_store::host::Work;
+use smallvec::SmallVec;
 use tokio::time::{sleep, timeout};
 
 use super::Disk;
-use crate::base::{Base, part};
+use crate::base::part;
+use crate::cache::{FRAME_BYTES, Keep};
 use crate::files::Wait;
 use crate::log::{Part, Refusal};
 use crate::pages::ReadFault;
+use crate::policy::Mode;
+use crate::stats::Count;
 use crate::{Block, Change, Error, FlushDone, IoError, Span};
 
 /// A download that was damaged on its way, or that raced with a commit, is whole the next time.
@@ -40,11 +44,11 @@ impl Block for Disk {
         let Ok(range) = self.admit(offset, buffer.len() as u64) else { return false };
         let (parts, root) = self.log.plan(range.clone(), usize::MAX);
         let is_filled = parts.iter().all(|it| {
-            read_local(&self.node.base, &root, it, part(buffer, offset, &it.bytes), Wait::No)
-                .unwrap_or(false)
+            self.local(&root).read(it, part(buffer, offset, &it.bytes), Wait::No).unwrap_or(false)
         });
         if is_filled {
             self.record_read(&range);
+            self.count_read(&range, None);
             self.note_read(range, false);
         }
         is_filled
@@ -58,35 +62,42 @@ impl Block for Disk {
         let allowed = changes.iter().take_while(|change| {
             let fits = allowance > 0;
             allowance = allowance.saturating_sub(change.data.map_or(0, |_| change.len));
-            fits && self.admit_write(change).is_ok()
+            fits && self.admit_write(change).is_ok() && !self.bypasses_log(change)
         });
-        let changes = &changes[..allowed.count()];
-        self.log.append(changes).map_or_else(|(done, _)| done, |()| changes.len())
+        let outcomes: SmallVec<[_; 16]> =
+            allowed.map(|change| self.write_outcome(change)).collect();
+        let changes = &changes[..outcomes.len()];
+        let done = self.log.append(changes).map_or_else(|(done, _)| done, |()| changes.len());
+        changes[..done]
+            .iter()
+            .zip(outcomes)
+            .for_each(|(change, outcome)| self.count_write(change, outcome));
+        done
     }
 
     fn try_flush(&self) -> bool {
-        self.admit(0, 0).is_ok() && self.log.is_quick_to_sync() && self.log.sync().is_ok()
+        self.admit(0, 0).is_ok()
+            && !self.flush_needs_backing()
+            && self.log.is_quick_to_sync()
+            && self.log.sync().is_ok()
     }
 
     async fn read(&self, offset: u64, len: usize) -> Result<Vec<u8>, IoError> {
-        self.until_read(offset, len as u64, |range| self.read_once(range)).await
+        let read = self.until_read(offset, len as u64, |range| self.read_once(range)).await;
+        read.inspect_err(|error| self.count_error(*error, offset, len as u64, false))
     }
 
-    async fn write(&self, mut change: Change<'_>) -> Result<(), IoError> {
+    async fn write(&self, change: Change<'_>) -> Result<(), IoError> {
         self.admit_write(&change)?;
-        self.anchor().await.map_err(|_| IoError::Failed)?;
-        while change.len > 0 {
-            // In steps, so that a write which is larger than the log's limit gets through.
-            let step_bytes = change.data.map_or(u64::MAX, |_| self.step_bytes());
-            let (step, rest) = change.split_at(change.len.min(step_bytes));
-            self.write_when_there_is_room(step).await?;
-            change = rest;
-        }
-        Ok(())
+        let outcome = self.write_somewhere(change).await;
+        outcome
+            .map(|outcome| self.count_write(&change, outcome))
+            .inspect_err(|error| self.count_error(*error, change.offset, change.len, true))
     }
 
     fn flush(&self, done: FlushDone) {
         match self.admit(0, 0) {
+            Ok(_) if self.flush_needs_backing() => self.flush_to_backing(done),
             Ok(_) if !self.log.is_synced() => self.log.flush(done),
             outcome => done(outcome.map(drop)),
         }
@@ -97,21 +108,69 @@ impl Block for Disk {
     }
 }
 
-/// Whether `into` could be filled without the store.
-fn read_local(
-    base: &Base,
-    root: &Root,
-    part: &Part,
-    into: &mut [u8],
-    wait: Wait,
-) -> Result<bool, ReadFault> {
-    match &part.piece {
-        Some(piece) => piece.read(into, wait).map(|()| true),
-        None => Ok(base.read_local(root, part.bytes.start, into, wait)),
+/// What the SSD has of a disk, over one root.
+struct Local<'a> {
+    disk: &'a Disk,
+    root: &'a Root,
+}
+
+impl Local<'_> {
+    /// Whether `into` could be filled without the backing.
+    fn read(&self, part: &Part, into: &mut [u8], wait: Wait) -> Result<bool, ReadFault> {
+        match (&part.piece, &self.disk.device) {
+            (Some(piece), _) => piece.read(into, wait).map(|()| true),
+            (None, Some(device)) => Ok(self.disk.mode() != Mode::PassThrough
+                && device.read_cached(part.bytes.start, into, wait)),
+            (None, None) => {
+                Ok(self.disk.node.base.read_local(self.root, part.bytes.start, into, wait))
+            }
+        }
     }
 }
 
 impl Disk {
+    fn local<'a>(&'a self, root: &'a Root) -> Local<'a> {
+        Local { disk: self, root }
+    }
+
+    fn count_error(&self, error: IoError, offset: u64, len: u64, is_write: bool) {
+        if error == IoError::Failed {
+            let class = self.classify(&(offset..offset.saturating_add(len)), is_write).class;
+            self.counters.add(
+                class,
+                if is_write { Count::WriteErrors } else { Count::ReadErrors },
+                1,
+            );
+        }
+    }
+
+    /// Returns what it counts as.
+    async fn write_somewhere(&self, mut change: Change<'_>) -> Result<Count, IoError> {
+        self.anchor().await.map_err(|_| IoError::Failed)?;
+        let outcome = self.write_outcome(&change);
+        let bypassed = self.device.as_ref().filter(|_| self.bypasses_log(&change));
+        if let Some(device) = bypassed.filter(|device| self.can_bypass_log(device, change.bytes()))
+        {
+            return Ok(if self.write_device(device, change).await? {
+                Count::WritePassThrough
+            } else {
+                outcome
+            });
+        }
+        while change.len > 0 {
+            // In steps, so that a write which is larger than the log's limit gets through.
+            let step_bytes = change.data.map_or(u64::MAX, |_| self.step_bytes());
+            let (step, rest) = change.split_at(change.len.min(step_bytes));
+            self.write_when_there_is_room(step).await?;
+            change = rest;
+        }
+        if bypassed.is_some() && self.mode().waits() {
+            // Not here, where the round would be given up with this future.
+            (self as &dyn Block).flushed().await?;
+        }
+        Ok(outcome)
+    }
+
     fn admit(&self, offset: u64, len: u64) -> Result<Range<u64>, IoError> {
         if self.stopped.get().is_some() || self.log.failure().is_some() {
             return Err(IoError::Failed);
@@ -227,28 +286,48 @@ impl Disk {
         let (offset, len) = (range.start, (range.end - range.start) as usize);
         self.record_read(&range);
         let (parts, root) = self.log.plan(range.clone(), usize::MAX);
-        let (base, local_root) = (self.node.base.clone(), root.clone());
+        let (disk, local_root) =
+            (self.this.upgrade().ok_or_else(|| Error::Leaving(self.name.clone()))?, root.clone());
         let read_what_is_local = move || {
-            let (mut buffer, mut misses) = (vec![0; len], Vec::new());
+            let (mut buffer, mut misses) = (vec![0; len], Vec::<Range<u64>>::new());
             for it in parts {
-                if !read_local(
-                    &base,
-                    &local_root,
-                    &it,
-                    part(&mut buffer, offset, &it.bytes),
-                    Wait::Yes,
-                )? {
-                    misses.push(it.bytes);
+                // A device's frames hit or miss each by itself.
+                let step = if disk.device.is_some() && it.piece.is_none() {
+                    FRAME_BYTES
+                } else {
+                    u64::MAX
+                };
+                let mut at = it.bytes.start;
+                while at < it.bytes.end {
+                    let bytes = at..it.bytes.end.min((at / step + 1) * step);
+                    at = bytes.end;
+                    let into = part(&mut buffer, offset, &bytes);
+                    let it = Part { bytes, piece: it.piece.clone() };
+                    if !disk.local(&local_root).read(&it, into, Wait::Yes)? {
+                        misses.push(it.bytes);
+                    }
                 }
             }
             Ok::<_, ReadFault>((buffer, misses))
         };
         let local = self.node.store.host().run(Work::Blocking, read_what_is_local).await;
         let (mut buffer, misses) = local.map_err(Error::file(&self.dir))?;
-        let was_cold = !misses.is_empty() && {
-            self.until_profile_is_known().await;
-            self.node.base.read(&root, &misses, offset, &mut buffer, self.window()).await?
+        let missed = (!misses.is_empty())
+            .then(|| (misses.iter().map(|it| it.end - it.start).sum(), self.place_miss(&range)));
+        let was_cold = match (missed, &self.device) {
+            (None, _) => false,
+            (Some((_, place)), Some(device)) => self
+                .read_device(device, &misses, offset, &mut buffer, place)
+                .await
+                .map(|()| false)?,
+            (Some((_, place)), None) => {
+                self.until_profile_is_known().await;
+                let window =
+                    if place.keep == Keep::Yes { self.window() } else { Default::default() };
+                self.node.base.read(&root, &misses, offset, &mut buffer, window, place).await?
+            }
         };
+        self.count_read(&range, missed);
         self.note_read(range, was_cold);
         Ok(buffer)
     }
@@ -257,7 +336,12 @@ impl Disk {
         let (parts, root) = self.log.plan(range, MAX_SPANS);
         let parts: Vec<_> = parts
             .into_iter()
-            .map(|it| (it.bytes, it.piece.map(|piece| !piece.is_zeros())))
+            .map(|it| {
+                (
+                    it.bytes,
+                    it.piece.map(|piece| !piece.is_zeros()).or(self.device.as_ref().map(|_| true)),
+                )
+            })
             .collect();
         let mut spans: Vec<Span> = Vec::new();
         let mut push = |len: u64, has_data: bool| match spans.last_mut() {

@@ -57,6 +57,9 @@ pub struct State {
     /// What the log's segments are marked with: the claim's epoch, or 0 if the log began without one.
     #[n(12)]
     pub log_epoch: u64,
+    /// The backing, unless that is the store. Then `head` is empty, and `covered` is what the device has.
+    #[n(13)]
+    pub device: Option<crate::device::Identity>,
 }
 
 impl Enveloped for State {
@@ -74,6 +77,7 @@ impl State {
         Self {
             generation: 0,
             ephemeral: false,
+            device: None,
             log_epoch: claim.as_ref().map_or(0, Claim::epoch),
             claim,
             head,
@@ -88,8 +92,24 @@ impl State {
         }
     }
 
+    /// Of a disk that the store has no record of.
+    pub fn local(contents: Contents, attachment: String) -> Self {
+        let id = RecordId {
+            epoch: 0,
+            sequence: 0,
+            writer: mica_format::WriterId(0),
+            kind: RecordKind::Release,
+        };
+        Self::new(
+            None,
+            None,
+            Head { id, time_ms: contents.created_ms, contents, same_since: id },
+            attachment,
+        )
+    }
+
     pub fn has_unsaved_edits(&self) -> bool {
-        self.wanted != without_data(&self.head.contents)
+        self.device.is_none() && self.wanted != without_data(&self.head.contents)
     }
 
     pub fn accounts_for(&self, record: &RecordId) -> bool {

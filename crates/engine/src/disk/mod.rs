@@ -2,7 +2,9 @@
 
 mod ahead;
 mod boot;
+mod caching;
 mod checkpoint;
+mod clean;
 mod detach;
 mod ephemeral;
 mod io;
@@ -12,11 +14,12 @@ mod rescue;
 mod stage;
 mod status;
 mod tasks;
+mod through;
 
 use std::path::PathBuf;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use ledger::{Ledger, State};
@@ -29,12 +32,15 @@ use status::Health;
 pub use status::{Condition, DiskStatus};
 use tokio::sync::{Notify, SetOnce, watch};
 
+use crate::device::Device;
 use crate::engine::Shared;
 use crate::files::is_full;
 use crate::log::{Home, Log};
 use crate::pins::Share;
+use crate::policy::admission::{Misses, Streams};
 use crate::settings::{Edit, Settings};
-use crate::{Block, Error, Result};
+use crate::stats::Counters;
+use crate::{Block, Error, FlushDone, Result};
 
 pub struct Disk {
     name: Name,
@@ -70,6 +76,20 @@ pub struct Disk {
     gone: watch::Sender<bool>,
     /// While this is above 0, a write fails instead of waiting.
     impatience: AtomicUsize,
+    this: Weak<Self>,
+    /// The backing, unless that is the store.
+    device: Option<Arc<Device>>,
+    /// Marks its lines in the cache.
+    owner: u64,
+    counters: Counters,
+    /// How many a device has served.
+    requests: AtomicU64,
+    /// Of reads, and of writes.
+    streams: [Mutex<Streams>; 2],
+    misses: Mutex<Misses>,
+    /// Those that wait for the backing. `None` once the disk is gone.
+    flushes: Mutex<Option<Vec<FlushDone>>>,
+    flush_wanted: Notify,
     ahead: ahead::Ahead,
     /// Set for a fork of a snapshot, unless it was resumed after a restart.
     boot: OnceLock<boot::Boot>,
@@ -126,12 +146,26 @@ impl Disk {
         } else {
             state.fenced.then_some(Stop::Fenced)
         };
-        Ok(Arc::new(Self {
+        let log = Log::open(home, &state.head, state.covered, noted_sequence)?;
+        let device = open_device(node, name, &log, &ledger, &mut state)?;
+        let [a, b, c, d, e, f, g, h, ..] = state.head.contents.uuid.0;
+        Ok(Arc::new_cyclic(|this| Self {
+            this: this.clone(),
+            owner: device
+                .as_ref()
+                .map_or(u64::from_le_bytes([a, b, c, d, e, f, g, h]), |it| it.owner),
+            device,
+            counters: Counters::new(),
+            requests: 0.into(),
+            streams: Default::default(),
+            misses: Mutex::new(Misses::new()),
+            flushes: Mutex::new(Some(Vec::new())),
+            flush_wanted: Notify::new(),
             name: name.clone(),
             dir,
             node: node.clone(),
-            log: Log::open(home, &state.head, state.covered, noted_sequence)?,
-            is_read_only: state.claim.is_none() && !state.ephemeral,
+            log,
+            is_read_only: state.claim.is_none() && !state.ephemeral && state.device.is_none(),
             packs: SetOnce::new_with(
                 state.claim.as_ref().map(|claim| PackNumbers::new(claim.writer(), state.run)),
             ),
@@ -195,12 +229,19 @@ impl Disk {
         if self.is_read_only() {
             return Err(Error::ReadOnly(self.name.clone()));
         }
-        let (log, name) = (self.log.clone(), self.name.clone());
+        if self.device.is_some() && matches!(edit, Edit::Resize(_)) {
+            return Err(Error::OnDevice(self.name.clone()));
+        }
+        let (log, name, node, dir) =
+            (self.log.clone(), self.name.clone(), self.node.clone(), self.dir.clone());
         self.try_update(move |state| {
             if log.is_paused() {
                 return Err(Error::Leaving(name));
             }
             edit.apply(&mut state.wanted)?;
+            if state.device.is_some() {
+                node.devices.describe(&name, &state.wanted).map_err(Error::file(&dir))?;
+            }
             // A detach would delete it all the same.
             let is_vain = state.ephemeral && Settings::of(&state.wanted.settings).protect;
             if is_vain { Err(Error::Ephemeral(name)) } else { Ok(()) }
@@ -277,4 +318,41 @@ impl Disk {
             let _ = self.update(|state| state.fenced = true).await;
         }
     }
+}
+
+/// Refuses a device that has changed under a log with unsaved writes.
+fn open_device(
+    node: &Shared,
+    name: &Name,
+    log: &Log,
+    ledger: &Ledger,
+    state: &mut State,
+) -> std::io::Result<Option<Arc<Device>>> {
+    let Some(identity) = &mut state.device else { return Ok(None) };
+    let unsaved_bytes = log.unsaved().bytes;
+    let is_attached = unsaved_bytes > 0 || !identity.fingerprints.is_empty();
+    let opened =
+        Device::open(node, name, &identity.path, state.wanted.root.size_bytes, is_attached);
+    let device = opened.map_err(|error| match error {
+        Error::Device { name, path, cause, .. } => {
+            std::io::Error::other(Error::Device { name, path, cause, unsaved_bytes })
+        }
+        other => std::io::Error::other(other),
+    })?;
+    if let Some(found) = device.landmarks.lock().clone() {
+        let known = &identity.fingerprints;
+        if log.unsaved().since.is_some() && !known.is_empty() && !found.is_among(known) {
+            return Err(std::io::Error::other(Error::Diverged {
+                name: name.clone(),
+                path: device.path.clone(),
+                unsaved_bytes,
+            }));
+        }
+        // What was just read may still be lost to a power cut, if the last process wrote it.
+        device.drive()?.sync().map_err(|cause| {
+            std::io::Error::other(crate::device::refusal(name, &device.path, cause))
+        })?;
+        identity.fingerprints = vec![found.fingerprint()];
+    }
+    ledger.write(state).map(|()| Some(device))
 }

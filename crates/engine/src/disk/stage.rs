@@ -42,8 +42,8 @@ impl Disk {
         packs: PackNumbers,
         size_bytes: u64,
     ) -> Result<Root> {
-        let writer =
-            Writer::new(self.store(), self.node.base.clone(), packs, base.clone()).caching_data();
+        let writer = Writer::new(self.store(), self.node.base.clone(), packs, base.clone())
+            .showing_data(self.keeper());
         let (chunk, scattered) = Default::default();
         let mut stage =
             Stage { disk: self, frozen, base: Arc::new(base), writer, chunk, scattered };

@@ -83,6 +83,9 @@ impl Disk {
     }
 
     pub(super) fn is_behind(&self) -> bool {
+        if self.device.is_some() {
+            return self.health.lock().save_error.is_some();
+        }
         !self.is_ephemeral()
             && self.log.unsaved().since.is_some_and(|since| since.elapsed() > 2 * self.interval())
     }

@@ -28,17 +28,21 @@ impl Disk {
         let mut gone = self.gone.subscribe();
         let work = async {
             tokio::join!(biased; self.keep_saving(overdue), self.keep_tidy(), self.keep_looking(), self.keep_compact(), self.keep_pinned(),
-                self.keep_ahead(), self.keep_recording(), self.anchor_soon())
+                self.keep_ahead(), self.keep_recording(), self.anchor_soon(), self.keep_flushing())
         };
         select! {
             biased;
             _ = gone.wait_for(|gone| *gone) => {}
             _ = work => {}
         }
+        self.fail_flushes();
     }
 
     /// Writes that a restart found, or that failed to upload, are `overdue`.
     async fn keep_saving(&self, mut overdue: bool) {
+        if let Some(device) = &self.device {
+            return self.keep_cleaning(device).await;
+        }
         let mut pressure = self.log.budget().watch_pressure();
         let mut pause = FIRST_RETRY_PAUSE;
 
@@ -71,24 +75,26 @@ impl Disk {
         }
     }
 
+    /// Whether the log should be saved before its time.
+    pub(super) fn is_pressed(&self) -> bool {
+        let (unsaved, max_bytes) = (self.log.unsaved(), self.settings.read().max_unsaved_bytes);
+        unsaved.bytes >= max_bytes.unwrap_or(u64::MAX) / 2
+            || self.log.budget().presses_on(self.log.held_bytes(), unsaved.pieces)
+    }
+
     fn checkpoint_due(&self) -> Option<Instant> {
         if self.stopped.get() == Some(&Stop::Leaving) {
             return Some(Instant::now());
         }
         self.check_running().and(self.check_lasting()).ok()?;
         let unsaved = self.log.unsaved();
-        let max_bytes = self.settings.read().max_unsaved_bytes.unwrap_or(u64::MAX);
-        let pressed = || {
-            unsaved.bytes >= max_bytes / 2
-                || self.log.budget().presses_on(self.log.held_bytes(), unsaved.pieces)
-        };
         match unsaved.since {
             // The last attempt may have left a noted commit, even if it was compaction's.
             _ if self.health.lock().save_error.is_some() && !self.is_read_only() => {
                 Some(Instant::now())
             }
             _ if self.state.lock().has_unsaved_edits() => Some(Instant::now()),
-            Some(since) if pressed() => Some(since),
+            Some(since) if self.is_pressed() => Some(since),
             since => since.map(|since| since + self.interval()),
         }
     }

@@ -1,10 +1,13 @@
-//! The SSD, as a parameter.
+//! The SSD and the slow devices behind it, as a parameter.
 
+mod direct;
 mod system;
 
 use std::io::{IoSlice, Result};
-use std::path::Path;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use rustix::io::Errno;
 pub use system::SystemFiles;
@@ -20,6 +23,30 @@ pub trait Files: Send + Sync + 'static {
     fn list(&self, path: &Path) -> Result<Vec<String>>;
     fn remove_dir(&self, path: &Path) -> Result<()>;
     fn sync_dir(&self, path: &Path) -> Result<()>;
+    /// For this process alone. Fails with `ResourceBusy` if anything else holds it.
+    fn open_drive(&self, path: &Path) -> Result<Arc<dyn Drive>>;
+    /// Whether both lead to one drive.
+    fn is_same_drive(&self, one: &Path, other: &Path) -> bool;
+    /// A path that leads to the same drive after a reboot.
+    fn lasting_path(&self, path: &Path) -> Result<PathBuf>;
+}
+
+/// A block device, or a file that stands for one. A power cut leaves each sector whole. Calls
+/// that run at once must not touch the same page.
+pub trait Drive: Send + Sync + 'static {
+    fn size_bytes(&self) -> u64;
+    fn read(&self, buffer: &mut [u8], at: u64) -> Result<()>;
+    fn write(&self, bytes: &[u8], at: u64) -> Result<()>;
+    fn zero(&self, bytes: Range<u64>) -> Result<()>;
+    fn sync(&self) -> Result<()>;
+    fn latency(&self) -> Latency;
+}
+
+/// What a request costs a drive, whatever its size.
+#[derive(Clone, Copy, Debug)]
+pub struct Latency {
+    pub read: Duration,
+    pub write: Duration,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,7 +66,7 @@ pub trait File: Send + Sync + 'static {
     fn size(&self) -> Result<u64>;
     fn truncate(&self, size: u64) -> Result<()>;
     /// Gives the room of these bytes back, if the filesystem can. Then they read as zeros.
-    fn punch(&self, _: std::ops::Range<u64>) {}
+    fn punch(&self, _: Range<u64>) {}
 }
 
 impl dyn File {

@@ -10,7 +10,7 @@ use std::time::Duration;
 use rustix::fs::{Advice, OFlags};
 use rustix::io::{Errno, ReadWriteFlags};
 
-use super::{File, Files, Wait, lacks_descriptors};
+use super::{Drive, File, Files, Wait, direct, lacks_descriptors};
 
 /// Creates files and folders that only their owner can read: they hold guests' data.
 pub struct SystemFiles;
@@ -28,6 +28,18 @@ impl Files for SystemFiles {
         let _ = rustix::fs::fcntl_setfl(&file, OFlags::NOATIME);
         let _ = rustix::fs::fadvise(&file, 0, None, Advice::Random);
         Ok(Arc::new(SystemFile(file)))
+    }
+
+    fn open_drive(&self, path: &Path) -> Result<Arc<dyn Drive>> {
+        Ok(Arc::new(direct::Direct::open(path)?))
+    }
+
+    fn is_same_drive(&self, one: &Path, other: &Path) -> bool {
+        one == other || direct::is_same(one, other)
+    }
+
+    fn lasting_path(&self, path: &Path) -> Result<std::path::PathBuf> {
+        direct::lasting_path(path)
     }
 
     fn remove(&self, path: &Path) -> Result<()> {

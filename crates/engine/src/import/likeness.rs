@@ -97,7 +97,7 @@ impl Likeness {
 
     /// If any of them is damaged there are none, and the image's own pages take their place.
     async fn fetch(&self, frames: &[FrameRef]) -> Result<HashMap<Hash, bytes::Bytes>> {
-        match self.base.fetcher.frames(frames, &[], Window::default()).await {
+        match self.base.fetcher.frames(frames, &[], Window::default(), Default::default()).await {
             Err(error) if !error.is_transient() => Ok(HashMap::new()),
             fetched => Ok(fetched?.frames),
         }

@@ -29,14 +29,18 @@ impl Log {
     /// If the commit's freeze was given up, its writes are mixed with later ones by now. They
     /// stay, which is harmless: the log has the newest version of every byte that it has.
     pub fn release(&self, commit: &Commit) {
+        self.release_to(commit.log_sequence(), Some(commit.head()));
+    }
+
+    fn release_to(&self, covered: u64, head: Option<&mica_store::Head>) {
         let mut tail = self.tail.lock();
         assert!(
-            tail.frozen.is_none_or(|sequence| sequence == commit.log_sequence()),
+            tail.frozen.is_none_or(|sequence| sequence == covered),
             "the commit is of this freeze"
         );
-        (tail.covered, tail.base) = (commit.log_sequence(), commit.head().id);
+        (tail.covered, tail.base) = (covered, head.map_or(tail.base, |head| head.id));
         let saved = self.change_view(&tail, |view| {
-            view.base = Arc::new(commit.head().contents.root.clone());
+            head.inspect(|head| view.base = Arc::new(head.contents.root.clone()));
             let all_is_saved = tail.last_sequence <= tail.covered;
             (take(&mut view.frozen), all_is_saved.then(|| take(&mut view.active)))
         });
@@ -50,6 +54,36 @@ impl Log {
 impl Frozen<'_> {
     pub fn sequence(&self) -> u64 {
         self.sequence
+    }
+
+    /// Lets the writes go, which a device has flushed.
+    pub fn release(self) {
+        self.log.release_to(self.sequence, None);
+    }
+
+    /// Every piece's bytes, whether they are zeros, and what orders it by age.
+    pub fn ranges(&self) -> Vec<(Range<u64>, bool, (u64, u32))> {
+        let ages: std::collections::HashMap<_, _> = self
+            .log
+            .tail
+            .lock()
+            .held
+            .values()
+            .map(|held| (held.segment.nonce, held.first_sequence))
+            .collect();
+        let mut ranges: Vec<(Range<u64>, _, _)> = Vec::new();
+        loop {
+            // In steps, since writers wait meanwhile.
+            let pieces = self.pieces(ranges.last().map_or(0, |(bytes, ..)| bytes.end), 4096);
+            if pieces.is_empty() {
+                return ranges;
+            }
+            ranges.extend(pieces.into_iter().map(|(at, piece)| {
+                let age =
+                    (ages.get(&piece.segment.nonce).copied().unwrap_or(0), piece.at.unwrap_or(0));
+                (at..at + piece.len, piece.is_zeros(), age)
+            }));
+        }
     }
 
     /// The first `limit` pieces from `offset` on.

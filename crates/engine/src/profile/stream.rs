@@ -88,7 +88,8 @@ impl Image {
         let carry = async |part: Get| {
             let pass = fetcher.pass(&part).await;
             announce_after(&part.frames[0]);
-            let failure = fetcher.carry(&part, Some(&pass), announce_after).await.pop();
+            let failure =
+                fetcher.carry(&part, Some(&pass), Default::default(), announce_after).await.pop();
             failure.map_or(Ok(()), |(_, error)| Err(error))
         };
         let parts: Vec<_> = parts(&profile.key, &lacking).into_iter().map(carry).collect();

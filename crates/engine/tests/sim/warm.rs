@@ -50,6 +50,7 @@ fn pin_outlasts_scans_and_restarts_until_it_is_lifted() {
         warm(&node, "hot", true).await.unwrap();
         node.start().await;
         let disks = (fork(&node, "hot", "a", 0).await, fork(&node, "bulk", "b", 0).await);
+        set(&disks.1, "seq-cutoff", "never").await;
         for is_pinned in [true, false] {
             scan(&disks.1, &bulk).await;
             tokio::time::sleep(seconds(1)).await;

@@ -22,6 +22,7 @@ pub struct CacheInfo {
     pub path: PathBuf,
     pub limit_bytes: u64,
     pub used_bytes: u64,
+    pub line_bytes: u64,
     pub pins: Vec<Pin>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub freed_bytes: Option<u64>,
@@ -128,6 +129,7 @@ impl Node {
             path,
             limit_bytes: usage.limit_bytes,
             used_bytes: usage.used_bytes,
+            line_bytes: usage.line_bytes,
             pins,
             freed_bytes: None,
         }

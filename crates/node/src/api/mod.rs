@@ -4,6 +4,7 @@ pub mod cache;
 pub mod image;
 mod routes;
 mod service;
+pub mod stats;
 pub mod types;
 pub mod upkeep;
 

@@ -56,6 +56,7 @@ pub fn router(service: Arc<Service>) -> Router {
             post(async |app: App, Input(Unpin { name })| app.node.unpin(&name).await.map(Json)),
         )
         .route("/cache/prune", post(async |app: App| Json(app.node.prune_cache().await)))
+        .merge(super::stats::routes())
         .merge(names(Space::Disk, "/disks"))
         .route("/disks/{name}", put(create_disk))
         .route("/disks/{name}/attach", post(attach))
@@ -137,9 +138,11 @@ async fn to_the_end(request: Request, next: Next) -> Response {
 
 async fn create_disk(
     app: App,
+    caller: Extension<Caller>,
     Named(name): Named,
     Input(request): Input<CreateDisk>,
 ) -> Reply<Info> {
+    request.check_caller(&caller)?;
     app.node.create_disk(&name, &request).await.map(Json)
 }
 
@@ -277,7 +280,7 @@ impl Node {
 }
 
 /// The name in the path.
-struct Named(Name);
+pub(super) struct Named(pub Name);
 
 impl<S: Send + Sync> FromRequestParts<S> for Named {
     type Rejection = Error;

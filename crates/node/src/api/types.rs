@@ -118,6 +118,9 @@ pub struct Info {
     pub stored_bytes: u64,
     pub settings: BTreeMap<String, String>,
     pub labels: BTreeMap<String, String>,
+    /// Its backing, unless that is the store.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub device: Option<String>,
     /// Set if it is attached on this node.
     pub attachment: Option<DiskStatus>,
     /// After a resize: what is left to do before the guest has the room.
@@ -149,6 +152,7 @@ impl Info {
             stored_bytes,
             settings: contents.settings,
             labels: contents.labels,
+            device: None,
             attachment,
             note: None,
         }
@@ -161,6 +165,9 @@ pub struct CreateDisk {
     pub size: Option<u64>,
     pub from_snapshot: Option<String>,
     pub from_disk: Option<String>,
+    /// A block device or a file of this node, whose data stays in place.
+    pub device: Option<PathBuf>,
+    pub mode: Option<String>,
     pub labels: BTreeMap<String, String>,
 }
 
@@ -218,6 +225,10 @@ pub struct Attach {
     /// With `create`: it lives on this node only, and a detach deletes it.
     pub ephemeral: bool,
     pub link: Option<Link>,
+    /// For a device that someone else wrote to while the log had writes for it: drops those.
+    pub keep_device: bool,
+    /// For such a device: writes them all the same.
+    pub keep_log: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -307,6 +318,8 @@ pub struct Committed {
     pub warning: Option<String>,
     /// Whether the disk was ephemeral, and is gone. Its point is then `0-0`.
     pub deleted: bool,
+    /// Whether a device is its backing. Its point is then `0-0`.
+    pub on_device: bool,
 }
 
 impl Committed {
@@ -316,6 +329,7 @@ impl Committed {
             point: record.point().to_string(),
             warning: None,
             deleted: false,
+            on_device: false,
         }
     }
 }

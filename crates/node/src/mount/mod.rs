@@ -97,6 +97,7 @@ impl Node {
     async fn mount_planned(&self, name: &Name, mut plan: Plan) -> Result<Mounted> {
         let (_turn, engine) = (self.turn(Subject::disk(name)).await, self.engine().await);
         self.check_no_dead_mount(name, &table::read())?;
+        engine.resume_device_disk(name, None).await?;
         let attached = engine.disk(name)?;
         let read_only = attached.as_ref().map_or(plan.read_only, |disk| disk.is_read_only());
         if read_only && plan.owner.is_some() {
@@ -158,7 +159,7 @@ impl Node {
     async fn mount_attached(&self, disk: &Arc<Disk>, place: &Place, plan: Plan) -> Result<Mounted> {
         let name = disk.name();
         let (filesystem, taken_bytes) = match examine(disk).await? {
-            Content::Blank if !plan.at.is_known && !disk.is_read_only() => {
+            Content::Blank if !plan.at.is_known && !disk.is_on_device() && !disk.is_read_only() => {
                 (self.format(disk, place, plan.filesystem.unwrap_or_default()).await?, None)
             }
             Content::Filesystem(found, bytes) if plan.filesystem.is_none_or(|it| it == found) => {

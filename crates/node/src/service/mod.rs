@@ -48,6 +48,7 @@ impl Invocation {
             ("key-file", key_file.as_deref().map(text)),
             ("cache-size", limits.cache_size.map(|bytes| bytes.to_string())),
             ("cache-dir", limits.cache_dir.as_deref().map(text)),
+            ("cache-line", limits.cache_line.map(|bytes| bytes.to_string())),
             ("log-limit", limits.log_limit.map(|bytes| bytes.to_string())),
             ("checkpoint-interval", limits.checkpoint_interval.map(format_time)),
         ];

@@ -5,8 +5,6 @@ use mica_format::frame::{Codec, Frame, FrameKind, FrameRef};
 use mica_format::node::{Extent, Pages};
 use mica_format::{CHUNK_PAGES, FRAME_PAGES, Hash, PAGE, is_zero};
 
-use crate::map::Frames;
-
 /// Up to a chunk's worth of pages, in address order.
 #[derive(Default)]
 pub struct Batch {
@@ -38,7 +36,7 @@ impl Batch {
         Self { pages, data, whole_chunk: true }
     }
 
-    pub(super) fn encode(mut self, codec: &Codec, cache: Option<&dyn Frames>) -> Encoded {
+    pub(super) fn encode(mut self, codec: &Codec, keeper: Option<&super::Keeper>) -> Encoded {
         let (mut stored, mut zeros) = (Vec::new(), Vec::new());
         for (index, &(page, lost_sectors)) in self.pages.iter().enumerate() {
             let bytes = index * PAGE..(index + 1) * PAGE;
@@ -51,13 +49,16 @@ impl Batch {
             }
             stored.push((page, lost_sectors));
         }
-        let encode = |plain| {
+        let encode = |(plain, pages): (_, &[(u64, u8)])| {
             let frame = codec.encode(FrameKind::Data, plain);
-            cache.inspect(|cache| cache.keep(&frame.id, plain));
+            keeper.inspect(|keeper| keeper(pages[0].0, &frame.id, plain));
             frame
         };
-        let frames: Vec<_> =
-            self.data[..stored.len() * PAGE].chunks(FRAME_PAGES * PAGE).map(encode).collect();
+        let frames: Vec<_> = self.data[..stored.len() * PAGE]
+            .chunks(FRAME_PAGES * PAGE)
+            .zip(stored.chunks(FRAME_PAGES))
+            .map(encode)
+            .collect();
         let chunk = (self.whole_chunk && stored.len() >= Self::CHUNK_OBJECT_MIN_PAGES).then(|| {
             let mut object = self.data;
             object.clear();

@@ -11,6 +11,7 @@ pub use batch::Batch;
 use batch::Encoded;
 use futures::FutureExt;
 use futures::future::BoxFuture;
+use mica_format::Hash;
 use mica_format::ObjectId;
 use mica_format::node::{Extent, Root};
 use objects::Objects;
@@ -26,11 +27,13 @@ const MAX_CHANGES: usize = 1 << 19;
 /// How many chunks are announced to the collector in one request.
 const WAVE_CHUNKS: usize = 8;
 
+type Keeper = dyn Fn(u64, &Hash, &[u8]) + Send + Sync;
+
 /// Each page may be given to a writer once.
 pub struct Writer {
     store: Store,
     frames: Arc<dyn Frames>,
-    cache_data: bool,
+    keeper: Option<Arc<Keeper>>,
     root: Root,
     encoding: VecDeque<BoxFuture<'static, Encoded>>,
     /// Encoded chunks that wait to be announced.
@@ -44,12 +47,12 @@ impl Writer {
         let store = store.patient();
         let objects = Objects::new(store.clone(), frames.clone(), numbers);
         let (encoding, wave, changes) = Default::default();
-        Self { store, frames, cache_data: false, root: base, encoding, wave, changes, objects }
+        Self { store, frames, keeper: None, root: base, encoding, wave, changes, objects }
     }
 
-    /// Offers the data to the cache too, and not only the map.
-    pub fn caching_data(self) -> Self {
-        Self { cache_data: true, ..self }
+    /// Shows each frame of data to `keeper`, with the number of its first page.
+    pub fn showing_data(self, keeper: impl Fn(u64, &Hash, &[u8]) + Send + Sync + 'static) -> Self {
+        Self { keeper: Some(Arc::new(keeper)), ..self }
     }
 
     pub fn zero(&mut self, pages: Range<u64>) {
@@ -64,8 +67,8 @@ impl Writer {
     /// Waits while the encoders or the uploads are busy.
     pub async fn add(&mut self, batch: Batch) -> Result<()> {
         let codec = self.store.codec().clone();
-        let cache = self.cache_data.then(|| self.frames.clone());
-        let encode = move || batch.encode(&codec, cache.as_deref());
+        let keeper = self.keeper.clone();
+        let encode = move || batch.encode(&codec, keeper.as_deref());
         self.encoding.push_back(self.store.host().run(Work::Background, encode).boxed());
         self.place_encoded(self.store.host().cores()).await?;
         if self.changes.len() >= MAX_CHANGES {

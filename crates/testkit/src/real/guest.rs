@@ -11,8 +11,8 @@ use tempfile::TempDir;
 
 use super::{Process, is_root_or_skip, script, tools_dir, wait_until};
 
-const MODULES: &str =
-    "virtio_pci virtio_blk virtio_net 9pnet_virtio 9p crc32c_generic ext4 xfs btrfs loop fuse";
+const MODULES: &str = "virtio_pci virtio_blk virtio_net 9pnet_virtio 9p crc32c_generic ext4 xfs btrfs loop fuse \
+ dm-delay dm-cache dm-cache-smq dm-writecache bcache";
 const DONE: &str = "guest-agent-done ";
 const PATIENCE: Duration = Duration::from_secs(900);
 

@@ -7,10 +7,10 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-use mica_engine::files::{File, Files, Wait};
+use mica_engine::files::{Drive, File, Files, Latency, Wait};
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 
-use super::Dice;
+use super::{Dice, Hdd};
 
 const BLOCK: usize = 4096;
 const SECTOR: usize = 512;
@@ -32,6 +32,8 @@ struct State {
     failing_syncs: bool,
     cold_percent: u64,
     during_sync: Option<Hook>,
+    /// They are in the same machine.
+    drives: BTreeMap<PathBuf, Hdd>,
 }
 
 type Names = BTreeMap<PathBuf, Option<Arc<Mutex<Inode>>>>;
@@ -102,6 +104,7 @@ impl Ssd {
             failing_syncs: false,
             cold_percent: 0,
             during_sync: None,
+            drives: BTreeMap::new(),
         })))
     }
 
@@ -114,6 +117,13 @@ impl Ssd {
     /// Kills the process at its change to the files after `changes` more. A write is then cut short.
     pub fn crash_after(&self, changes: Option<u64>) {
         self.0.lock().changes_until_crash = changes;
+    }
+
+    /// With `None`, the path leads nowhere.
+    pub fn connect(&self, path: &str, drive: Option<&Hdd>) {
+        let drives = &mut self.0.lock().drives;
+        drives.remove(Path::new(path));
+        drives.extend(drive.map(|drive| (path.into(), drive.clone())));
     }
 
     pub fn set_capacity(&self, bytes: usize) {
@@ -141,6 +151,7 @@ impl Ssd {
     pub fn cut_power(&self) {
         let state = &mut *self.0.lock();
         state.alive.store(false, Relaxed);
+        state.drives.values().for_each(|drive| drive.lock().cut_power(&state.dice));
         let keep_percent = state.dice.pick(&[0, 0, 50, 90, 99]);
         let paths: BTreeSet<_> =
             state.names.keys().chain(state.synced_names.keys()).cloned().collect();
@@ -223,7 +234,48 @@ impl Mount {
     }
 }
 
+struct OpenDrive(Mount, Hdd);
+
+impl Drive for OpenDrive {
+    fn size_bytes(&self) -> u64 {
+        self.1.lock().bytes.len() as u64
+    }
+
+    fn read(&self, buffer: &mut [u8], at: u64) -> Result<()> {
+        self.0.look().and_then(|_| self.1.lock().read(buffer, at as usize))
+    }
+
+    fn write(&self, bytes: &[u8], at: u64) -> Result<()> {
+        self.0.change().and_then(|_| self.1.lock().write(bytes, at as usize))
+    }
+
+    fn zero(&self, bytes: std::ops::Range<u64>) -> Result<()> {
+        self.write(&vec![0; (bytes.end - bytes.start) as usize], bytes.start)
+    }
+
+    fn sync(&self) -> Result<()> {
+        self.0.change().and_then(|_| self.1.lock().sync())
+    }
+
+    fn latency(&self) -> Latency {
+        self.1.lock().latency()
+    }
+}
+
 impl Files for Mount {
+    fn open_drive(&self, path: &Path) -> Result<Arc<dyn Drive>> {
+        let drive = self.look()?.drives.get(path).cloned().ok_or(ErrorKind::NotFound)?;
+        Ok(Arc::new(OpenDrive(self.clone(), drive)))
+    }
+
+    fn is_same_drive(&self, one: &Path, other: &Path) -> bool {
+        one == other
+    }
+
+    fn lasting_path(&self, path: &Path) -> Result<PathBuf> {
+        Ok(path.into())
+    }
+
     fn open(&self, path: &Path) -> Result<Arc<dyn File>> {
         let mut state = self.change()?;
         state.names.get(path.parent().unwrap()).ok_or(ErrorKind::NotFound)?;

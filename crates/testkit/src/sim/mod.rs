@@ -3,6 +3,7 @@
 
 mod bucket;
 mod files;
+mod hdd;
 mod host;
 mod node;
 
@@ -10,6 +11,7 @@ use std::sync::Arc;
 
 pub use bucket::{Faults, MemBucket, Request, Verb};
 pub use files::Ssd;
+pub use hdd::{Hdd, Platters, Traffic};
 pub use node::{Options, SimNode, World, name};
 use parking_lot::Mutex;
 

@@ -33,6 +33,7 @@ pub struct World {
 #[derive(Clone, Copy, Debug)]
 pub struct Options {
     pub cache_bytes: u64,
+    pub line_bytes: u64,
     pub log_limit_bytes: u64,
     pub checkpoint_interval: Duration,
 }
@@ -41,6 +42,7 @@ impl Default for Options {
     fn default() -> Self {
         Self {
             cache_bytes: 256 << 20,
+            line_bytes: Cache::DEFAULT_LINE_BYTES,
             log_limit_bytes: 256 << 20,
             checkpoint_interval: Duration::from_secs(60),
         }
@@ -56,6 +58,7 @@ pub struct SimNode {
     world: World,
     alive: Arc<AtomicBool>,
     engine: Option<Arc<Engine>>,
+    cache: Option<Arc<Cache>>,
 }
 
 impl World {
@@ -121,6 +124,7 @@ impl World {
             world: self.clone(),
             alive: Arc::default(),
             engine: None,
+            cache: None,
         };
         node.start().await;
         node
@@ -157,13 +161,18 @@ impl SimNode {
         self.kill();
         self.alive = Arc::new(true.into());
         let files = self.ssd.mount(&self.alive);
-        let Ok(cache) = Cache::open(&*files, "/cache".as_ref(), self.options.cache_bytes) else {
+        let Ok(cache) = Cache::open(
+            &*files,
+            "/cache".as_ref(),
+            self.options.cache_bytes,
+            self.options.line_bytes,
+        ) else {
             return self.kill();
         };
         let opening = Engine::open(EngineOptions {
             store: self.world.store_over(&self.bucket, &self.alive),
             files,
-            cache: Arc::new(cache),
+            cache: self.cache.insert(Arc::new(cache)).clone(),
             dir: "/disks".into(),
             holder: self.holder.clone(),
             log_limit_bytes: self.options.log_limit_bytes,
@@ -184,6 +193,22 @@ impl SimNode {
             .await
             .unwrap();
         self.attach(disk).await
+    }
+
+    /// Creates a disk on a new hard disk with these bytes, and attaches it. The drive's path is `/dev/` and its name.
+    pub async fn create_on_device(&self, disk: &str, bytes: Vec<u8>) -> (Arc<Disk>, super::Hdd) {
+        let (drive, path) = (super::Hdd::default(), format!("/dev/{disk}"));
+        drive.lock().bytes = bytes;
+        self.ssd.connect(&path, Some(&drive));
+        self.engine()
+            .create_device_disk(&name(disk), path.as_ref(), &Default::default())
+            .await
+            .unwrap();
+        (self.attach(disk).await, drive)
+    }
+
+    pub fn load_classes(&self, rules: &str) {
+        self.cache.as_ref().unwrap().load_classes(&*self.ssd.mount(&self.alive), rules).unwrap();
     }
 
     pub async fn attach(&self, disk: &str) -> Arc<Disk> {

@@ -1,0 +1,285 @@
+//! Moving the log onto a device, in rounds. A round takes all that is dirty when it begins, at the
+//! pace of the cleaning policy, and the log lets go of it only when the device has flushed it all.
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::time::Duration;
+
+use futures::{StreamExt, stream};
+use mica_store::host::Work;
+use tokio::select;
+use tokio::sync::Semaphore;
+use tokio::time::{Instant, sleep};
+
+use super::Disk;
+use super::checkpoint::Turn;
+use crate::Result;
+use crate::base::part;
+use crate::device::Device;
+use crate::device::fingerprint::Landmarks;
+use crate::device::strokes::{self, Dirty, Stroke};
+use crate::files::{Drive, Wait};
+use crate::log::{Frozen, Parts};
+use crate::policy::Cleaning;
+use crate::stats::Count;
+
+/// So many writes are in flight, or so many MiB.
+const IN_FLIGHT: usize = 64;
+const RETRY_PAUSE: Duration = Duration::from_secs(5);
+const LEAST_PAUSE: Duration = Duration::from_millis(1);
+const FOR_GOOD: Duration = Duration::from_secs(365 * 24 * 3600);
+
+enum Pace {
+    /// So many lines, and then a pause.
+    Step(u64, Duration),
+    Wait(Duration),
+}
+
+const HURRY: Pace = Pace::Step(u64::MAX, Duration::ZERO);
+
+/// What the policies go by, besides the log.
+pub(super) struct Pacer {
+    requests: u64,
+    /// When that count was first seen.
+    idle_since: Instant,
+    next_step: Instant,
+}
+
+impl Disk {
+    pub(super) async fn keep_cleaning(&self, device: &Arc<Device>) {
+        let mut pacer =
+            Pacer { requests: 0, idle_since: Instant::now(), next_step: Instant::now() };
+        loop {
+            self.until_due(&mut pacer, false).await;
+            let turn = self.take_turn().await;
+            if self.check_running().is_ok() {
+                let cleaned = self.clean(device, &turn, Some(&mut pacer)).await;
+                drop(turn);
+                if self.settle(cleaned).await.is_err() {
+                    sleep(RETRY_PAUSE).await;
+                }
+            }
+        }
+    }
+
+    /// Returns how many lines to clean, and the pause after them.
+    async fn until_due(&self, pacer: &mut Pacer, is_in_round: bool) -> (u64, Duration) {
+        loop {
+            let (mut pressure, wanted) =
+                (self.log.budget().watch_pressure(), self.turn_wanted.notified());
+            match self.pace(pacer, is_in_round) {
+                Pace::Step(lines, pause) => return (lines, pause),
+                Pace::Wait(pause) => select! {
+                    biased;
+                    () = self.log.dirtied.notified() => {}
+                    () = wanted => {}
+                    _ = pressure.changed() => {}
+                    () = sleep(pause.max(LEAST_PAUSE)) => {}
+                },
+            }
+        }
+    }
+
+    fn pace(&self, pacer: &mut Pacer, is_in_round: bool) -> Pace {
+        let (unsaved, caching, budget) = (self.log.unsaved(), self.caching(), self.log.budget());
+        let Some(age) =
+            unsaved.since.map(|since| since.elapsed()).filter(|_| self.check_running().is_ok())
+        else {
+            return if is_in_round { HURRY } else { Pace::Wait(FOR_GOOD) };
+        };
+        let requests = self.requests.load(Relaxed);
+        if requests != pacer.requests {
+            (pacer.requests, pacer.idle_since) = (requests, Instant::now());
+        }
+        if self.mode().waits()
+            || self.is_pressed()
+            || (is_in_round && self.turn_waiters.load(SeqCst) > 0)
+        {
+            return HURRY;
+        }
+        let is_overdue = age >= caching.alru_max_age
+            || unsaved.bytes >= budget.limit_bytes() / 100 * caching.alru_dirty_percent;
+        match caching.cleaning {
+            Cleaning::Nop => Pace::Wait(FOR_GOOD),
+            Cleaning::Acp if pacer.next_step > Instant::now() => {
+                Pace::Wait(pacer.next_step - Instant::now())
+            }
+            Cleaning::Acp => Pace::Step(caching.acp_lines, caching.acp_wake),
+            Cleaning::Alru
+                if is_overdue
+                    || (age >= caching.alru_staleness
+                        && pacer.idle_since.elapsed() >= caching.alru_idle) =>
+            {
+                Pace::Step(caching.alru_lines, Duration::ZERO)
+            }
+            Cleaning::Alru => Pace::Wait(caching.alru_wake.min(caching.alru_max_age - age)),
+        }
+    }
+
+    /// One round. Without a `pacer`, it hurries.
+    pub(super) async fn clean(
+        &self,
+        device: &Arc<Device>,
+        _: &Turn<'_>,
+        pacer: Option<&mut Pacer>,
+    ) -> Result<()> {
+        let failed = self.device_error(device);
+        if self.log.unsaved().since.is_none() {
+            return device.sync().await.map_err(failed);
+        }
+        let frozen = self.log.freeze();
+        // The device must never be ahead of the log, which a restart lays over it.
+        self.sync_log().await?;
+        let landmarks = self.expect_landmarks(device, &frozen).await?;
+        self.write_round(device, &frozen, pacer).await.map_err(&failed)?;
+        device.note_writes();
+        device.sync().await.map_err(&failed)?;
+        let (covered, fingerprint) = (frozen.sequence(), landmarks.fingerprint());
+        // Before the release, after which newer writes may go straight to the device.
+        self.update(move |state| {
+            state.covered = covered;
+            state.device.iter_mut().for_each(|it| it.fingerprints = vec![fingerprint.clone()]);
+        })
+        .await?;
+        *device.landmarks.lock() = Some(landmarks);
+        frozen.release();
+        Ok(())
+    }
+
+    /// Notes the fingerprint that the round is going to leave, beside the one that it finds.
+    async fn expect_landmarks(
+        &self,
+        device: &Arc<Device>,
+        frozen: &Frozen<'_>,
+    ) -> Result<Landmarks> {
+        let (known, failed) = (device.landmarks.lock().take(), self.device_error(device));
+        let before = match known {
+            Some(known) => known,
+            None => device
+                .with_pages(&(0..device.size_bytes), |device, drive| {
+                    Landmarks::read(drive, device.size_bytes)
+                })
+                .await
+                .map_err(&failed)?,
+        };
+        let (changes, copy) = (before.changes(frozen), before.clone());
+        let after = self
+            .store()
+            .host()
+            .run(Work::Blocking, move || copy.with(&changes))
+            .await
+            .map_err(&failed)?;
+        if after != before {
+            let both = vec![before.fingerprint(), after.fingerprint()];
+            self.update(move |state| {
+                state.device.iter_mut().for_each(|it| it.fingerprints = both.clone())
+            })
+            .await?;
+        }
+        Ok(after)
+    }
+
+    /// What cannot be written keeps nothing else from the device.
+    async fn write_round(
+        &self,
+        device: &Arc<Device>,
+        frozen: &Frozen<'_>,
+        mut pacer: Option<&mut Pacer>,
+    ) -> io::Result<()> {
+        let mut dirty: Vec<_> = frozen
+            .ranges()
+            .into_iter()
+            .map(|(bytes, is_zeros, age)| Dirty { bytes, is_zeros, age })
+            .collect();
+        match self.caching().cleaning {
+            Cleaning::Alru => dirty.sort_by_key(|it| it.age),
+            _ => strokes::dirtiest_region_first(&mut dirty),
+        }
+        let (mut rest, mut outcome) = (&mut dirty[..], Ok(()));
+        while !rest.is_empty() {
+            let (lines, pause) = match &mut pacer {
+                Some(pacer) => self.until_due(pacer, true).await,
+                None => (u64::MAX, Duration::ZERO),
+            };
+            let mut left_bytes = lines.saturating_mul(self.node.cache.line_bytes());
+            let fits = |it: &&Dirty| {
+                let fits = left_bytes > 0;
+                left_bytes = left_bytes.saturating_sub(it.bytes.end - it.bytes.start);
+                fits
+            };
+            let batch;
+            let count = rest.iter().take_while(fits).count();
+            (batch, rest) = rest.split_at_mut(count);
+            let (planned, room) =
+                (strokes::plan(batch, device.drive()?.latency()), Semaphore::new(IN_FLIGHT));
+            let writes = stream::iter(planned)
+                .map(|stroke| self.write_stroke(device, frozen, stroke, &room));
+            outcome = writes
+                .buffer_unordered(IN_FLIGHT)
+                .fold(outcome, |all, one| std::future::ready(all.and(one)))
+                .await;
+            pacer.iter_mut().for_each(|pacer| pacer.next_step = Instant::now() + pause);
+        }
+        outcome
+    }
+
+    async fn write_stroke(
+        &self,
+        device: &Arc<Device>,
+        frozen: &Frozen<'_>,
+        stroke: Stroke,
+        room: &Semaphore,
+    ) -> io::Result<()> {
+        let Stroke { bytes, is_zeros } = stroke;
+        let (start, len) = (bytes.start, bytes.end - bytes.start);
+        if is_zeros {
+            return device
+                .with_pages(&bytes, move |device, drive| device.zero(drive, start..start + len))
+                .await;
+        }
+        let _room = room.acquire_many(len.div_ceil(1 << 20) as u32).await;
+        let mut parts = Parts::new();
+        frozen.plan(bytes.clone(), &mut parts);
+        let dirty = parts.iter().filter(|it| it.piece.is_some());
+        let written: Vec<_> =
+            dirty.map(|it| (it.bytes.clone(), self.place_written(&it.bytes))).collect();
+        let write = {
+            let written = written.clone();
+            move |device: &Device, drive: &dyn Drive| {
+                let mut data = vec![0; len as usize];
+                let mut gaps = parts.iter().filter(|it| it.piece.is_none());
+                if !gaps.all(|gap| {
+                    device.read_cached(
+                        gap.bytes.start,
+                        part(&mut data, start, &gap.bytes),
+                        Wait::Yes,
+                    )
+                }) {
+                    drive.read(&mut data, start)?;
+                }
+                for (range, piece) in
+                    parts.iter().filter_map(|it| Some((&it.bytes, it.piece.as_ref()?)))
+                {
+                    let unreadable = |cause| {
+                        io::Error::other(format!(
+                            "the write at offset {} is unreadable ({cause}). Write it again",
+                            range.start
+                        ))
+                    };
+                    piece.read(part(&mut data, start, range), Wait::Yes).map_err(unreadable)?;
+                }
+                device.write(drive, start, &data, &written)
+            }
+        };
+        device
+            .with_pages(&bytes, write)
+            .await
+            .inspect_err(|_| self.counters.add(0, Count::WriteErrors, 1))?;
+        for (bytes, place) in written {
+            self.counters.add(place.class, Count::BackingWrittenBytes, bytes.end - bytes.start);
+            self.health.lock().staged_bytes += bytes.end - bytes.start;
+        }
+        Ok(())
+    }
+}

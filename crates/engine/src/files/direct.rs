@@ -1,0 +1,194 @@
+//! A [`Drive`] with direct I/O.
+
+use std::fs;
+use std::io::{Error, ErrorKind, Result, Seek, SeekFrom};
+use std::ops::Range;
+use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use mica_format::{PAGE, PAGE_BYTES, SECTOR_BYTES};
+use parking_lot::Mutex;
+use rustix::fs::{FallocateFlags, FlockOperation, Mode, OFlags, fallocate, flock};
+use rustix::io::Errno;
+
+use super::{Drive, Latency};
+
+/// udev holds a device for a moment, and so does a daemon that is exiting.
+const BUSY_PATIENCE: Duration = Duration::from_secs(2);
+/// What a drive is taken for until it is measured.
+const HARD_DISK: Duration = Duration::from_millis(8);
+const ZEROS_BYTES: u64 = 4 << 20;
+
+pub struct Direct {
+    file: fs::File,
+    size_bytes: u64,
+    /// What offsets and lengths have to be multiples of.
+    block_bytes: u64,
+    latency: Mutex<Latency>,
+}
+
+pub fn is_same(one: &Path, other: &Path) -> bool {
+    let identity = |it: fs::Metadata| {
+        if it.file_type().is_block_device() { (it.rdev(), 0) } else { (it.dev(), it.ino()) }
+    };
+    one.metadata()
+        .is_ok_and(|one| other.metadata().is_ok_and(|other| identity(one) == identity(other)))
+}
+
+/// A link that udev makes from the device's own identity, or else the path as it is.
+pub fn lasting_path(path: &Path) -> Result<PathBuf> {
+    if !path.metadata()?.file_type().is_block_device() {
+        return path.canonicalize();
+    }
+    let links =
+        ["by-id", "by-partuuid", "by-path"].into_iter().enumerate().flat_map(|(rank, folder)| {
+            let entries =
+                fs::read_dir(Path::new("/dev/disk").join(folder)).into_iter().flatten().flatten();
+            entries.map(move |entry| {
+                let name = entry.file_name().to_string_lossy().into_owned();
+                // A physical volume's link comes from the contents, which a guest can change.
+                (name.starts_with("lvm-pv"), rank, !name.starts_with("wwn-"), entry.path())
+            })
+        });
+    let best =
+        links.filter(|(is_of_contents, .., link)| !is_of_contents && is_same(link, path)).min();
+    Ok(best.map_or(path.into(), |(.., link)| link))
+}
+
+impl Direct {
+    /// `O_EXCL` keeps mounts, LVM and md away from a block device, and the lock udev.
+    pub fn open(path: &Path) -> Result<Self> {
+        let kind = path.metadata()?.file_type();
+        if !kind.is_block_device() && !kind.is_file() {
+            return Err(Error::other("it is neither a block device nor a regular file"));
+        }
+        let alone = if kind.is_file() { OFlags::empty() } else { OFlags::EXCL };
+        let open = || {
+            let fd = rustix::fs::open(path, OFlags::RDWR | OFlags::CLOEXEC | alone, Mode::empty())?;
+            flock(&fd, FlockOperation::NonBlockingLockExclusive).map(|()| fs::File::from(fd))
+        };
+        let deadline = Instant::now() + BUSY_PATIENCE;
+        let mut file = loop {
+            match open() {
+                Err(Errno::BUSY | Errno::WOULDBLOCK) if Instant::now() < deadline => {
+                    std::thread::sleep(Duration::from_millis(10))
+                }
+                Err(Errno::WOULDBLOCK) => return Err(ErrorKind::ResourceBusy.into()),
+                opened => break opened?,
+            }
+        };
+        // A filesystem without direct I/O serves it from its page cache.
+        let _ = rustix::fs::fcntl_setfl(&file, OFlags::DIRECT);
+        let size_bytes = file.seek(SeekFrom::End(0))?;
+        let latency = Mutex::new(Latency { read: HARD_DISK, write: HARD_DISK });
+        let mut drive = Self { file, size_bytes, block_bytes: SECTOR_BYTES, latency };
+        // A hole of a file may read at any alignment, so the kernel's word counts too.
+        let stated = rustix::fs::statx(
+            &drive.file,
+            "",
+            rustix::fs::AtFlags::EMPTY_PATH,
+            rustix::fs::StatxFlags::DIOALIGN,
+        );
+        if stated.is_ok_and(|it| u64::from(it.stx_dio_offset_align) > SECTOR_BYTES)
+            || drive.read(&mut [0], 0).is_err_and(|error| error.kind() == ErrorKind::InvalidInput)
+        {
+            drive.block_bytes = PAGE_BYTES;
+        }
+        if size_bytes == 0 || !size_bytes.is_multiple_of(drive.block_bytes) {
+            return Err(Error::other(format!(
+                "its size is 0, or no multiple of {} bytes",
+                drive.block_bytes
+            )));
+        }
+        Ok(drive)
+    }
+
+    /// Calls `work` with aligned memory for the blocks around `len` bytes at `at`, with where
+    /// the blocks start, and with where those bytes are in them.
+    fn with_blocks(
+        &self,
+        at: u64,
+        len: usize,
+        work: impl FnOnce(&mut [u8], u64, Range<usize>) -> Result<()>,
+    ) -> Result<()> {
+        let (start, end) =
+            (at - at % self.block_bytes, (at + len as u64).next_multiple_of(self.block_bytes));
+        let mut memory = vec![0; (end - start) as usize + PAGE];
+        let (skip, within) = (memory.as_ptr().align_offset(PAGE), (at - start) as usize);
+        work(&mut memory[skip..][..(end - start) as usize], start, within..within + len)
+    }
+
+    /// Keeps near the quickest requests, which have not waited behind others.
+    fn timed(
+        &self,
+        of: fn(&mut Latency) -> &mut Duration,
+        request: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        let began = Instant::now();
+        request()?;
+        let mut latency = self.latency.lock();
+        let known = of(&mut latency);
+        *known = began.elapsed().clamp(known.mul_f64(0.7), known.mul_f64(1.1));
+        Ok(())
+    }
+}
+
+impl Drive for Direct {
+    fn size_bytes(&self) -> u64 {
+        self.size_bytes
+    }
+
+    fn read(&self, buffer: &mut [u8], at: u64) -> Result<()> {
+        self.with_blocks(at, buffer.len(), |blocks, start, within| {
+            self.timed(|it| &mut it.read, || self.file.read_exact_at(blocks, start))?;
+            buffer.copy_from_slice(&blocks[within]);
+            Ok(())
+        })
+    }
+
+    fn write(&self, bytes: &[u8], at: u64) -> Result<()> {
+        self.with_blocks(at, bytes.len(), |blocks, start, within| {
+            if blocks.len() > bytes.len() {
+                self.file.read_exact_at(blocks, start)?;
+            }
+            blocks[within].copy_from_slice(bytes);
+            self.timed(|it| &mut it.write, || self.file.write_all_at(blocks, start))
+        })
+    }
+
+    fn zero(&self, bytes: Range<u64>) -> Result<()> {
+        let in_place = |how| {
+            fallocate(
+                &self.file,
+                how | FallocateFlags::KEEP_SIZE,
+                bytes.start,
+                bytes.end - bytes.start,
+            )
+            .is_ok()
+        };
+        if in_place(FallocateFlags::PUNCH_HOLE) || in_place(FallocateFlags::ZERO_RANGE) {
+            return Ok(());
+        }
+        let zeros = vec![0; ZEROS_BYTES.min(bytes.end - bytes.start) as usize];
+        bytes
+            .clone()
+            .step_by(ZEROS_BYTES as usize)
+            .try_for_each(|at| self.write(&zeros[..ZEROS_BYTES.min(bytes.end - at) as usize], at))
+    }
+
+    fn sync(&self) -> Result<()> {
+        self.file.sync_data()?;
+        let found = self.file.metadata()?;
+        match found.is_file() && (found.nlink() == 0 || found.len() < self.size_bytes) {
+            true => Err(Error::other(
+                "the file was deleted, replaced or cut short. Put it back, and run `mica service restart`",
+            )),
+            false => Ok(()),
+        }
+    }
+
+    fn latency(&self) -> Latency {
+        *self.latency.lock()
+    }
+}

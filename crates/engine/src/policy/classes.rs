@@ -1,0 +1,265 @@
+//! IO classes, and their rules file. That is Open CAS's CSV, with a few more conditions.
+
+use std::ops::{Range, RangeInclusive};
+
+use mica_format::{Name, SECTOR_BYTES};
+
+use crate::units::parse_size;
+
+pub const MAX_CLASSES: usize = 33;
+const MAX_CONDITIONS: usize = 64;
+/// What only the kernel above a filesystem knows.
+const BEYOND_BLOCKS: [&str; 10] = [
+    "metadata",
+    "direct",
+    "directory",
+    "file_size",
+    "file_offset",
+    "file_name_prefix",
+    "extension",
+    "pid",
+    "process_name",
+    "wlth",
+];
+
+/// In the order of their ids. The first is class 0, which takes what no other does.
+#[derive(Clone, Debug)]
+pub struct Classes(Vec<Class>);
+
+#[derive(Clone, Debug)]
+pub struct Class {
+    pub id: u8,
+    pub rule: String,
+    /// The highest number is evicted first. `None` is pinned.
+    pub priority: Option<u8>,
+    /// The most that it may hold of the cache.
+    pub share_percent: u8,
+    /// Each with whether "or" joins it to those before it.
+    conditions: Vec<(bool, Condition)>,
+}
+
+#[derive(Clone, Debug)]
+enum Condition {
+    Always,
+    /// No later class is tried.
+    Done,
+    Disk(Name),
+    IsWrite(bool),
+    Offset(Comparison),
+    Sector(Comparison),
+    Size(Comparison),
+}
+
+#[derive(Clone, Debug)]
+struct Comparison {
+    values: RangeInclusive<u64>,
+    is_within: bool,
+}
+
+impl Default for Classes {
+    fn default() -> Self {
+        let (rule, conditions) = ("unclassified".into(), Vec::new());
+        Self(vec![Class { id: 0, rule, priority: Some(u8::MAX), share_percent: 100, conditions }])
+    }
+}
+
+impl Classes {
+    pub const MAX_BYTES: usize = 64 << 10;
+
+    pub fn parse(text: &str) -> Result<Self, String> {
+        if text.len() > Self::MAX_BYTES {
+            return Err("it is longer than 64 KiB.".into());
+        }
+        let mut classes: Vec<Class> = Vec::new();
+        let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
+        for (number, line) in (1..).zip(text.split(['\n', '\r'])) {
+            let fields: Vec<_> =
+                line.split([',', ';']).map(|it| it.trim().trim_matches('"').trim()).collect();
+            let is_title = fields[0].to_ascii_lowercase().ends_with("id");
+            if is_title || fields[0].starts_with('#') || fields.iter().all(|it| it.is_empty()) {
+                continue;
+            }
+            let class = Class::parse(&fields).map_err(|cause| format!("line {number}: {cause}"))?;
+            if classes.iter().any(|other| other.id == class.id) {
+                return Err(format!(
+                    "line {number}: class {} comes twice. Give each its own id.",
+                    class.id
+                ));
+            }
+            classes.push(class);
+        }
+        // The sort is stable, so the file's own class 0 wins.
+        classes.extend(Self::default().0);
+        classes.sort_by_key(|class| class.id);
+        classes.dedup_by_key(|class| class.id);
+        Ok(Self(classes))
+    }
+
+    pub fn all(&self) -> &[Class] {
+        &self.0
+    }
+
+    /// The last class that matches, or the first that gets to its `done`.
+    pub fn of(&self, disk: &Name, request: &Range<u64>, is_write: bool) -> &Class {
+        let mut found = &self.0[0];
+        for class in &self.0[1..] {
+            let mut matches = true;
+            for (is_or, condition) in &class.conditions {
+                let holds = match condition {
+                    Condition::Done if matches || *is_or => return class,
+                    Condition::Always | Condition::Done => true,
+                    Condition::Disk(name) => name == disk,
+                    Condition::IsWrite(wanted) => *wanted == is_write,
+                    Condition::Offset(it) => it.holds(request.start),
+                    Condition::Sector(it) => it.holds(request.start / SECTOR_BYTES),
+                    Condition::Size(it) => it.holds(request.end - request.start),
+                };
+                matches = if *is_or { matches || holds } else { matches && holds };
+            }
+            found = if matches { class } else { found };
+        }
+        found
+    }
+}
+
+impl Class {
+    fn parse(fields: &[&str]) -> Result<Self, String> {
+        let [id, rule, priority, share] = *fields else {
+            return Err("a class has four fields: id, rule, priority and share.".into());
+        };
+        let id = super::count(id, 0, MAX_CLASSES as u64 - 1)
+            .map_err(|cause| format!("the id {cause}"))? as u8;
+        let priority = match priority.to_ascii_lowercase().as_str() {
+            "" | "pinned" => None,
+            text => Some(text.parse().map_err(|_| {
+                format!("{text:?} is no priority. Give one from 0 to 255, or pinned.")
+            })?),
+        };
+        let (number, scale) =
+            share.strip_suffix('%').map_or((share, 100.0), |number| (number, 1.0));
+        let percent = number
+            .trim()
+            .parse::<f64>()
+            .ok()
+            .map(|it| it * scale)
+            .filter(|it| *it == 0.0 || (1.0..=100.0).contains(it));
+        let percent = percent
+            .ok_or_else(|| format!("{share:?} is no share. Give 0, or one from 0.01 to 1."))?;
+        let conditions = parse_rule(rule)?;
+        if id == 0 && !matches!(conditions[..], [(_, Condition::Always)]) {
+            return Err("class 0 takes what no other does, so its rule is `unclassified`. Give this one another id.".into());
+        }
+        Ok(Self {
+            id,
+            rule: rule.into(),
+            priority,
+            share_percent: percent.round() as u8,
+            conditions,
+        })
+    }
+}
+
+fn parse_rule(rule: &str) -> Result<Vec<(bool, Condition)>, String> {
+    let signs = |word| match str::to_ascii_lowercase(word).as_str() {
+        "and" => "&",
+        "or" => "|",
+        _ => word,
+    };
+    let rule: String = rule.split_whitespace().map(signs).collect();
+    let joints = [false].into_iter().chain(rule.matches(['&', '|']).map(|sign| sign == "|"));
+    let conditions = rule.split(['&', '|']).map(parse_condition).collect::<Result<Vec<_>, _>>()?;
+    if conditions.len() > MAX_CONDITIONS {
+        return Err(format!("a rule has at most {MAX_CONDITIONS} conditions."));
+    }
+    Ok(joints.zip(conditions).collect())
+}
+
+fn parse_condition(text: &str) -> Result<Condition, String> {
+    let (kind, operand) = text.split_once(':').unwrap_or((text, ""));
+    let (kind, lower) = (kind.to_ascii_lowercase().replace('-', "_"), operand.to_ascii_lowercase());
+    match kind.as_str() {
+        "unclassified" => Ok(Condition::Always),
+        "done" => Ok(Condition::Done),
+        "disk" => operand.parse().map(Condition::Disk).map_err(|cause| cause.to_string()),
+        "io_direction" | "direction" => {
+            super::choose(&lower, [("read", false), ("write", true)]).map(Condition::IsWrite)
+        }
+        "offset" => Comparison::parse(&lower).map(Condition::Offset),
+        "lba" => Comparison::parse(&lower).map(Condition::Sector),
+        "request_size" => Comparison::parse(&lower).map(Condition::Size),
+        "core_id" => Err("mica's disks have names, and no `core_id`. Write disk:NAME.".into()),
+        _ if BEYOND_BLOCKS.contains(&kind.as_str()) => Err(format!(
+            "`{kind}` needs to know of files or processes, and mica sees only blocks. Remove that rule."
+        )),
+        _ => Err(format!(
+            "{text:?} is no condition. Use disk, offset, lba, request_size, io_direction or done."
+        )),
+    }
+}
+
+impl Comparison {
+    fn parse(text: &str) -> Result<Self, String> {
+        let (operator, number) = text.split_once(':').unwrap_or(("eq", text));
+        let number = parse_size(number)?;
+        let (equal, from, up_to) = ((number, number), (number, u64::MAX), (0, number));
+        let operators = [
+            ("eq", (equal, true)),
+            ("ne", (equal, false)),
+            ("ge", (from, true)),
+            ("lt", (from, false)),
+            ("le", (up_to, true)),
+            ("gt", (up_to, false)),
+        ];
+        super::choose(operator, operators)
+            .map(|((least, most), is_within)| Self { values: least..=most, is_within })
+    }
+
+    fn holds(&self, value: u64) -> bool {
+        self.values.contains(&value) == self.is_within
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn last_match_wins_unless_one_is_done() {
+        let text = "\u{feff}IO class id,IO class name,Eviction priority,Allocation\r\n\r\n\
+            2, \"LBA:lt:16 & done\" ,,0.5\r\n3,request_size:gt:4K or disk:db and io_direction:write,7,10%\r\n1,offset:lt:1M,0,0\r\n";
+        let classes = Classes::parse(text).unwrap();
+        let id = |disk: &str, request, is_write| {
+            classes.of(&disk.parse().unwrap(), &request, is_write).id
+        };
+        assert_eq!(
+            [
+                id("db", 0..512, true),
+                id("db", 8192..8704, true),
+                id("db", 8192..8704, false),
+                id("web", 1 << 20..2 << 20, true),
+                id("web", 1 << 20..2 << 20, false)
+            ],
+            [2, 3, 1, 3, 0]
+        );
+        let shares: Vec<_> =
+            classes.all().iter().map(|it| (it.priority, it.share_percent)).collect();
+        assert_eq!(shares, [(Some(255), 100), (Some(0), 0), (None, 50), (Some(7), 10)]);
+    }
+
+    #[test]
+    fn bad_line_is_refused_by_its_number() {
+        for (line, words) in [
+            ("1,file_size:le:4096&done,9,1", "`file_size` needs"),
+            ("33,lba:0,1,1", "0 to 32"),
+            ("0,unclassified,1,1", "twice"),
+            ("1,lba:about:0,1,1", "eq, ne"),
+            ("1,lba:0&,1,1", "no condition"),
+            ("1,lba:0,256,1", "no priority"),
+            ("1,lba:0,1,NaN", "no share"),
+            ("1,lba:0", "four fields"),
+        ] {
+            let error = Classes::parse(&format!("0,unclassified,22,1\n{line}")).unwrap_err();
+            assert!(error.starts_with("line 2: ") && error.contains(words), "{error}");
+        }
+    }
+}
