@@ -8,6 +8,7 @@ mod boot;
 mod cli;
 mod clients;
 mod crash;
+mod damaged_root;
 mod drain;
 mod fixtures;
 mod group;

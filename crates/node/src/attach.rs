@@ -135,7 +135,7 @@ impl Node {
         let differs = disk.is_read_only() != request.read_only
             || (request.ephemeral && !disk.is_ephemeral())
             || (request.create.is_some() && !request.ephemeral && disk.is_ephemeral())
-            || (offered.is_some() && !wish.is_met_by(&Attachment::decode(&disk.attachment())));
+            || (offered.is_some() && !wish.is_met_by(&Attachment::of(disk)?));
         match offered {
             _ if differs && disk.is_ephemeral() => {
                 Err(mica_engine::Error::AttachedEphemeral(name.clone()).into())

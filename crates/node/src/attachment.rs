@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::PathBuf;
 
+use mica_engine::Disk;
 use mica_format::Name;
 use mica_nbd::Address;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
@@ -182,8 +183,22 @@ impl Attachment {
         serde_json::to_string(self).unwrap_or_default()
     }
 
-    pub fn decode(stored: &str) -> Self {
-        serde_json::from_str(stored).unwrap_or_default()
+    /// Reads what [`Self::encode`] gave for the disk `name`. An empty text means that no front end
+    /// was chosen, and stands for the default.
+    pub fn decode(name: &Name, stored: &str) -> Result<Self> {
+        if stored.is_empty() {
+            return Ok(Self::default());
+        }
+        serde_json::from_str(stored).map_err(|cause| {
+            ErrorKind::Failed.error(format!(
+                "cannot read which front end disk \"{name}\" had: {cause}. A newer mica may have attached it. Its data is intact: upgrade mica, or detach the disk and attach it again."
+            ))
+        })
+    }
+
+    /// The front end that is stored in the disk's state.
+    pub fn of(disk: &Disk) -> Result<Self> {
+        Self::decode(disk.name(), &disk.attachment())
     }
 
     pub fn address(&self, root: &Root, name: &Name, group: Group) -> Result<Address> {

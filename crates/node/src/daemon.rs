@@ -13,7 +13,7 @@ use crate::api::types::{FailedRestart, Launch};
 use crate::api::{Ending, Peer, Service, router};
 use crate::config::Config;
 use crate::node::{Node, Prepared};
-use crate::root::{Root, RootLock};
+use crate::root::{Root, RootLock, read_json};
 use crate::service::succession::Line;
 use crate::service::systemd;
 use crate::{Error, ErrorKind, Result, metrics};
@@ -52,8 +52,9 @@ pub async fn run(root: Root, config: Config, mut launch: Launch, start: Start<'_
     };
     let limits_file = root.path().join("limits.json");
     if start.background
-        && let Some(last) =
-            std::fs::read(&limits_file).ok().and_then(|bytes| serde_json::from_slice(&bytes).ok())
+        && let Ok(Some(last)) = read_json(&limits_file).inspect_err(|error| {
+            tracing::error!("the last daemon's limits are not kept: {error}");
+        })
     {
         launch.limits = launch.limits.or(last);
     }
@@ -95,7 +96,10 @@ pub async fn run(root: Root, config: Config, mut launch: Launch, start: Start<'_
     let status = node.status().await;
     let disks = status.disks.len();
     tracing::info!("node {} serves {} with {disks} disks attached", status.node, status.store);
-    let _ = std::fs::write(&limits_file, serde_json::to_vec(&launch.limits).unwrap_or_default());
+    let limits = serde_json::to_vec(&launch.limits).map_err(Into::into);
+    if let Err(cause) = limits.and_then(|limits| std::fs::write(&limits_file, limits)) {
+        tracing::error!("{}", Error::file("write", &limits_file)(cause));
+    }
 
     let (end, mut endings) = mpsc::channel(1);
     let service = Arc::new(Service {

@@ -46,15 +46,19 @@ pub struct CachePin {
     pub cached_bytes: u64,
 }
 
-/// One that is damaged is passed over.
+/// A pin that cannot be read is reported and left out, since the cache may be lost at any time.
 pub fn load(files: &dyn Files, dir: &Path) -> Pins {
-    let read = |name: String| {
-        let bytes =
-            files.open(&dir.join(FOLDER).join(&name)).ok()?.read_start(MAX_FILE_BYTES).ok()?;
-        let (pinned, _) = envelope::open(&bytes, &name).ok()?;
-        Some((name, pinned))
+    let read = |name: &str| -> io::Result<Pinned> {
+        let bytes = files.open(&dir.join(FOLDER).join(name))?.read_start(MAX_FILE_BYTES)?;
+        Ok(envelope::open(&bytes, name).map_err(io::Error::other)?.0)
     };
-    files.list(&dir.join(FOLDER)).unwrap_or_default().into_iter().filter_map(read).collect()
+    let load = |name: String| {
+        let pinned = read(&name).inspect_err(|cause| {
+            tracing::warn!("cannot read the pin of {name} ({cause}). Run `warm --pin` again.");
+        });
+        Some((name, pinned.ok()?))
+    };
+    files.list(&dir.join(FOLDER)).unwrap_or_default().into_iter().filter_map(load).collect()
 }
 
 fn union<'a>(sets: impl Iterator<Item = &'a Prefixes>) -> Prefixes {

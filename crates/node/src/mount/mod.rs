@@ -76,8 +76,8 @@ impl Node {
 
     /// Mounts the disk where its record says. That is what its unit does.
     pub async fn remount(&self, name: &Name) -> Result<Mounted> {
-        let Record { dir, persist, caller, read_only, attachment } = Record::load(&self.root, name)
-            .ok_or_else(|| {
+        let Record { dir, persist, caller, read_only, attachment } =
+            Record::read(&self.root, name)?.ok_or_else(|| {
                 ErrorKind::NotFound.error(format!(
                     "disk \"{name}\" has no mount on this node. Use `mica disk mount`."
                 ))
@@ -152,7 +152,7 @@ impl Node {
         }
         let earlier = Record::load(&self.root, name).filter(|record| record.dir == entry.dir);
         let caller = earlier.map_or(plan.at.caller.clone(), |record| record.caller);
-        Record::new(disk, &entry.dir, plan.persist, caller).save(&self.root, name)?;
+        Record::new(disk, &entry.dir, plan.persist, caller)?.save(&self.root, name)?;
         Ok(Some(Mounted::new(name, &place, &entry.dir, &entry.filesystem)))
     }
 
@@ -181,7 +181,7 @@ impl Node {
             _ => plan.owner,
         };
         let (dir, earlier) = (plan.at.dir.clone(), Record::load(&self.root, name));
-        Record::new(disk, &dir, plan.persist, plan.at.caller.clone()).save(&self.root, name)?;
+        Record::new(disk, &dir, plan.persist, plan.at.caller.clone())?.save(&self.root, name)?;
         let (device, read_only) = (place.path.clone(), disk.is_read_only());
         let job = Job::Mount(Mounting { device, filesystem, read_only, at: plan.at, owner });
         let is_guarded: bool = job.run().await.inspect_err(|_| match &earlier {

@@ -23,9 +23,13 @@ pub struct Record {
 }
 
 impl Record {
-    pub fn new(disk: &Disk, dir: &Path, persist: bool, caller: Caller) -> Self {
-        let (read_only, attachment) = (disk.is_read_only(), Attachment::decode(&disk.attachment()));
-        Self { dir: dir.into(), persist, caller, read_only, attachment }
+    pub fn new(disk: &Disk, dir: &Path, persist: bool, caller: Caller) -> Result<Self> {
+        let (read_only, attachment) = (disk.is_read_only(), Attachment::of(disk)?);
+        Ok(Self { dir: dir.into(), persist, caller, read_only, attachment })
+    }
+
+    pub fn read(root: &Root, name: &Name) -> Result<Option<Self>> {
+        root.mounts().read(name)
     }
 
     pub fn load(root: &Root, name: &Name) -> Option<Self> {

@@ -56,9 +56,9 @@ impl Prepared {
         let choice = Choice::new(root, config.store.as_deref(), config.access)?;
         let (store, known) = choice.open(&host, root.has_disks()).await?;
         if is_successor {
-            let folders =
-                std::fs::read_dir(root.disks()).map_err(Error::file("read", &root.disks()))?;
-            for folder in folders.flatten().map(|entry| entry.path()) {
+            let folders = std::fs::read_dir(root.disks()).and_then(Iterator::collect);
+            let folders: Vec<_> = folders.map_err(Error::file("read", &root.disks()))?;
+            for folder in folders.iter().map(|entry| entry.path()) {
                 // The old daemon may be detaching it.
                 Engine::check_folder(&SystemFiles, &folder)
                     .or_else(|error| if folder.is_dir() { Err(error) } else { Ok(()) })?;
@@ -110,9 +110,9 @@ impl Node {
         if root.has_disks() && file.store.as_ref().is_some_and(|old| old.id != known.id) {
             return Err(still_in_use(&"another store"));
         }
+        parts.holder.node = file.id()?;
         file.store = Some(known);
         root.save(&lock, &file)?;
-        parts.holder.node = Id::parse(&file.node).unwrap_or_default();
 
         let cannot = |what: &'static str| {
             move |error| ErrorKind::Failed.error(format!("cannot {what}: {error}."))

@@ -5,6 +5,7 @@ use mica_format::Id;
 use super::Node;
 use crate::api::types::{DiskStatus, Status};
 use crate::attachment::Attachment;
+use crate::mount::record::Record;
 use crate::mount::table;
 
 const NO_BACKUP: &str =
@@ -52,10 +53,12 @@ impl Node {
         let mount = self.place_of(name).and_then(|place| mounts.iter().find(|it| it.is_on(&place)));
         let (attached, mountpoint) =
             (self.offered(name), mount.map(|entry| entry.dir.display().to_string()));
-        let link = match Attachment::decode(&status.attachment) {
-            Attachment::File { link, .. } => link,
-            _ => None,
+        let (link, unreadable) = match Attachment::decode(name, &status.attachment) {
+            Ok(Attachment::File { link, .. }) => (link, None),
+            other => (None, other.err()),
         };
+        let unreadable = unreadable.or_else(|| Record::read(&self.root, name).err());
+        let unoffered = unoffered.or(unreadable.map(|error| error.message));
         DiskStatus {
             mountpoint,
             ephemeral: status.is_ephemeral,

@@ -117,7 +117,7 @@ impl Node {
         let clients = kept.extract_if(.., |key, _| key.starts_with(&prefix)).map(client);
         let parked = Parked { listener, clients: clients.collect::<io::Result<_>>()? };
         let address =
-            Attachment::decode(&disk.attachment()).address(&self.root, name, self.devices.group);
+            Attachment::of(disk).and_then(|it| it.address(&self.root, name, self.devices.group));
         let address = address.map_err(io::Error::other)?;
         let server =
             Server::resume(&self.devices.queues, &address, name.as_str(), disk.clone(), parked)?;

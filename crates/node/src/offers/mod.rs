@@ -160,9 +160,9 @@ impl Node {
 
     /// Offers the disk as it was before. A failure shows in its status.
     pub(crate) async fn offer_again(&self, disk: &Arc<Disk>) {
+        let offered = async { self.offer(disk, &Attachment::of(disk)?.into()).await };
         if !is_leaving(disk)
-            && let Err(error) =
-                self.offer(disk, &Attachment::decode(&disk.attachment()).into()).await
+            && let Err(error) = offered.await
         {
             tracing::error!("disk \"{}\": {error}", disk.name());
             self.offers.lock().insert(disk.name().clone(), Err(error));

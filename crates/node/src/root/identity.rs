@@ -5,6 +5,7 @@ use std::io::ErrorKind as IoKind;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
+use mica_format::Id;
 use serde::{Deserialize, Serialize};
 
 use super::{Folder, Root, RootLock, short_hash, write_private};
@@ -19,6 +20,17 @@ pub struct NodeFile {
     pub node: String,
     home: Home,
     pub store: Option<KnownStore>,
+}
+
+impl NodeFile {
+    /// Two nodes that fell back on the same default id would each take the other's claims for their own.
+    pub(crate) fn id(&self) -> Result<Id> {
+        Id::parse(&self.node).ok_or_else(|| {
+            ErrorKind::Failed.error(
+                "the file `node` in the root is damaged: its node id is not 32 hex digits. Restore it, or delete it to make this root a new node, which keeps the old one's logs.",
+            )
+        })
+    }
 }
 
 /// Where a root was when it got its node id.

@@ -10,7 +10,7 @@ use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 pub use identity::{KnownStore, NodeFile};
-pub(crate) use records::{Folder, write_private};
+pub(crate) use records::{Folder, read_json, write_private};
 
 use crate::service::systemd;
 use crate::{Error, ErrorKind, Result};

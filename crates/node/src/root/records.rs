@@ -9,7 +9,7 @@ use mica_format::Name;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::{Error, Result};
+use crate::{Error, ErrorKind, Result};
 
 /// A folder of the root with one JSON file for each disk that it concerns.
 pub(crate) struct Folder(pub(super) PathBuf);
@@ -19,13 +19,26 @@ impl Folder {
         self.0.join(name.as_str())
     }
 
+    /// `None` if the disk has no file here.
+    pub fn read<T: DeserializeOwned>(&self, name: &Name) -> Result<Option<T>> {
+        read_json(&self.path_of(name))
+    }
+
+    /// As [`Self::read`], for a caller that must go on. A file that cannot be read is reported in
+    /// the daemon's log, and counts as missing.
     pub fn load<T: DeserializeOwned>(&self, name: &Name) -> Option<T> {
-        serde_json::from_slice(&fs::read(self.path_of(name)).ok()?).ok()
+        self.read(name).inspect_err(|error| tracing::error!("{error}")).ok()?
     }
 
     pub fn all<T: DeserializeOwned>(&self) -> Vec<(Name, T)> {
-        let entries = fs::read_dir(&self.0).into_iter().flatten().flatten();
-        let names = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+        let entries = fs::read_dir(&self.0).and_then(Iterator::collect).unwrap_or_else(|error| {
+            if error.kind() != IoKind::NotFound {
+                tracing::error!("{}", Error::file("list", &self.0)(error));
+            }
+            Vec::new()
+        });
+        let names =
+            entries.into_iter().filter_map(|entry| entry.file_name().to_str()?.parse().ok());
         names.filter_map(|name| self.load(&name).map(|record| (name, record))).collect()
     }
 
@@ -47,6 +60,20 @@ impl Folder {
             let _ = File::open(&self.0).and_then(|folder| folder.sync_all());
         }
     }
+}
+
+/// `None` if the file is missing.
+pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
+    let bytes = match fs::read(path) {
+        Err(error) if error.kind() == IoKind::NotFound => return Ok(None),
+        read => read.map_err(Error::file("read", path))?,
+    };
+    serde_json::from_slice(&bytes).map(Some).map_err(|cause| {
+        ErrorKind::Failed.error(format!(
+            "{} is damaged, or was written by a newer mica: {cause}. Restore it, or delete it.",
+            path.display()
+        ))
+    })
 }
 
 /// Replaces a file in one step that a power cut does not undo. Only its owner can read it.
