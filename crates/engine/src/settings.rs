@@ -41,7 +41,9 @@ pub const DEFAULT_INTERVAL: Duration = Duration::from_secs(60);
 const MIN_INTERVAL: Duration = Duration::from_millis(100);
 /// With less, one long request would hold up a disk for hours.
 const MIN_BANDWIDTH: u64 = 64 << 10;
-/// Labels travel in every record, so they stay small.
+/// Settings and labels travel in every record, so they stay small. The limits apply when one is
+/// set, and never when one is read: release 1 stored values of any length.
+const MAX_VALUE_BYTES: usize = 256;
 const MAX_LABELS: usize = 32;
 const MAX_LABEL_BYTES: usize = 256;
 
@@ -185,7 +187,10 @@ impl Edit {
                     Some(label) => set_label(&mut contents.labels, label, value),
                     None => set_setting(&mut contents.settings, key, value),
                 }
-                .map_err(|cause| Error::Invalid(format!("cannot set {key:?}: {cause}")))
+                .map_err(|cause| {
+                    let key: String = key.chars().take(MAX_LABEL_BYTES).collect();
+                    Error::Invalid(format!("cannot set {key:?}: {cause}"))
+                })
             }),
         }
     }
@@ -201,6 +206,9 @@ fn set_setting(
     if KEYS.contains(&key.as_str()) && (value.is_empty() || value == "default") {
         stored.remove(&key);
         return Ok(());
+    }
+    if value.len() > MAX_VALUE_BYTES {
+        return Err(format!("a value has at most {MAX_VALUE_BYTES} bytes. Give a shorter one."));
     }
     Settings::default().set(&key, &value.to_ascii_lowercase())?;
     let value = Mode::parse(value).ok().filter(|_| key == "mode").map_or(value, |mode| mode.name());
@@ -234,4 +242,20 @@ pub(crate) fn check_size(bytes: u64) -> Result<u64> {
         "a disk cannot be {}. Choose a size from 512 B to 64 TiB.",
         format_size(bytes)
     )))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn long_value_is_refused_but_one_that_release_1_stored_is_read() {
+        let long = "daily:7,".repeat(200_000) + "weekly:4";
+        for key in KEYS {
+            let error = set_setting(&mut BTreeMap::new(), key, &long).unwrap_err();
+            assert!(error.contains("at most 256 bytes") && error.len() < 100, "{key}");
+        }
+        let retain = Settings::of(&[("retain".into(), long)].into()).retain;
+        assert_eq!(retain, Some(Retention { daily: 7, weekly: 4, ..Retention::default() }));
+    }
 }
