@@ -152,7 +152,7 @@ pub struct AttachArgs {
     /// Serve the newest commit beside the writer, and refuse writes
     #[arg(long)]
     pub read_only: bool,
-    /// Take the disk from a node that is gone; what that node had not uploaded is left behind
+    /// Take the disk from a node that is gone; the writes that it had not uploaded are lost from the disk
     #[arg(long, conflicts_with = "read_only")]
     pub force: bool,
     /// Wait this long for another node to let go; with --force, take the disk only after that

@@ -93,7 +93,7 @@ impl From<mica_store::Error> for Error {
                 let (host, node, since) = (&holder.host, holder.node, time(*since_ms));
                 ErrorKind::Held.error(match subject.space {
                     Space::Disk => format!(
-                        "{subject} is attached on node {host} ({node}, since {since}). Detach it there, or use `disk attach --force` if that node is gone."
+                        "{subject} is attached on node {host} ({node}, since {since}). Detach it there, or use `disk attach --force` if that node is gone. With --force, the writes that it has not uploaded are lost from the disk."
                     ),
                     Space::Snapshot => format!(
                         "{subject} is being written by node {host} ({node}, since {since}). Wait for that, or run the command there."

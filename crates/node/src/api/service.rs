@@ -72,7 +72,7 @@ pub async fn stop(call: Call, request: Stop) -> Result<Status> {
     if !request.force && !status.disks.is_empty() {
         let names =
             status.disks.iter().map(|disk| disk.name.as_str()).collect::<Vec<_>>().join(", ");
-        return Err(ErrorKind::Conflict.error(format!("disks are attached: {names}. Detach them, or use --force to stop anyway and keep their logs.")));
+        return Err(ErrorKind::Conflict.error(format!("disks are attached: {names}. Detach them, or use --force to stop anyway. Their unsaved writes then stay in this root, and are lost if it is.")));
     }
     if let Ok(end) = call.service.end.reserve().await {
         end.send(if request.pause { Ending::Pause } else { Ending::Stop });

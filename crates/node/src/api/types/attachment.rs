@@ -39,6 +39,7 @@ pub struct Attach {
     pub frontend: Frontend,
     pub listen: Option<String>,
     pub read_only: bool,
+    /// Takes the disk from its owner. The writes that the owner has not uploaded are lost from the disk.
     pub force: bool,
     pub expect_point: Option<String>,
     /// How many downloads at once bring the boot profile. 0 turns that off.
