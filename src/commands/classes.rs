@@ -3,12 +3,12 @@
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use mica_node::api::stats::{Class, MAX_RULES_BYTES, Rules};
-use mica_node::{Error, Result};
+use mica_node::api::stats::{ListedClass, MAX_RULES_BYTES, Rules};
+use mica_node::{Error, ErrorKind, Result};
 
 use crate::client::Client;
 use crate::context::Context;
-use crate::output::titled;
+use crate::output::{titled, warn};
 
 /// One byte more than is allowed, so that the daemon refuses a longer file.
 fn read_rules(path: &Path) -> Result<String> {
@@ -19,7 +19,7 @@ fn read_rules(path: &Path) -> Result<String> {
     let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
         String::from_utf16_lossy(&rest.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>())
     };
-    Ok(match &bytes[..] {
+    let text = match &bytes[..] {
         [0xff, 0xfe, rest @ ..] if bytes.len() <= MAX_RULES_BYTES => {
             utf16(rest, u16::from_le_bytes)
         }
@@ -27,6 +27,11 @@ fn read_rules(path: &Path) -> Result<String> {
             utf16(rest, u16::from_be_bytes)
         }
         _ => String::from_utf8_lossy(&bytes).into(),
+    };
+    // The daemon would take an empty text for `--clear`.
+    Some(text).filter(|text| !text.is_empty()).ok_or_else(|| {
+        let path = path.display();
+        ErrorKind::Usage.error(format!("{path} is empty. To remove all classes, use --clear."))
     })
 }
 
@@ -36,12 +41,13 @@ pub async fn run(
     load: Option<PathBuf>,
     clear: bool,
 ) -> Result<()> {
-    let classes: Vec<Class> =
+    let classes: Vec<ListedClass> =
         match load.as_deref().map(read_rules).transpose()?.or(clear.then(String::new)) {
             Some(text) => client.put("cache/classes", &Rules { text }).await?,
             None => client.get("cache/classes").await?,
         };
-    let row = |it: &Class| {
+    classes.iter().flat_map(|it| &it.warnings).for_each(warn);
+    let row = |ListedClass { class: it, .. }: &ListedClass| {
         [
             it.id.to_string(),
             it.priority.map_or("pinned".into(), |it| it.to_string()),

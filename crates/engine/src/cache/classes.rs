@@ -1,4 +1,4 @@
-//! The node's IO classes: their file, and what each holds.
+//! The cache's IO classes, and what each holds.
 
 use std::path::Path;
 
@@ -10,11 +10,18 @@ use crate::{Error, Result};
 const FILE: &str = "classes.csv";
 
 pub fn load(files: &dyn Files, dir: &Path) -> Classes {
-    let read =
-        files.open(&dir.join(FILE)).and_then(|file| file.read_start(Classes::MAX_BYTES as u64));
-    let parsed = Classes::parse(&String::from_utf8_lossy(&read.unwrap_or_default()));
-    parsed
-        .inspect_err(|cause| tracing::warn!("going on without the IO classes in {FILE}: {cause}"))
+    let path = dir.join(FILE);
+    let read = || {
+        if !files.list(dir)?.iter().any(|name| name == FILE) {
+            return Ok(Classes::default());
+        }
+        let bytes = files.open(&path)?.read_start(Classes::MAX_BYTES as u64)?;
+        Classes::parse(&String::from_utf8_lossy(&bytes)).map_err(std::io::Error::other)
+    };
+    read()
+        .inspect_err(|cause| {
+            tracing::warn!("ignoring the IO classes in {}: {cause}", path.display())
+        })
         .unwrap_or_default()
 }
 
@@ -23,7 +30,14 @@ impl Cache {
         self.classes.read().clone()
     }
 
-    /// Replaces them all. It waits for the SSD.
+    /// Replaces them all, for a caller that stores them itself.
+    pub fn set_classes(&self, classes: Classes) {
+        let mut current = self.classes.write();
+        self.shards.iter().for_each(|shard| shard.set_classes(&classes));
+        *current = classes;
+    }
+
+    /// Replaces them all, and stores them in the cache's folder. It waits for the SSD.
     pub fn load_classes(&self, files: &dyn Files, text: &str) -> Result<()> {
         let classes = Classes::parse(text)
             .map_err(|cause| Error::Invalid(format!("the rules are not valid: {cause}")))?;
@@ -35,8 +49,7 @@ impl Cache {
             file.sync().and(files.sync_dir(&self.dir))
         };
         write().map_err(Error::file(&path))?;
-        self.shards.iter().for_each(|shard| shard.set_classes(&classes));
-        *self.classes.write() = classes;
+        self.set_classes(classes);
         Ok(())
     }
 

@@ -4,6 +4,7 @@ use std::ops::{Range, RangeInclusive};
 
 use mica_format::{Name, SECTOR_BYTES};
 
+use super::class_csv::{Reader, Row};
 use crate::units::parse_size;
 
 pub const MAX_CLASSES: usize = 33;
@@ -21,6 +22,7 @@ const BEYOND_BLOCKS: [&str; 10] = [
     "process_name",
     "wlth",
 ];
+const NO_PREFETCH_CLASS: &str = "class 33 is ignored. Open CAS keeps what it prefetches there, and mica has no separate class for that.";
 
 /// In the order of their ids. The first is class 0, which takes what no other does.
 #[derive(Clone, Debug)]
@@ -36,6 +38,7 @@ pub struct Class {
     pub share_percent: u8,
     /// Each with whether "or" joins it to those before it.
     conditions: Vec<(bool, Condition)>,
+    warnings: Vec<String>,
 }
 
 #[derive(Clone, Debug)]
@@ -45,6 +48,8 @@ enum Condition {
     Done,
     Disk(Name),
     IsWrite(bool),
+    /// The id of the class that the rules before this one have chosen.
+    Class(Comparison),
     Offset(Comparison),
     Sector(Comparison),
     Size(Comparison),
@@ -58,48 +63,64 @@ struct Comparison {
 
 impl Default for Classes {
     fn default() -> Self {
-        let (rule, conditions) = ("unclassified".into(), Vec::new());
-        Self(vec![Class { id: 0, rule, priority: Some(u8::MAX), share_percent: 100, conditions }])
+        Self(vec![Class {
+            id: 0,
+            rule: "unclassified".into(),
+            priority: Some(u8::MAX),
+            share_percent: 100,
+            conditions: Vec::new(),
+            warnings: Vec::new(),
+        }])
     }
 }
 
 impl Classes {
     pub const MAX_BYTES: usize = 64 << 10;
 
+    /// A text without any class gives the default.
     pub fn parse(text: &str) -> Result<Self, String> {
+        Ok(Self::parse_rows(text)?.unwrap_or_default())
+    }
+
+    /// As [`Self::parse`], for a file that a user loads: one without any class is a mistake.
+    pub fn parse_nonempty(text: &str) -> Result<Self, String> {
+        Self::parse_rows(text)?.ok_or_else(|| {
+            "the file has no class. To remove all classes, use `mica cache classes --clear`.".into()
+        })
+    }
+
+    fn parse_rows(text: &str) -> Result<Option<Self>, String> {
         if text.len() > Self::MAX_BYTES {
             return Err("it is longer than 64 KiB.".into());
         }
+        let (mut reader, mut has_prefetch_row) = (Reader::default(), false);
         let mut classes: Vec<Class> = Vec::new();
         let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
         for (number, line) in (1..).zip(text.split(['\n', '\r'])) {
-            let separators: &[char] = if line.contains([',', ';']) { &[',', ';'] } else { &['\t'] };
-            let mut fields: Vec<_> =
-                line.split(separators).map(|it| it.trim().trim_matches('"').trim()).collect();
-            // A spreadsheet pads its rows.
-            while fields.len() > 4 && fields.pop_if(|it| it.is_empty()).is_some() {}
-            let is_title = fields[0].to_ascii_lowercase().ends_with("id");
-            if is_title
-                || line.starts_with("sep=")
-                || fields[0].starts_with('#')
-                || fields.iter().all(|it| it.is_empty())
-            {
-                continue;
-            }
-            let class = Class::parse(&fields).map_err(|cause| format!("line {number}: {cause}"))?;
+            let in_line = |cause| format!("line {number}: {cause}");
+            let class = match reader.read(line).map_err(in_line)? {
+                None => continue,
+                Some(["33", rule, ..]) if rule.eq_ignore_ascii_case("prefetch") => {
+                    has_prefetch_row = true;
+                    continue;
+                }
+                Some(row) => Class::parse(row).map_err(in_line)?,
+            };
             if classes.iter().any(|other| other.id == class.id) {
-                return Err(format!(
-                    "line {number}: class {} comes twice. Give each its own id.",
-                    class.id
-                ));
+                let id = class.id;
+                return Err(in_line(format!("class {id} comes twice. Give each its own id.")));
             }
             classes.push(class);
+        }
+        if classes.is_empty() {
+            return Ok(None);
         }
         // The sort is stable, so the file's own class 0 wins.
         classes.extend(Self::default().0);
         classes.sort_by_key(|class| class.id);
         classes.dedup_by_key(|class| class.id);
-        Ok(Self(classes))
+        classes[0].warnings.extend(has_prefetch_row.then(|| NO_PREFETCH_CLASS.into()));
+        Ok(Some(Self(classes)))
     }
 
     pub fn all(&self) -> &[Class] {
@@ -117,6 +138,7 @@ impl Classes {
                     Condition::Always | Condition::Done => true,
                     Condition::Disk(name) => name == disk,
                     Condition::IsWrite(wanted) => *wanted == is_write,
+                    Condition::Class(it) => it.holds(found.id.into()),
                     Condition::Offset(it) => it.holds(request.start),
                     Condition::Sector(it) => it.holds(request.start / SECTOR_BYTES),
                     Condition::Size(it) => it.holds(request.end - request.start),
@@ -130,10 +152,12 @@ impl Classes {
 }
 
 impl Class {
-    fn parse(fields: &[&str]) -> Result<Self, String> {
-        let [id, rule, priority, share] = *fields else {
-            return Err("a class has four fields: id, rule, priority and share.".into());
-        };
+    /// Where mica treats the class's file otherwise than Open CAS would.
+    pub fn warnings(&self) -> &[String] {
+        &self.warnings
+    }
+
+    fn parse([id, rule, priority, share]: Row) -> Result<Self, String> {
         let id = super::count(id, 0, MAX_CLASSES as u64 - 1)
             .map_err(|cause| format!("the id {cause}"))? as u8;
         let priority = match priority.to_ascii_lowercase().as_str() {
@@ -146,6 +170,7 @@ impl Class {
             share.strip_suffix('%').map_or((share, 100.0), |number| (number, 1.0));
         let percent = number
             .trim()
+            .replace(',', ".")
             .parse::<f64>()
             .ok()
             .map(|it| it * scale)
@@ -156,14 +181,38 @@ impl Class {
         if id == 0 && !matches!(conditions[..], [(_, Condition::Always)]) {
             return Err("class 0 takes what no other does, so its rule is `unclassified`. Give this one another id.".into());
         }
+        let warning = differs_from_open_cas(&conditions).then(|| {
+            format!(
+                "class {id}: mica reads {rule:?} from left to right, so `A&B|C` matches whenever C does. Open CAS stops at an `&` that follows a false condition, and reads it as `A&(B|C)`. For that meaning, write `B|C&A`."
+            )
+        });
         Ok(Self {
             id,
+            warnings: warning.into_iter().collect(),
             rule: rule.into(),
             priority,
             share_percent: percent.round() as u8,
             conditions,
         })
     }
+}
+
+/// Open CAS gives up on a rule at an "and" whose left side is false. mica goes on, so the two
+/// differ if an "or" follows, unless both have stopped at a `done` by then.
+fn differs_from_open_cas(conditions: &[(bool, Condition)]) -> bool {
+    let (mut may_be_false, mut may_have_given_up) = (false, false);
+    for (is_or, condition) in conditions {
+        if *is_or && may_have_given_up {
+            return true;
+        }
+        may_have_given_up |= !is_or && may_be_false;
+        let may_fail = !matches!(condition, Condition::Always | Condition::Done);
+        may_be_false = if *is_or { may_be_false && may_fail } else { may_be_false || may_fail };
+        if matches!(condition, Condition::Done) && !may_be_false {
+            return false;
+        }
+    }
+    false
 }
 
 fn parse_rule(rule: &str) -> Result<Vec<(bool, Condition)>, String> {
@@ -191,6 +240,7 @@ fn parse_condition(text: &str) -> Result<Condition, String> {
         "io_direction" | "direction" => {
             super::choose(&lower, [("read", false), ("write", true)]).map(Condition::IsWrite)
         }
+        "io_class" => Comparison::parse(&lower).map(Condition::Class),
         "offset" => Comparison::parse(&lower).map(Condition::Offset),
         "lba" => Comparison::parse(&lower).map(Condition::Sector),
         "request_size" => Comparison::parse(&lower).map(Condition::Size),
@@ -199,7 +249,7 @@ fn parse_condition(text: &str) -> Result<Condition, String> {
             "`{kind}` needs to know of files or processes, and mica sees only blocks. Remove that rule."
         )),
         _ => Err(format!(
-            "{text:?} is no condition. Use disk, offset, lba, request_size, io_direction or done."
+            "{text:?} is no condition. Use disk, offset, lba, request_size, io_direction, io_class or done."
         )),
     }
 }
@@ -251,6 +301,54 @@ mod tests {
         let shares: Vec<_> =
             classes.all().iter().map(|it| (it.priority, it.share_percent)).collect();
         assert_eq!(shares, [(Some(255), 100), (Some(0), 0), (None, 50), (Some(7), 10)]);
+    }
+
+    #[test]
+    fn io_class_is_the_class_chosen_so_far() {
+        let classes =
+            Classes::parse("1;lba:lt:8;1;0,5\n2;io_class:eq:1&direction:write;1;1").unwrap();
+        let id = |request, is_write| classes.of(&"d".parse().unwrap(), &request, is_write).id;
+        assert_eq!([id(0..512, false), id(0..512, true), id(4096..8192, true)], [1, 2, 0]);
+        assert_eq!(classes.all()[1].share_percent, 50);
+    }
+
+    #[test]
+    fn prefetch_class_of_open_cas_is_ignored_with_a_warning() {
+        let classes = Classes::parse("0,unclassified,22,1\n33,prefetch,21,1").unwrap();
+        assert!(matches!(classes.all(), [only] if only.warnings() == [NO_PREFETCH_CLASS]));
+    }
+
+    #[test]
+    fn file_without_a_class_is_refused() {
+        for text in ["", "\u{feff}\r\n", "id,rule,priority,share\n# nothing\n"] {
+            assert!(Classes::parse_nonempty(text).unwrap_err().contains("no class"), "{text}");
+            assert_eq!(Classes::parse(text).unwrap().all().len(), 1);
+        }
+    }
+
+    /// Tries every rule of three independent conditions against a model of Open CAS.
+    #[test]
+    fn rule_gets_a_warning_exactly_if_open_cas_would_classify_otherwise() {
+        let requests = (0..8u64).map(|bits| [bits & 1 == 0, bits & 2 == 0, bits & 4 == 0]);
+        for signs in [["&", "&"], ["&", "|"], ["|", "&"], ["|", "|"]] {
+            let [first, second] = signs;
+            let text = format!("1,disk:a{first}lba:0{second}direction:write,1,1");
+            let classes = Classes::parse(&text).unwrap();
+            let differs = requests.clone().any(|[a, b, c]| {
+                let open_cas =
+                    signs.into_iter().zip([b, c]).try_fold(a, |so_far, next| match next {
+                        ("&", holds) => so_far.then_some(holds),
+                        (_, holds) => Some(so_far || holds),
+                    });
+                let (disk, start) = (if a { "a" } else { "b" }, if b { 0 } else { 512 });
+                let mica = classes.of(&disk.parse().unwrap(), &(start..1024), c).id == 1;
+                mica != open_cas.unwrap_or(false)
+            });
+            assert_eq!(classes.all()[1].warnings().len(), usize::from(differs), "{text}");
+        }
+        for (rule, differs) in [("lba:0&done|lba:1", true), ("lba:0|done&lba:1|lba:2", false)] {
+            assert_eq!(differs_from_open_cas(&parse_rule(rule).unwrap()), differs, "{rule}");
+        }
     }
 
     #[test]

@@ -1,6 +1,7 @@
 //! What the cache takes, and when a device is cleaned.
 
 pub(crate) mod admission;
+mod class_csv;
 mod classes;
 
 use std::time::Duration;

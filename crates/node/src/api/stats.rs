@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 
-use mica_engine::files::SystemFiles;
 pub use mica_engine::stats::COUNTERS;
 use mica_engine::stats::ClassStats;
 use mica_format::Name;
@@ -24,9 +23,21 @@ pub struct Class {
     pub max_share_percent: u8,
 }
 
+/// An IO class, with what to mind about it.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[schemars(rename = "Class")]
+pub struct ListedClass {
+    #[serde(flatten)]
+    pub class: Class,
+    /// Where mica treats the class's file otherwise than Open CAS would.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub warnings: Vec<String>,
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Rules {
+    /// A CSV file of up to 64 KiB. An empty text removes all classes but class 0.
     pub text: String,
 }
 
@@ -83,21 +94,21 @@ impl Figures {
 }
 
 impl Node {
-    pub(super) async fn load_classes(&self, text: String) -> Result<Vec<Class>> {
-        let cache = self.cache();
-        self.devices
-            .host
-            .run(Work::Blocking, move || cache.load_classes(&SystemFiles, &text))
-            .await?;
+    pub(super) async fn load_classes(&self, text: String) -> Result<Vec<ListedClass>> {
+        let file = self.class_file();
+        self.devices.host.run(Work::Blocking, move || file.replace(&text)).await?;
         Ok(self.classes())
     }
 
-    pub(super) fn classes(&self) -> Vec<Class> {
-        let describe = |it: &mica_engine::policy::Class| Class {
-            id: it.id,
-            rule: it.rule.clone(),
-            priority: it.priority,
-            max_share_percent: it.share_percent,
+    pub(super) fn classes(&self) -> Vec<ListedClass> {
+        let describe = |it: &mica_engine::policy::Class| ListedClass {
+            class: Class {
+                id: it.id,
+                rule: it.rule.clone(),
+                priority: it.priority,
+                max_share_percent: it.share_percent,
+            },
+            warnings: it.warnings().into(),
         };
         self.cache().classes().all().iter().map(describe).collect()
     }
@@ -118,7 +129,7 @@ impl Node {
             .host
             .run(Work::Blocking, move || is_of_node.then(|| cache.bytes_by_class(None)))
             .await;
-        let describe = |Class { id, rule, .. }| {
+        let describe = |ListedClass { class: Class { id, rule, .. }, .. }| {
             let index = usize::from(id);
             ClassFigures {
                 id,

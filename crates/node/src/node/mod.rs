@@ -1,5 +1,7 @@
 //! A running node: its engine, the servers in front of its disks, and the turns that operations take.
 
+mod cache_lock;
+mod class_file;
 mod open;
 mod status;
 mod store;
@@ -9,6 +11,8 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use cache_lock::CacheLock;
+use class_file::ClassFile;
 use mica_engine::files::SystemFiles;
 use mica_engine::{Cache, Engine, EngineOptions};
 use mica_format::Name;
@@ -62,6 +66,8 @@ struct Parts {
     host: Arc<dyn Host>,
     cache: Arc<Cache>,
     cache_dir: PathBuf,
+    _cache_lock: CacheLock,
+    class_file: Arc<ClassFile>,
     holder: Holder,
     log_limit_bytes: u64,
     checkpoint_interval: Duration,
@@ -105,6 +111,10 @@ impl Node {
 
     pub(crate) fn cache(&self) -> Arc<Cache> {
         self.parts.cache.clone()
+    }
+
+    pub(crate) fn class_file(&self) -> Arc<ClassFile> {
+        self.parts.class_file.clone()
     }
 
     pub(crate) fn cache_dir(&self) -> &Path {

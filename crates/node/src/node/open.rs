@@ -13,7 +13,7 @@ use mica_store::Store;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, RwLock};
 
-use super::{Node, Parts};
+use super::{CacheLock, ClassFile, Node, Parts};
 use crate::bill::Prices;
 use crate::caller::Group;
 use crate::config::{Config, Limits};
@@ -67,13 +67,13 @@ impl Prepared {
         // What the old daemon does to the cache from here on costs only misses.
         let cache_dir = limits.cache_dir.unwrap_or_else(|| root.path().join("cache"));
         let cache_bytes = limits.cache_size.unwrap_or_else(|| default_bytes(&cache_dir, 100 << 30));
+        let line_bytes = limits.cache_line.unwrap_or(Cache::DEFAULT_LINE_BYTES);
+        let cache_lock = CacheLock::take(root, &cache_dir)?;
+        let cache = Arc::new(Cache::open(&SystemFiles, &cache_dir, cache_bytes, line_bytes)?);
         let parts = Parts {
-            cache: Arc::new(Cache::open(
-                &SystemFiles,
-                &cache_dir,
-                cache_bytes,
-                limits.cache_line.unwrap_or(Cache::DEFAULT_LINE_BYTES),
-            )?),
+            class_file: Arc::new(ClassFile::new(root, cache.clone())),
+            cache,
+            _cache_lock: cache_lock,
             cache_dir,
             holder: Holder {
                 node: Id::default(),
@@ -113,6 +113,7 @@ impl Node {
         parts.holder.node = file.id()?;
         file.store = Some(known);
         root.save(&lock, &file)?;
+        parts.class_file.restore(&lock, &parts.cache_dir);
 
         let cannot = |what: &'static str| {
             move |error| ErrorKind::Failed.error(format!("cannot {what}: {error}."))

@@ -35,7 +35,8 @@ impl StoreAccess {
 
 /// Its daemon is killed when it is dropped.
 pub struct Node {
-    binary: PathBuf,
+    /// The program that commands run. A test replaces it to upgrade the node.
+    pub binary: PathBuf,
     pub root: PathBuf,
     pub access: StoreAccess,
     /// The node's home and working folder.
