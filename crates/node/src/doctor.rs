@@ -58,7 +58,7 @@ async fn check_all(root: &Root, store: Result<mica_store::Store>) -> Vec<Check> 
             let probed = store
                 .probe()
                 .await
-                .map(|()| "completed PUTs and DELETEs show at once in LIST and GET.".into());
+                .map(|()| "listings are in order, and completed PUTs and DELETEs show at once in LIST and GET.".into());
             checks.push(Check::new("consistency", probed.map_err(|error| error.to_string())));
         }
     }

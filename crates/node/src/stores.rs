@@ -6,6 +6,7 @@ use std::time::Duration;
 use mica_format::Id;
 use mica_format::cipher::Secret;
 use mica_store::Store;
+use mica_store::bucket::BucketError;
 use mica_store::host::{Host, SystemHost};
 
 use crate::access::{Location, Options};
@@ -58,6 +59,19 @@ impl Choice {
             expected,
             self.options.key.map(Secret),
         ))
+    }
+
+    /// Creates the store unless it exists, and says whether it did. It refuses a bucket whose
+    /// listings mica cannot rely on.
+    pub async fn init(&self, store: &Store) -> Result<bool> {
+        if matches!(self.location, Location::Cloud { .. }) {
+            match store.probe_listing().await {
+                // Credentials that may only read can still join a store that exists.
+                Ok(()) | Err(mica_store::Error::Bucket { cause: BucketError::Denied(_), .. }) => {}
+                Err(error) => return Err(error.into()),
+            }
+        }
+        Ok(store.init().await?)
     }
 
     fn remembered(&self, id: Id) -> KnownStore {
@@ -126,7 +140,7 @@ pub async fn init_store(root: &Root, url: Option<&str>, options: Options) -> Res
     let (choice, host) = (Choice::new(root, url, options)?, system_host()?);
     root.prepare()?;
     let store = choice.store(&host, None)?;
-    let created = store.init().await?;
+    let created = choice.init(&store).await?;
     let id = store.open().await?.id;
     if let Some(lock) = root.try_lock()?.filter(|_| !root.has_disks()) {
         let mut file = root.identify(&lock, host.new_id().to_string())?;

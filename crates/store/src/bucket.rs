@@ -8,6 +8,9 @@ use futures::stream::{self, BoxStream, StreamExt};
 
 /// Each message continues "the store URL ...", and holds nothing of the request or the reply but
 /// the status, since either may hold a secret.
+///
+/// A variant's text is either a short detail such as `HTTP 503`, which gets the usual advice, or
+/// the whole message with advice of its own, which ends with a full stop.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum BucketError {
     #[error("has no such object.")]
@@ -16,14 +19,32 @@ pub enum BucketError {
         "names a folder or bucket that does not exist. Check its name and the endpoint, or create or mount it."
     )]
     NoBucket,
-    #[error(
-        "refused the credentials ({0}). Check the access key, the secret and their permissions."
-    )]
+    #[error("{}", message("refused the credentials", .0, "the access key, the secret and their permissions"))]
     Denied(String),
-    #[error("rejected the request ({0}). Check the endpoint, the region and the credentials.")]
+    #[error("{}", message("rejected the request", .0, "the endpoint, the region and the credentials"))]
     Rejected(String),
-    #[error("is not available ({0}). Check the endpoint and the network.")]
+    #[error("{}", message("is not available", .0, "the endpoint and the network"))]
     Unavailable(String),
+}
+
+fn message(what: &str, text: &str, to_check: &str) -> String {
+    if text.ends_with('.') { text.into() } else { format!("{what} ({text}). Check {to_check}.") }
+}
+
+/// What a HEAD request tells of an object.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Metadata {
+    pub bytes: u64,
+    /// It is in a storage class that has to be restored before it can be read. That includes an
+    /// object which is restored for now, since the restored copy expires.
+    pub is_archived: bool,
+}
+
+impl Metadata {
+    pub fn new(bytes: u64, is_archived: bool) -> Self {
+        Self { bytes, is_archived }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -53,7 +74,8 @@ impl ListRequest {
     }
 }
 
-/// A page of a listing, in the order of its keys.
+/// A page of a listing, in the order in which the store sent it. An implementation must not sort
+/// it, since that would hide a store whose pages are out of order.
 #[derive(Clone, Debug, Default)]
 pub struct Page {
     pub objects: Vec<Listed>,
@@ -77,6 +99,10 @@ pub trait Bucket: Send + Sync + 'static {
     }
     /// The size of the object.
     async fn head(&self, key: &str) -> Result<u64, BucketError>;
+    /// As `head`, for a caller that will rely on reading the object later.
+    async fn metadata(&self, key: &str) -> Result<Metadata, BucketError> {
+        Ok(Metadata::new(self.head(key).await?, false))
+    }
     async fn list(&self, request: &ListRequest) -> Result<Page, BucketError>;
     /// Succeeds if there is no such object.
     async fn delete(&self, key: &str) -> Result<(), BucketError>;

@@ -26,15 +26,17 @@ impl Store {
         }
     }
 
-    /// Those of a root's objects that are gone, cut short, or were reported as damaged.
+    /// Those of a root's objects that are gone, cut short, archived, or were reported as damaged.
     pub async fn hurt_among(&self, rows: Vec<ObjectUse>) -> Result<HashSet<ObjectId>> {
         let marks: HashSet<_> =
             self.list_objects(DOOMED).await?.into_iter().map(|it| it.key).collect();
         let check = async |ObjectUse { object, total_bytes, .. }| {
             let is_marked =
                 matches!(object, ObjectId::Chunk(chunk) if marks.contains(&damaged_key(&chunk)));
-            let is_hurt =
-                is_marked || self.size_of(&object.key()).await? < Some(total_bytes.into());
+            let is_hurt = is_marked
+                || self.metadata(&object.key()).await?.is_none_or(|metadata| {
+                    metadata.is_archived || metadata.bytes < total_bytes.into()
+                });
             Ok::<_, Error>(is_hurt.then_some(object))
         };
         let checks: Vec<_> = rows.into_iter().map(check).collect();

@@ -18,6 +18,7 @@ mod link;
 pub mod map;
 mod marker;
 mod pace;
+mod pages;
 mod pin;
 mod profile;
 mod records;

@@ -8,6 +8,7 @@ use mica_format::profile::{Entry, Index};
 use mica_format::{Id, ObjectId, Space};
 
 use crate::bucket::{ListRequest, Listed};
+use crate::pages::Pages;
 use crate::{Error, Result, Store};
 
 const FOLDER: &str = "profiles/";
@@ -56,9 +57,8 @@ impl Store {
         known: Option<&Profile>,
     ) -> Result<Option<Profile>> {
         let codec = &self.open().await?.codec;
-        let mut request =
-            ListRequest { limit: 4, ..ListRequest::all(&format!("{FOLDER}{image}/")) };
-        let listed = self.list_page(&mut request).await?.objects;
+        let request = ListRequest { limit: 4, ..ListRequest::all(&format!("{FOLDER}{image}/")) };
+        let listed = Pages::new(request).next(self).await?.unwrap_or_default().objects;
         let newest = listed.into_iter().find_map(|object| Some((parse_key(&object.key)?, object)));
         let Some(((_, generation, index_bytes), Listed { key, modified_ms, .. })) = newest else {
             return Ok(None);

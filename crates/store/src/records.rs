@@ -8,10 +8,13 @@ use mica_format::{Name, Space, WriterId};
 use minicbor::{Decode, Encode};
 
 use crate::bucket::ListRequest;
+use crate::pages::Pages;
 use crate::{Error, Result, Store};
 
 /// The newest commit is nearly always among the first few keys, however long the history is.
 const FIRST_PAGE_KEYS: usize = 16;
+/// With this many older records, keys that a store picks at random are not consecutive by chance.
+const MIN_OLDER_RECORDS: u64 = 8;
 
 /// A disk or a snapshot, by name.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Encode, Decode)]
@@ -86,6 +89,18 @@ impl Listing {
     pub(crate) fn top_epoch(&self) -> u64 {
         self.0.first().map_or(0, |record| record.epoch)
     }
+
+    /// Whether the records are consecutive, and far from the start of the name's history. A store
+    /// that picks a page's keys in another order, and only then sorts them, sends no such page.
+    fn is_unbroken_run(&self) -> bool {
+        let follows = |newer: &RecordId, older: &RecordId| match newer.epoch == older.epoch {
+            true => newer.sequence.abs_diff(older.sequence) <= 1,
+            false => newer.sequence == 0 && newer.epoch.abs_diff(older.epoch) == 1,
+        };
+        let older_records = |id: &RecordId| id.sequence.saturating_add(id.epoch.saturating_sub(1));
+        self.0.is_sorted_by(follows)
+            && self.0.last().is_some_and(|oldest| older_records(oldest) >= MIN_OLDER_RECORDS)
+    }
 }
 
 /// A commit that has a root.
@@ -119,18 +134,24 @@ impl Store {
     pub async fn listing(&self, subject: &Subject) -> Result<Listing> {
         self.open().await?;
         let prefix = subject.folder();
-        let mut request = ListRequest { prefix, limit: FIRST_PAGE_KEYS, ..Default::default() };
-        let mut listing = Listing::default();
-        loop {
-            let page = self.list_page(&mut request).await?;
-            let names =
-                page.objects.iter().filter_map(|object| object.key.strip_prefix(&request.prefix));
+        let mut pages =
+            Pages::new(ListRequest { limit: FIRST_PAGE_KEYS, ..ListRequest::all(&prefix) });
+        let (mut listing, mut pages_with_keys) = (Listing::default(), 0);
+        while let Some(page) = pages.next(self).await? {
+            let names = page.objects.iter().filter_map(|object| object.key.strip_prefix(&prefix));
             listing.0.extend(names.filter_map(RecordId::from_file_name));
-            if listing.state().is_some() || request.token.is_none() {
-                break;
+            pages_with_keys += usize::from(!page.objects.is_empty());
+            // Stopping early relies on the store's order. A few keys, or one page that the store
+            // has sorted by itself, may ascend although the listing as a whole does not.
+            let is_order_shown = listing.0.len() >= FIRST_PAGE_KEYS
+                && (pages_with_keys > 1 || listing.is_unbroken_run());
+            match listing.state() {
+                Some(_) if is_order_shown => break,
+                Some(_) => {}
+                None => pages.set_limit(ListRequest::PAGE_KEYS),
             }
         }
-        if listing.0.len() <= 1 && request.token.is_none() {
+        if listing.0.len() <= 1 {
             self.check_present().await?;
         }
         let newest_commit = listing.0.iter().position(|record| record.kind.is_commit());

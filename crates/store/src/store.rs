@@ -16,11 +16,12 @@ use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::{OnceCell, OwnedSemaphorePermit, Semaphore};
 use tokio::time::{Instant, sleep, timeout_at};
 
-use crate::bucket::{Bucket, BucketError, ListRequest, Listed, Page};
+use crate::bucket::{Bucket, BucketError, ListRequest, Listed, Metadata, Page};
 use crate::gc::lists;
 use crate::host::Host;
 use crate::link::Link;
 use crate::pace::Gauge;
+use crate::pages::Pages;
 use crate::tally::{Tallied, Tally, VERBS};
 use crate::{Error, Opened, Result};
 
@@ -119,6 +120,10 @@ impl Store {
         self.shared.opened.get_or_try_init(|| self.read_marker(self.shared.expected)).await
     }
 
+    pub(crate) fn error(&self, cause: BucketError) -> Error {
+        Error::Bucket { store: self.url().into(), cause }
+    }
+
     pub(crate) fn known_lists(&self) -> MutexGuard<'_, lists::Known> {
         self.shared.lists.lock()
     }
@@ -176,7 +181,12 @@ impl Store {
 
     /// The size of the object, if it exists.
     pub(crate) async fn size_of(&self, key: &str) -> Result<Option<u64>> {
-        match self.request(key, &self.shared.down, 0, || self.shared.bucket.head(key)).await {
+        Ok(self.metadata(key).await?.map(|metadata| metadata.bytes))
+    }
+
+    /// `None` if the object does not exist.
+    pub(crate) async fn metadata(&self, key: &str) -> Result<Option<Metadata>> {
+        match self.request(key, &self.shared.down, 0, || self.shared.bucket.metadata(key)).await {
             Err(Error::Missing(_)) => Ok(None),
             reply => reply.map(Some),
         }
@@ -192,15 +202,6 @@ impl Store {
         self.request(key, &self.shared.down, 0, delete).await.map(|()| attempts.into_inner() == 1)
     }
 
-    /// One page. `request` is left at the next one; its token is `None` after the last.
-    pub(crate) async fn list_page(&self, request: &mut ListRequest) -> Result<Page> {
-        let Shared { bucket, down, .. } = &*self.shared;
-        let mut page = self.request(&request.prefix, down, 0, || bucket.list(request)).await?;
-        request.token = page.next.take();
-        request.limit = ListRequest::PAGE_KEYS;
-        Ok(page)
-    }
-
     pub(crate) async fn list_objects(&self, prefix: &str) -> Result<Vec<Listed>> {
         Ok(self.list_all(prefix, false).await?.objects)
     }
@@ -210,10 +211,9 @@ impl Store {
     }
 
     async fn list_all(&self, prefix: &str, folders: bool) -> Result<Page> {
-        let mut request = ListRequest { folders, ..ListRequest::all(prefix) };
-        let mut all = self.list_page(&mut request).await?;
-        while request.token.is_some() {
-            let page = self.list_page(&mut request).await?;
+        let mut pages = Pages::new(ListRequest { folders, ..ListRequest::all(prefix) });
+        let mut all = Page::default();
+        while let Some(page) = pages.next(self).await? {
             all.objects.extend(page.objects);
             all.folders.extend(page.folders);
         }
@@ -255,7 +255,7 @@ impl Store {
             if !matches!(cause, BucketError::Unavailable(_))
                 || began.elapsed() >= self.patience.total
             {
-                return Err(Error::Bucket { store: self.url().into(), cause });
+                return Err(self.error(cause));
             }
             sleep(self.host().jitter(pause)).await;
             pause = (pause * 2).min(self.patience.total / 6);

@@ -3,8 +3,10 @@
 use std::collections::BTreeMap;
 
 use bytes::Bytes;
+use futures::future::join_all;
 
 use crate::bucket::ListRequest;
+use crate::pages::{Pages, out_of_order};
 use crate::{Error, Result, Store};
 
 const FOLDERS: [&str; 10] = [
@@ -20,6 +22,9 @@ const FOLDERS: [&str; 10] = [
     "format",
 ];
 const PROBE_ROUNDS: u64 = 8;
+/// Neither ascending nor descending, so that a store which lists by age fails the probe.
+const PROBE_KEYS: [u8; 12] = [7, 2, 10, 4, 0, 9, 5, 11, 1, 8, 3, 6];
+const PROBE_PAGE_KEYS: usize = 4;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Usage {
@@ -32,23 +37,55 @@ impl Store {
     pub async fn usage(&self) -> Result<BTreeMap<&'static str, Usage>> {
         self.open().await?;
         let measure = async |folder: &'static str| {
-            let (mut request, mut usage) =
-                (ListRequest::all(&format!("{folder}/")), Usage::default());
-            loop {
-                let page = self.patient().list_page(&mut request).await?;
+            let mut pages = Pages::new(ListRequest::all(&format!("{folder}/")));
+            let mut usage = Usage::default();
+            while let Some(page) = pages.next(&self.patient()).await? {
                 usage.objects += page.objects.len() as u64;
                 usage.bytes += page.objects.iter().map(|object| object.bytes).sum::<u64>();
-                if request.token.is_none() {
-                    return Ok::<_, Error>((folder, usage));
-                }
             }
+            Ok::<_, Error>((folder, usage))
         };
         Ok(futures::future::try_join_all(FOLDERS.map(measure)).await?.into_iter().collect())
     }
 
-    /// Tests that a completed PUT shows in the very next LIST and GET, and a DELETE likewise.
+    fn probe_folder(&self) -> String {
+        format!("probes/{:016x}/", self.host().random())
+    }
+
+    /// Tests that a listing of several pages is complete and in order. It needs no marker, so it
+    /// can run before the store is created.
+    pub async fn probe_listing(&self) -> Result<()> {
+        let folder = self.probe_folder();
+        let keys = PROBE_KEYS.map(|number| format!("{folder}{number:02}"));
+        // One alone goes first, so that a wrong endpoint or key costs one request.
+        self.put(&keys[0], Bytes::new()).await?;
+        let check = async {
+            let puts = join_all(keys[1..].iter().map(|key| self.put(key, Bytes::new()))).await;
+            puts.into_iter().collect::<Result<()>>()?;
+            let mut pages =
+                Pages::new(ListRequest { limit: PROBE_PAGE_KEYS, ..ListRequest::all(&folder) });
+            let mut listed = Vec::new();
+            while let Some(page) = pages.next(self).await? {
+                listed.extend(page.objects.into_iter().map(|object| object.key));
+            }
+            if !pages.is_ordered() {
+                Err(self.error(out_of_order()))
+            } else if !keys.iter().all(|key| listed.contains(key)) {
+                Err(Error::Inconsistent(self.url().into()))
+            } else {
+                Ok(())
+            }
+        };
+        let checked = check.await;
+        let removals = join_all(keys.iter().map(|key| self.remove(key))).await;
+        checked.and(removals.into_iter().try_for_each(|removal| removal.map(drop)))
+    }
+
+    /// Tests that listings are in order, and that a completed PUT shows in the very next LIST and
+    /// GET, and a DELETE likewise.
     pub async fn probe(&self) -> Result<()> {
-        let folder = format!("probes/{:016x}/", self.host().random());
+        self.probe_listing().await?;
+        let folder = self.probe_folder();
         for round in 0..PROBE_ROUNDS {
             let (key, bytes) =
                 (format!("{folder}{round}"), Bytes::from(self.host().new_id().0.to_vec()));

@@ -7,7 +7,7 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use parking_lot::Mutex;
 
-use crate::bucket::{Bucket, BucketError, ListRequest, Page, Pieces};
+use crate::bucket::{Bucket, BucketError, ListRequest, Metadata, Page, Pieces};
 
 pub const VERBS: [&str; 5] = ["put", "get", "head", "list", "delete"];
 
@@ -89,6 +89,10 @@ impl Bucket for Tallied {
 
     async fn head(&self, key: &str) -> Result<u64, BucketError> {
         self.count(Verb::Head, self.bucket.head(key), |_| 0).await
+    }
+
+    async fn metadata(&self, key: &str) -> Result<Metadata, BucketError> {
+        self.count(Verb::Head, self.bucket.metadata(key), |_| 0).await
     }
 
     async fn list(&self, request: &ListRequest) -> Result<Page, BucketError> {

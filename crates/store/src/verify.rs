@@ -12,6 +12,7 @@ use mica_format::record::{Point, RecordId};
 use mica_format::{Hash, ObjectId, PAGE_BYTES, pack};
 use parking_lot::Mutex;
 
+use crate::bucket::Metadata;
 use crate::host::Work;
 use crate::map::{self, Frames};
 use crate::{Error, Head, Origin, Result, Store, Subject};
@@ -35,6 +36,8 @@ pub struct Verifier {
     read_data: bool,
     /// The size of each object that was checked, or what is wrong with it.
     objects: HashMap<ObjectId, Result<u64, String>>,
+    /// Those of them that are archived, so that no frame of them can be downloaded.
+    archived: HashSet<ObjectId>,
     /// Table nodes under which all is sound.
     sound_tables: HashSet<FrameRef>,
     pub checked_bytes: u64,
@@ -74,6 +77,7 @@ impl Verifier {
             store: store.patient(),
             read_data,
             objects: HashMap::new(),
+            archived: HashSet::new(),
             sound_tables: HashSet::new(),
             checked_bytes: 0,
         }
@@ -178,9 +182,20 @@ impl Verifier {
         let checks: Vec<_> = new.map(|id| check_object(&self.store, id, self.read_data)).collect();
         let in_flight = if self.read_data { OBJECTS_IN_FLIGHT } else { 4 * OBJECTS_IN_FLIGHT };
         let verdicts: Vec<_> = stream::iter(checks).buffered(in_flight).try_collect().await?;
-        self.checked_bytes +=
-            verdicts.iter().filter_map(|(_, verdict)| verdict.as_ref().ok()).sum::<u64>();
-        self.objects.extend(verdicts);
+        for (id, verdict) in verdicts {
+            let verdict = verdict.and_then(|metadata| {
+                if !metadata.is_archived {
+                    return Ok(metadata.bytes);
+                }
+                self.archived.insert(id);
+                Err(format!(
+                    "object {} is in an archive storage class. Copy it back to a class that can be read at once, and remove the lifecycle rule.",
+                    id.key()
+                ))
+            });
+            self.checked_bytes += verdict.as_ref().unwrap_or(&0);
+            self.objects.insert(id, verdict);
+        }
         Ok(())
     }
 
@@ -246,6 +261,7 @@ impl Verifier {
             Some(Err(cause)) if *cause == Error::Missing(frame.object.key()).to_string() => {
                 Ok(Some(cause.clone()))
             }
+            Some(Err(cause)) if self.archived.contains(&frame.object) => Ok(Some(cause.clone())),
             _ => Ok(damage(self.store.frame(frame).await)?.err()),
         }
     }
@@ -255,14 +271,15 @@ async fn check_object(
     store: &Store,
     id: ObjectId,
     read_data: bool,
-) -> Result<(ObjectId, Result<u64, String>)> {
+) -> Result<(ObjectId, Result<Metadata, String>)> {
     let key = id.key();
     let check = async {
-        let size = store.size_of(&key).await?.ok_or_else(|| Error::Missing(key.clone()))?;
-        if !read_data {
-            return Ok(size);
+        let metadata = store.metadata(&key).await?.ok_or_else(|| Error::Missing(key.clone()))?;
+        if !read_data || metadata.is_archived {
+            return Ok(metadata);
         }
-        let (bytes, codec) = (store.get(&key, Some(0..size.max(1))).await?, store.codec().clone());
+        let (bytes, codec) =
+            (store.get(&key, Some(0..metadata.bytes.max(1))).await?, store.codec().clone());
         let check_bytes = move || match id {
             ObjectId::Chunk(hash) if codec.hash(&bytes) == hash => Ok(()),
             ObjectId::Chunk(_) => Err(mica_format::Error::Damaged("it does not match its hash")),
@@ -278,7 +295,7 @@ async fn check_object(
             .host()
             .run(Work::Background, check_bytes)
             .await
-            .map(|()| size)
+            .map(|()| metadata)
             .map_err(Error::format(&key))
     };
     let verdict = check.await;

@@ -20,6 +20,7 @@ mod pressure;
 mod profile;
 mod random;
 mod sharing;
+mod stores;
 mod verify;
 mod warm;
 

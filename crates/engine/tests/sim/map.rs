@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use mica_testkit::sim::simulate;
+use mica_testkit::sim::{Dice, simulate};
 use mica_testkit::{KIB, MIB, noise};
 
 use crate::*;
@@ -29,7 +29,8 @@ fn discarding_a_whole_16_tib_disk_costs_next_to_nothing() {
 #[test]
 fn layers_read_like_the_writes_that_made_them() {
     simulate(7, async |world| {
-        let (node, dice) = (world.node().await, &world.dice);
+        // Dice of its own, so that the writes do not depend on how many requests the engine makes.
+        let (node, dice) = (world.node().await, Dice::new(1));
         let disk = node.create("d", 64 * TIB).await;
         let (mut model, mut most_layers) = (BTreeMap::new(), 0);
         let page_of = |slot: u64| slot * 2 + (slot / 50_000) * (1 << 32);

@@ -171,8 +171,10 @@ impl Bucket for Adapter {
         let folders =
             result.common_prefixes.iter().filter_map(|path| path.filename().map(String::from));
         let mut page = Page { objects: objects.collect(), folders: folders.collect(), next };
-        page.objects.sort_by(|a, b| a.key.cmp(&b.key));
-        page.folders.sort();
+        // A folder has no order of its own, and each of its pages holds whole subfolders.
+        if self.pages.is_none() {
+            page.objects.sort_by(|a, b| a.key.cmp(&b.key));
+        }
         Ok(page)
     }
 

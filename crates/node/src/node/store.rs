@@ -44,7 +44,7 @@ impl Node {
             });
         }
         let choice = Choice::new(&self.root, Some(url), options)?;
-        let created = create && choice.store(&self.parts.host, None)?.init().await?;
+        let created = create && choice.init(&choice.store(&self.parts.host, None)?).await?;
         let (store, known) = choice.open(&self.parts.host, false).await?;
         let info = StoreInfo { store: store.url().into(), id: known.id.clone(), created };
         let engine = tokio::time::timeout(Duration::from_secs(2), self.engine.write()).await;

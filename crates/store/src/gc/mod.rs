@@ -19,6 +19,7 @@ pub use retention::Retention;
 use run::Run;
 
 use crate::bucket::{ListRequest, Listed};
+use crate::pages::Pages;
 use crate::{Error, Result, Store, pin};
 
 /// Nothing is paused for this long: no request, no node and no collector.
@@ -258,18 +259,18 @@ fn has_passed(time: Duration, since_ms: u64, now_ms: u64) -> bool {
 /// Everything under `chunks/` and `packs/`, a page at a time.
 struct ObjectListing {
     /// The last is under way.
-    requests: Vec<ListRequest>,
+    listings: Vec<Pages>,
 }
 
 impl ObjectListing {
     fn new() -> Self {
-        Self { requests: ["packs/", "chunks/"].map(ListRequest::all).into() }
+        Self { listings: ["packs/", "chunks/"].map(ListRequest::all).map(Pages::new).into() }
     }
 
     async fn next(&mut self, store: &Store) -> Result<Option<Vec<Listed>>> {
-        let Some(request) = self.requests.last_mut() else { return Ok(None) };
-        let page = store.list_page(request).await?;
-        self.requests.pop_if(|request| request.token.is_none());
+        let Some(pages) = self.listings.last_mut() else { return Ok(None) };
+        let page = pages.next(store).await?.unwrap_or_default();
+        self.listings.pop_if(|pages| pages.is_done());
         Ok(Some(page.objects))
     }
 }

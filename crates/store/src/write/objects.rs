@@ -1,11 +1,12 @@
 //! Giving frames a place in an object, and uploading the objects.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use async_trait::async_trait;
 use bytes::Bytes;
+use futures::future::try_join_all;
 use mica_format::frame::{Frame, FrameKind, FrameRef};
 use mica_format::node::Node;
 use mica_format::pack::PackBuilder;
@@ -53,29 +54,20 @@ pub(super) struct Objects {
     uploads: JoinSet<Result<()>>,
     /// The pages and bytes of each object since the last [`Self::flush`].
     sizes: BTreeMap<ObjectId, (u32, u32)>,
-    /// Chunks that are uploaded even if they exist.
-    damaged: Vec<ObjectId>,
+    /// Those of the chunks that were reserved last which need no upload.
+    existing: HashSet<Hash>,
     /// Nodes that cannot be fetched yet.
     unsent_nodes: HashMap<Hash, Arc<Node>>,
 }
 
 impl Objects {
     pub fn new(store: Store, frames: Arc<dyn Frames>, numbers: PackNumbers) -> Self {
-        let (uploads, sizes, unsent_nodes) = Default::default();
-        Self {
-            store,
-            frames,
-            numbers,
-            pack: None,
-            uploads,
-            sizes,
-            damaged: Vec::new(),
-            unsent_nodes,
-        }
+        let (uploads, sizes, existing, unsent_nodes) = Default::default();
+        Self { store, frames, numbers, pack: None, uploads, sizes, existing, unsent_nodes }
     }
 
-    /// Gives each of these batches its chunk object, unless a collector has doomed that. Then it
-    /// goes into a pack.
+    /// Gives each of these batches its chunk object, unless a collector has doomed that, or it is
+    /// archived. Then it goes into a pack, because Azure refuses to overwrite an archived object.
     pub async fn reserve(&mut self, batches: &mut [Encoded]) -> Result<()> {
         let chunks: Vec<_> =
             batches.iter().filter_map(|batch| Some(batch.chunk.as_ref()?.0)).collect();
@@ -84,13 +76,26 @@ impl Objects {
         }
         let intent = intent_key(self.numbers.writer, self.numbers.take());
         let reservations = self.store.reserve_chunks(&intent, &chunks).await?;
-        for ((batch, chunk), reservation) in
-            batches.iter_mut().filter(|batch| batch.chunk.is_some()).zip(chunks).zip(reservations)
-        {
-            match reservation {
-                Reservation::Granted => {}
-                Reservation::Damaged => self.damaged.push(ObjectId::Chunk(chunk)),
-                Reservation::Doomed => batch.chunk = None,
+        // Only now that the chunks are reserved does one that exists stay.
+        let this = &*self;
+        let look_up = |(&chunk, &reservation): (&Hash, &Reservation)| async move {
+            let object = ObjectId::Chunk(chunk);
+            if reservation == Reservation::Doomed || this.sizes.contains_key(&object) {
+                return Ok(None);
+            }
+            this.store.metadata(&object.key()).await
+        };
+        let found = try_join_all(chunks.iter().zip(&reservations).map(look_up)).await?;
+        self.existing.clear();
+        let batches = batches.iter_mut().filter(|batch| batch.chunk.is_some());
+        for ((batch, reservation), found) in batches.zip(reservations).zip(found) {
+            if reservation == Reservation::Doomed || found.is_some_and(|it| it.is_archived) {
+                batch.chunk = None;
+            } else if let Some((chunk, bytes)) = &batch.chunk
+                && reservation == Reservation::Granted
+                && found.is_some_and(|it| it.bytes == bytes.len() as u64)
+            {
+                self.existing.insert(*chunk);
             }
         }
         Ok(())
@@ -110,7 +115,9 @@ impl Objects {
             let offset = placed.last().map_or(0, |last: &FrameRef| last.range().end);
             placed.push(frame.placed(object, offset as usize));
         }
-        if self.sizes.insert(object, (batch.stored_pages(), bytes.len() as u32)).is_none() {
+        if self.sizes.insert(object, (batch.stored_pages(), bytes.len() as u32)).is_none()
+            && !self.existing.contains(&hash)
+        {
             self.upload(object, bytes).await?;
         }
         Ok(placed)
@@ -154,12 +161,9 @@ impl Objects {
         }
         let slot = self.store.upload_slot(self.uploads.is_empty()).await;
         let store = self.store.clone();
-        let may_exist = matches!(object, ObjectId::Chunk(_)) && !self.damaged.contains(&object);
         self.uploads.spawn(async move {
             let _slot = slot;
-            let key = object.key();
-            let exists = may_exist && store.size_of(&key).await? == Some(bytes.len() as u64);
-            if exists { Ok(()) } else { store.put(&key, bytes).await }
+            store.put(&object.key(), bytes).await
         });
         Ok(())
     }

@@ -1,6 +1,7 @@
 //! A bucket in memory, behind a network that delays, refuses and loses.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -9,7 +10,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use mica_store::bucket::{Bucket, BucketError, ListRequest, Listed, Page};
+use mica_store::bucket::{Bucket, BucketError, ListRequest, Listed, Metadata, Page};
 use parking_lot::Mutex;
 use tokio::time::sleep;
 
@@ -51,8 +52,47 @@ pub struct Faults {
     pub bytes_per_second: u64,
     /// The most keys in a page of a listing. 0 is no limit.
     pub page_keys: usize,
+    pub order: Order,
+    pub last_token: LastToken,
     /// Such requests wait for as long as this is set.
     pub held: Option<(Verb, &'static str)>,
+}
+
+/// The order in which a listing's keys come.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Order {
+    #[default]
+    Ascending,
+    Descending,
+    /// By a hash of the key, as in S3 Express.
+    Hashed,
+    /// Each page is sorted, but a hash decides which keys it has.
+    HashedPages,
+}
+
+impl Order {
+    /// Where a key or a folder comes in the listing.
+    fn rank(self, name: &str) -> String {
+        match self {
+            Self::Ascending => name.into(),
+            Self::Descending => name.bytes().map(|byte| format!("{:02x}", !byte)).collect(),
+            Self::Hashed | Self::HashedPages => {
+                let mut hasher = DefaultHasher::new();
+                name.hash(&mut hasher);
+                format!("{:016x}", hasher.finish())
+            }
+        }
+    }
+}
+
+/// The continuation token on the last page of a listing.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum LastToken {
+    #[default]
+    None,
+    Empty,
+    /// The one that the request had.
+    Repeated,
 }
 
 /// One node's way to the bucket. Others are made with [`MemBucket::another_link`].
@@ -71,7 +111,17 @@ struct Objects {
     /// What each key ever held.
     written: HashMap<String, Bytes>,
     rewritten: Option<String>,
+    archived: HashSet<String>,
     changes: u64,
+}
+
+impl Objects {
+    fn check_online(&self, key: &str) -> Result<(), BucketError> {
+        match self.archived.contains(key) {
+            true => Err(BucketError::Rejected("HTTP 409 BlobArchived".into())),
+            false => Ok(()),
+        }
+    }
 }
 
 #[derive(Default)]
@@ -160,6 +210,12 @@ impl MemBucket {
             Some(bytes) => current.insert(key.into(), (bytes.into(), self.clock.wall_ms())),
             None => current.remove(key),
         };
+    }
+
+    /// Moves an object to an archive storage class. As on Azure, it is still listed and has its
+    /// size, but can be neither read nor overwritten.
+    pub fn archive(&self, key: &str) {
+        self.objects.lock().archived.insert(key.into());
     }
 
     /// Counts PUTs and DELETEs.
@@ -265,6 +321,7 @@ impl Bucket for MemBucket {
         let (name, clock) = (key.to_owned(), self.clock);
         let request = (Verb::Put, key, bytes.len());
         let put = move |objects: &mut Objects| {
+            objects.check_online(&name)?;
             if objects
                 .written
                 .insert(name.clone(), bytes.clone())
@@ -282,6 +339,7 @@ impl Bucket for MemBucket {
     async fn get(&self, key: &str, range: Option<Range<u64>>) -> Result<Bytes, BucketError> {
         let name = key.to_owned();
         let get = move |objects: &mut Objects| {
+            objects.check_online(&name)?;
             let (bytes, _) = objects.current.get(&name).ok_or(BucketError::NotFound)?;
             let within = |at: u64| (at as usize).min(bytes.len());
             let part = range
@@ -292,43 +350,57 @@ impl Bucket for MemBucket {
     }
 
     async fn head(&self, key: &str) -> Result<u64, BucketError> {
+        Ok(self.metadata(key).await?.bytes)
+    }
+
+    async fn metadata(&self, key: &str) -> Result<Metadata, BucketError> {
         let name = key.to_owned();
         let head = move |objects: &mut Objects| {
-            Ok((objects.current.get(&name).ok_or(BucketError::NotFound)?.0.len() as u64, 0))
+            let (bytes, _) = objects.current.get(&name).ok_or(BucketError::NotFound)?;
+            Ok((Metadata::new(bytes.len() as u64, objects.archived.contains(&name)), 0))
         };
         self.exchange((Verb::Head, key, 0), head).await
     }
 
     async fn list(&self, request: &ListRequest) -> Result<Page, BucketError> {
         let ListRequest { prefix, folders, limit, token } = request.clone();
-        let limit = Some(self.link.lock().faults.page_keys)
-            .filter(|&keys| keys > 0)
-            .unwrap_or(limit)
-            .min(limit);
+        let Faults { page_keys, order, last_token, .. } = self.link.lock().faults;
+        let limit = if page_keys > 0 { page_keys.min(limit) } else { limit };
         let list = move |objects: &mut Objects| {
-            let mut page = Page::default();
-            let mut after = token.unwrap_or(prefix.clone());
-            while let Some((key, (bytes, modified_ms))) = objects
-                .current
-                .range(format!("{after}\0")..)
-                .next()
-                .filter(|(key, _)| key.starts_with(&prefix))
-            {
-                if page.objects.len() + page.folders.len() == limit {
-                    page.next = Some(after);
-                    break;
-                }
-                after = key.clone();
-                match key[prefix.len()..].split_once('/').filter(|_| folders) {
-                    Some((folder, _)) => {
-                        page.folders.push(folder.into());
-                        after = format!("{prefix}{folder}/\u{10ffff}");
-                    }
-                    None => page.objects.push(Listed {
-                        key: key.clone(),
+            // Each entry is a key, or a folder with its closing slash.
+            let mut entries: Vec<_> = (objects.current.range(prefix.clone()..))
+                .map_while(|(key, _)| Some((key, key.strip_prefix(&prefix)?)))
+                .map(|(key, rest)| match rest.find('/').filter(|_| folders) {
+                    Some(slash) => &key[..=prefix.len() + slash],
+                    None => key,
+                })
+                .collect();
+            entries.dedup();
+            if order != Order::Ascending {
+                entries.sort_by_cached_key(|entry| order.rank(entry));
+            }
+            if let Some(after) = token.as_deref().map(|token| order.rank(token)) {
+                entries.drain(..entries.partition_point(|entry| order.rank(entry) <= after));
+            }
+            let next = match last_token {
+                _ if entries.len() > limit => Some(entries[limit - 1].to_owned()),
+                LastToken::None => None,
+                LastToken::Empty => Some(String::new()),
+                LastToken::Repeated => token,
+            };
+            entries.truncate(limit);
+            if order == Order::HashedPages {
+                entries.sort();
+            }
+            let mut page = Page { next, ..Page::default() };
+            for entry in entries {
+                match objects.current.get(entry) {
+                    Some((bytes, modified_ms)) => page.objects.push(Listed {
+                        key: entry.into(),
                         bytes: bytes.len() as u64,
                         modified_ms: *modified_ms,
                     }),
+                    None => page.folders.push(entry[prefix.len()..entry.len() - 1].into()),
                 }
             }
             let bytes = 300 * (1 + page.objects.len() + page.folders.len());
@@ -342,6 +414,7 @@ impl Bucket for MemBucket {
         self.exchange((Verb::Delete, key, 0), move |objects: &mut Objects| {
             objects.changes += 1;
             objects.current.remove(&name);
+            objects.archived.remove(&name);
             Ok(((), 0))
         })
         .await

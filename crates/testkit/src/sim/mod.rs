@@ -9,7 +9,7 @@ mod node;
 
 use std::sync::Arc;
 
-pub use bucket::{Faults, MemBucket, Request, Verb};
+pub use bucket::{Faults, LastToken, MemBucket, Order, Request, Verb};
 pub use files::Ssd;
 pub use hdd::{Hdd, Platters, Traffic};
 pub use node::{Options, SimNode, World, name};

@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 
 use mica_store::Subject;
+use mica_testkit::sim::{LastToken, Order};
 use tokio::time::{sleep, timeout};
 
 use super::*;
@@ -144,6 +145,8 @@ impl Run {
                 late_percent: percent(),
                 max_delay_ms: dice.pick(&[2, 20, 300, 3000]),
                 page_keys: dice.pick(&[0, 1, 2]),
+                order: if dice.percent(15) { Order::Hashed } else { Order::Ascending },
+                last_token: dice.pick(&[LastToken::None, LastToken::Empty]),
                 ..Default::default()
             },
         };
