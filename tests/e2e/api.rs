@@ -1,4 +1,4 @@
-//! The API, through `curl` and Schemathesis.
+//! The API, through `curl`, a generated client and Schemathesis.
 
 use std::io::{BufRead, BufReader};
 use std::net::{Shutdown, TcpListener};
@@ -106,6 +106,22 @@ fn long_work_shows_its_progress_and_events_tell_what_happened() {
     next("detached", "d");
     node.run("service restart");
     assert!(curl.0.wait().unwrap().success());
+}
+
+#[test]
+fn generated_python_client_has_every_route_and_works() {
+    let node = lone_node();
+    node.run("service start");
+    run(node.curl("/v1/openapi.json").arg("-o").arg(node.path("openapi.json")));
+    // The hooks only format the code.
+    node.sh("echo 'post_hooks: []' >generator.yml");
+    let options = "--path openapi.json --config generator.yml --meta none --fail-on-warning";
+    let mut generator = tool("openapi-python-client");
+    run(generator.arg("generate").args(options.split(' ')).current_dir(node.dir.path()));
+
+    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/e2e/api_client.py");
+    let mut python = tool("python3");
+    run(python.arg(script).arg(node.root.join("mica.sock")).env("PYTHONPATH", node.dir.path()));
 }
 
 /// Schemathesis speaks TCP only.

@@ -65,8 +65,11 @@ pub struct Unpin {
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Warming {
+    #[schemars(title = "WarmingProgress")]
     Progress(Warmed),
+    #[schemars(title = "WarmingDone")]
     Done(Warmed),
+    #[schemars(title = "WarmingError")]
     Error(Error),
 }
 

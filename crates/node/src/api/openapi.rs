@@ -1,12 +1,13 @@
 //! The OpenAPI document, made from the table of routes and the types that they use.
 
 use axum::http::Method;
-use schemars::SchemaGenerator;
 use schemars::generate::SchemaSettings;
+use schemars::transform::{ReplaceBoolSchemas, Transform};
+use schemars::{Schema, SchemaGenerator, json_schema};
 use serde_json::{Value, json};
 
 use super::operations::{KEY_PATTERN, Operation};
-use super::table::{Media, Route, Serve, Table, named};
+use super::table::{Media, PLAIN_TEXT, Route, Serve, Table, named};
 use crate::Error;
 
 const ERRORS: [(&str, &str); 7] = [
@@ -21,7 +22,9 @@ const ERRORS: [(&str, &str); 7] = [
 
 pub fn document(table: &Table) -> Value {
     let settings = SchemaSettings::draft2020_12()
-        .with(|it| it.definitions_path = "/components/schemas".into());
+        .with(|it| it.definitions_path = "/components/schemas".into())
+        .with_transform(spell_out_any)
+        .with_transform(merge_words);
     let (mut types, mut paths) = (settings.into_generator(), json!({}));
     for route in &table.0 {
         paths[&route.path][route.method.as_str().to_lowercase()] = describe(route, &mut types);
@@ -38,13 +41,52 @@ pub fn document(table: &Table) -> Value {
     })
 }
 
+/// Writes the schema of "any value" as `{}`. Generators of clients reject its short form, `true`.
+fn spell_out_any(schema: &mut Schema) {
+    let mut transform = ReplaceBoolSchemas::default();
+    transform.skip_additional_properties = true;
+    transform.transform(schema);
+}
+
+/// An enum whose variants have comments comes as a choice among several schemas, of which
+/// generators make several types. This merges them into one list of words.
+fn merge_words(schema: &mut Schema) {
+    let Some(choices) = schema.get("oneOf").and_then(Value::as_array) else { return };
+    if choices.iter().any(|choice| choice["type"] != "string") {
+        return;
+    }
+    let mut words = Vec::new();
+    let mut comments =
+        Vec::from_iter(schema.get("description").and_then(Value::as_str).map(String::from));
+    for choice in choices {
+        words.extend(choice["enum"].as_array().into_iter().flatten().chain(choice.get("const")));
+        if let (Some(word), Some(comment)) =
+            (choice["const"].as_str(), choice["description"].as_str())
+        {
+            comments.push(format!("`{word}`: {comment}"));
+        }
+    }
+    *schema = json_schema!({"type": "string", "enum": words, "description": comments.join("\n\n")});
+}
+
 fn content(media: Media, types: &mut SchemaGenerator) -> Value {
-    let body = match media {
-        Media::Json(describe) => json!({"schema": describe(types)}),
-        Media::Lines(describe) => json!({"x-line-schema": describe(types)}),
+    let mut body = match media {
+        Media::Json(describe) | Media::Lines(describe) => {
+            let mut schema = describe(types);
+            spell_out_any(&mut schema);
+            json!({"schema": schema})
+        }
+        Media::Other(_) if media.is_text() => json!({"schema": {"type": "string"}}),
         Media::Other(_) => json!({"schema": {"type": "string", "format": "binary"}}),
     };
-    json!({media.content_type(): body})
+    if matches!(media, Media::Lines(_)) {
+        body["x-line-schema"] = body["schema"].clone();
+    }
+    let mut content = json!({media.content_type(): body});
+    if media.is_text() {
+        content[PLAIN_TEXT] = json!({"schema": {"type": "string"}});
+    }
+    content
 }
 
 fn describe(route: &Route, types: &mut SchemaGenerator) -> Value {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use axum::extract::connect_info::{ConnectInfo, Connected};
 use axum::extract::{RawPathParams, Request, State};
-use axum::http::header::CONTENT_TYPE;
+use axum::http::header::{ACCEPT, CONTENT_TYPE};
 use axum::http::{Method, StatusCode};
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
@@ -18,7 +18,7 @@ use super::operations::Terms;
 use super::progress::Meter;
 use super::routes;
 use super::service::Service;
-use super::table::{Call, Route, Serve, invalid, read_body};
+use super::table::{Call, PLAIN_TEXT, Route, Serve, invalid, read_body};
 use crate::caller::Caller;
 use crate::volume::plugin;
 use crate::{Error, ErrorKind, Result};
@@ -33,7 +33,10 @@ impl Route {
         let call = Call { service: service.clone(), caller, target, meter: meter.clone() };
         match &self.serve {
             Serve::Stream(handler) => {
-                Ok(([(CONTENT_TYPE, self.reply.content_type())], handler(call, uri, body)?.await?)
+                let as_text = self.reply.is_text()
+                    && parts.headers.get(ACCEPT).is_some_and(|wanted| wanted == PLAIN_TEXT);
+                let content_type = if as_text { PLAIN_TEXT } else { self.reply.content_type() };
+                Ok(([(CONTENT_TYPE, content_type)], handler(call, uri, body)?.await?)
                     .into_response())
             }
             Serve::Json(handler) if self.method == Method::GET => {

@@ -22,6 +22,7 @@ use crate::node::Node;
 use crate::{Error, ErrorKind, Result};
 
 const MAX_BODY_BYTES: usize = 2 << 20;
+pub const PLAIN_TEXT: &str = "text/plain";
 
 /// One request, as a route sees it.
 pub struct Call {
@@ -64,6 +65,12 @@ impl Media {
             Self::Lines(_) => "application/x-ndjson",
             Self::Other(content_type) => content_type,
         }
+    }
+
+    /// Whether a caller may ask for it as [`PLAIN_TEXT`]. Browsers and generators of clients know
+    /// that type, and not the more exact one.
+    pub fn is_text(self) -> bool {
+        matches!(self, Self::Lines(_) | Self::Other(crate::metrics::CONTENT_TYPE))
     }
 }
 
