@@ -1,1 +1,168 @@
 //! This version beside release 1 itself, which `scripts/build-release-1` builds.
+
+use std::collections::BTreeMap;
+use std::fs;
+
+use mica_testkit::real::{Fault, Proxy, S3Server, Writer, tools_dir, wait_until};
+use mica_testkit::{MIB, assert_same, noise};
+
+use crate::kernel::{mount_new, share_kernel};
+use crate::*;
+
+fn old_node(access: &StoreAccess) -> Node {
+    let binary = tools_dir().join("release-1/mica");
+    assert!(binary.exists(), "{binary:?} is missing. scripts/test builds it.");
+    Node::new(binary.to_str().unwrap(), access)
+}
+
+#[track_caller]
+fn assert_upgraded(node: &Node) {
+    let program = fs::read_link(format!("/proc/{}/exe", node.pid().unwrap())).unwrap();
+    assert_eq!(program, fs::canonicalize(MICA).unwrap());
+}
+
+#[test]
+fn upgrade_under_a_mounted_disk_keeps_its_unsaved_writes() {
+    let Some(_kernel) = share_kernel() else { return };
+    let server = S3Server::minio();
+    let proxy = Proxy::new(&server);
+    let (mut upgraded, data) = (old_node(&proxy.access), noise(1, 6 * MIB));
+    upgraded.run("store init");
+    mount_new(&upgraded, "ext4");
+
+    // With the store out of reach, only the log can carry these writes to the next daemon.
+    proxy.set(Fault::Hang);
+    fs::write(upgraded.path("mnt/before"), &data).unwrap();
+    upgraded.sh("sync mnt/before");
+    let writer = Writer::start(&upgraded.path("mnt/during"));
+    writer.wait_for_progress();
+    upgraded.binary = MICA.into();
+    upgraded.run("service restart");
+    assert_upgraded(&upgraded);
+    writer.wait_for_progress();
+    assert!(upgraded.status_of("d")["unsaved_bytes"].as_u64() >= Some(data.len() as u64));
+
+    // The daemon that replaces a killed one has to be of the new version too.
+    upgraded.kill();
+    wait_until("another daemon answers", || upgraded.pid().is_some());
+    assert_upgraded(&upgraded);
+    writer.wait_for_progress();
+    let records = writer.finish();
+    proxy.set(Fault::None);
+    upgraded.run("disk unmount d");
+
+    for reader in [node(&server.access()), old_node(&server.access())] {
+        reader.sh(&format!("e2fsck -fn {}", reader.device("d")));
+        reader.run("disk mount d mnt");
+        assert_same(&fs::read(reader.path("mnt/before")).unwrap(), &data);
+        Writer::check(&reader.path("mnt/during"), records);
+        reader.run("disk unmount d");
+    }
+}
+
+#[test]
+fn upgrade_moves_the_io_classes_into_the_root() {
+    let mut node = old_node(&StoreAccess::default());
+    node.sh(r"printf 'IO class id,Rule,Rank,Room\r\n3;lba:lt:8;;30%%\r\n' >rules.csv");
+    node.run("service start --cache-dir fast");
+    let classes = node.run("cache classes --load rules.csv");
+    assert_eq!(classes[1]["max_share_percent"], 30);
+
+    node.binary = MICA.into();
+    node.run("service restart");
+    assert_upgraded(&node);
+    assert_eq!(node.run("cache classes"), classes);
+    node.run("service stop");
+    node.sh("mv fast emptied");
+    assert_eq!(node.run("cache classes"), classes);
+
+    // Classes that were cleared do not come back from the old file.
+    node.run("cache classes --clear");
+    node.run("service restart --cache-dir emptied");
+    assert_eq!(node.run("cache classes").as_array().unwrap().len(), 1);
+}
+
+/// What each disk of a store should hold.
+#[derive(Default)]
+struct Disks {
+    expected: BTreeMap<String, Vec<u8>>,
+    writes: u64,
+}
+
+impl Disks {
+    const BYTES: usize = 12 * MIB;
+
+    fn create(&mut self, node: &Node, disk: &str) {
+        node.run(&format!("disk create {disk} --size {}", Self::BYTES));
+        self.expected.insert(disk.into(), vec![0; Self::BYTES]);
+    }
+
+    /// `source` is the option that names `like`, or a snapshot of it.
+    fn fork(&mut self, node: &Node, disk: &str, source: &str, like: &str) {
+        node.run(&format!("disk create {disk} {source}"));
+        self.expected.insert(disk.into(), self.expected[like].clone());
+    }
+
+    /// Commits a whole chunk and a few scattered bytes, and leaves the disk attached.
+    fn write(&mut self, node: &Node, disk: &str, chunk: usize) {
+        let (mut client, expected) = (node.attach(disk), self.expected.get_mut(disk).unwrap());
+        self.writes += 1;
+        for (at, len) in [(chunk * 4 * MIB, 4 * MIB), (8 * MIB + self.writes as usize * 9001, 5000)]
+        {
+            let data = noise(self.writes + len as u64, len);
+            client.write(at as u64, &data);
+            expected[at..at + len].copy_from_slice(&data);
+        }
+        node.run(&format!("disk sync {disk}"));
+    }
+}
+
+#[test]
+fn both_releases_write_fork_and_collect_in_one_store() {
+    let (server, home) = (S3Server::minio(), lone_node());
+    fs::write(home.path("key"), noise(1, 32)).unwrap();
+    let plain = server.access();
+    let encrypted = StoreAccess::folder(&home.path("store"))
+        .with("MICA_KEY_FILE", home.path("key").to_str().unwrap());
+
+    // Each release creates one of the stores.
+    for (access, nodes) in [
+        (&plain, [old_node(&plain), node(&plain)]),
+        (&encrypted, [node(&encrypted), old_node(&encrypted)]),
+    ] {
+        let mut disks = Disks::default();
+        nodes[0].run("store init");
+        for (round, [one, other]) in
+            [[&nodes[0], &nodes[1]], [&nodes[1], &nodes[0]]].iter().enumerate()
+        {
+            let [base, fork, copy] = ["base", "fork", "copy"].map(|it| format!("{it}{round}"));
+            disks.create(one, &base);
+            disks.write(one, &base, 0);
+            one.run(&format!("snapshot create {base} {base}"));
+            disks.fork(other, &copy, &format!("--from-snapshot {base}"), &base);
+            disks.write(one, &base, 1);
+            disks.fork(other, &fork, &format!("--from-disk {base}"), &base);
+            disks.write(other, &fork, 0);
+            // The base moves to the other release. Only the forks then need its first chunks.
+            one.run(&format!("disk detach {base}"));
+            one.run(&format!("snapshot delete {base} -y"));
+            for chunk in [0, 1, 1] {
+                disks.write(other, &base, chunk);
+            }
+            let collected = one.run("gc --grace 0 --keep 0");
+            assert!(collected["freed_bytes"].as_u64() >= Some(4 << 20), "{collected}");
+            disks.write(other, &fork, 0);
+        }
+        for node in &nodes {
+            node.run("node drain");
+            node.run("gc --grace 0 --keep 0");
+        }
+        // New nodes have empty caches, so they read all from the store.
+        for reader in [old_node(access), node(access)] {
+            for (disk, expected) in &disks.expected {
+                assert_same(&reader.attach(&format!("{disk} --read-only")).read_all(), expected);
+            }
+            assert_eq!(reader.run("verify --data")["names"], disks.expected.len());
+        }
+    }
+}
