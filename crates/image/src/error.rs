@@ -50,6 +50,14 @@ impl Error {
         }
     }
 
+    /// An error of the system is one of reading. Any other comes from decoding what was read.
+    pub(crate) fn decoding(path: &Path) -> impl FnOnce(io::Error) -> Self {
+        move |cause| match cause.raw_os_error() {
+            Some(_) => Self::reading(path)(cause),
+            None => Self::damaged(path.display(), cause),
+        }
+    }
+
     pub(crate) fn spooling(cause: io::Error) -> Self {
         let folder = crate::temporary_folder();
         ErrorKind::Failed.error(format!(

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::fs::{self, File, Metadata};
 use std::io;
 use std::ops::Range;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
@@ -12,13 +13,15 @@ use mkext4::{Meta, SpecialKind};
 use rustix::fs::{FileType, SeekFrom, lgetxattr, llistxattr, major, minor, seek};
 use rustix::io::Errno;
 
-use crate::tree::{Content, Inode, Kind, Origin, Tree};
+use crate::content::{Content, Origin};
+use crate::tree::{Inode, Kind, Tree, Xattrs};
 use crate::{Error, Result};
 
 /// The kernel's limit, for a list of names and for a value.
 const XATTR_BYTES: usize = 64 << 10;
 
-pub fn read(top: &Path, tree: &mut Tree) -> Result<()> {
+pub fn read(top: &Path) -> Result<Tree> {
+    let mut tree = Tree::default();
     let top = top.canonicalize().map_err(Error::reading(top))?;
     let mut scratch = vec![0; XATTR_BYTES];
     let (found, inode) = examine(&top, &mut scratch).map_err(Error::reading(&top))?;
@@ -30,8 +33,7 @@ pub fn read(top: &Path, tree: &mut Tree) -> Result<()> {
             let refuse = |why| {
                 Error::usage(&path, format!("cannot be imported: {why}. Rename or remove it."))
             };
-            let name = path.file_name().and_then(|name| name.to_str());
-            let name = name.ok_or_else(|| refuse("its name is not UTF-8"))?;
+            let name = path.file_name().unwrap_or_default().as_bytes();
             let (found, inode) = examine(&path, &mut scratch).map_err(Error::reading(&path))?;
             if let Some(&id) = linked.get(&(found.dev(), found.ino())) {
                 tree.link(parent, name, id).map_err(refuse)?;
@@ -45,7 +47,7 @@ pub fn read(top: &Path, tree: &mut Tree) -> Result<()> {
             }
         }
     }
-    Ok(())
+    Ok(tree)
 }
 
 fn examine(path: &Path, scratch: &mut [u8]) -> io::Result<(Metadata, Inode)> {
@@ -53,10 +55,7 @@ fn examine(path: &Path, scratch: &mut [u8]) -> io::Result<(Metadata, Inode)> {
     let (major, minor) = (major(found.rdev()), minor(found.rdev()));
     let kind = match FileType::from_raw_mode(found.mode()) {
         FileType::Directory => Kind::Folder(Default::default()),
-        FileType::Symlink => {
-            let target = fs::read_link(path)?.into_os_string().into_string();
-            Kind::Link(target.map_err(|_| io::Error::other("its target is not UTF-8"))?)
-        }
+        FileType::Symlink => Kind::Link(fs::read_link(path)?.into_os_string().into_vec()),
         FileType::CharacterDevice => Kind::Special(SpecialKind::Char { major, minor }),
         FileType::BlockDevice => Kind::Special(SpecialKind::Block { major, minor }),
         FileType::Fifo => Kind::Special(SpecialKind::Fifo),
@@ -90,15 +89,14 @@ fn data_ranges(path: &Path, found: &Metadata) -> io::Result<Vec<Range<u64>>> {
     Ok(ranges)
 }
 
-fn xattrs(path: &Path, scratch: &mut [u8]) -> io::Result<Vec<(String, Vec<u8>)>> {
+fn xattrs(path: &Path, scratch: &mut [u8]) -> io::Result<Xattrs> {
     let names = match llistxattr(path, &mut *scratch) {
-        Err(Errno::NOTSUP) => return Ok(Vec::new()),
-        len => String::from_utf8(scratch[..len?].into()),
+        Err(Errno::NOTSUP) => return Ok(Xattrs::new()),
+        len => scratch[..len?].to_vec(),
     };
-    let names = names.map_err(|_| io::Error::other("the name of an attribute is not UTF-8"))?;
-    let read = |name: &str| {
+    let read = |name: &[u8]| {
         let len = lgetxattr(path, name, &mut *scratch)?;
         Ok((name.into(), scratch[..len].into()))
     };
-    names.split_terminator('\0').map(read).collect()
+    names.split(|&byte| byte == 0).filter(|name| !name.is_empty()).map(read).collect()
 }

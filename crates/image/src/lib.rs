@@ -3,29 +3,30 @@
 //! A folder, a tar file or an OCI image is first gathered into a tree in memory, and that is written
 //! out as ext4. No path of theirs is ever used on this machine, so none can lead out of the tree.
 
+mod acl;
+mod content;
 mod detect;
 mod error;
 mod ext4;
 mod folder;
-mod layer;
+mod input;
 mod location;
 mod oci;
 mod qcow2;
 mod raw;
-mod tape;
+mod stream;
+mod tar;
 mod tree;
+mod wrapper;
 
 use std::fs::File;
-use std::io::{self, Read, Seek};
-use std::os::fd::AsFd;
 use std::path::Path;
 
-use detect::Format;
 pub use error::{Error, ErrorKind, Result};
+use input::Opened;
 use location::Location;
 use mica_format::{MAX_DISK_BYTES, is_zero};
-use qcow2::Qcow2;
-use raw::Raw;
+use raw::{Footer, RawFile};
 use tree::Tree;
 
 /// About how much is read at once.
@@ -48,13 +49,18 @@ pub type Piece = (u64, Vec<u8>);
 trait Reader: Send {
     /// Pieces come in order. What they leave out is zeros.
     fn next_piece(&mut self) -> Result<Option<Piece>>;
-    /// A pipe's is known only at its end.
+    /// That of a pipe or of a compressed file is known only at its end.
     fn size_bytes(&self) -> u64;
+
+    fn take_warning(&mut self) -> Option<String> {
+        None
+    }
 }
 
 pub struct Image {
     reader: Box<dyn Reader>,
     wanted_bytes: Option<u64>,
+    warnings: Vec<String>,
     /// Whether mica has made the filesystem, so that a file may lie elsewhere than it did last time.
     pub is_built: bool,
 }
@@ -63,42 +69,66 @@ impl Image {
     /// `source` is a path, `-` for standard input, or an image's reference. It must not be called
     /// on a thread of an async runtime.
     pub fn open(source: &Path, options: &Options) -> Result<Self> {
-        let mut tree = Tree::default();
-        match Location::of(source)? {
-            Location::Registry(reference) => oci::pull(&reference, options, &mut tree)?,
-            Location::Path(path, tag) if path.is_dir() && oci::is_layout(&path) => {
-                oci::read_layout(&path, tag.as_deref(), options, &mut tree)?
+        const COPY_OUT: &str = "Get the files with `podman create` and `podman cp`";
+        let mut warnings = Vec::new();
+        let (tree, unpack) = match Location::of(source)? {
+            Location::Registry(reference) => {
+                (oci::pull(&reference, options, &mut warnings)?, COPY_OUT.into())
             }
-            Location::Path(path, None) if path.is_dir() => folder::read(&path, &mut tree)?,
-            Location::Path(path, tag) => match (open_file(&path, options.raw)?, tag) {
-                (Opened::Disk(reader), None) => return Self::new(reader, options, false),
-                (Opened::Tar(file), tag) => {
-                    oci::read_archive(file, &path, tag.as_deref(), options, &mut tree)?
+            Location::Path(path, tag) if path.is_dir() && path != Path::new("-") => {
+                match oci::read_folder(&path, tag.as_deref(), options, &mut warnings)? {
+                    Some(tree) => (tree, COPY_OUT.into()),
+                    None => return Self::build(folder::read(&path)?, options, warnings),
                 }
-                (_, Some(_)) => return Err(Error::has_no_tags(&path)),
+            }
+            Location::Path(path, tag) => match (input::open_path(&path, options.raw)?, tag) {
+                (Opened::Disk(reader), None) => return Self::new(reader, options, warnings),
+                (Opened::Disk(_), Some(_)) => return Err(Error::has_no_tags(&path)),
+                (Opened::Tar(file), tag) => {
+                    match oci::read_archive(&file, &path, tag.as_deref(), options, &mut warnings)? {
+                        Some(tree) => (tree, COPY_OUT.into()),
+                        None => (
+                            tar::read(file, &path, &mut warnings)?,
+                            detect::command("Unpack it with `tar xf FILE`", &path),
+                        ),
+                    }
+                }
             },
+        };
+        match wrapper::open_disk(&tree, source, &unpack, &mut warnings)? {
+            Some(reader) => Self::new(reader, options, warnings),
+            None => Self::build(tree, options, warnings),
         }
-        (options.report)("Making the filesystem".into());
-        let file = ext4::build(&tree, options.size_bytes)?;
-        Self::new(Box::new(Raw::of_file(file, &temporary_folder())?), options, true)
     }
 
-    fn new(reader: Box<dyn Reader>, options: &Options, is_built: bool) -> Result<Self> {
-        let image = Self { reader, wanted_bytes: options.size_bytes, is_built };
+    fn build(tree: Tree, options: &Options, warnings: Vec<String>) -> Result<Self> {
+        (options.report)("Making the filesystem".into());
+        let file = ext4::build(tree, options.size_bytes)?;
+        let reader = Box::new(RawFile::new(file, &temporary_folder(), Footer::Keep)?);
+        Ok(Self { is_built: true, ..Self::new(reader, options, warnings)? })
+    }
+
+    fn new(reader: Box<dyn Reader>, options: &Options, warnings: Vec<String>) -> Result<Self> {
+        let image = Self { reader, wanted_bytes: options.size_bytes, warnings, is_built: false };
         image.size_bytes().map(|_| image)
+    }
+
+    /// What the user should know about the source. Reading pieces may add more.
+    pub fn take_warnings(&mut self) -> Vec<String> {
+        self.warnings.drain(..).chain(self.reader.take_warning()).collect()
     }
 
     /// The next piece that is not all zeros.
     pub fn next_piece(&mut self) -> Result<Option<Piece>> {
         loop {
             match self.reader.next_piece()? {
-                Some((_, bytes)) if is_zero(&bytes) => {}
+                Some((_, bytes)) if is_zero(&bytes) => _ = self.size_bytes()?,
                 piece => return self.size_bytes().map(|_| piece),
             }
         }
     }
 
-    /// Of the disk. For a pipe it grows with each piece.
+    /// Of the disk. For a pipe or a compressed file it grows with each piece.
     pub fn size_bytes(&self) -> Result<u64> {
         let bytes = self.reader.size_bytes();
         match self.wanted_bytes {
@@ -110,41 +140,6 @@ impl Image {
             wanted => Ok(wanted.unwrap_or(bytes)),
         }
     }
-}
-
-enum Opened {
-    Disk(Box<dyn Reader>),
-    Tar(File),
-}
-
-fn open_file(path: &Path, as_raw: bool) -> Result<Opened> {
-    let open = || {
-        let mut file = match path == Path::new("-") {
-            true => io::stdin().as_fd().try_clone_to_owned()?.into(),
-            false => File::open(path)?,
-        };
-        let (is_pipe, mut head) = (file.rewind().is_err(), Vec::new());
-        (&file).take(detect::HEAD_BYTES).read_to_end(&mut head)?;
-        Ok((file, is_pipe, head))
-    };
-    let (mut file, is_pipe, head) = open().map_err(Error::reading(path))?;
-    if head.is_empty() {
-        return Err(Error::usage(path, "is empty. Give an image."));
-    }
-    let format = if as_raw { Format::Raw } else { Format::of(&head, path)? };
-    if is_pipe {
-        let mut pipe = io::Cursor::new(head).chain(file);
-        if format == Format::Raw {
-            return Ok(Opened::Disk(Box::new(Raw::of_pipe(pipe, path))));
-        }
-        file = temporary_file()?;
-        io::copy(&mut pipe, &mut file).map_err(Error::spooling)?;
-    }
-    Ok(match format {
-        Format::Raw => Opened::Disk(Box::new(Raw::of_file(file, path)?)),
-        Format::Qcow2 => Opened::Disk(Box::new(Qcow2::open(file, path)?)),
-        Format::Tar => Opened::Tar(file),
-    })
 }
 
 /// `/tmp` is often memory.

@@ -19,10 +19,10 @@ impl Location {
         if let Some(reference) = after(&["docker://", "oci://"]) {
             return Ok(Self::Registry(reference.into()));
         }
-        let local = after(&["oci:", "oci-archive:", "docker-archive:"]);
+        let local = after(&["oci:", "oci-archive:", "docker-archive:", "dir:"]);
         let path = local.unwrap_or(text);
         let mut splits = path.match_indices(':').map(|(at, _)| (&path[..at], &path[at + 1..]));
-        let is_image = |path: &Path| path.is_file() || crate::oci::is_layout(path);
+        let is_image = |path: &Path| path.is_file() || crate::oci::is_image(path);
         if let Some((path, tag)) = splits.find(|(path, _)| is_image(path.as_ref())) {
             return Ok(Self::Path(path.into(), Some(tag.into())));
         }

@@ -1,5 +1,6 @@
 //! qcow2 images of versions 2 and 3. No file that one names is ever opened.
 
+use std::cell::Cell;
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
 use std::os::unix::fs::FileExt;
@@ -28,6 +29,9 @@ mod feature {
 pub struct Qcow2 {
     path: PathBuf,
     file: File,
+    file_bytes: u64,
+    /// How many bytes of the last cluster lay beyond the end of the file.
+    missing_bytes: Cell<u64>,
     size_bytes: u64,
     cluster_bits: u32,
     /// 2 if clusters have subclusters.
@@ -39,17 +43,10 @@ pub struct Qcow2 {
     offset: u64,
 }
 
-fn blame(path: &Path, cause: io::Error) -> Error {
-    match cause.raw_os_error() {
-        Some(_) => Error::reading(path)(cause),
-        None => Error::damaged(format!("the qcow2 image {}", path.display()), cause),
-    }
-}
-
 impl Qcow2 {
-    pub fn open(file: File, path: &Path) -> Result<Self> {
+    pub fn open(mut file: File, path: &Path) -> Result<Self> {
         let mut header = [0; 105];
-        file.read_exact_at(&mut header, 0).map_err(|cause| blame(path, cause))?;
+        file.read_exact_at(&mut header, 0).map_err(Error::decoding(path))?;
         let field = |at: usize, len| {
             header[at..][..len].iter().fold(0, |it, &byte| it << 8 | u64::from(byte))
         };
@@ -83,7 +80,9 @@ impl Qcow2 {
         }
         let mut image = Self {
             path: path.into(),
+            file_bytes: file.seek(SeekFrom::End(0)).map_err(Error::reading(path))?,
             file,
+            missing_bytes: Cell::new(0),
             size_bytes: field(24, 8),
             cluster_bits,
             entry_words: if features & feature::EXTENDED_L2 != 0 { 2 } else { 1 },
@@ -92,7 +91,7 @@ impl Qcow2 {
             l2: Default::default(),
             offset: 0,
         };
-        image.read_l1(field(40, 8), field(36, 4)).map_err(|cause| blame(path, cause))?;
+        image.read_l1(field(40, 8), field(36, 4)).map_err(Error::decoding(path))?;
         Ok(image)
     }
 
@@ -123,6 +122,16 @@ impl Qcow2 {
             return Err(invalid("it points to where no cluster starts"));
         }
         self.file.read_exact_at(into, at + skip as u64)
+    }
+
+    /// As [`Self::read_at`], but the file may end within the cluster. QEMU reads the rest as zeros.
+    fn read_data(&self, into: &mut [u8], at: u64, skip: usize) -> io::Result<()> {
+        if at >= self.file_bytes {
+            return Err(invalid("a cluster lies beyond its end"));
+        }
+        let len = (self.file_bytes - at).saturating_sub(skip as u64).min(into.len() as u64);
+        self.missing_bytes.update(|missing| missing + into.len() as u64 - len);
+        self.read_at(&mut into[..len as usize], at, skip)
     }
 
     fn read_table(&self, at: u64, words: usize) -> io::Result<Vec<u64>> {
@@ -169,9 +178,9 @@ impl Qcow2 {
                 let parts = into.chunks_mut(bytes).enumerate();
                 parts
                     .filter(|(number, _)| allocated >> number & 1 != 0)
-                    .try_for_each(|(number, part)| self.read_at(part, at, number * bytes))
+                    .try_for_each(|(number, part)| self.read_data(part, at, number * bytes))
             }
-            [word] if at != 0 && word & READS_AS_ZEROS == 0 => self.read_at(into, at, 0),
+            [word] if at != 0 && word & READS_AS_ZEROS == 0 => self.read_data(into, at, 0),
             _ => Ok(()),
         }
     }
@@ -181,7 +190,7 @@ impl Qcow2 {
         let at = word & ((1 << offset_bits) - 1);
         let sectors = ((word & (COMPRESSED - 1)) >> offset_bits) + 1;
         // The file may end within the last sector.
-        let left = (&self.file).seek(SeekFrom::End(0))?.saturating_sub(at);
+        let left = self.file_bytes.saturating_sub(at);
         let mut packed = vec![0; (sectors * 512 - at % 512).min(left.max(1)) as usize];
         self.file.read_exact_at(&mut packed, at)?;
         match self.is_zstd {
@@ -193,10 +202,18 @@ impl Qcow2 {
 
 impl Reader for Qcow2 {
     fn next_piece(&mut self) -> Result<Option<Piece>> {
-        self.read_piece().map_err(|cause| blame(&self.path, cause))
+        self.read_piece().map_err(Error::decoding(&self.path))
     }
 
     fn size_bytes(&self) -> u64 {
         self.size_bytes
+    }
+
+    fn take_warning(&mut self) -> Option<String> {
+        let missing = self.missing_bytes.take();
+        (missing > 0).then(|| format!(
+            "{} ends {missing} bytes before the end of its last cluster. They are zeros, as in QEMU. If it is a download, check that it is whole.",
+            self.path.display()
+        ))
     }
 }

@@ -1,4 +1,4 @@
-//! Raw images. Their holes are skipped.
+//! Raw images, and fixed VHDs. Their holes are skipped.
 
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
@@ -7,39 +7,41 @@ use std::path::{Path, PathBuf};
 
 use rustix::io::Errno;
 
+use crate::detect::{self, SECTOR_BYTES};
+use crate::stream::Stream;
 use crate::{Error, PIECE_BYTES, Piece, Reader, Result};
 
-pub struct Raw {
+/// What becomes of the last sector.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Footer {
+    /// It is part of the disk, whatever it looks like.
+    Keep,
+    /// It is left out if it is the footer of a VHD.
+    Detect,
+}
+
+pub struct RawFile {
     path: PathBuf,
-    input: Input,
+    file: File,
+    size_bytes: u64,
     offset: u64,
 }
 
-enum Input {
-    /// With its size.
-    File(File, u64),
-    Pipe(Box<dyn Read + Send>),
-}
-
-impl Raw {
-    pub fn of_file(mut file: File, path: &Path) -> Result<Self> {
-        let size = file.seek(SeekFrom::End(0)).map_err(Error::reading(path))?;
-        Ok(Self { path: path.into(), input: Input::File(file, size), offset: 0 })
-    }
-
-    pub fn of_pipe(pipe: impl Read + Send + 'static, path: &Path) -> Self {
-        Self { path: path.into(), input: Input::Pipe(Box::new(pipe)), offset: 0 }
+impl RawFile {
+    pub fn new(mut file: File, path: &Path, footer: Footer) -> Result<Self> {
+        let mut size_bytes = file.seek(SeekFrom::End(0)).map_err(Error::reading(path))?;
+        if footer == Footer::Detect {
+            let mut tail = vec![0; SECTOR_BYTES.min(size_bytes) as usize];
+            let at = size_bytes - tail.len() as u64;
+            file.read_exact_at(&mut tail, at).map_err(Error::reading(path))?;
+            size_bytes = detect::disk_bytes(&tail, size_bytes, path)?;
+        }
+        Ok(Self { path: path.into(), file, size_bytes, offset: 0 })
     }
 
     /// Moves over a hole, and reads what comes then.
     fn read(&mut self) -> io::Result<Vec<u8>> {
-        let mut bytes = Vec::new();
-        let (mut file, size) = match &mut self.input {
-            Input::Pipe(pipe) => {
-                return pipe.take(PIECE_BYTES).read_to_end(&mut bytes).map(|_| bytes);
-            }
-            Input::File(file, size) => (&*file, *size),
-        };
+        let (mut file, size) = (&self.file, self.size_bytes);
         self.offset = match rustix::fs::seek(file, rustix::fs::SeekFrom::Data(self.offset)) {
             Ok(data) => data.min(size),
             Err(Errno::NXIO) if file.seek(SeekFrom::End(0))? < size => {
@@ -49,23 +51,68 @@ impl Raw {
             // It cannot tell holes from data.
             Err(_) => self.offset,
         };
-        bytes.resize(PIECE_BYTES.min(size - self.offset) as usize, 0);
+        let mut bytes = vec![0; PIECE_BYTES.min(size - self.offset) as usize];
         file.read_exact_at(&mut bytes, self.offset).map(|()| bytes)
     }
 }
 
-impl Reader for Raw {
+impl Reader for RawFile {
     fn next_piece(&mut self) -> Result<Option<Piece>> {
         let bytes = self.read().map_err(Error::reading(&self.path))?;
-        let offset = self.offset;
-        self.offset += bytes.len() as u64;
-        Ok((!bytes.is_empty()).then_some((offset, bytes)))
+        Ok(piece_at(&mut self.offset, bytes))
     }
 
     fn size_bytes(&self) -> u64 {
-        match self.input {
-            Input::File(_, size) => size,
-            Input::Pipe(_) => self.offset,
-        }
+        self.size_bytes
     }
+}
+
+/// A pipe, or the output of a decompressor.
+pub struct RawStream {
+    path: PathBuf,
+    /// `None` once it has ended.
+    stream: Option<Stream<'static>>,
+    footer: Footer,
+    /// The last sector that was read. It is held back until it is known not to be a footer.
+    tail: Vec<u8>,
+    offset: u64,
+}
+
+impl RawStream {
+    pub fn new(stream: Stream<'static>, path: &Path, footer: Footer) -> Self {
+        Self { path: path.into(), stream: Some(stream), footer, tail: Vec::new(), offset: 0 }
+    }
+}
+
+impl Reader for RawStream {
+    fn next_piece(&mut self) -> Result<Option<Piece>> {
+        let Some(stream) = &mut self.stream else { return Ok(None) };
+        let (mut bytes, wanted) = (std::mem::take(&mut self.tail), PIECE_BYTES + SECTOR_BYTES);
+        let missing = wanted - bytes.len() as u64;
+        bytes.reserve_exact(missing as usize);
+        stream.take(missing).read_to_end(&mut bytes).map_err(Error::decoding(&self.path))?;
+        let tail_at = bytes.len().saturating_sub(SECTOR_BYTES as usize);
+        if bytes.len() as u64 == wanted {
+            self.tail = bytes.split_off(tail_at);
+        } else {
+            if self.footer == Footer::Detect {
+                let len = self.offset + bytes.len() as u64;
+                let disk_bytes = detect::disk_bytes(&bytes[tail_at..], len, &self.path)?;
+                bytes.truncate((disk_bytes - self.offset) as usize);
+            }
+            self.stream = None;
+        }
+        Ok(piece_at(&mut self.offset, bytes))
+    }
+
+    fn size_bytes(&self) -> u64 {
+        self.offset
+    }
+}
+
+/// Moves `offset` past the bytes. Having none is the end.
+fn piece_at(offset: &mut u64, bytes: Vec<u8>) -> Option<Piece> {
+    let start = *offset;
+    *offset += bytes.len() as u64;
+    (!bytes.is_empty()).then_some((start, bytes))
 }

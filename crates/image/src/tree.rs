@@ -1,12 +1,10 @@
-//! A filesystem's files, in memory but for their contents.
+//! A filesystem's files, in memory but for their contents. Names are bytes, as Linux has them.
 
 use std::collections::BTreeMap;
-use std::fs::File;
-use std::ops::Range;
-use std::path::PathBuf;
-use std::sync::Arc;
 
 use mkext4::{Meta, SpecialKind};
+
+use crate::content::Content;
 
 const MAX_INODES: usize = 10_000_000;
 const MAX_DEPTH: usize = 512;
@@ -22,6 +20,9 @@ pub type Refusal = &'static str;
 /// The number of an inode.
 pub type Id = usize;
 
+/// Names and values of extended attributes, with ACLs as `getxattr` gives them.
+pub type Xattrs = BTreeMap<Vec<u8>, Vec<u8>>;
+
 pub struct Tree {
     inodes: Vec<Inode>,
     /// The layer that is being added.
@@ -30,43 +31,28 @@ pub struct Tree {
 
 pub struct Inode {
     pub meta: Meta,
-    /// With ACLs as `getxattr` gives them.
-    pub xattrs: Vec<(String, Vec<u8>)>,
+    pub xattrs: Xattrs,
     pub kind: Kind,
 }
 
 pub enum Kind {
-    Folder(BTreeMap<String, Entry>),
+    Folder(BTreeMap<Vec<u8>, Entry>),
     File(Content),
-    Link(String),
+    Link(Vec<u8>),
     Special(SpecialKind),
 }
 
 #[derive(Clone, Copy)]
 pub struct Entry {
-    pub id: Id,
+    id: Id,
     /// The last layer that had it, or something below it.
     layer: u32,
-}
-
-pub struct Content {
-    pub origin: Origin,
-    pub size_bytes: u64,
-    /// What is no hole, in order. All but the end of the file is at whole pages.
-    pub data: Vec<Range<u64>>,
-}
-
-pub enum Origin {
-    /// With the device and the inode that it had.
-    Path(PathBuf, (u64, u64)),
-    /// From this offset on.
-    Spool(Arc<File>, u64),
 }
 
 impl Inode {
     pub fn folder(mode: u16) -> Self {
         let kind = Kind::Folder(BTreeMap::new());
-        Self { meta: Meta::new(mode, 0, 0, (EPOCH, 0)), xattrs: Vec::new(), kind }
+        Self { meta: Meta::new(mode, 0, 0, (EPOCH, 0)), xattrs: Xattrs::new(), kind }
     }
 }
 
@@ -83,15 +69,29 @@ impl Tree {
         &self.inodes[id]
     }
 
-    /// In the order of their names. Only a folder has any.
-    pub fn entries(&self, id: Id) -> impl DoubleEndedIterator<Item = (&String, &Entry)> {
-        let entries = if let Kind::Folder(it) = &self.inodes[id].kind { Some(it) } else { None };
-        entries.into_iter().flatten()
+    pub fn inode_mut(&mut self, id: Id) -> &mut Inode {
+        &mut self.inodes[id]
     }
 
-    pub fn find(&self, folder: Id, name: &str) -> Option<Id> {
+    /// Only a regular file has any.
+    pub fn content(&self, id: Id) -> Option<&Content> {
+        if let Kind::File(content) = &self.inodes[id].kind { Some(content) } else { None }
+    }
+
+    /// In the order of their names. Only a folder has any.
+    pub fn entries(&self, id: Id) -> impl DoubleEndedIterator<Item = (&[u8], Id)> {
+        let entries = if let Kind::Folder(it) = &self.inodes[id].kind { Some(it) } else { None };
+        entries.into_iter().flatten().map(|(name, entry)| (&name[..], entry.id))
+    }
+
+    pub fn find(&self, folder: Id, name: &[u8]) -> Option<Id> {
         let Kind::Folder(entries) = &self.inodes[folder].kind else { return None };
         entries.get(name).map(|entry| entry.id)
+    }
+
+    pub fn remove(&mut self, folder: Id, name: &[u8]) -> Option<Id> {
+        let Kind::Folder(entries) = &mut self.inodes[folder].kind else { return None };
+        entries.remove(name).map(|entry| entry.id)
     }
 
     pub fn is_folder(&self, id: Id) -> bool {
@@ -103,7 +103,7 @@ impl Tree {
     }
 
     /// Replaces what has the name. But a folder over a folder changes only its attributes.
-    pub fn add(&mut self, folder: Id, name: &str, inode: Inode) -> Result<Id, Refusal> {
+    pub fn add(&mut self, folder: Id, name: &[u8], inode: Inode) -> Result<Id, Refusal> {
         let id = match (self.find(folder, name), &inode.kind) {
             (Some(old), Kind::Folder(_)) if self.is_folder(old) => {
                 self.set_attributes(old, inode);
@@ -122,8 +122,8 @@ impl Tree {
         (self.inodes[id].meta, self.inodes[id].xattrs) = (meta, xattrs);
     }
 
-    pub fn link(&mut self, folder: Id, name: &str, id: Id) -> Result<(), Refusal> {
-        if name.len() > MAX_NAME_BYTES || name.contains('\0') {
+    pub fn link(&mut self, folder: Id, name: &[u8], id: Id) -> Result<(), Refusal> {
+        if name.len() > MAX_NAME_BYTES || name.contains(&0) {
             return Err("a name is longer than 255 bytes, or holds a zero byte");
         }
         let layer = self.layer;
@@ -136,21 +136,22 @@ impl Tree {
 
     /// The folder at `path`, which is created if it is missing. Links and `..` lead where they
     /// would if the tree were the root.
-    pub fn make_folder(&mut self, path: &str) -> Result<Id, Refusal> {
+    pub fn make_folder(&mut self, path: &[u8]) -> Result<Id, Refusal> {
         self.walk(path, true)?.ok_or("it lies below something that is no folder")
     }
 
-    pub fn find_folder(&mut self, path: &str) -> Result<Option<Id>, Refusal> {
+    pub fn find_folder(&mut self, path: &[u8]) -> Result<Option<Id>, Refusal> {
         self.walk(path, false)
     }
 
-    fn walk(&mut self, path: &str, creates: bool) -> Result<Option<Id>, Refusal> {
-        let mut names: Vec<String> = path.rsplit('/').map(Into::into).collect();
+    fn walk(&mut self, path: &[u8], creates: bool) -> Result<Option<Id>, Refusal> {
+        let is_slash = |byte: &u8| *byte == b'/';
+        let mut names: Vec<_> = path.rsplit(is_slash).map(Vec::from).collect();
         let (mut above, mut here, mut links) = (Vec::new(), Self::TOP, 0);
         while let Some(name) = names.pop() {
-            let id = match (name.as_str(), self.find(here, &name)) {
-                ("" | ".", _) => continue,
-                ("..", _) => {
+            let id = match (&name[..], self.find(here, &name)) {
+                (b"" | b".", _) => continue,
+                (b"..", _) => {
                     here = above.pop().unwrap_or(Self::TOP);
                     continue;
                 }
@@ -173,8 +174,8 @@ impl Tree {
                 }
                 Kind::Link(target) => {
                     links += 1;
-                    names.extend(target.rsplit('/').map(String::from));
-                    if target.starts_with('/') {
+                    names.extend(target.rsplit(is_slash).map(Vec::from));
+                    if target.starts_with(b"/") {
                         (above, here) = (Vec::new(), Self::TOP);
                     }
                 }
@@ -185,7 +186,7 @@ impl Tree {
     }
 
     /// Removes what earlier layers put in `folder` under `name`, or under any name.
-    pub fn white_out(&mut self, folder: Id, name: Option<&str>) {
+    pub fn white_out(&mut self, folder: Id, name: Option<&[u8]>) {
         let layer = self.layer;
         let Kind::Folder(entries) = &mut self.inodes[folder].kind else { return };
         let kept: Vec<_> = match name {

@@ -4,7 +4,8 @@ use std::collections::HashMap;
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
 
-use super::{Blobs, blob_path};
+use super::Files;
+use crate::stream::Stream;
 use crate::{Error, Result};
 
 /// A tar file with more is no image's archive.
@@ -24,7 +25,8 @@ enum Member {
     Link(String),
 }
 
-fn normal(path: &str) -> String {
+/// The path without `.` and `..`, so that it cannot lead out of an image's folder.
+pub fn normal(path: &str) -> String {
     let mut names = Vec::new();
     for name in path.split('/') {
         match name {
@@ -37,15 +39,12 @@ fn normal(path: &str) -> String {
 }
 
 impl<'a> Archive<'a> {
-    pub fn empty(file: &'a File) -> Self {
-        Self { file, members: HashMap::new() }
-    }
-
+    /// Lists the members up to the first damage, which reading a member or the whole file reports.
     pub fn index(mut file: &'a File) -> io::Result<Self> {
         file.rewind()?;
-        let mut archive = Self::empty(file);
-        for entry in tar::Archive::new(file).entries_with_seek()?.take(MAX_MEMBERS) {
-            let entry = entry?;
+        let mut archive = Self { file, members: HashMap::new() };
+        let mut tar = tar::Archive::new(file);
+        for entry in tar.entries_with_seek()?.map_while(Result::ok).take(MAX_MEMBERS) {
             let path = String::from_utf8_lossy(&entry.path_bytes()).into_owned();
             let member = match entry.link_name_bytes().as_deref().map(String::from_utf8_lossy) {
                 Some(target) if entry.header().entry_type().is_symlink() => {
@@ -59,19 +58,26 @@ impl<'a> Archive<'a> {
         Ok(archive)
     }
 
-    pub fn has(&self, path: &str) -> bool {
+    /// Whether it holds nothing but what an image's archive has before its index or its manifest.
+    pub fn has_only_blobs(&self) -> bool {
+        let is_blob = |path: &&String| {
+            let name = path.strip_prefix("blobs/sha256/").unwrap_or(path).as_bytes();
+            name.get(..64).is_some_and(|hex| hex.iter().all(u8::is_ascii_hexdigit))
+        };
+        let names = ["", "blobs", "blobs/sha256", "index.json", "manifest.json", "repositories"];
+        let (blobs, others): (Vec<_>, Vec<_>) = self.members.keys().partition(is_blob);
+        let is_layer = |path: &&String| path.starts_with("blobs/") || path.ends_with(".tar");
+        blobs.iter().any(is_layer) && others.iter().all(|path| names.contains(&path.as_str()))
+    }
+}
+
+impl Files for Archive<'_> {
+    fn has(&self, path: &str) -> bool {
         self.members.contains_key(path)
     }
 
-    /// As `docker save` names them.
-    pub fn has_layers(&self) -> bool {
-        let is_layer =
-            |path: &str| path.get(64..).is_some_and(|rest| rest == ".tar" || rest == "/layer.tar");
-        self.members.keys().any(|path| is_layer(path))
-    }
-
     /// One member can be read at a time.
-    pub fn open(&self, path: &str) -> Result<impl Read + use<'a>> {
+    fn open(&self, path: &str) -> Result<Stream<'_>> {
         let member = match self.members.get(&normal(path)) {
             Some(Member::Link(target)) => self.members.get(&normal(target)),
             member => member,
@@ -84,14 +90,8 @@ impl<'a> Archive<'a> {
             .seek(SeekFrom::End(0))
             .and_then(|size| file.seek(SeekFrom::Start(offset)).map(|_| size));
         match size.map_err(|cause| Error::damaged("the archive", cause))? {
-            size if size.saturating_sub(offset) >= len => Ok(file.take(len)),
+            size if size.saturating_sub(offset) >= len => Ok(Box::new(file.take(len))),
             _ => Err(Error::damaged("the archive", format!("it ends within {path:?}"))),
         }
-    }
-}
-
-impl Blobs for Archive<'_> {
-    fn blob(&self, digest: &str) -> Result<Box<dyn Read + '_>> {
-        Ok(Box::new(self.open(&blob_path(digest))?))
     }
 }

@@ -4,17 +4,18 @@ use std::io::{self, Read};
 
 use aws_lc_rs::digest::{Context, SHA256, SHA512};
 
+use crate::stream::Stream;
 use crate::{Error, Result};
 
 /// A blob that ends with an error unless it is the one that its digest names.
 pub struct Checked<'a> {
-    stream: Box<dyn Read + 'a>,
+    stream: Stream<'a>,
     hash: Context,
     hex: String,
 }
 
 impl<'a> Checked<'a> {
-    pub fn new(digest: &str, open: impl FnOnce() -> Result<Box<dyn Read + 'a>>) -> Result<Self> {
+    pub fn new(digest: &str, open: impl FnOnce() -> Result<Stream<'a>>) -> Result<Self> {
         let is_hex = |text: &str| text.bytes().all(|byte| byte.is_ascii_hexdigit());
         let (algorithm, hex) = match digest.split_once(':') {
             Some(("sha256", hex)) if hex.len() == 64 && is_hex(hex) => (&SHA256, hex),

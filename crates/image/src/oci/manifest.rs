@@ -1,11 +1,13 @@
-//! The JSON documents of an image, and choosing among several by name and platform.
+//! The JSON documents of an image, and choosing among several by name.
 
 use std::collections::BTreeMap;
 use std::io::Read;
 
+use oci_client::manifest::{IMAGE_CONFIG_MEDIA_TYPE, IMAGE_DOCKER_CONFIG_MEDIA_TYPE};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
+use super::platform::Platform;
 use crate::{Error, ErrorKind, Result};
 
 const MAX_DOCUMENT_BYTES: u64 = 4 << 20;
@@ -19,49 +21,38 @@ pub struct Document {
     pub config: Option<Descriptor>,
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default)]
+#[derive(Deserialize)]
 pub struct Config {
-    os: String,
-    architecture: String,
+    #[serde(flatten)]
+    pub platform: Platform,
+    #[serde(default)]
     pub rootfs: Rootfs,
 }
 
 #[derive(Default, Deserialize)]
+#[serde(default)]
 pub struct Rootfs {
     /// The digests of the layers, uncompressed.
     pub diff_ids: Vec<String>,
 }
 
-impl Config {
-    pub fn check_platform(&self, asked: Option<&str>) -> Result<()> {
-        let own = format!("{}/{}", self.os, self.architecture);
-        match asked
-            .filter(|asked| !format!("{}/", asked.to_lowercase()).starts_with(&format!("{own}/")))
-        {
-            Some(asked) => Err(no_such_platform(asked, &own)),
-            None => Ok(()),
-        }
-    }
-}
-
-fn no_such_platform(wanted: &str, there: &str) -> Error {
-    ErrorKind::NotFound
-        .error(format!("the image is not made for {wanted}. Choose with --platform: {there}."))
-}
-
 #[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
 pub struct Descriptor {
     pub digest: String,
-    platform: Option<Platform>,
+    pub size: Option<u64>,
+    pub media_type: Option<String>,
+    pub platform: Option<Platform>,
     annotations: Option<BTreeMap<String, String>>,
 }
 
+/// An image in the `manifest.json` of `docker save`.
 #[derive(Deserialize)]
-struct Platform {
-    os: String,
-    architecture: String,
-    variant: Option<String>,
+#[serde(rename_all = "PascalCase")]
+pub struct Saved {
+    pub repo_tags: Option<Vec<String>>,
+    pub config: String,
+    pub layers: Vec<String>,
 }
 
 pub fn parse<T: DeserializeOwned>(stream: impl Read, name: &str) -> Result<T> {
@@ -78,6 +69,17 @@ pub fn parse<T: DeserializeOwned>(stream: impl Read, name: &str) -> Result<T> {
 }
 
 impl Descriptor {
+    /// The digest without its algorithm.
+    pub fn hex(&self) -> &str {
+        self.digest.rsplit(':').next().unwrap_or_default()
+    }
+
+    /// An artifact's config may be anything.
+    pub fn is_image_config(&self) -> bool {
+        let types = [IMAGE_CONFIG_MEDIA_TYPE, IMAGE_DOCKER_CONFIG_MEDIA_TYPE];
+        self.media_type.as_deref().is_none_or(|it| types.contains(&it))
+    }
+
     pub fn names(&self) -> Vec<String> {
         NAME_KEYS.iter().filter_map(|key| self.annotations.as_ref()?.get(*key).cloned()).collect()
     }
@@ -104,25 +106,4 @@ pub fn choose_named<T>(
         Some(_) => Err(ErrorKind::Usage
             .error(format!("the source has several images: {all}. Choose one, as SOURCE:TAG."))),
     }
-}
-
-/// The only image is taken whatever it is for, unless a platform is asked for.
-pub fn choose_platform(mut manifests: Vec<Descriptor>, asked: Option<&str>) -> Result<Descriptor> {
-    let own = match std::env::consts::ARCH {
-        "x86_64" => "linux/amd64".into(),
-        "aarch64" => "linux/arm64".into(),
-        other => format!("linux/{other}"),
-    };
-    let wanted = asked.map_or(own, str::to_lowercase);
-    let text = |Platform { os, architecture, variant }: &Platform| {
-        [os, architecture].into_iter().chain(variant).cloned().collect::<Vec<_>>().join("/")
-    };
-    let platforms: Vec<_> = manifests.iter().map(|it| it.platform.as_ref().map(text)).collect();
-    let fits = |it: &String| format!("{it}/").starts_with(&format!("{wanted}/"));
-    let chosen = (platforms.iter().position(|it| it.as_ref().is_some_and(fits)))
-        .or(platforms.iter().position(Option::is_none))
-        .or((platforms.len() == 1 && asked.is_none()).then_some(0));
-    chosen.map(|index| manifests.swap_remove(index)).ok_or_else(|| {
-        no_such_platform(&wanted, &platforms.into_iter().flatten().collect::<Vec<_>>().join(", "))
-    })
 }

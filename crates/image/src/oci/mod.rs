@@ -2,145 +2,238 @@
 
 mod archive;
 mod checked;
+mod login;
 mod manifest;
+mod platform;
 mod registry;
 
 use std::fs::File;
-use std::io::{Read, Seek};
+use std::io::Read;
 use std::path::Path;
 
 use archive::Archive;
 use checked::Checked;
-use manifest::{Config, Descriptor, Document, choose_named, choose_platform, parse};
-use serde::Deserialize;
+use manifest::{Config, Descriptor, Document, Saved, choose_named, parse};
+use platform::Wanted;
 
-use crate::layer::{self, Spool};
+use crate::stream::{self, Stream};
+use crate::tar::Unpacker;
 use crate::tree::Tree;
-use crate::{Error, Options, Result};
+use crate::{Error, ErrorKind, Options, Result};
 
 const MAX_NESTED_INDEXES: usize = 8;
 const INDEX: &str = "index.json";
+const MANIFEST: &str = "manifest.json";
+const SKOPEO_VERSION: &[u8] = b"Directory Transport Version:";
 
 /// Where an image's blobs are. A digest that it gets is well formed.
 trait Blobs {
-    fn blob(&self, digest: &str) -> Result<Box<dyn Read + '_>>;
+    fn blob(&self, blob: &Descriptor) -> Result<Stream<'_>>;
 
-    fn manifest(&self, digest: &str) -> Result<Box<dyn Read + '_>> {
-        self.blob(digest)
+    fn manifest(&self, manifest: &Descriptor) -> Result<Stream<'_>> {
+        self.blob(manifest)
     }
 }
 
-fn blob_path(digest: &str) -> String {
-    format!("blobs/{}", digest.replace(':', "/"))
+/// A folder or a tar file.
+trait Files {
+    fn has(&self, path: &str) -> bool;
+    fn open(&self, path: &str) -> Result<Stream<'_>>;
 }
 
-impl Blobs for &Path {
-    fn blob(&self, digest: &str) -> Result<Box<dyn Read + '_>> {
-        let path = self.join(blob_path(digest));
+impl Files for &Path {
+    fn has(&self, path: &str) -> bool {
+        self.join(path).is_file()
+    }
+
+    fn open(&self, path: &str) -> Result<Stream<'_>> {
+        let path = self.join(archive::normal(path));
         Ok(Box::new(File::open(&path).map_err(|cause| Error::damaged(path.display(), cause))?))
     }
 }
 
-pub fn is_layout(folder: &Path) -> bool {
-    ["oci-layout", INDEX].iter().all(|name| folder.join(name).is_file())
+/// The ways to keep images in a folder or a tar file.
+enum Form {
+    Layout,
+    /// What `skopeo copy` writes to `dir:`.
+    SkopeoDir,
+    DockerSave(Vec<Saved>),
 }
 
-pub fn read_layout(
+impl Form {
+    /// Returns `None` if the files are no image.
+    fn of(files: &dyn Files) -> Option<Self> {
+        if files.has("oci-layout") {
+            return Some(Self::Layout);
+        }
+        if !files.has(MANIFEST) {
+            return None;
+        }
+        let mut version = [0; SKOPEO_VERSION.len()];
+        if files.has("version")
+            && files.open("version").is_ok_and(|mut it| it.read_exact(&mut version).is_ok())
+            && version == SKOPEO_VERSION
+        {
+            return Some(Self::SkopeoDir);
+        }
+        let images: Vec<Saved> = parse(files.open(MANIFEST).ok()?, MANIFEST).ok()?;
+        (!images.is_empty()).then_some(Self::DockerSave(images))
+    }
+}
+
+struct Layout<'a>(&'a dyn Files);
+
+impl Blobs for Layout<'_> {
+    fn blob(&self, blob: &Descriptor) -> Result<Stream<'_>> {
+        self.0.open(&format!("blobs/{}", blob.digest.replace(':', "/")))
+    }
+}
+
+struct SkopeoDir<'a>(&'a dyn Files);
+
+impl Blobs for SkopeoDir<'_> {
+    fn blob(&self, blob: &Descriptor) -> Result<Stream<'_>> {
+        self.0.open(blob.hex())
+    }
+
+    fn manifest(&self, manifest: &Descriptor) -> Result<Stream<'_>> {
+        self.0.open(&format!("{}.{MANIFEST}", manifest.hex()))
+    }
+}
+
+pub fn is_image(folder: &Path) -> bool {
+    Form::of(&folder).is_some()
+}
+
+/// Returns `None` if the folder holds no image.
+pub fn read_folder(
     folder: &Path,
     tag: Option<&str>,
     options: &Options,
-    tree: &mut Tree,
-) -> Result<()> {
-    let path = folder.join(INDEX);
-    let index = parse(File::open(&path).map_err(Error::reading(&path))?, INDEX)?;
-    read_image(&folder, index, tag, options, tree)
+    warnings: &mut Vec<String>,
+) -> Result<Option<Tree>> {
+    let read = |form| Reading::new(options, warnings)?.read_files(&folder, form, folder, tag);
+    Form::of(&folder).map(read).transpose()
 }
 
-pub fn pull(reference: &str, options: &Options, tree: &mut Tree) -> Result<()> {
-    (options.report)(format!("Asking for {reference}"));
-    let (registry, top) = registry::Registry::open(reference)?;
-    read_image(&registry, parse(&top[..], reference)?, None, options, tree)
-}
-
-/// A tar file that is no image's archive is taken for a single layer.
+/// Returns `None` if the tar file is no image's archive.
 pub fn read_archive(
-    mut file: File,
+    file: &File,
     path: &Path,
     tag: Option<&str>,
     options: &Options,
-    tree: &mut Tree,
-) -> Result<()> {
-    #[derive(Deserialize)]
-    #[serde(rename_all = "PascalCase")]
-    struct Saved {
-        repo_tags: Option<Vec<String>>,
-        config: String,
-        layers: Vec<String>,
-    }
-    // If it is damaged, reading it as a layer says so.
-    let (archive, name) = (
-        Archive::index(&file).unwrap_or_else(|_| Archive::empty(&file)),
-        path.display().to_string(),
-    );
-    if archive.has("oci-layout") {
-        return read_image(&archive, parse(archive.open(INDEX)?, INDEX)?, tag, options, tree);
-    }
-    let mut spool = Spool::new()?;
-    let saved = archive.open("manifest.json").and_then(|it| parse::<Vec<Saved>>(it, &name));
-    let images = match saved {
-        Ok(images) if !images.is_empty() => images,
-        Err(error) if archive.has_layers() => return Err(error),
-        _ if tag.is_some() => return Err(Error::has_no_tags(path)),
-        _ => {
-            file.rewind().map_err(Error::reading(path))?;
-            let is_whole = layer::apply(file, &name, &mut spool, tree)?;
-            return if is_whole {
-                Ok(())
-            } else {
-                Err(Error::damaged(name, "it does not end as a tar file does"))
-            };
+    warnings: &mut Vec<String>,
+) -> Result<Option<Tree>> {
+    let archive = Archive::index(file).map_err(Error::reading(path))?;
+    match Form::of(&archive) {
+        Some(form) => {
+            Reading::new(options, warnings)?.read_files(&archive, form, path, tag).map(Some)
         }
-    };
-    let names = |image: &Saved| image.repo_tags.clone().unwrap_or_default();
-    let Saved { config, layers, .. } = choose_named(images, tag, names)?.swap_remove(0);
-    let config: Config = parse(archive.open(&config)?, &config)?;
-    config.check_platform(options.platform)?;
-    for (number, path) in layers.iter().enumerate() {
-        let digest = config.rootfs.diff_ids.get(number).map_or("", String::as_str);
-        let plain =
-            || layer::decompress(archive.open(path)?).map_err(|cause| Error::damaged(path, cause));
-        layer::apply(Checked::new(digest, plain)?, path, &mut spool, tree)?;
+        None if archive.has_only_blobs() => {
+            Err(Error::damaged(path.display(), "it has an image's layers, but no sound manifest"))
+        }
+        None if tag.is_some() => Err(Error::has_no_tags(path)),
+        None => Ok(None),
     }
-    Ok(())
 }
 
-fn read_image(
-    blobs: &dyn Blobs,
-    mut document: Document,
-    mut tag: Option<&str>,
-    options: &Options,
-    tree: &mut Tree,
-) -> Result<()> {
-    for depth in 0..MAX_NESTED_INDEXES {
-        let Some(mut manifests) = document.manifests.take() else { break };
-        if depth == 0 {
-            manifests = choose_named(manifests, tag.take(), Descriptor::names)?;
+pub fn pull(reference: &str, options: &Options, warnings: &mut Vec<String>) -> Result<Tree> {
+    let mut reading = Reading::new(options, warnings)?;
+    (options.report)(format!("Asking for {reference}"));
+    let (registry, top) = registry::Registry::open(reference)?;
+    reading.read_image(&registry, parse(&top[..], reference)?, None)?;
+    reading.finish()
+}
+
+/// One image on its way into a tree.
+struct Reading<'a> {
+    wanted: Wanted,
+    report: &'a dyn Fn(String),
+    warnings: &'a mut Vec<String>,
+    unpacker: Unpacker,
+}
+
+impl<'a> Reading<'a> {
+    fn new(options: &Options<'a>, warnings: &'a mut Vec<String>) -> Result<Self> {
+        let wanted = Wanted::new(options.platform)?;
+        Ok(Self { wanted, report: options.report, warnings, unpacker: Unpacker::new()? })
+    }
+
+    fn read_files(
+        mut self,
+        files: &dyn Files,
+        form: Form,
+        path: &Path,
+        tag: Option<&str>,
+    ) -> Result<Tree> {
+        let document = |name| parse(files.open(name)?, name);
+        match form {
+            Form::Layout => self.read_image(&Layout(files), document(INDEX)?, tag),
+            Form::SkopeoDir if tag.is_some() => {
+                Err(Error::usage(path, "holds one image, which has no tag. Leave the tag out."))
+            }
+            Form::SkopeoDir => self.read_image(&SkopeoDir(files), document(MANIFEST)?, None),
+            Form::DockerSave(images) => self.read_saved(files, images, tag),
+        }?;
+        self.finish()
+    }
+
+    fn read_saved(
+        &mut self,
+        files: &dyn Files,
+        images: Vec<Saved>,
+        tag: Option<&str>,
+    ) -> Result<()> {
+        let names = |image: &Saved| image.repo_tags.clone().unwrap_or_default();
+        let Saved { config, layers, .. } = choose_named(images, tag, names)?.swap_remove(0);
+        let config: Config = parse(files.open(&config)?, &config)?;
+        self.warnings.extend(self.wanted.check(&config.platform)?);
+        for (number, path) in layers.iter().enumerate() {
+            (self.report)(format!("Reading layer {} of {}", number + 1, layers.len()));
+            let digest = config.rootfs.diff_ids.get(number).map_or("", String::as_str);
+            let plain = || {
+                stream::decompress(files.open(path)?).map_err(|cause| Error::damaged(path, cause))
+            };
+            self.unpacker.add_layer(Checked::new(digest, plain)?, path)?;
         }
-        let digest = choose_platform(manifests, options.platform)?.digest;
-        document = parse(Checked::new(&digest, || blobs.manifest(&digest))?, &digest)?;
+        Ok(())
     }
-    if let Some(Descriptor { digest, .. }) = document.config.filter(|_| options.platform.is_some())
-    {
-        parse::<Config>(Checked::new(&digest, || blobs.blob(&digest))?, &digest)?
-            .check_platform(options.platform)?;
+
+    fn read_image(
+        &mut self,
+        blobs: &dyn Blobs,
+        mut document: Document,
+        tag: Option<&str>,
+    ) -> Result<()> {
+        for depth in 0..MAX_NESTED_INDEXES {
+            let Some(mut manifests) = document.manifests.take() else { break };
+            if depth == 0 {
+                manifests = choose_named(manifests, tag, Descriptor::names)?;
+            }
+            let platforms: Vec<_> = manifests.iter().map(|it| it.platform.as_ref()).collect();
+            let chosen = &manifests[self.wanted.choose(&platforms)?];
+            document =
+                parse(Checked::new(&chosen.digest, || blobs.manifest(chosen))?, &chosen.digest)?;
+        }
+        let open = |blob: &Descriptor| Checked::new(&blob.digest, || blobs.blob(blob));
+        if let Some(config) = document.config.filter(Descriptor::is_image_config) {
+            let config: Config = parse(open(&config)?, &config.digest)?;
+            self.warnings.extend(self.wanted.check(&config.platform)?);
+        }
+        let layers =
+            document.layers.ok_or_else(|| Error::damaged("the image", "it lists no layers"))?;
+        for (number, layer) in layers.iter().enumerate() {
+            (self.report)(format!("Reading layer {} of {}", number + 1, layers.len()));
+            self.unpacker.add_layer(open(layer)?, &format!("layer {}", layer.digest))?;
+        }
+        Ok(())
     }
-    let layers =
-        document.layers.ok_or_else(|| Error::damaged("the image", "it lists no layers"))?;
-    let mut spool = Spool::new()?;
-    for (number, Descriptor { digest, .. }) in layers.iter().enumerate() {
-        (options.report)(format!("Reading layer {} of {}", number + 1, layers.len()));
-        let stream = Checked::new(digest, || blobs.blob(digest))?;
-        layer::apply(stream, &format!("layer {digest}"), &mut spool, tree)?;
+
+    fn finish(self) -> Result<Tree> {
+        let tree = self.unpacker.tree;
+        if tree.entries(Tree::TOP).next().is_none() {
+            return Err(ErrorKind::Usage.error("the image holds no files. Give a container image."));
+        }
+        Ok(tree)
     }
-    Ok(())
 }

@@ -1,17 +1,22 @@
 //! An image in a registry.
 
-use std::io::{Cursor, Read, Seek};
-use std::path::PathBuf;
+use std::fs::File;
+use std::io::{Cursor, Read};
+use std::os::unix::fs::FileExt;
 use std::time::Duration;
 
-use base64::prelude::{BASE64_STANDARD, Engine};
-use oci_client::client::{ClientConfig, ClientProtocol};
-use oci_client::errors::{OciDistributionError, OciErrorCode};
+use futures::StreamExt;
+use oci_client::client::{BlobResponse, ClientConfig, ClientProtocol};
+use oci_client::errors::OciDistributionError::{self, *};
+use oci_client::errors::OciErrorCode;
 use oci_client::secrets::RegistryAuth;
 use oci_client::{Client, Reference, manifest};
 use tokio::runtime::{Builder, Runtime};
 
-use super::Blobs;
+use super::manifest::Descriptor;
+use super::{Blobs, login};
+use crate::error::invalid;
+use crate::stream::Stream;
 use crate::{Error, ErrorKind, Result};
 
 const MANIFEST_TYPES: [&str; 4] = [
@@ -21,12 +26,50 @@ const MANIFEST_TYPES: [&str; 4] = [
     manifest::IMAGE_MANIFEST_MEDIA_TYPE,
 ];
 const PATIENCE: Duration = Duration::from_secs(30);
+/// Each pause is twice the last, so that these retries span half a minute.
+const RETRIES: u32 = 6;
+const FIRST_PAUSE: Duration = Duration::from_millis(500);
 
 pub struct Registry {
     runtime: Runtime,
     client: Client,
     image: Reference,
     login: RegistryAuth,
+}
+
+/// The part of a blob that has arrived.
+struct Download {
+    file: File,
+    len: u64,
+}
+
+/// A failed request, and how often one that fails so is worth repeating.
+struct Failure {
+    retries: u32,
+    error: Error,
+}
+
+impl Failure {
+    fn new(retries: u32, error: Error) -> Self {
+        Self { retries, error }
+    }
+}
+
+#[derive(Default)]
+struct Backoff {
+    retried: u32,
+}
+
+impl Backoff {
+    /// Pauses before the next try, or returns the error if there is to be none.
+    fn wait(&mut self, failure: Failure) -> Result<()> {
+        if self.retried >= failure.retries {
+            return Err(failure.error);
+        }
+        std::thread::sleep(FIRST_PAUSE * (1 << self.retried));
+        self.retried += 1;
+        Ok(())
+    }
 }
 
 impl Registry {
@@ -53,80 +96,119 @@ impl Registry {
             ..ClientConfig::default()
         };
         let client = Client::try_from(config).map_err(|cause| cannot(&cause))?;
-        let login = saved_login(image.registry()).unwrap_or(RegistryAuth::Anonymous);
+        let login = login::saved(image.registry(), image.repository())?;
         let registry = Self { runtime, client, image, login };
-        let top = registry.pull_manifest(&registry.image)?;
+        let top = registry.pull_manifest(&registry.image, false)?;
         Ok((registry, top))
     }
 
-    fn pull_manifest(&self, image: &Reference) -> Result<Vec<u8>> {
-        let pulled = self.runtime.block_on(self.client.pull_manifest_raw(
-            image,
-            &self.login,
-            &MANIFEST_TYPES,
-        ));
-        pulled.map(|(bytes, _)| bytes.into()).map_err(|cause| self.blame(cause))
+    /// Until the registry has answered once, a failure to connect most likely means a wrong name.
+    fn pull_manifest(&self, image: &Reference, has_answered: bool) -> Result<Vec<u8>> {
+        let mut backoff = Backoff::default();
+        loop {
+            let request = self.client.pull_manifest_raw(image, &self.login, &MANIFEST_TYPES);
+            let cause = match self.runtime.block_on(request) {
+                Ok((bytes, _)) => return Ok(bytes.into()),
+                Err(cause) => cause,
+            };
+            if matches!(&cause, RequestError(it) if it.is_connect()) && !has_answered {
+                return Err(self.blame(cause).error);
+            }
+            backoff.wait(self.blame(cause))?;
+        }
     }
 
-    fn blame(&self, cause: OciDistributionError) -> Error {
-        use OciDistributionError::*;
-        let (image, unknown) =
-            (&self.image, [OciErrorCode::ManifestUnknown, OciErrorCode::NameUnknown]);
+    /// Asks for what `download` lacks. The caller checks the whole against its digest.
+    async fn download(&self, blob: &Descriptor, download: &mut Download) -> Result<(), Failure> {
+        let (client, digest) = (&self.client, blob.digest.as_str());
+        let response = match download.len {
+            0 => client.pull_blob_stream(&self.image, digest).await.map(BlobResponse::Full),
+            len => client.pull_blob_stream_partial(&self.image, digest, len, None).await,
+        };
+        let mut stream = match response.map_err(|cause| self.blame(cause))? {
+            BlobResponse::Partial(stream) => stream,
+            // Not every registry serves ranges.
+            BlobResponse::Full(stream) => {
+                download.len = 0;
+                stream
+            }
+        };
+        let again = |cause: &dyn std::error::Error| Failure::new(RETRIES, self.cannot_pull(cause));
+        while blob.size.is_none_or(|size| download.len < size) {
+            let bytes = match stream.next().await {
+                Some(bytes) => bytes.map_err(|cause| again(&cause))?,
+                None if blob.size.is_none() => break,
+                None => return Err(again(&invalid("a blob ends before its stated size"))),
+            };
+            let written = download.file.write_all_at(&bytes, download.len);
+            written.map_err(|cause| Failure::new(0, Error::spooling(cause)))?;
+            download.len += bytes.len() as u64;
+        }
+        Ok(())
+    }
+
+    fn blame(&self, cause: OciDistributionError) -> Failure {
+        use OciErrorCode::{Denied, ManifestUnknown, NameUnknown, Other, Toomanyrequests};
+        let codes: Vec<_> = match &cause {
+            RegistryError { envelope, .. } => envelope.errors.iter().map(|it| &it.code).collect(),
+            _ => Vec::new(),
+        };
+        let image = &self.image;
         let missing = || {
             ErrorKind::NotFound
                 .error(format!("the registry has no image {image}. Check its name and tag."))
         };
-        match &cause {
-            ImageManifestNotFoundError(_) | ServerError { code: 404, .. } => missing(),
-            RegistryError { envelope, .. } if envelope.errors.iter().any(|it| unknown.contains(&it.code)) => missing(),
-            UnauthorizedError { .. } | AuthenticationFailure(_) => ErrorKind::Failed.error(format!(
+        let refused = || {
+            ErrorKind::Failed.error(format!(
                 "the registry refuses access to {image}. Check its name, or log in with `docker login` or `podman login`."
-            )),
-            _ => {
-                let causes = std::iter::successors(Some(&cause as &dyn std::error::Error), |it| it.source());
-                let cause = causes.last().map(ToString::to_string).unwrap_or_default();
-                ErrorKind::Failed.error(format!("cannot pull {image}: {cause}. Check the name and the network."))
+            ))
+        };
+        let (retries, error) = match &cause {
+            ImageManifestNotFoundError(_) | ServerError { code: 404, .. } => (0, missing()),
+            _ if codes.iter().any(|it| matches!(it, ManifestUnknown | NameUnknown)) => {
+                (0, missing())
             }
-        }
+            _ if codes.contains(&&Denied) => (0, refused()),
+            // The client goes on without a token if asking for one fails, so this may be an outage.
+            UnauthorizedError { .. } | AuthenticationFailure(_) => (2, refused()),
+            RequestError(_) | ServerError { code: 408 | 429 | 500.., .. } => {
+                (RETRIES, self.cannot_pull(&cause))
+            }
+            // The client hides the status of a reply that has a list of errors.
+            RegistryError { .. }
+                if codes.iter().all(|it| matches!(it, Toomanyrequests | Other(_))) =>
+            {
+                (RETRIES, self.cannot_pull(&cause))
+            }
+            _ => (0, self.cannot_pull(&cause)),
+        };
+        Failure::new(retries, error)
+    }
+
+    fn cannot_pull(&self, cause: &dyn std::error::Error) -> Error {
+        let cause = std::iter::successors(Some(cause), |it| it.source()).last().unwrap_or(cause);
+        let image = &self.image;
+        ErrorKind::Failed
+            .error(format!("cannot pull {image}: {cause}. Check the name and the network."))
     }
 }
 
 impl Blobs for Registry {
-    fn blob(&self, digest: &str) -> Result<Box<dyn Read + '_>> {
-        let mut file = crate::temporary_file()?;
-        let copy = tokio::fs::File::from_std(file.try_clone().map_err(Error::spooling)?);
-        match self.runtime.block_on(self.client.pull_blob(&self.image, digest, copy)) {
-            Err(OciDistributionError::IoError(cause)) => return Err(Error::spooling(cause)),
-            pulled => pulled.map_err(|cause| self.blame(cause))?,
+    fn blob(&self, blob: &Descriptor) -> Result<Stream<'_>> {
+        let mut download = Download { file: crate::temporary_file()?, len: 0 };
+        let (mut backoff, mut furthest) = (Backoff::default(), 0);
+        while let Err(failure) = self.runtime.block_on(self.download(blob, &mut download)) {
+            // A link that breaks often still carries a blob of any size, as long as it makes progress.
+            if download.len > furthest {
+                (backoff, furthest) = (Backoff::default(), download.len);
+            }
+            backoff.wait(failure)?;
         }
-        file.rewind().map_err(Error::spooling)?;
-        Ok(Box::new(file))
+        Ok(Box::new(download.file.take(download.len)))
     }
 
-    fn manifest(&self, digest: &str) -> Result<Box<dyn Read + '_>> {
-        Ok(Box::new(Cursor::new(self.pull_manifest(&self.image.clone_with_digest(digest.into()))?)))
+    fn manifest(&self, manifest: &Descriptor) -> Result<Stream<'_>> {
+        let image = self.image.clone_with_digest(manifest.digest.clone());
+        Ok(Box::new(Cursor::new(self.pull_manifest(&image, true)?)))
     }
-}
-
-/// What `docker login` or `podman login` has put in a file for the registry.
-fn saved_login(registry: &str) -> Option<RegistryAuth> {
-    let below = |variable, file| Some(PathBuf::from(std::env::var_os(variable)?).join(file));
-    let files = [
-        std::env::var_os("REGISTRY_AUTH_FILE").map(PathBuf::from),
-        below("XDG_RUNTIME_DIR", "containers/auth.json"),
-        below("DOCKER_CONFIG", "config.json"),
-        below("HOME", ".docker/config.json"),
-    ];
-    files.into_iter().flatten().find_map(|path| {
-        let config: serde_json::Value = serde_json::from_slice(&std::fs::read(path).ok()?).ok()?;
-        let is_for_it = |key: &str| {
-            let host = key.trim_start_matches("https://").trim_start_matches("http://");
-            let host = host.split('/').next().unwrap_or_default();
-            host == registry || (registry, host) == ("docker.io", "index.docker.io")
-        };
-        let (_, entry) = config["auths"].as_object()?.iter().find(|(key, _)| is_for_it(key))?;
-        let pair = String::from_utf8(BASE64_STANDARD.decode(entry["auth"].as_str()?).ok()?).ok()?;
-        pair.split_once(':')
-            .map(|(user, password)| RegistryAuth::Basic(user.into(), password.into()))
-    })
 }
