@@ -1,6 +1,8 @@
-//! Writing a raw image file, with holes for its zeros.
+//! Writing a raw image: to a file, with holes for its zeros, or to standard output.
 
 use std::fs::File;
+use std::io::{self, IsTerminal, Write};
+use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
@@ -62,5 +64,40 @@ impl RawTarget {
             File::open(&self.dir)?.sync_all()
         };
         finish().map_err(Error::file("write", &self.path))
+    }
+}
+
+/// Standard output. It cannot have holes, so it gets every zero.
+pub struct RawStream {
+    /// It bypasses the standard library's buffer, which would search the data for newlines.
+    output: File,
+    written: u64,
+    zeros: Vec<u8>,
+}
+
+impl RawStream {
+    pub fn open() -> Result<Self> {
+        if io::stdout().is_terminal() {
+            return Err(ErrorKind::Usage
+                .error("standard output is a terminal. Redirect it, or give the name of a file."));
+        }
+        let output = io::stdout().as_fd().try_clone_to_owned().map_err(Self::failed)?.into();
+        Ok(Self { output, written: 0, zeros: vec![0; 1 << 20] })
+    }
+
+    /// Offsets must rise.
+    pub fn write(&mut self, offset: u64, bytes: &[u8]) -> Result<()> {
+        while self.written < offset {
+            let len = (offset - self.written).min(self.zeros.len() as u64);
+            self.output.write_all(&self.zeros[..len as usize]).map_err(Self::failed)?;
+            self.written += len;
+        }
+        self.written += bytes.len() as u64;
+        self.output.write_all(bytes).map_err(Self::failed)
+    }
+
+    fn failed(cause: io::Error) -> Error {
+        ErrorKind::Failed
+            .error(format!("cannot write to standard output: {cause}. The image is incomplete."))
     }
 }

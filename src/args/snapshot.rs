@@ -26,7 +26,7 @@ pub enum SnapshotCommand {
         #[arg(value_name = "SNAP")]
         name: Name,
     },
-    /// Upload a raw or qcow2 image, or make a bootable ext4 of a folder, a tar file or an OCI image
+    /// Upload a raw, qcow2 or fixed VHD disk, or make a bootable ext4 of a folder, a tar file or an OCI image
     Import(ImportArgs),
     /// Download a snapshot into this node's cache
     Warm(WarmArgs),
@@ -34,6 +34,7 @@ pub enum SnapshotCommand {
     Export {
         #[arg(value_name = "SNAP")]
         name: Name,
+        /// The file to write, or - for standard output
         file: PathBuf,
     },
 }
@@ -42,8 +43,9 @@ pub enum SnapshotCommand {
 pub struct ImportArgs {
     /// A file, a block device, a folder, - for standard input, or an image like HOST/NAME:TAG
     ///
-    /// The format is told by the content. For one of several images in an OCI layout or archive,
-    /// write PATH:TAG.
+    /// The format is told by the content. A file may be compressed with gzip, xz, bzip2 or zstd. A
+    /// tar file or an OVA that wraps one disk gives that disk. For one of several images in an OCI
+    /// layout or archive, write PATH:TAG.
     pub source: PathBuf,
     #[arg(value_name = "SNAP")]
     pub name: Name,
@@ -54,9 +56,9 @@ pub struct ImportArgs {
     #[arg(long, value_parser = parse_size)]
     pub size: Option<u64>,
     /// Which of an OCI index's images to take [default: this machine's]
-    #[arg(long, value_name = "OS/ARCH")]
+    #[arg(long, value_name = "OS/ARCH[/VARIANT]")]
     pub platform: Option<String>,
-    /// Take a file's bytes as they are, whatever format they look like
+    /// Take a file's bytes as they are, without detecting a format or decompressing them
     #[arg(long)]
     pub raw: bool,
 }

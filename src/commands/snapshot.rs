@@ -14,9 +14,10 @@ use serde_json::json;
 
 use super::disk;
 use crate::args::{ImportArgs, SnapshotCommand};
+use crate::client::Client;
 use crate::context::Context;
-use crate::output::{progress, short_time, spinner, titled};
-use crate::raw::RawTarget;
+use crate::output::{progress, short_time, spinner, titled, warn};
+use crate::raw::{RawStream, RawTarget};
 
 pub async fn run(context: &Context, command: SnapshotCommand) -> Result<()> {
     match command {
@@ -112,6 +113,7 @@ async fn import(context: &Context, args: ImportArgs) -> Result<()> {
                 }
                 None => Ok(Piece::End { size: source.size_bytes()? }),
             });
+            source.take_warnings().iter().for_each(|text| reading.suspend(|| warn(text)));
             let piece = piece.map_err(image_error);
             let is_last = !matches!(piece, Ok(Piece::Data { .. }));
             if sender.blocking_send(image::encode(piece)).is_err() || is_last {
@@ -145,30 +147,40 @@ async fn import(context: &Context, args: ImportArgs) -> Result<()> {
 async fn export(context: &Context, name: &Name, path: &Path) -> Result<()> {
     let client = context.daemon().await?;
     let info: Info = client.get(&format!("snapshots/{name}")).await?;
+    if path == Path::new("-") {
+        // Standard output carries the image, so no report is printed.
+        let mut target = RawStream::open()?;
+        let size = download(&client, &info, |offset, bytes| target.write(offset, bytes)).await?;
+        return target.write(size, &[]);
+    }
     let target = RawTarget::create(path)?;
     if path.metadata().is_ok_and(|existing| existing.len() > 0) {
         context.output.confirm(&format!("replace {}", path.display()))?;
     }
-    let response =
-        client.stream(client.request(Method::GET, &format!("snapshots/{name}/image"))).await?;
-    let (mut reader, bar) =
-        (image::Reader::new(response.bytes_stream()), progress("Exporting", info.size));
-    let receive = async {
-        loop {
-            match reader.next().await? {
-                Piece::Data { offset, bytes } => {
-                    target.write(offset, &bytes).map(|()| bar.set_position(offset))?
-                }
-                Piece::End { size } => return Ok(size),
-            }
-        }
-    };
     let size = tokio::select! {
-        size = receive => size,
+        size = download(&client, &info, |offset, bytes| target.write(offset, bytes)) => size,
         _ = tokio::signal::ctrl_c() => Err(ErrorKind::Failed.error("the export was interrupted, and left no file.")),
     }?;
     target.finish(size)?;
-    bar.finish_and_clear();
     let done = json!({"name": name.as_str(), "path": path.to_string_lossy(), "size": size});
     context.output.print(&done, |_| format!("Exported snapshot \"{name}\" to {}.", path.display()))
+}
+
+/// Hands the snapshot's data to `write` in order, and returns its size.
+async fn download(
+    client: &Client,
+    snapshot: &Info,
+    mut write: impl FnMut(u64, &[u8]) -> Result<()>,
+) -> Result<u64> {
+    let request = client.request(Method::GET, &format!("snapshots/{}/image", snapshot.name));
+    let mut reader = image::Reader::new(client.stream(request).await?.bytes_stream());
+    let bar = progress("Exporting", snapshot.size);
+    loop {
+        match reader.next().await? {
+            Piece::Data { offset, bytes } => {
+                write(offset, &bytes).map(|()| bar.set_position(offset))?
+            }
+            Piece::End { size } => return Ok(size),
+        }
+    }
 }
