@@ -1,4 +1,4 @@
-//! Debian is imported, forked, and booted on one node after another.
+//! A gzipped Debian image is imported, forked, and booted on one node after another.
 
 use mica_testkit::MIB;
 use mica_testkit::real::{Proxy, S3Server, is_root_or_skip, tools_dir};
@@ -20,8 +20,10 @@ fn debian_boots_on_a_second_node_with_the_first_boots_changes() {
     let proxy = Proxy::new(&server);
     let (first, second) = pair(&proxy.access);
     std::os::unix::fs::symlink(&image, first.path("debian.raw")).unwrap();
+    std::os::unix::fs::symlink(image.with_extension("raw.gz"), first.path("debian.raw.gz"))
+        .unwrap();
 
-    first.run("snapshot import debian.raw debian");
+    first.run("snapshot import debian.raw.gz debian");
     let imported = proxy.take_uploaded_bytes();
     first.run("snapshot import debian.raw again");
     let again = proxy.take_uploaded_bytes();
@@ -44,6 +46,10 @@ fn debian_boots_on_a_second_node_with_the_first_boots_changes() {
         gets.iter().filter(|it| it.line.contains(folder)).map(|it| it.received_bytes).sum::<usize>()
     };
     assert!(bytes_from("/profiles/") > 2 * bytes_from("/chunks/"), "{gets:#?}");
+    second.run("snapshot export debian debian.raw");
+    let copy = second.path("debian.raw");
+    assert_eq!(copy.metadata().unwrap().len(), image.metadata().unwrap().len());
+    first.sh(&format!("qemu-img compare -f raw -F raw debian.raw {}", copy.display()));
     second.run("snapshot create vm after");
     first.run("snapshot export after after.raw");
     first.sh("e2fsck -fn after.raw");

@@ -1,11 +1,53 @@
 //! Import and export.
 
+mod compressed;
+mod ext4;
+mod registry;
+mod tars;
+mod wrappers;
+
 use std::fs;
 use std::os::unix::fs::{FileExt, MetadataExt};
+use std::process::Stdio;
 
 use mica_testkit::{MIB, assert_same, noise};
 
 use crate::*;
+
+/// With `disk.raw`, which has data, a hole, and data in its last sector.
+fn node_with_disk() -> Node {
+    let node = lone_node();
+    let disk = fs::File::create(node.path("disk.raw")).unwrap();
+    disk.write_all_at(&noise(1, 100_000), 0).unwrap();
+    disk.write_all_at(&noise(2, 4096), 3 * MIB as u64 - 4096).unwrap();
+    node
+}
+
+/// Imports `source` and exports it to `out.raw`. Returns what the import has warned of.
+#[track_caller]
+pub fn round_trip(node: &Node, source: &str) -> String {
+    let outcome = node.try_run(&format!("snapshot import {source} trip"));
+    assert_eq!(outcome.code, Some(0), "{source}: {}", outcome.stderr);
+    node.run("snapshot export trip out.raw -y");
+    node.run("snapshot delete trip -y");
+    outcome.stderr
+}
+
+/// Returns what the import has warned of.
+#[track_caller]
+pub fn assert_imports_as(node: &Node, source: &str, expected: &str) -> String {
+    let warnings = round_trip(node, source);
+    node.sh(&format!("cmp out.raw {expected} # {source}"));
+    warnings
+}
+
+/// Leaves a checked filesystem of 64 MiB in `out.raw`.
+#[track_caller]
+pub fn import_filesystem(node: &Node, source: &str) -> String {
+    let warnings = round_trip(node, &format!("{source} --size 64M"));
+    node.sh("e2fsck -fn out.raw");
+    warnings
+}
 
 #[test]
 fn image_of_an_odd_size_is_padded() {
@@ -36,11 +78,29 @@ fn terabyte_of_holes_goes_in_and_out_as_holes() {
 #[test]
 fn image_comes_through_a_pipe() {
     let (node, data) = (lone_node(), noise(1, 3 * MIB));
-    let mut import =
-        node.command("snapshot import - s").stdin(std::process::Stdio::piped()).spawn().unwrap();
+    let mut import = node.command("snapshot import - s").stdin(Stdio::piped()).spawn().unwrap();
     std::io::Write::write_all(&mut import.stdin.take().unwrap(), &data).unwrap();
     assert!(import.wait().unwrap().success());
     assert_same(&node.attach("d --create --from-snapshot s").read_all(), &data);
+}
+
+#[test]
+fn export_streams_into_an_import() {
+    let node = node_with_disk();
+    node.run("snapshot import disk.raw s --size 9M");
+    let mut export =
+        node.command("snapshot export s - --json").stdout(Stdio::piped()).spawn().unwrap();
+    mica_testkit::real::run(
+        node.command("snapshot import - t").stdin(export.stdout.take().unwrap()),
+    );
+    assert!(export.wait().unwrap().success() && !node.path("-").exists());
+    node.run("snapshot export t out.raw");
+    node.sh("truncate -s 9M disk.raw; cmp disk.raw out.raw");
+
+    // A reader that leaves early has not got the image.
+    let mut export = node.command("snapshot export s -").stdout(Stdio::piped()).spawn().unwrap();
+    drop(export.stdout.take());
+    assert_eq!(export.wait().unwrap().code(), Some(1));
 }
 
 #[test]

@@ -4,9 +4,10 @@ use std::fs;
 
 use mica_testkit::real::{Process, boot, free_port, wait_until};
 use mica_testkit::{MIB, noise};
-use serde_json::json;
+use serde_json::{Value, json};
 use tar::{Builder, EntryType, Header};
 
+use crate::images::import_filesystem;
 use crate::kernel::share_kernel;
 use crate::*;
 
@@ -14,7 +15,7 @@ use crate::*;
 const CAPABILITY: &[u8] = b"\x01\0\0\x02\x0a\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0";
 
 #[derive(Clone, Copy)]
-enum Item<'a> {
+pub enum Item<'a> {
     Folder,
     File(&'a [u8]),
     Link(&'a str),
@@ -25,7 +26,7 @@ enum Item<'a> {
 use Item::*;
 
 /// Paths go in as they are, however odd.
-fn layer(items: &[(&str, Item)]) -> Vec<u8> {
+pub fn layer(items: &[(&str, Item)]) -> Vec<u8> {
     let mut builder = Builder::new(Vec::new());
     for (path, item) in items {
         let (mut header, mut records) = (Header::new_ustar(), vec![("path", path.as_bytes())]);
@@ -53,18 +54,32 @@ fn layer(items: &[(&str, Item)]) -> Vec<u8> {
     builder.into_inner().unwrap()
 }
 
-/// Writes the layout `layout`, with the image `v1`.
-fn write_layout(node: &Node, layers: &[Vec<u8>]) {
-    let blob = |bytes: &[u8], kind: &str| {
-        fs::write(node.path("blob"), bytes).unwrap();
-        let hex = node.sh("mkdir -p layout/blobs/sha256; hex=$(sha256sum blob | cut -c-64); mv blob layout/blobs/sha256/$hex; echo $hex");
-        json!({"mediaType": format!("application/vnd.oci.image.{kind}"), "digest": format!("sha256:{hex}"), "size": bytes.len()})
-    };
-    let layers: Vec<_> = layers.iter().map(|bytes| blob(bytes, "layer.v1.tar")).collect();
+/// Adds a blob to the layout `layout`, and returns its descriptor.
+fn write_blob(node: &Node, bytes: &[u8], kind: &str) -> Value {
+    fs::write(node.path("blob"), bytes).unwrap();
+    let hex = node.sh("mkdir -p layout/blobs/sha256; hex=$(sha256sum blob | cut -c-64); mv blob layout/blobs/sha256/$hex; echo $hex");
+    json!({"mediaType": format!("application/vnd.oci.image.{kind}"), "digest": format!("sha256:{hex}"), "size": bytes.len()})
+}
+
+/// `cpu` is `ARCH[/VARIANT]`. Returns the image's descriptor.
+fn write_image(node: &Node, layers: &[Vec<u8>], cpu: &str) -> Value {
+    let layers: Vec<_> = layers.iter().map(|it| write_blob(node, it, "layer.v1.tar")).collect();
     let digests: Vec<_> = layers.iter().map(|layer| &layer["digest"]).collect();
-    let config = json!({"architecture": "amd64", "os": "linux", "rootfs": {"type": "layers", "diff_ids": digests}});
-    let manifest = json!({"schemaVersion": 2, "config": blob(config.to_string().as_bytes(), "config.v1+json"), "layers": layers});
-    let mut image = blob(manifest.to_string().as_bytes(), "manifest.v1+json");
+    let (architecture, variant) = cpu.split_once('/').unwrap_or((cpu, ""));
+    let config = json!({"architecture": architecture, "os": "linux", "rootfs": {"type": "layers", "diff_ids": digests}});
+    let config = write_blob(node, config.to_string().as_bytes(), "config.v1+json");
+    let manifest = json!({"schemaVersion": 2, "config": config, "layers": layers});
+    let mut image = write_blob(node, manifest.to_string().as_bytes(), "manifest.v1+json");
+    image["platform"] = json!({"os": "linux", "architecture": architecture, "variant": variant});
+    image
+}
+
+/// Writes the layout `layout`, with the image `v1`.
+pub fn write_layout(node: &Node, layers: &[Vec<u8>]) {
+    write_index(node, write_image(node, layers, "amd64"));
+}
+
+fn write_index(node: &Node, mut image: Value) {
     image["annotations"] = json!({"org.opencontainers.image.ref.name": "v1"});
     fs::write(
         node.path("layout/index.json"),
@@ -74,8 +89,27 @@ fn write_layout(node: &Node, layers: &[Vec<u8>]) {
     fs::write(node.path("layout/oci-layout"), r#"{"imageLayoutVersion": "1.0.0"}"#).unwrap();
 }
 
+/// Starts a registry that has the layout's image as `team/app:1`, and returns its address too.
+pub fn serve_layout(node: &Node) -> (Process, String) {
+    let address = format!("127.0.0.1:{}", free_port());
+    let config = json!({"version": "0.1", "storage": {"filesystem": {"rootdirectory": node.path("blobs")}}, "http": {"addr": address}});
+    fs::write(node.path("registry.yml"), config.to_string()).unwrap();
+    let (mut registry, log) =
+        (Command::new("docker-registry"), fs::File::create(node.path("registry.log")).unwrap());
+    let registry = Process::spawn(
+        registry
+            .arg("serve")
+            .arg(node.path("registry.yml"))
+            .stdout(log.try_clone().unwrap())
+            .stderr(log),
+    );
+    wait_until("the registry listens", || std::net::TcpStream::connect(&address).is_ok());
+    node.sh(&format!("skopeo --insecure-policy copy -q --dest-tls-verify=false oci:layout:v1 docker://{address}/team/app:1"));
+    (registry, address)
+}
+
 /// Imports `source` as `name`, checks the filesystem, and mounts it on the folder `name`.
-fn import_and_mount(node: &Node, source: &str, name: &str) {
+pub fn import_and_mount(node: &Node, source: &str, name: &str) {
     node.run(&format!("snapshot import {source} {name}"));
     node.sh(&format!(
         "e2fsck -fn {}",
@@ -214,23 +248,73 @@ fn archives_give_the_same_disk_as_their_layout() {
     );
     node.sh("copy='skopeo --insecure-policy copy -q oci:layout:v1'
         $copy oci-archive:gzip.tar:v1; $copy docker-archive:docker.tar:app:v1
-        $copy --dest-compress-format zstd oci:two:zstd; $copy oci:two:gzip");
-    node.sh("sed s/special/damaged/ docker.tar >rotten.tar; tar cf plain.tar layout; head -c 1536 plain.tar >cut.tar");
+        $copy --dest-compress-format zstd oci:two:zstd; $copy oci:two:gzip
+        $copy dir:skopeo; tar cf skopeo.tar -C skopeo .; gzip -k docker.tar; mkdir saved; tar xf docker.tar -C saved");
+    node.sh("sed s/special/damaged/ docker.tar >rotten.tar; tar cf plain.tar layout; tar cf cut.tar -C layout blobs");
     node.fails("snapshot import rotten.tar s", 1, "does not match its digest");
     node.fails("snapshot import cut.tar s", 1, "cut short");
     node.fails("snapshot import layout s --platform linux/arm64", 3, "linux/amd64");
     node.run("snapshot import plain.tar plain --size 2049M");
     node.fails("snapshot import two s", 2, "several images");
     node.fails("snapshot import two:v9 s", 3, "no such image");
-    for (number, source) in
-        ["layout", "gzip.tar", "docker.tar", "docker.tar:v1", "oci:two:zstd", "two:gzip"]
-            .iter()
-            .enumerate()
+    for (number, source) in [
+        "layout",
+        "gzip.tar",
+        "docker.tar",
+        "docker.tar:v1",
+        "oci:two:zstd",
+        "two:gzip",
+        "skopeo",
+        "dir:skopeo",
+        "skopeo.tar",
+        "docker.tar.gz",
+        "saved",
+    ]
+    .iter()
+    .enumerate()
     {
         node.run(&format!("snapshot import {source} s{number} --size 64M"));
         node.run(&format!("snapshot export s{number} {number}.raw"));
         node.sh(&format!("cmp 0.raw {number}.raw"));
     }
+}
+
+#[test]
+fn layer_that_is_no_tar_is_refused_and_a_container_disk_gives_its_disk() {
+    let node = lone_node();
+    let disk = [vec![0; 1024], noise(1, 3072)].concat();
+    for bytes in [&disk[..], &disk[1024..], b"{}"] {
+        write_layout(&node, &[layer(&[("file", File(b""))]), bytes.into()]);
+        node.fails("snapshot import layout s", 2, "is no tar file");
+    }
+    write_layout(&node, &[layer(&[])]);
+    node.fails("snapshot import layout s", 2, "holds no files");
+    write_layout(&node, &[layer(&[("disk/vm.img", File(&disk))]), layer(&[])]);
+    assert_eq!(node.run("snapshot import layout s")["size"], disk.len());
+}
+
+#[test]
+fn platform_is_chosen_as_containerd_does() {
+    let node = lone_node();
+    let image = |cpu: &str| write_image(&node, &[layer(&[("cpu", File(cpu.as_bytes()))])], cpu);
+    let manifests = ["amd64/v3", "amd64", "arm/v7", "arm64"].map(image);
+    let index = json!({"schemaVersion": 2, "manifests": manifests}).to_string();
+    write_index(&node, write_blob(&node, index.as_bytes(), "index.v1+json"));
+    node.sh("skopeo --insecure-policy copy -q --all oci:layout:v1 dir:all");
+    let chosen = |source| {
+        let warnings = import_filesystem(&node, source);
+        (node.sh("debugfs -R 'cat cpu' out.raw"), warnings.contains("is made for"))
+    };
+    assert_eq!(chosen("layout"), ("amd64".into(), false));
+    assert_eq!(chosen("all --platform linux/amd64/v4"), ("amd64/v3".into(), false));
+    assert_eq!(chosen("layout --platform linux/arm64/v8"), ("arm64".into(), false));
+    node.fails("snapshot import layout s --platform linux/arm/v6", 3, "linux/arm/v7");
+
+    write_index(&node, image("s390x"));
+    node.sh("skopeo --insecure-policy copy -q oci:layout:v1 docker-archive:saved.tar");
+    assert_eq!(chosen("layout"), ("s390x".into(), true));
+    assert_eq!(chosen("saved.tar"), ("s390x".into(), true));
+    assert_eq!(chosen("saved.tar --platform s390x"), ("s390x".into(), false));
 }
 
 #[test]
@@ -255,7 +339,7 @@ fn new_version_of_a_folder_uploads_only_what_is_new() {
 
 #[test]
 fn image_from_a_registry_boots() {
-    let (node, address) = (lone_node(), format!("127.0.0.1:{}", free_port()));
+    let node = lone_node();
     let busybox = fs::read(node.sh("command -v busybox")).unwrap();
     let init =
         b"#!/bin/sh\necho \"BOOTED $(busybox cat /etc/*)\"; busybox sleep 1; busybox poweroff -f\n";
@@ -268,19 +352,7 @@ fn image_from_a_registry_boots() {
         layer(&[("sbin/init", File(init)), ("etc/.wh.old", File(b"")), ("etc/new", File(b"new"))]);
     write_layout(&node, &[lower, upper]);
 
-    let config = json!({"version": "0.1", "storage": {"filesystem": {"rootdirectory": node.path("blobs")}}, "http": {"addr": address}});
-    fs::write(node.path("registry.yml"), config.to_string()).unwrap();
-    let (mut registry, log) =
-        (Command::new("docker-registry"), fs::File::create(node.path("registry.log")).unwrap());
-    let _registry = Process::spawn(
-        registry
-            .arg("serve")
-            .arg(node.path("registry.yml"))
-            .stdout(log.try_clone().unwrap())
-            .stderr(log),
-    );
-    wait_until("the registry listens", || std::net::TcpStream::connect(&address).is_ok());
-    node.sh(&format!("skopeo --insecure-policy copy -q --dest-tls-verify=false oci:layout:v1 docker://{address}/team/app:1"));
+    let (_registry, address) = serve_layout(&node);
 
     node.fails(&format!("snapshot import {address}/team/app:2 app"), 3, "has no image");
     node.run(&format!("snapshot import {address}/team/app:1 app"));

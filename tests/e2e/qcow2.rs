@@ -2,6 +2,7 @@
 
 use mica_testkit::{MIB, noise};
 
+use crate::images::assert_imports_as;
 use crate::*;
 
 /// With data that compresses, data that does not, holes, and an end within a cluster.
@@ -47,6 +48,20 @@ fn every_kind_of_qcow2_gives_the_bytes_that_qemu_sees() {
 }
 
 #[test]
+fn last_cluster_may_be_short_but_not_missing() {
+    let node = lone_node();
+    for options in ["", "-o extended_l2=on"] {
+        node.sh(&format!(
+            "qemu-img create -f qcow2 {options} image 4M; qemu-io -c 'write -P 7 1M 128k' image
+            truncate -s -40000 image; qemu-img convert image expected"
+        ));
+        assert!(assert_imports_as(&node, "image", "expected").contains("40000 bytes before"));
+        node.sh("truncate -s -25536 image");
+        node.fails("snapshot import image s", 1, "cut short");
+    }
+}
+
+#[test]
 fn other_files_and_formats_are_refused_with_the_command_that_converts_them() {
     let node = node_with_raw_image();
     let refused = [
@@ -55,8 +70,7 @@ fn other_files_and_formats_are_refused_with_the_command_that_converts_them() {
         ("qemu-img convert -O vmdk image source", "qemu-img convert -O raw source"),
         ("qemu-img convert -O vhdx image source", "vhdx format"),
         ("qemu-img convert -O vdi image source", "vdi format"),
-        ("head -c 1M image | xz -0 >source", "xz -dc source"),
-        ("head -c 1M image | gzip >source", "gzip -dc source"),
+        ("head -c 1M image | lzma -0 >source", "xz -dc source"),
     ];
     for (make, words) in refused {
         node.sh(&format!("rm -f source; {make}"));

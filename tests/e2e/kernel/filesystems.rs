@@ -117,3 +117,26 @@ fn buffered_writes_under_a_tight_memory_limit_do_not_deadlock() {
     assert_eq!(node.pid(), Some(pid));
     node.run("service stop");
 }
+
+#[test]
+fn imported_ext4_grows_into_its_reserved_blocks() {
+    let Some(_kernel) = share_kernel() else { return };
+    let mut node = lone_node();
+    // The guest's /tmp is read-only.
+    node.access = node.access.with("TMPDIR", node.dir.path().to_str().unwrap());
+    node.sh("mkdir tree; seq 9999 >tree/file");
+    node.run("snapshot import tree s --size 600M");
+    node.run("snapshot export s image");
+    // A container may lack the capability to grow a mounted filesystem. The guest has it.
+    let grow = match has_ublk() {
+        true => "mount $device mnt; resize2fs $device; umount mnt",
+        false => "resize2fs $device",
+    };
+    node.sh(&format!(
+        "mkdir mnt; truncate -s 20G image; device=$(losetup -f --show image)
+        trap 'umount -q mnt || true; losetup -d $device' EXIT; {grow}"
+    ));
+    node.sh("e2fsck -fn image; debugfs -R 'cat file' image | cmp - tree/file");
+    let facts = node.sh("dumpe2fs -h image | tr -s ' '");
+    assert!(facts.contains("resize_inode") && facts.contains("Block count: 5242880"), "{facts}");
+}
