@@ -1,6 +1,7 @@
 //! Real processes: the `mica` binary, S3 servers, and clients.
 
 mod api;
+mod docker;
 mod guest;
 pub mod measure;
 mod mica;
@@ -19,6 +20,7 @@ use std::process::{Child, Command};
 use std::time::{Duration, Instant};
 
 pub use api::Reply;
+pub use docker::Docker;
 pub use guest::{Guest, boot};
 pub use mica::{Node, Outcome, StoreAccess};
 pub use nbd::Nbd;

@@ -29,6 +29,8 @@ pub struct Vmm {
     socket: Option<UnixStream>,
     inflight: Option<(Vec<u8>, OwnedFd)>,
     offered: u16,
+    /// Firecracker does not ask for the table of requests in flight.
+    pub tracks_inflight: bool,
     /// Those of the device that the guest accepts.
     pub features: u64,
 }
@@ -48,7 +50,15 @@ impl Default for Vmm {
             eventfd(0, EventfdFlags::CLOEXEC).unwrap(),
             Self::FLUSH_FEATURE | 1 << 28 | 1 << 30 | 1 << 32,
         );
-        Self { memory, kick, socket: None, inflight: None, offered: 0, features }
+        Self {
+            memory,
+            kick,
+            socket: None,
+            inflight: None,
+            offered: 0,
+            tracks_inflight: true,
+            features,
+        }
     }
 }
 
@@ -70,13 +80,14 @@ impl Vmm {
         let protocol_features = self.ask(15, &[])?;
         self.tell(16, &protocol_features, None)?;
         self.tell(2, &words(&[self.features]), None)?;
-        if self.inflight.is_none() {
+        if self.tracks_inflight && self.inflight.is_none() {
             let (shape, file) =
                 self.exchange(31, &words(&[0, 0, 1 | u64::from(RING) << 16]), None)?;
             self.inflight = Some((shape, file.unwrap()));
         }
-        let (shape, file) = self.inflight.as_ref().unwrap();
-        self.tell(32, shape, Some(file.as_fd()))?;
+        if let Some((shape, file)) = &self.inflight {
+            self.tell(32, shape, Some(file.as_fd()))?;
+        }
         self.tell(
             5,
             &words(&[1, 0, Self::MEMORY_BYTES, VMM_ADDRESS, 0]),
@@ -91,6 +102,11 @@ impl Vmm {
         )?;
         self.tell(12, &words(&[0]), Some(self.kick.as_fd()))?;
         self.tell(18, &words(&[1 << 32]), None)
+    }
+
+    /// For a test that sends a message in parts, or reads its reply later.
+    pub fn socket(&self) -> &UnixStream {
+        self.socket.as_ref().unwrap()
     }
 
     pub fn ask(&self, request: u32, body: &[u8]) -> io::Result<Vec<u8>> {
@@ -114,7 +130,7 @@ impl Vmm {
         body: &[u8],
         descriptor: Option<BorrowedFd>,
     ) -> io::Result<(Vec<u8>, Option<OwnedFd>)> {
-        let mut socket = self.socket.as_ref().unwrap();
+        let mut socket = self.socket();
         let header = [request, 9, body.len() as u32].map(u32::to_le_bytes).concat();
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut rights = SendAncillaryBuffer::new(&mut space);
