@@ -10,6 +10,7 @@ use io_uring::{IoUring, squeue};
 use zerocopy::IntoBytes;
 
 use crate::abi::{self, Control, Info, Parameters};
+use crate::limit;
 
 const MAX_QUEUES: usize = 4;
 const DEPTH: u16 = 128;
@@ -43,7 +44,7 @@ impl Device {
             owner,
             ..Info::default()
         };
-        command(abi::ADD, ANY_ID, 0, info.as_mut_bytes())?;
+        limit::add_with_room(|| command(abi::ADD, ANY_ID, 0, info.as_mut_bytes()))?;
         let mut parameters = Parameters::new(size_bytes, read_only, info.max_io_bytes);
         let set = command(abi::SET_PARAMETERS, info.id, 0, parameters.as_mut_bytes());
         set.map(|()| Self(info)).inspect_err(|_| _ = Self(info).delete())

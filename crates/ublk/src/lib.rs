@@ -6,6 +6,7 @@
 mod abi;
 mod control;
 mod lane;
+mod limit;
 mod ring;
 mod server;
 
