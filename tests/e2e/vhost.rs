@@ -1,5 +1,7 @@
 //! vhost-user-blk, with QEMU, libblkio, and a VMM that misbehaves.
 
+mod restart;
+
 use std::io::Read;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;

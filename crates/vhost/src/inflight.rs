@@ -1,6 +1,7 @@
 //! Which requests were taken from a ring and not answered. The VMM keeps this memory, and hands it
 //! to the next daemon. The layout is the one that the vhost-user specification gives for split rings.
 
+use std::fs::File;
 use std::os::fd::OwnedFd;
 
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, ftruncate, memfd_create};
@@ -30,7 +31,7 @@ fn queue_bytes(queue_size: u16) -> usize {
 /// For all queues.
 pub struct Inflight {
     area: Area,
-    queue_size: u16,
+    shape: InflightShape,
 }
 
 impl Inflight {
@@ -50,15 +51,17 @@ impl Inflight {
     }
 
     pub fn open(file: OwnedFd, shape: InflightShape) -> Result<Self, Fault> {
-        Ok(Self {
-            area: Area::map(file, shape.file_offset, shape.len)?,
-            queue_size: shape.queue_size,
-        })
+        Ok(Self { area: Area::map(file, shape.file_offset, shape.len)?, shape })
+    }
+
+    /// What it was opened with.
+    pub fn source(&self) -> (&File, InflightShape) {
+        (self.area.file(), self.shape)
     }
 
     pub fn of_queue(&self, index: usize, size: u16) -> Result<Tracker, Fault> {
-        require(size <= self.queue_size, "a ring is longer than its in-flight table")?;
-        let bytes = queue_bytes(self.queue_size);
+        require(size <= self.shape.queue_size, "a ring is longer than its in-flight table")?;
+        let bytes = queue_bytes(self.shape.queue_size);
         Ok(Tracker { area: self.area.part(index * bytes, bytes)?, size, next_order: 0 })
     }
 }

@@ -7,12 +7,14 @@
 mod blk;
 mod inflight;
 mod memory;
+mod parked;
 mod queue;
 mod ring;
 mod server;
 mod session;
 mod wire;
 
+pub use parked::Parked;
 pub use server::Server;
 
 /// What ends a queue, or the conversation with a VMM.

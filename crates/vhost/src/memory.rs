@@ -18,18 +18,20 @@ pub const MAX_REGIONS: usize = 509;
 #[derive(Clone)]
 pub struct Area {
     map: Arc<MmapRegion>,
+    file: Arc<File>,
     bytes: Range<usize>,
 }
 
 impl Area {
     pub fn map(file: OwnedFd, offset: u64, len: u64) -> Result<Self, Fault> {
-        let file = File::from(file);
+        let file = Arc::new(File::from(file));
         let (found, end) = (file.metadata()?, offset.saturating_add(len));
         // Touching a page past the end of the file would kill the process.
         require(end <= found.len() || !found.is_file(), "a region is longer than its file")?;
-        let map = MmapRegion::from_file(FileOffset::new(file, 0), end as usize);
+        let map = MmapRegion::from_file(FileOffset::from_arc(file.clone(), 0), end as usize);
         Ok(Self {
             map: Arc::new(map.map_err(std::io::Error::other)?),
+            file,
             bytes: offset as usize..end as usize,
         })
     }
@@ -37,7 +39,11 @@ impl Area {
     pub fn part(&self, at: usize, len: usize) -> Result<Self, Fault> {
         self.slice()?.subslice(at, len)?;
         let start = self.bytes.start + at;
-        Ok(Self { map: self.map.clone(), bytes: start..start + len })
+        Ok(Self { bytes: start..start + len, ..self.clone() })
+    }
+
+    pub fn file(&self) -> &File {
+        &self.file
     }
 
     pub fn slice(&self) -> Result<VolatileSlice<'_>, Fault> {
@@ -61,6 +67,10 @@ impl Memory {
         require(self.0.len() < MAX_REGIONS, "there are too many regions of memory")?;
         self.0.push((region, Area::map(file, region.file_offset, region.len)?));
         Ok(())
+    }
+
+    pub fn regions(&self) -> impl Iterator<Item = (Region, &File)> {
+        self.0.iter().map(|(region, area)| (*region, area.file()))
     }
 
     pub fn remove(&mut self, region: Region) {

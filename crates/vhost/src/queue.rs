@@ -12,6 +12,7 @@ use tokio::sync::{Notify, OwnedSemaphorePermit, watch};
 use crate::Fault;
 use crate::blk::{Command, HEADER_BYTES, Status};
 use crate::memory::Memory;
+use crate::parked::Position;
 use crate::ring::{Chain, Ring};
 use crate::server::Device;
 
@@ -37,7 +38,7 @@ struct Queue {
     seat: Seat,
     /// The guest does not know of flushes, so each write is followed by one.
     writes_through: bool,
-    state: Mutex<State>,
+    state: Arc<Mutex<State>>,
     drained: Notify,
     closing: watch::Receiver<bool>,
 }
@@ -46,7 +47,26 @@ struct State {
     ring: Ring,
     call: Option<Arc<OwnedFd>>,
     unanswered: usize,
-    takes_requests: bool,
+    intake: Intake,
+}
+
+/// Which requests a queue takes from its ring.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Intake {
+    All,
+    /// The ring is being stopped, and what an earlier daemon took has to be answered first.
+    LeftOver,
+    None,
+}
+
+impl State {
+    fn takes_requests(&self) -> bool {
+        match self.intake {
+            Intake::All => true,
+            Intake::LeftOver => self.ring.has_left_over(),
+            Intake::None => false,
+        }
+    }
 }
 
 fn signal(event: impl AsFd) {
@@ -67,7 +87,12 @@ impl Running {
             kick,
             seat: device.queues.seat(device.block.id()),
             writes_through,
-            state: Mutex::new(State { ring, call: None, unanswered: 0, takes_requests: true }),
+            state: Arc::new(Mutex::new(State {
+                ring,
+                call: None,
+                unanswered: 0,
+                intake: Intake::All,
+            })),
             drained: Notify::new(),
             closing: watching,
         });
@@ -90,9 +115,11 @@ impl Running {
         loop {
             {
                 let mut state = self.queue.state.lock();
-                state.takes_requests = false;
-                if state.unanswered == 0 {
-                    return state.ring.base();
+                if state.intake == Intake::All {
+                    state.intake = Intake::LeftOver;
+                }
+                if state.unanswered == 0 && !state.takes_requests() {
+                    return state.ring.position().next_available;
                 }
             }
             self.queue.drained.notified().await;
@@ -101,10 +128,18 @@ impl Running {
 
     /// Drops the requests that wait. Once `closed` of the result returns, none can reach the disk or the guest.
     pub fn close(self) -> watch::Sender<bool> {
-        self.queue.state.lock().takes_requests = false;
+        self.queue.state.lock().intake = Intake::None;
         self.queue.seat.vacate();
         self.closing.send_replace(true);
         self.closing
+    }
+
+    /// Closes the queue without waiting for the disk, and returns where the next daemon goes on.
+    pub async fn park(self) -> Position {
+        let state = self.queue.state.clone();
+        let closing = self.close();
+        closing.closed().await;
+        state.lock().ring.position()
     }
 }
 
@@ -120,6 +155,8 @@ impl Port for Queue {
         turn.write_batch();
         served
             .inspect_err(|fault| {
+                self.state.lock().intake = Intake::None;
+                self.drained.notify_one();
                 self.device.report(format!(
                     "a queue has stopped until the guest resets the device, since {fault}."
                 ))
@@ -144,7 +181,7 @@ impl Turn<'_> {
             let Some(chain) = self.queue.take(self.memory)? else {
                 self.write_batch();
                 let state = self.queue.state.lock();
-                if state.takes_requests && state.ring.ask_for_kick()? {
+                if state.takes_requests() && state.ring.ask_for_kick()? {
                     continue;
                 }
                 return Ok(());
@@ -236,7 +273,7 @@ impl Turn<'_> {
 impl Queue {
     fn take(&self, memory: &Memory) -> Result<Option<Chain>, Fault> {
         let mut state = self.state.lock();
-        let chain = if state.takes_requests { state.ring.take(memory)? } else { None };
+        let chain = if state.takes_requests() { state.ring.take(memory)? } else { None };
         state.unanswered += usize::from(chain.is_some());
         Ok(chain)
     }
@@ -308,7 +345,7 @@ impl Queue {
             signal(call);
         }
         state.unanswered -= 1;
-        if state.unanswered == 0 && !state.takes_requests {
+        if state.unanswered == 0 && !state.takes_requests() {
             self.drained.notify_one();
         }
     }

@@ -11,6 +11,7 @@ use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
 use crate::inflight::Tracker;
 use crate::memory::{Area, Buffers, Memory};
+use crate::parked::Position;
 use crate::wire::RingAddresses;
 use crate::{Fault, require};
 
@@ -54,16 +55,17 @@ pub struct Ring {
     /// By head. A guest that sends one twice could otherwise have any number in flight.
     is_taken: Vec<bool>,
     tracker: Option<Tracker>,
+    /// The requests that an earlier daemon took and did not answer. They are served first.
     left_over: VecDeque<u16>,
 }
 
 impl Ring {
-    /// `base` is the next request by the VMM's word, which counts only without a `tracker`.
+    /// `position` counts only without a `tracker`, which knows better after a crash.
     pub fn new(
         memory: &Memory,
         at: RingAddresses,
         size: u16,
-        base: u16,
+        position: Position,
         features: u64,
         mut tracker: Option<Tracker>,
     ) -> Result<Self, Fault> {
@@ -74,26 +76,38 @@ impl Ring {
         let count = usize::from(size);
         let used = memory.at_vmm_address(at.used, 6 + 8 * count)?;
         let next_used = Wrapping(u16::from_le(used.load(INDEX_AT)?));
-        let left_over = tracker.as_mut().map(|it| it.recover(next_used.0)).transpose()?;
+        let Position { next_available, unanswered } = match &mut tracker {
+            Some(tracker) => {
+                let unanswered = tracker.recover(next_used.0)?;
+                let next_available = next_used.0.wrapping_add(unanswered.len() as u16);
+                Position { next_available, unanswered }
+            }
+            None => position,
+        };
         Ok(Self {
             size,
             descriptors: memory.at_vmm_address(at.descriptors, size_of::<Descriptor>() * count)?,
             available: memory.at_vmm_address(at.available, 6 + 2 * count)?,
             used,
             has_event_index: features & EVENT_INDEX != 0,
-            next_available: left_over
-                .as_ref()
-                .map_or(Wrapping(base), |left| next_used + Wrapping(left.len() as u16)),
+            next_available: Wrapping(next_available),
             next_used,
             is_taken: vec![false; count],
             tracker,
-            left_over: left_over.unwrap_or_default().into(),
+            left_over: unanswered.into(),
         })
     }
 
-    /// Where to go on, once every request that was taken is answered.
-    pub fn base(&self) -> u16 {
-        (self.next_available - Wrapping(self.left_over.len() as u16)).0
+    pub fn position(&self) -> Position {
+        let taken = (0..self.size).filter(|head| self.is_taken[usize::from(*head)]);
+        Position {
+            next_available: self.next_available.0,
+            unanswered: taken.chain(self.left_over.iter().copied()).collect(),
+        }
+    }
+
+    pub fn has_left_over(&self) -> bool {
+        !self.left_over.is_empty()
     }
 
     fn slot(&self, index: Wrapping<u16>) -> usize {

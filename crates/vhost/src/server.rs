@@ -16,8 +16,9 @@ use tokio::time::{sleep, timeout};
 
 use crate::blk::{self, Serial};
 use crate::memory::Memory;
-use crate::session::Session;
-use crate::wire;
+use crate::parked::Parked;
+use crate::session::{Ended, Session};
+use crate::{Fault, wire};
 
 /// The data of one disk's requests that wait.
 const MAX_DEFERRED_BYTES: usize = 64 << 20;
@@ -26,11 +27,14 @@ const MAX_READS_ELSEWHERE: usize = 2;
 
 /// For a VMM that is just ending when the next one comes.
 const LEAVING_PATIENCE: Duration = Duration::from_secs(1);
+/// A VMM that does not read its replies is hung up on, so that it cannot hold up a restart.
+const PARKING_PATIENCE: Duration = Duration::from_secs(5);
 
-/// Serves until it is closed.
+/// Serves until it is closed or parked.
 pub struct Server {
     device: Arc<Device>,
     closing: watch::Sender<bool>,
+    parking: watch::Sender<bool>,
     expects_vmm_until: Option<Instant>,
 }
 
@@ -47,6 +51,7 @@ pub(crate) struct Device {
     pub channel: Mutex<Option<OwnedFd>>,
     pub is_connected: AtomicBool,
     pub fault: Mutex<Option<String>>,
+    parked: Mutex<Option<Parked>>,
 }
 
 impl Server {
@@ -57,7 +62,18 @@ impl Server {
         name: &str,
         block: Arc<dyn Block>,
     ) -> io::Result<Self> {
-        let (memory, channel, is_connected, fault) = Default::default();
+        Self::resume(queues, listener, name, block, None)
+    }
+
+    /// As [`Self::start`], but it first goes on with the session that an earlier daemon parked.
+    pub fn resume(
+        queues: &Arc<Queues>,
+        listener: OwnedFd,
+        name: &str,
+        block: Arc<dyn Block>,
+        session: Option<Parked>,
+    ) -> io::Result<Self> {
+        let (memory, channel, fault, parked) = Default::default();
         let device = Arc::new(Device {
             name: name.into(),
             block,
@@ -67,17 +83,25 @@ impl Server {
             room: Semaphore::new(MAX_DEFERRED_BYTES),
             helpers: Arc::new(Semaphore::new(MAX_READS_ELSEWHERE)),
             channel,
-            is_connected,
+            is_connected: AtomicBool::new(session.is_some()),
             fault,
+            parked,
         });
-        let (closing, watching) = watch::channel(false);
-        tokio::spawn(device.clone().serve(UnixListener::from_std(listener.into())?, watching));
-        Ok(Self { device, closing, expects_vmm_until: None })
+        let (closing, parking) = (watch::Sender::new(false), watch::Sender::new(false));
+        let listener = UnixListener::from_std(listener.into())?;
+        tokio::spawn(device.clone().serve(
+            listener,
+            session,
+            closing.subscribe(),
+            parking.subscribe(),
+        ));
+        Ok(Self { device, closing, parking, expects_vmm_until: None })
     }
 
     /// Whether a VMM is connected, or may be about to come back.
     pub fn is_in_use(&self) -> bool {
         self.device.is_connected.load(Relaxed)
+            || *self.parking.borrow()
             || self.expects_vmm_until.is_some_and(|it| Instant::now() < it)
     }
 
@@ -97,6 +121,17 @@ impl Server {
             || !self.device.is_connected.load(Relaxed)
     }
 
+    /// Stops serving without hanging up, and returns the session if a VMM is connected. Once the
+    /// future is done, no request can reach the disk.
+    pub fn park(&self) -> impl Future<Output = Option<Parked>> + use<> {
+        let (device, parking) = (self.device.clone(), self.parking.clone());
+        async move {
+            parking.send_replace(true);
+            parking.closed().await;
+            device.parked.lock().take()
+        }
+    }
+
     /// Hangs up on the VMM. Once it returns, no request can reach the disk.
     pub async fn close(self) {
         self.closing.send_replace(true);
@@ -111,30 +146,52 @@ impl Device {
         }
     }
 
-    async fn serve(self: Arc<Self>, listener: UnixListener, mut closing: watch::Receiver<bool>) {
+    async fn serve(
+        self: Arc<Self>,
+        listener: UnixListener,
+        mut inherited: Option<Parked>,
+        mut closing: watch::Receiver<bool>,
+        mut parking: watch::Receiver<bool>,
+    ) {
         let mut next = None;
-        while !*closing.borrow() {
-            let socket = match next.take() {
-                Some(socket) => socket,
-                None => tokio::select! {
-                    _ = closing.changed() => return,
-                    socket = accept(&listener) => socket,
-                },
+        loop {
+            let mut session;
+            let socket = match inherited.take() {
+                Some(parked) => {
+                    session = Session::new(self.clone());
+                    session.restore(parked)
+                }
+                None => {
+                    let socket = tokio::select! {
+                        biased;
+                        () = until_set(&mut closing) => return,
+                        () = until_set(&mut parking) => return,
+                        Some(socket) = async { next.take() } => socket,
+                        socket = accept(&listener) => socket,
+                    };
+                    session = Session::new(self.clone());
+                    Ok(socket)
+                }
             };
-            let mut session = Session::new(self.clone());
-            let mut is_closed = false;
-            tokio::select! {
-                biased;
-                _ = closing.changed() => is_closed = true,
-                ended = session.converse(&socket) => if let Err(fault) = ended {
-                    self.report(format!("a VMM was hung up on, since {fault}."));
-                },
-                () = self.until_replaced(&socket, &listener, &mut next) => {}
+            let serve_session = async {
+                let socket = socket?;
+                let ended = tokio::select! {
+                    biased;
+                    () = until_set(&mut closing) => Ended::HungUp,
+                    ended = session.converse(&socket, parking.clone()) => ended?,
+                    () = self.until_replaced(&socket, &listener, &mut next) => Ended::HungUp,
+                    () = async { until_set(&mut parking).await; sleep(PARKING_PATIENCE).await } => Ended::HungUp,
+                };
+                if ended == Ended::ToPark {
+                    let parked = session.park(&socket).await?;
+                    *self.parked.lock() = Some(parked);
+                }
+                Ok::<_, Fault>(())
+            };
+            if let Err(fault) = serve_session.await {
+                self.report(format!("a VMM was hung up on, since {fault}."));
             }
             session.end().await;
-            if is_closed {
-                return;
-            }
         }
     }
 
@@ -154,6 +211,11 @@ impl Device {
             self.report("a second VMM was turned away, since the first is still connected.".into());
         }
     }
+}
+
+/// It also returns when the server is dropped.
+pub(crate) async fn until_set(flag: &mut watch::Receiver<bool>) {
+    let _ = flag.wait_for(|is_set| *is_set).await;
 }
 
 async fn accept(listener: &UnixListener) -> UnixStream {

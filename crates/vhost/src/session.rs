@@ -1,6 +1,7 @@
 //! The conversation with one VMM.
 
 use std::collections::BTreeMap;
+use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -12,16 +13,18 @@ use zerocopy::IntoBytes;
 use crate::blk::{self, MAX_QUEUES};
 use crate::inflight::Inflight;
 use crate::memory::{MAX_REGIONS, Memory};
+use crate::parked::{Descriptors, Parked, Position, RingState, SessionState};
 use crate::queue::Running;
 use crate::ring::Ring;
-use crate::server::Device;
-use crate::wire::{self, InflightShape, Message, Region, RingAddresses};
+use crate::server::{Device, until_set};
+use crate::wire::{self, Inbox, InflightShape, Message, Region, RingAddresses};
 use crate::{Fault, require};
 
 const CONFIG_HEADER_BYTES: usize = 12;
 
 pub struct Session {
     device: Arc<Device>,
+    inbox: Inbox,
     features: u64,
     protocol_features: u64,
     inflight: Option<Inflight>,
@@ -35,12 +38,20 @@ pub struct Session {
 struct Setup {
     size: u16,
     addresses: RingAddresses,
-    base: u16,
+    position: Position,
     kick: Option<OwnedFd>,
     call: Option<Arc<OwnedFd>>,
     /// `None` leaves it to the features.
     is_enabled: Option<bool>,
     running: Option<Running>,
+}
+
+/// Why a conversation has ended without a fault.
+#[derive(PartialEq, Eq)]
+pub enum Ended {
+    HungUp,
+    /// No message is half answered, so [`Session::park`] may follow.
+    ToPark,
 }
 
 /// Its body and its descriptor.
@@ -53,19 +64,31 @@ fn plain(body: &[u8]) -> Option<Reply> {
 impl Session {
     pub fn new(device: Arc<Device>) -> Self {
         device.is_connected.store(true, Relaxed);
-        let (inflight, rings, closing) = Default::default();
-        Self { device, features: 0, protocol_features: 0, inflight, rings, closing }
+        let (inbox, inflight, rings, closing) = Default::default();
+        Self { device, inbox, features: 0, protocol_features: 0, inflight, rings, closing }
     }
 
-    /// Returns when the VMM hangs up. Even if it is cut short, [`Self::end`] has to follow.
-    pub async fn converse(&mut self, socket: &UnixStream) -> Result<(), Fault> {
-        while let Some(mut message) = wire::receive(socket).await? {
-            // Stopping a ring takes as long as its requests do.
+    /// Even if it is cut short, [`Self::end`] has to follow.
+    pub async fn converse(
+        &mut self,
+        socket: &UnixStream,
+        mut parking: watch::Receiver<bool>,
+    ) -> Result<Ended, Fault> {
+        loop {
+            let received = tokio::select! {
+                biased;
+                () = until_set(&mut parking) => return Ok(Ended::ToPark),
+                received = self.inbox.receive(socket) => received?,
+            };
+            let Some(mut message) = received else { return Ok(Ended::HungUp) };
+            // Only stopping a ring waits, for as long as its requests take. That can be repeated.
             let outcome = tokio::select! {
                 biased;
                 outcome = self.obey(&mut message) => outcome,
-                () = wire::until_hung_up(socket) => return Ok(()),
+                () = wire::until_hung_up(socket) => return Ok(Ended::HungUp),
+                () = until_set(&mut parking) => return Ok(Ended::ToPark),
             };
+            self.inbox = Inbox::default();
             let wants_ack = message.needs_reply && self.protocol_features & wire::REPLY_ACK != 0;
             let ack = plain(u64::from(outcome.is_err()).as_bytes()).filter(|_| wants_ack);
             let (reply, fault) =
@@ -75,7 +98,81 @@ impl Session {
             }
             fault.map_or(Ok(()), Err)?;
         }
-        Ok(())
+    }
+
+    /// Stops the rings where they are, and saves the session. [`Self::end`] has to follow.
+    pub async fn park(&mut self, socket: &UnixStream) -> io::Result<Parked> {
+        let (mut descriptors, mut rings) = (Descriptors::default(), BTreeMap::new());
+        for (&index, setup) in &mut self.rings {
+            if let Some(running) = setup.running.take() {
+                setup.position = running.park().await;
+            }
+            let ring = RingState {
+                size: setup.size,
+                addresses: setup.addresses,
+                position: setup.position.clone(),
+                kick: setup.kick.as_ref().map(|kick| descriptors.add(kick)).transpose()?,
+                call: setup.call.as_ref().map(|call| descriptors.add(call)).transpose()?,
+                is_enabled: setup.is_enabled,
+            };
+            rings.insert(index as u32, ring);
+        }
+        let (memory, channel) = (self.device.memory.read(), self.device.channel.lock());
+        let state = SessionState {
+            socket: descriptors.add(socket)?,
+            message: self.inbox.bytes.clone(),
+            message_descriptors: (self.inbox.descriptors.iter())
+                .map(|descriptor| descriptors.add(descriptor))
+                .collect::<io::Result<_>>()?,
+            features: self.features,
+            protocol_features: self.protocol_features,
+            channel: channel.as_ref().map(|channel| descriptors.add(channel)).transpose()?,
+            memory: (memory.regions())
+                .map(|(region, file)| Ok((region, descriptors.add(file)?)))
+                .collect::<io::Result<_>>()?,
+            inflight: (self.inflight.as_ref().map(Inflight::source))
+                .map(|(file, shape)| descriptors.add(file).map(|slot| (shape, slot)))
+                .transpose()?,
+            rings,
+        };
+        Ok(Parked { state: serde_json::to_vec(&state)?, descriptors: descriptors.0 })
+    }
+
+    /// Makes a new session go on where a parked one stopped, and returns its socket.
+    pub fn restore(&mut self, parked: Parked) -> Result<UnixStream, Fault> {
+        let state: SessionState = serde_json::from_slice(&parked.state).map_err(io::Error::from)?;
+        let descriptors = Descriptors(parked.descriptors);
+        let get = |slot| descriptors.get(slot);
+        self.inbox = Inbox {
+            bytes: state.message,
+            descriptors: state
+                .message_descriptors
+                .into_iter()
+                .map(get)
+                .collect::<Result<_, _>>()?,
+        };
+        (self.features, self.protocol_features) = (state.features, state.protocol_features);
+        *self.device.channel.lock() = state.channel.map(get).transpose()?;
+        let mut memory = Memory::default();
+        for (region, slot) in state.memory {
+            memory.add(region, get(slot)?)?;
+        }
+        *self.device.memory.write() = Arc::new(memory);
+        self.inflight =
+            state.inflight.map(|(shape, slot)| Inflight::open(get(slot)?, shape)).transpose()?;
+        for (index, ring) in state.rings {
+            *self.ring(index)? = Setup {
+                size: ring.size,
+                addresses: ring.addresses,
+                position: ring.position,
+                kick: ring.kick.map(get).transpose()?,
+                call: ring.call.map(get).transpose()?.map(Arc::new),
+                is_enabled: ring.is_enabled,
+                running: None,
+            };
+            self.start(index)?;
+        }
+        Ok(UnixStream::from_std(get(state.socket)?.into())?)
     }
 
     /// What is in flight stays noted, for the VMM's next connection.
@@ -117,7 +214,7 @@ impl Session {
                 let index = message.field::<u32>(0)?;
                 let ring = self.stop(index).await?;
                 ring.kick = None;
-                return Ok(plain([index, ring.base.into()].as_bytes()));
+                return Ok(plain([index, ring.position.next_available.into()].as_bytes()));
             }
             wire::SET_FEATURES => self.features = message.field(0)?,
             wire::SET_PROTOCOL_FEATURES => self.protocol_features = message.field(0)?,
@@ -170,7 +267,7 @@ impl Session {
             }
             wire::SET_VRING_BASE => {
                 let [index, base] = state?;
-                self.ring(index)?.base = base as u16;
+                self.ring(index)?.position = Position::at(base as u16);
             }
             wire::SET_VRING_ADDR => {
                 let addresses: RingAddresses = message.field(0)?;
@@ -188,8 +285,10 @@ impl Session {
             }
             wire::SET_VRING_ENABLE => {
                 let [index, enable] = state?;
-                self.ring(index)?.is_enabled = Some(enable != 0);
-                if enable != 0 { self.start(index)? } else { _ = self.stop(index).await? }
+                // A ring counts as enabled until it has stopped, in case the session is parked first.
+                let ring = if enable != 0 { self.ring(index)? } else { self.stop(index).await? };
+                ring.is_enabled = Some(enable != 0);
+                self.start(index)?;
             }
             _ => return Err(Fault::Invalid("it asks for something that was not offered")),
         }
@@ -216,7 +315,7 @@ impl Session {
             &self.device.memory.read(),
             setup.addresses,
             setup.size,
-            setup.base,
+            setup.position.clone(),
             self.features,
             tracker,
         )?;
@@ -236,7 +335,7 @@ impl Session {
     async fn stop(&mut self, index: u32) -> Result<&mut Setup, Fault> {
         let setup = self.ring(index)?;
         if let Some(running) = &setup.running {
-            setup.base = running.drain().await;
+            setup.position = Position::at(running.drain().await);
             let closed = setup.running.take().map(Running::close);
             self.closing.extend(closed);
             for closing in &self.closing {

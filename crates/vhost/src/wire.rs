@@ -10,6 +10,7 @@ use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
 };
+use serde::{Deserialize, Serialize};
 use tokio::io::Interest;
 use tokio::net::UnixStream;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -52,10 +53,11 @@ pub const PROTOCOL_FEATURES: u64 = 1 | REPLY_ACK | 1 << 5 | 1 << 9 | 1 << 12 | 1
 const VERSION: u32 = 1;
 const IS_REPLY: u32 = 4;
 const NEEDS_REPLY: u32 = 8;
+const HEADER_BYTES: usize = 12;
 const MAX_BODY_BYTES: u32 = 8192;
 const MAX_DESCRIPTORS: usize = 32;
 
-#[derive(Clone, Copy, FromBytes)]
+#[derive(Clone, Copy, FromBytes, Serialize, Deserialize)]
 #[repr(C)]
 pub struct Region {
     pub guest_address: u64,
@@ -65,7 +67,7 @@ pub struct Region {
 }
 
 /// Each address is the VMM's.
-#[derive(Clone, Copy, Default, FromBytes)]
+#[derive(Clone, Copy, Default, FromBytes, Serialize, Deserialize)]
 #[repr(C)]
 pub struct RingAddresses {
     pub index: u32,
@@ -75,7 +77,7 @@ pub struct RingAddresses {
     pub available: u64,
 }
 
-#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, Serialize, Deserialize)]
 #[repr(C, packed)]
 pub struct InflightShape {
     pub len: u64,
@@ -102,49 +104,66 @@ impl Message {
     }
 }
 
-/// `None` once the VMM has hung up.
-pub async fn receive(socket: &UnixStream) -> Result<Option<Message>, Fault> {
-    let (mut header, mut descriptors) = ([0u32; 3], Vec::new());
-    if fill(socket, header.as_mut_bytes(), &mut descriptors).await.is_err() {
-        return Ok(None);
-    }
-    let [request, flags, len] = header;
-    require(flags & 3 == VERSION && len <= MAX_BODY_BYTES, "it does not speak vhost-user")?;
-    let mut body = vec![0; len as usize];
-    fill(socket, &mut body, &mut descriptors).await?;
-    Ok(Some(Message { request, needs_reply: flags & NEEDS_REPLY != 0, body, descriptors }))
+/// What has arrived of one message. It stays here until the message is answered, so that another
+/// daemon can take over at any point before that.
+#[derive(Default)]
+pub struct Inbox {
+    pub bytes: Vec<u8>,
+    pub descriptors: Vec<OwnedFd>,
 }
 
-async fn fill(
-    socket: &UnixStream,
-    mut bytes: &mut [u8],
-    descriptors: &mut Vec<OwnedFd>,
-) -> io::Result<()> {
-    while !bytes.is_empty() {
-        let receive = || {
-            let mut space =
-                [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
-            let mut rights = RecvAncillaryBuffer::new(&mut space);
-            let received = recvmsg(
-                socket,
-                &mut [IoSliceMut::new(bytes)],
-                &mut rights,
-                RecvFlags::CMSG_CLOEXEC,
-            )?;
-            for message in rights.drain() {
-                if let RecvAncillaryMessage::ScmRights(rights) = message {
-                    descriptors.extend(rights);
-                    descriptors.truncate(MAX_DESCRIPTORS);
-                }
-            }
-            Ok(received.bytes)
-        };
-        match socket.async_io(Interest::READABLE, receive).await? {
-            0 => return Err(ErrorKind::UnexpectedEof.into()),
-            len => bytes = &mut bytes[len..],
+impl Inbox {
+    /// Returns a copy of the message, or `None` once the VMM has hung up. It is safe to cancel.
+    pub async fn receive(&mut self, socket: &UnixStream) -> Result<Option<Message>, Fault> {
+        if self.fill(socket, HEADER_BYTES).await.is_err() {
+            return Ok(None);
         }
+        let mut header = [0u32; 3];
+        header.as_mut_bytes().copy_from_slice(&self.bytes[..HEADER_BYTES]);
+        let [request, flags, len] = header;
+        require(flags & 3 == VERSION && len <= MAX_BODY_BYTES, "it does not speak vhost-user")?;
+        self.fill(socket, HEADER_BYTES + len as usize).await?;
+        Ok(Some(Message {
+            request,
+            needs_reply: flags & NEEDS_REPLY != 0,
+            body: self.bytes[HEADER_BYTES..].into(),
+            descriptors: self
+                .descriptors
+                .iter()
+                .map(OwnedFd::try_clone)
+                .collect::<Result<_, _>>()?,
+        }))
     }
-    Ok(())
+
+    /// Reads until `len` bytes are here.
+    async fn fill(&mut self, socket: &UnixStream, len: usize) -> io::Result<()> {
+        while self.bytes.len() < len {
+            let mut buffer = vec![0; len - self.bytes.len()];
+            let receive = || {
+                let mut space =
+                    [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
+                let mut rights = RecvAncillaryBuffer::new(&mut space);
+                let received = recvmsg(
+                    socket,
+                    &mut [IoSliceMut::new(&mut buffer)],
+                    &mut rights,
+                    RecvFlags::CMSG_CLOEXEC,
+                )?;
+                for message in rights.drain() {
+                    if let RecvAncillaryMessage::ScmRights(rights) = message {
+                        self.descriptors.extend(rights);
+                        self.descriptors.truncate(MAX_DESCRIPTORS);
+                    }
+                }
+                self.bytes.extend(&buffer[..received.bytes]);
+                Ok(received.bytes)
+            };
+            if socket.async_io(Interest::READABLE, receive).await? == 0 {
+                return Err(ErrorKind::UnexpectedEof.into());
+            }
+        }
+        Ok(())
+    }
 }
 
 pub async fn reply(

@@ -19,6 +19,7 @@ use parking_lot::Mutex;
 pub use process::run;
 use rustix::net::sockopt::{Timeout, set_socket_timeout};
 use rustix::net::{SocketAddrUnix, bind, connect, listen};
+pub(crate) use wire::MAX_DESCRIPTORS;
 use wire::Message;
 
 use crate::root::Root;

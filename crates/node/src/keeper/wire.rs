@@ -13,7 +13,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::service::Invocation;
 
-const MAX_DESCRIPTORS: usize = 4;
+/// Under one key. A keeper of release 1 takes no more.
+pub const MAX_DESCRIPTORS: usize = 4;
 const MAX_BYTES: usize = 128 << 10;
 
 /// The keeper answers each with `Done`, and `List` first with a `Keep` for all that it has.

@@ -9,10 +9,10 @@ use std::sync::Arc;
 use futures::future::join_all;
 use mica_engine::Disk;
 use mica_format::Name;
-use mica_nbd::{Parked, Server};
+use mica_nbd::{Address, Parked, Server};
 use rustix::fs::{MemfdFlags, memfd_create};
 
-use super::{Offer, RECONNECT_PATIENCE, is_leaving, vhost_key};
+use super::{Offer, RECONNECT_PATIENCE, is_leaving, vhost};
 use crate::attachment::Attachment;
 use crate::device::file;
 use crate::keeper::Kept;
@@ -23,8 +23,29 @@ use crate::{ErrorKind, Result};
 const NBD_KEYS: &str = "nbd/";
 
 impl Node {
-    /// Gives the NBD sockets to the keeper, which has all that the devices need already.
+    /// Gives the sockets' sessions to the keeper, which has all that the devices need already.
     pub(crate) async fn park_offers(&self) {
+        tokio::join!(self.park_nbd(), self.park_vhost());
+    }
+
+    /// The servers stay among the offers, so that a detach which is under way finds them in use.
+    async fn park_vhost(&self) {
+        let park = |(name, offer): (&Name, &Result<Offer>)| {
+            let Ok(Offer::Vhost(server, _)) = offer else { return None };
+            let (name, parking) = (name.clone(), server.park());
+            Some(async move {
+                if let Some(session) = parking.await
+                    && let Err(error) = vhost::keep_session(&self.devices.keeper, &name, session)
+                {
+                    tracing::error!("the VMM of disk \"{name}\" has to connect again: {error}");
+                }
+            })
+        };
+        let parking: Vec<_> = self.offers.lock().iter().filter_map(park).collect();
+        join_all(parking).await;
+    }
+
+    async fn park_nbd(&self) {
         let is_nbd = |_: &Name, offer: &mut Result<Offer>| matches!(offer, Ok(Offer::Nbd(_)));
         let servers: Vec<_> = self.offers.lock().extract_if(.., is_nbd).collect();
         let park = async |(name, offer): (Name, Result<Offer>)| {
@@ -73,10 +94,13 @@ impl Node {
                 Err(error) => tracing::error!("{error}"),
             }
         }
-        for key in disks.iter().map(|disk| vhost_key(disk.name())) {
-            kept.remove(&key)
-                .into_iter()
-                .for_each(|nothing| self.devices.keeper.inherit(&key, nothing));
+        for disk in &disks {
+            if let Err(error) = self.resume_vhost(disk, &mut kept) {
+                tracing::error!(
+                    "the VMM of disk \"{}\" has to connect again: {error}",
+                    disk.name()
+                );
+            }
         }
         // Once a conversation goes on, what the keeper has of it is false.
         kept.keys().for_each(|key| self.devices.keeper.forget(key));
@@ -99,6 +123,19 @@ impl Node {
             if let Ok(Offer::Vhost(server, _)) = offer {
                 server.expect_vmm(RECONNECT_PATIENCE);
             }
+        }
+        Ok(())
+    }
+
+    fn resume_vhost(&self, disk: &Arc<Disk>, kept: &mut Kept) -> io::Result<()> {
+        let name = disk.name();
+        let Ok(attachment @ Attachment::VhostUser(_)) = Attachment::of(disk) else { return Ok(()) };
+        let address = attachment.address(&self.root, name, self.devices.group);
+        if let Address::Unix(path) = address.map_err(io::Error::other)?
+            && let Some(inherited) = vhost::Inherited::take(&self.devices.keeper, name, kept)
+        {
+            let server = inherited.resume(&self.devices, disk, &path)?;
+            self.offers.lock().insert(name.clone(), Ok(Offer::Vhost(server, path)));
         }
         Ok(())
     }

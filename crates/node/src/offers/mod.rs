@@ -1,9 +1,10 @@
 //! The front ends of attached disks: setting them up, and taking them away.
 
 mod handover;
+mod vhost;
 
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -106,7 +107,10 @@ impl Node {
             };
             let address = socket.address(&self.root, name, self.devices.group)?;
             match (&socket, &address) {
-                (Attachment::VhostUser(_), Address::Unix(path)) => self.listen_for_vmm(disk, path),
+                (Attachment::VhostUser(_), Address::Unix(path)) => {
+                    vhost::listen(&self.devices, disk, path)
+                        .map(|server| Offer::Vhost(server, path.clone()))
+                }
                 _ => self.listen(disk, &address).await,
             }
             .map_err(|cause| cannot_listen(&address, cause))?
@@ -143,19 +147,6 @@ impl Node {
             self.devices.group.share(path, 0o060)?;
         }
         Ok(Offer::Nbd(server))
-    }
-
-    fn listen_for_vmm(&self, disk: &Arc<Disk>, path: &Path) -> io::Result<Offer> {
-        let (name, listener) = (disk.name(), mica_nbd::bind_private(path)?.into_std()?);
-        self.devices.group.share(path, 0o060)?;
-        self.devices.keeper.keep(&vhost_key(name), Vec::new())?;
-        let server = mica_vhost::Server::start(
-            &self.devices.queues,
-            listener.into(),
-            name.as_str(),
-            disk.clone(),
-        )?;
-        Ok(Offer::Vhost(server, path.into()))
     }
 
     /// Offers the disk as it was before. A failure shows in its status.
@@ -218,20 +209,13 @@ impl Node {
         match offer {
             Some(Ok(Offer::Nbd(server))) => server.close().await,
             Some(Ok(Offer::Vhost(server, path))) => {
-                server.close().await;
-                let _ = std::fs::remove_file(path);
-                self.devices.keeper.forget(&vhost_key(name));
+                vhost::close(&self.devices.keeper, name, server, &path).await
             }
             Some(Ok(Offer::Device(device))) => self.devices.remove(device, was_released).await,
             Some(Ok(Offer::File(file))) => self.devices.remove_file(name, file).await,
             _ => {}
         }
     }
-}
-
-/// The keeper holds nothing under it. That it has a key makes it replace a daemon that dies.
-fn vhost_key(name: &Name) -> String {
-    format!("vhost/{name}")
 }
 
 fn cannot_listen(address: &Address, cause: io::Error) -> Error {
