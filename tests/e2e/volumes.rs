@@ -1,6 +1,8 @@
 //! The volume plugin, with Podman and with the requests that Docker makes.
 
-use mica_testkit::real::{Fault, Proxy, S3Server, wait_until};
+mod docker;
+
+use mica_testkit::real::{Fault, Process, Proxy, S3Server, wait_until};
 use serde_json::{Value, json};
 
 use crate::kernel::{own_kernel, share_kernel};
@@ -150,4 +152,71 @@ fn disk_that_was_not_made_as_a_volume_shows_its_files_and_is_never_deleted() {
     assert_eq!(plugin(&node, "Remove", json!({"Name": "d"})), json!({}));
     assert_eq!(plugin(&node, "List", Value::Null)["Volumes"], json!([]));
     assert_eq!(node.run("disk ls").as_array().unwrap().len(), 1);
+}
+
+#[test]
+fn known_volume_is_reported_whenever_the_store_cannot_say_that_it_is_gone() {
+    let Some(_kernel) = share_kernel() else { return };
+    let (first, second) = folder_pair();
+    for node in [&first, &second] {
+        node.run("service start");
+    }
+    for name in ["fetched", "listed", "deleted"] {
+        plugin(&first, "Create", json!({"Name": name}));
+    }
+    let get = |node: &Node, name: &str| plugin(node, "Get", json!({"Name": name}));
+    let is_reported = |node: &Node, name: &str| get(node, name)["Volume"]["Name"] == name;
+    assert!(is_reported(&second, "fetched"));
+
+    first.sh("mv store away");
+    assert!(is_reported(&first, "listed") && is_reported(&second, "fetched"));
+    assert!(get(&first, "listed")["Volume"]["Status"]["error"].is_string());
+    assert!(!is_reported(&second, "listed") && !is_reported(&first, "never-made"));
+    assert!(plugin(&first, "Remove", json!({"Name": "listed"}))["Err"].is_string());
+    first.sh("mv away store");
+
+    plugin(&second, "List", Value::Null);
+    first.run("disk delete deleted -y");
+    assert!(!is_reported(&second, "deleted"));
+    first.sh("mv store away");
+    assert!(is_reported(&second, "listed") && !is_reported(&second, "deleted"));
+
+    // Docker repeats a request without its body after a crash. Exit code 28 is curl's timeout.
+    let repeated = second.curl("/VolumeDriver.Get").args(["-XPOST", "-m1"]).output().unwrap();
+    assert_eq!(repeated.status.code(), Some(28));
+}
+
+#[test]
+fn mount_that_its_engine_gave_up_on_or_that_failed_halfway_leaves_the_volume_free() {
+    let Some(_kernel) = share_kernel() else { return };
+    let server = S3Server::minio();
+    let proxy = Proxy::new(&server);
+    let (node, other) = (pair(&proxy.access).0, crate::node(&server.access()));
+    node.run("service start");
+    plugin(&node, "Create", json!({"Name": "v", "Opts": {"size": "64M"}}));
+    let is_free = || other.run("disk show v")["owner"].is_null();
+
+    // The engine hangs up once the disk is claimed, and the slow store keeps the mount from ending first.
+    proxy.slow_down(std::time::Duration::from_millis(700), 1e9);
+    let request = json!({"Name": "v", "ID": "gone"}).to_string();
+    let engine = Process::spawn(node.curl("/VolumeDriver.Mount").args(["-d", &request]));
+    wait_until("the disk is claimed", || !is_free());
+    drop(engine);
+    proxy.slow_down(std::time::Duration::ZERO, 1e9);
+    wait_until("the volume is released", is_free);
+
+    // The store goes down between the claim and the first read.
+    std::fs::write(mount(&other, "v", "a").join("file"), "new").unwrap();
+    plugin(&other, "Unmount", json!({"Name": "v", "ID": "a"}));
+    proxy.slow_down(std::time::Duration::from_millis(700), 1e9);
+    std::thread::scope(|scope| {
+        let mounting = scope.spawn(|| plugin(&node, "Mount", json!({"Name": "v", "ID": "b"})));
+        wait_until("the disk is claimed", || !is_free());
+        proxy.set(Fault::Refuse("", 403));
+        proxy.slow_down(std::time::Duration::ZERO, 1e9);
+        assert!(mounting.join().unwrap()["Err"].is_string());
+    });
+    assert!(!is_free());
+    proxy.set(Fault::None);
+    wait_until("the volume is released", is_free);
 }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use axum::middleware;
 use futures::future::OptionFuture;
 use parking_lot::Mutex;
 use rustix::process::{Resource, Rlimit, Signal};
@@ -16,6 +17,7 @@ use crate::node::{Node, Prepared};
 use crate::root::{Root, RootLock, read_json};
 use crate::service::succession::Line;
 use crate::service::systemd;
+use crate::volume::{keep_releasing, plugin};
 use crate::{Error, ErrorKind, Result, metrics};
 
 /// A daemon that was just killed, or a `store init`, holds the lock for a moment.
@@ -116,14 +118,16 @@ pub async fn run(root: Root, config: Config, mut launch: Launch, start: Start<'_
         tokio::spawn(metrics::serve(listener, service.clone()));
     }
     let releasing = service.clone();
-    tokio::spawn(async move { releasing.node.keep_releasing_volumes().await });
+    tokio::spawn(async move { keep_releasing(&releasing.node).await });
     service.note_launch().await;
     systemd::report_ready();
     start.predecessor.inspect(|line| line.report(Ok(())));
     drop(starting);
 
     let (stopping, stopped) = tokio::sync::oneshot::channel::<()>();
-    let routes = router(service.clone()).into_make_service_with_connect_info::<Peer>();
+    let routes = router(service.clone())
+        .layer(middleware::from_fn(plugin::watch_for_hang_up))
+        .into_make_service_with_connect_info::<Peer>();
     let api = axum::serve(listener, routes).with_graceful_shutdown(async { drop(stopped.await) });
     let api = tokio::spawn(api.into_future());
     let ending = tokio::select! {

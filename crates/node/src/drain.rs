@@ -110,7 +110,7 @@ impl Node {
         if is_over() {
             return Err(ErrorKind::Failed.error(PASSED));
         }
-        self.check_no_container(name).await?;
+        crate::volume::check_no_container(self, name).await?;
         self.unmount_and_detach(name).await
     }
 }

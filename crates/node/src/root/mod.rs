@@ -80,6 +80,10 @@ impl Root {
         Folder(self.0.join("volume-users"))
     }
 
+    pub(crate) fn known_volumes(&self) -> Folder {
+        Folder(self.0.join("known-volumes"))
+    }
+
     pub fn embedded_store(&self) -> PathBuf {
         self.0.join("store")
     }

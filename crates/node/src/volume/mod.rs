@@ -3,71 +3,57 @@
 //! A volume is a disk with the label `volume`. It is mounted while a container of this node uses
 //! it, and let go of after the last, so that a container on any other node can have it next.
 
+mod folder;
+mod known;
 mod options;
 pub(crate) mod plugin;
+mod release;
+mod users;
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::os::unix::fs::{DirBuilderExt, PermissionsExt, lchown};
-use std::path::{Path, PathBuf};
+use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
-use std::{fs, io};
 
+pub(crate) use folder::folder_in;
+pub(crate) use known::KnownVolumes;
 use mica_engine::settings::Edit;
 use mica_format::{Name, Space};
 use mica_store::Subject;
-use serde::{Deserialize, Serialize};
+use release::release;
+pub(crate) use release::{check_no_container, keep_releasing};
+use tokio_util::sync::CancellationToken;
+use users::Users;
 
 use crate::api::types::{Filter, Info, Mount};
 use crate::caller::{Caller, parse_owner};
-use crate::device::users::foreign_mounts;
 use crate::helper::Job;
 use crate::mount::record::Record;
 use crate::node::{Node, Turn};
-use crate::{ErrorKind, Result};
+use crate::{Error, ErrorKind, Result};
 
 const LABEL: &str = "volume";
 const FS_LABEL: &str = "volume.fs";
 const OWNER_LABEL: &str = "volume.owner";
-/// PostgreSQL, for one, refuses a folder that holds `lost+found`.
-const SUBFOLDER: &str = "mica-volume";
-/// Marks a filesystem that has no such folder, whatever a container creates in it.
-const SHOWS_TOP: &str = "trusted.mica.volume";
 /// The node that had the volume may still be uploading.
 const HELD_PATIENCE: Duration = Duration::from_secs(20);
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
 
-/// Who uses a volume on this node. They are a set, so that a repeated request counts once.
-#[derive(Default, Serialize, Deserialize)]
-struct Users {
-    /// No container outlives it.
-    boot: String,
-    ids: BTreeSet<String>,
-    folder: Option<PathBuf>,
-}
-
 fn this_boot() -> String {
-    fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default()
+    std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default()
 }
 
-/// What containers get of the filesystem on `top`. One that came with files of its own shows those.
-pub(crate) fn folder_in(top: &Path, owner: Option<(u32, u32)>) -> io::Result<PathBuf> {
-    let folder = top.join(SUBFOLDER);
-    let shows_top = rustix::fs::getxattr(top, SHOWS_TOP, &mut [0; 0]).is_ok();
-    if !shows_top && folder.symlink_metadata().is_ok_and(|found| found.is_dir()) {
-        return Ok(folder);
+fn no_volume(name: &Name) -> Error {
+    ErrorKind::NotFound.error(format!(
+        "there is no volume \"{name}\". Create one, which takes the disk of that name if there is one."
+    ))
+}
+
+/// An engine that has stopped waiting for a request takes it for failed, so it must have no effect.
+fn check_awaited(hung_up: &CancellationToken) -> Result<()> {
+    if hung_up.is_cancelled() {
+        return Err(ErrorKind::Unavailable.error("the engine has stopped waiting."));
     }
-    let names =
-        fs::read_dir(top)?.map(|entry| Ok(entry?.file_name())).collect::<io::Result<Vec<_>>>()?;
-    if shows_top || names.iter().any(|name| name != "lost+found") {
-        let _ = rustix::fs::setxattr(top, SHOWS_TOP, &[], rustix::fs::XattrFlags::empty());
-        // Only an empty one goes.
-        let _ = fs::remove_dir(top.join("lost+found"));
-        return Ok(top.into());
-    }
-    fs::DirBuilder::new().mode(0o755).create(&folder)?;
-    fs::set_permissions(&folder, PermissionsExt::from_mode(0o755))?;
-    let (uid, gid) = owner.unzip();
-    lchown(&folder, uid, gid).map(|()| folder)
+    Ok(())
 }
 
 impl Node {
@@ -82,15 +68,12 @@ impl Node {
 
     /// Nobody, after a reboot or a `disk unmount`.
     fn users_of_volume(&self, name: &Name) -> Users {
-        let (boot, stored) = (this_boot(), self.root.volume_users().load::<Users>(name));
-        stored
-            .filter(|it| it.boot == boot && self.has_volume_mount(name))
-            .unwrap_or(Users { boot, ..Users::default() })
+        let stored = self.root.volume_users().load::<Users>(name).unwrap_or_default();
+        stored.still_valid(this_boot(), self.has_volume_mount(name))
     }
 
     fn volume_folder(&self, name: &Name) -> Option<PathBuf> {
-        let users = self.users_of_volume(name);
-        users.folder.filter(|_| !users.ids.is_empty())
+        self.users_of_volume(name).folder().map(PathBuf::from)
     }
 
     /// A disk without the label counts only on a node that was told to create it.
@@ -98,17 +81,30 @@ impl Node {
         disk.labels.contains_key(LABEL) || self.root.volume_users().path_of(name).exists()
     }
 
-    /// It needs no store while the volume is here.
-    async fn volume(&self, name: &Name) -> Result<Info> {
-        let disk = match self.show_attached(name).await {
-            Some(disk) => disk,
-            None => self.show(&Subject::disk(name)).await?,
-        };
-        Some(disk).filter(|disk| self.is_volume(name, disk)).ok_or_else(|| {
-            ErrorKind::NotFound.error(format!(
-                "disk \"{name}\" is no volume. Create a volume of that name to use it as one."
-            ))
-        })
+    /// `None` only if the store says that there is no such disk. A store or a bucket that is itself
+    /// missing is an error. It needs no store while the disk is here.
+    async fn find_disk(&self, name: &Name) -> Result<Option<Info>> {
+        if let Some(disk) = self.show_attached(name).await {
+            return Ok(Some(disk));
+        }
+        let (engine, subject) = (self.engine().await, Subject::disk(name));
+        if engine.is_on_device(name) {
+            drop(engine);
+            return self.show(&subject).await.map(Some);
+        }
+        match engine.store().summary(&subject).await {
+            Err(mica_store::Error::NotFound(_)) => Ok(None),
+            summary => Ok(Some(self.info(&engine, summary?))),
+        }
+    }
+
+    async fn find_volume(&self, name: &Name) -> Result<Option<Info>> {
+        let volume = self.find_disk(name).await?.filter(|disk| self.is_volume(name, disk));
+        match &volume {
+            Some(disk) => KnownVolumes(&self.root).remember(name, disk),
+            None => KnownVolumes(&self.root).forget(name),
+        }
+        Ok(volume)
     }
 
     /// An ephemeral disk can be no volume, since letting go of it would delete it.
@@ -119,7 +115,10 @@ impl Node {
 
     async fn volumes(&self) -> Result<Vec<Info>> {
         let mut disks = self.list(Space::Disk, &Filter::default()).await?;
-        disks.retain(|disk| disk.name.parse().is_ok_and(|name| self.is_volume(&name, disk)));
+        disks.retain(|disk| {
+            let name = disk.name.parse().ok().filter(|name| self.is_volume(name, disk));
+            name.inspect(|name| KnownVolumes(&self.root).remember(name, disk)).is_some()
+        });
         Ok(disks)
     }
 
@@ -127,50 +126,56 @@ impl Node {
     async fn create_volume(&self, name: &Name, options: BTreeMap<String, String>) -> Result<()> {
         let (_turn, (request, grown)) =
             (self.take_turn(Turn::Volume(name.clone())).await, options::parse(options)?);
-        match self.show(&Subject::disk(name)).await {
-            Ok(_) => {
-                self.check_not_ephemeral(name).await?;
-                return self.root.volume_users().save(name, &self.users_of_volume(name));
-            }
-            Err(error) if error.kind == ErrorKind::NotFound => {}
-            Err(error) => return Err(error),
+        if self.find_disk(name).await?.is_some() {
+            self.check_not_ephemeral(name).await?;
+            return self.root.volume_users().save(name, &self.users_of_volume(name));
         }
-        self.create_disk(name, &request).await?;
+        let disk = self.create_disk(name, &request).await?;
         if let Some(size_bytes) = grown
             && let Err(error) = self.edit(name, Edit::Resize(size_bytes)).await
         {
             let _ = self.delete(&Subject::disk(name)).await;
             return Err(error);
         }
+        KnownVolumes(&self.root).remember(name, &disk);
         Ok(())
     }
 
     /// A disk that was not made as a volume is only forgotten.
-    async fn remove_volume(&self, name: &Name) -> Result<()> {
+    async fn remove_volume(&self, name: &Name, hung_up: &CancellationToken) -> Result<()> {
         let _turn = self.take_turn(Turn::Volume(name.clone())).await;
-        self.check_no_container(name).await?;
-        self.release_volume(name).await?;
-        match self.volume(name).await {
-            Ok(disk) if disk.labels.contains_key(LABEL) => {
-                self.delete(&Subject::disk(name)).await?
-            }
-            Err(error) if error.kind != ErrorKind::NotFound => return Err(error),
-            _ => {}
+        check_awaited(hung_up)?;
+        release(self, name).await?;
+        let volume = self.find_volume(name).await?;
+        check_awaited(hung_up)?;
+        if volume.is_some_and(|disk| disk.labels.contains_key(LABEL)) {
+            self.delete(&Subject::disk(name)).await?;
         }
         self.root.volume_users().remove(name);
+        KnownVolumes(&self.root).forget(name);
         Ok(())
     }
 
-    async fn mount_volume(&self, name: &Name, id: String) -> Result<PathBuf> {
+    /// No unmount follows a mount that fails or that its engine has given up on. Such a mount adds no
+    /// user, and [`keep_releasing`] undoes it.
+    async fn mount_volume(
+        &self,
+        name: &Name,
+        id: String,
+        hung_up: &CancellationToken,
+    ) -> Result<PathBuf> {
         let _turn = self.take_turn(Turn::Volume(name.clone())).await;
-        let (Info { labels, used_bytes, .. }, mut users) =
-            (self.volume(name).await?, self.users_of_volume(name));
+        let Info { labels, used_bytes, attachment, .. } =
+            self.find_volume(name).await?.ok_or_else(|| no_volume(name))?;
+        check_awaited(hung_up)?;
         self.check_not_ephemeral(name).await?;
         let owner = labels.get(OWNER_LABEL).map(|text| parse_owner(text)).transpose()?;
         let fs =
             labels.get(FS_LABEL).filter(|_| used_bytes == 0).and_then(|text| text.parse().ok());
         let request = Mount { dir: self.volume_top(name), fs, owner: None, no_persist: true };
-        // So that a mount which is cut short is found, and has no users from before.
+        // This is saved first, so that a mount which is cut short is found, without earlier users.
+        let mut users = self.users_of_volume(name);
+        users.is_attaching |= attachment.is_none();
         self.root.volume_users().save(name, &users)?;
         self.volume_owed.notify_one();
 
@@ -178,18 +183,20 @@ impl Node {
         let mounted = loop {
             match self.mount(name, request.clone(), Caller::Administrator).await {
                 Err(error) if error.kind == ErrorKind::Held && Instant::now() < deadline => {
-                    tokio::time::sleep(RETRY_PAUSE).await
+                    tokio::time::sleep(RETRY_PAUSE).await;
+                    check_awaited(hung_up)?;
                 }
                 mounted => break mounted?,
             }
         };
         mounted.notes.iter().for_each(|note| tracing::warn!("volume \"{name}\": {note}"));
-        let folder = match self.volume_folder(name) {
-            Some(shared) => shared,
-            None => Job::VolumeFolder(mounted.dir, owner).run().await?,
+        let folder = match users.folder() {
+            Some(shared) => shared.into(),
+            None => Job::VolumeFolder(mounted.dir, owner).run::<PathBuf>().await?,
         };
-        users.ids.insert(id);
-        users.folder = Some(folder.clone());
+        check_awaited(hung_up)?;
+        users.is_attaching = false;
+        users.mount(id, folder.clone());
         self.root.volume_users().save(name, &users).map(|()| folder)
     }
 
@@ -198,50 +205,15 @@ impl Node {
     async fn unmount_volume(&self, name: &Name, id: &str) -> Result<()> {
         let (_turn, mut users) =
             (self.take_turn(Turn::Volume(name.clone())).await, self.users_of_volume(name));
-        if users.ids.remove(id) {
+        if users.unmount(id) {
             self.root.volume_users().save(name, &users)?;
         }
-        if !users.ids.is_empty() {
-            return Ok(());
-        }
-        if let Err(error) = self.release_volume(name).await {
+        if users.is_empty()
+            && let Err(error) = release(self, name).await
+        {
             tracing::warn!("volume \"{name}\" stays on this node for now: {error}");
-            self.volume_owed.notify_one();
         }
+        self.volume_owed.notify_one();
         Ok(())
-    }
-
-    async fn release_volume(&self, name: &Name) -> Result<()> {
-        if self.has_volume_mount(name) {
-            self.unmount(name).await?;
-        }
-        Ok(())
-    }
-
-    /// It goes by the kernel too, since an engine that has crashed never says that its containers are gone.
-    pub(crate) async fn check_no_container(&self, name: &Name) -> Result<()> {
-        match self.place_of(name).filter(|_| self.volume_folder(name).is_some()) {
-            Some(place) if !self.devices.ask(&place, foreign_mounts).await.is_empty() => Err(ErrorKind::Conflict
-                .error(format!("volume \"{name}\" is in use by a container. Stop that, and run the command again."))),
-            _ => Ok(()),
-        }
-    }
-
-    /// Lets go of the volumes that nobody uses: after a reboot, or once the store is back.
-    pub(crate) async fn keep_releasing_volumes(&self) {
-        loop {
-            let mut is_owed = false;
-            for (name, _) in self.root.volume_users().all::<Users>() {
-                let is_unused =
-                    || self.has_volume_mount(&name) && self.volume_folder(&name).is_none();
-                let _turn = self.take_turn(Turn::Volume(name.clone())).await;
-                is_owed |= is_unused() && self.release_volume(&name).await.is_err();
-            }
-            if is_owed {
-                tokio::time::sleep(5 * RETRY_PAUSE).await
-            } else {
-                self.volume_owed.notified().await
-            }
-        }
     }
 }

@@ -2,21 +2,33 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use axum::body::Bytes;
 use axum::extract::State;
 use axum::http::StatusCode;
 use axum::http::header::CONTENT_TYPE;
+use axum::middleware::Next;
+use axum::response::Response;
 use axum::routing::post;
 use axum::{Extension, Router};
+use mica_format::Name;
 use serde::Deserialize;
 use serde_json::{Value, json};
+use tokio::time::timeout;
+use tokio_util::sync::CancellationToken;
 
+use super::{KnownVolumes, no_volume};
 use crate::api::Service;
 use crate::api::types::Info;
 use crate::caller::Caller;
 use crate::node::Node;
 use crate::{ErrorKind, Result};
+
+/// How long `Get` waits for the store before it answers for a known volume from the root.
+const STORE_PATIENCE: Duration = Duration::from_secs(5);
+/// Docker waits a minute for `Get`.
+const LONGER_THAN_DOCKER_WAITS: Duration = Duration::from_secs(70);
 
 #[derive(Clone, Copy, Debug)]
 enum Verb {
@@ -39,6 +51,15 @@ struct Request {
     id: String,
 }
 
+/// Gives the request a token that is cancelled when its caller hangs up. It has to be the outermost
+/// layer, since the router's own layers let a request run on after that.
+pub async fn watch_for_hang_up(mut request: axum::extract::Request, next: Next) -> Response {
+    let hung_up = CancellationToken::new();
+    request.extensions_mut().insert(hung_up.clone());
+    let _cancel_when_dropped = hung_up.drop_guard();
+    next.run(request).await
+}
+
 pub fn routes() -> Router<Arc<Service>> {
     use Verb::*;
     let reply = |outcome: Result<Value>| {
@@ -54,8 +75,9 @@ pub fn routes() -> Router<Arc<Service>> {
         |routes, verb| {
             let serve = async move |service: State<Arc<Service>>,
                                     caller: Extension<Caller>,
+                                    hung_up: Extension<CancellationToken>,
                                     body: Bytes| {
-                reply(service.node.obey(verb, &caller, &body).await)
+                reply(service.node.obey(verb, &caller, &body, &hung_up).await)
             };
             routes.route(&format!("/VolumeDriver.{verb:?}"), post(serve))
         },
@@ -63,9 +85,21 @@ pub fn routes() -> Router<Arc<Service>> {
 }
 
 impl Node {
-    async fn obey(&self, verb: Verb, caller: &Caller, body: &[u8]) -> Result<Value> {
+    async fn obey(
+        &self,
+        verb: Verb,
+        caller: &Caller,
+        body: &[u8],
+        hung_up: &CancellationToken,
+    ) -> Result<Value> {
         caller.check_administrator("use volumes")?;
         let request: Option<Request> = match body.trim_ascii() {
+            // Docker sends a request again without its body if the daemon dies during it. It would take
+            // an error for "no such volume", but takes silence for a failure.
+            [] if matches!(verb, Verb::Get) => {
+                let _ = timeout(LONGER_THAN_DOCKER_WAITS, hung_up.cancelled()).await;
+                None
+            }
             [] => None,
             body => serde_json::from_slice(body).map_err(|error| {
                 ErrorKind::Usage.error(format!("the request is not valid: {error}."))
@@ -78,19 +112,40 @@ impl Node {
             Verb::Create => {
                 self.create_volume(&name.parse()?, opts.unwrap_or_default()).await.map(done)
             }
-            Verb::Remove => self.remove_volume(&name.parse()?).await.map(done),
-            Verb::Mount => Ok(json!({"Mountpoint": self.mount_volume(&name.parse()?, id).await?})),
+            Verb::Remove => self.remove_volume(&name.parse()?, hung_up).await.map(done),
+            Verb::Mount => {
+                Ok(json!({"Mountpoint": self.mount_volume(&name.parse()?, id, hung_up).await?}))
+            }
             Verb::Unmount => self.unmount_volume(&name.parse()?, &id).await.map(done),
             Verb::Path => {
                 Ok(json!({"Mountpoint": self.volume_folder(&name.parse()?).unwrap_or_default()}))
             }
-            Verb::Get => {
-                Ok(json!({"Volume": self.describe_volume(&self.volume(&name.parse()?).await?)}))
-            }
+            Verb::Get => Ok(json!({"Volume": self.get_volume(&name.parse()?).await?})),
             Verb::List => Ok(
                 json!({"Volumes": self.volumes().await?.iter().map(|it| self.describe_volume(it)).collect::<Vec<_>>()}),
             ),
         }
+    }
+
+    /// For a volume that the node knows, it fails only if the store says that the volume is gone.
+    async fn get_volume(&self, name: &Name) -> Result<Value> {
+        let describe = |volume: Option<Info>| {
+            volume.map(|disk| self.describe_volume(&disk)).ok_or_else(|| no_volume(name))
+        };
+        let Some(known) = KnownVolumes(&self.root).get(name) else {
+            return describe(self.find_volume(name).await?);
+        };
+        let error = match timeout(STORE_PATIENCE, self.find_volume(name)).await {
+            Ok(Ok(volume)) => return describe(volume),
+            Ok(Err(error)) => error.message,
+            Err(_) => "the store does not answer.".into(),
+        };
+        Ok(json!({
+            "Name": name.as_str(),
+            "Mountpoint": self.volume_folder(name).unwrap_or_default(),
+            "CreatedAt": known.created,
+            "Status": {"error": error},
+        }))
     }
 
     fn describe_volume(&self, disk: &Info) -> Value {
