@@ -17,8 +17,11 @@ use crate::context::Context;
 use crate::launch;
 use crate::output::note;
 
-/// At boot the store may be a while in coming, and at shutdown another unit may end the daemon.
+/// How long a mount's unit tries again after a failure, such as the daemon's restarting.
 const MOUNT_PATIENCE: Duration = Duration::from_secs(90);
+/// How long it waits at boot for the store. When it gives up, the units that are ordered after it
+/// start without the mount, and those that require it fail. Logins wait too, so there is a limit.
+const BOOT_PATIENCE: Duration = Duration::from_secs(10 * 60);
 
 #[derive(Serialize)]
 struct Report {
@@ -33,12 +36,13 @@ pub async fn run(context: &Context, command: ServiceCommand) -> Result<()> {
         ServiceCommand::Logs { follow, lines } => return Err(logs(context, follow, lines)),
         ServiceCommand::Mount { name } => {
             let mounted: Mounted =
-                persevere(context, &format!("disks/{name}/mount/resume")).await?;
+                persevere(context, &format!("disks/{name}/mount/resume"), BOOT_PATIENCE).await?;
             mounted.notes.iter().for_each(|text| note(text));
             return Ok(());
         }
         ServiceCommand::Unmount { name } => {
-            return persevere(context, &format!("disks/{name}/mount/suspend")).await;
+            return persevere(context, &format!("disks/{name}/mount/suspend"), MOUNT_PATIENCE)
+                .await;
         }
         ServiceCommand::Start(limits) => Some(start(context, limits.into()).await?),
         ServiceCommand::Restart(limits) => Some(restart(context, limits.into()).await?),
@@ -157,11 +161,20 @@ fn logs(context: &Context, follow: bool, lines: u32) -> Error {
     Error::file("run", program.as_ref())(command.exec())
 }
 
-async fn persevere<T: DeserializeOwned>(context: &Context, path: &str) -> Result<T> {
-    let deadline = Instant::now() + MOUNT_PATIENCE;
+/// Repeats a request that fails. While the store is unavailable, it does so for `store_patience`.
+async fn persevere<T: DeserializeOwned>(
+    context: &Context,
+    path: &str,
+    store_patience: Duration,
+) -> Result<T> {
+    let began = Instant::now();
+    let may_retry = |error: &Error| match error.kind {
+        ErrorKind::Unavailable => began.elapsed() < store_patience,
+        kind => kind.exit_code() == 1 && began.elapsed() < MOUNT_PATIENCE,
+    };
     loop {
         match async { context.daemon().await?.post(path, &()).await }.await {
-            Err(error) if error.kind.exit_code() == 1 && Instant::now() < deadline => {
+            Err(error) if may_retry(&error) => {
                 note(&error.message);
                 tokio::time::sleep(Duration::from_secs(2)).await;
             }

@@ -73,6 +73,7 @@ fn install_and_mount(guest: &mut Guest, server: &S3Server) {
     assert_eq!(guest.sh("stat -c %U /srv/data"), "www-data");
     assert!(guest.sh("mica status --json").contains("ublk"));
     assert!(guest.sh("systemctl show -p Before mica-mount@data").contains("docker.service"));
+    assert!(guest.sh("systemctl show -p Before mica").contains("podman-restart.service"));
 }
 
 fn udev_leaves_disks_alone(guest: &mut Guest) {
@@ -84,6 +85,16 @@ fn udev_leaves_disks_alone(guest: &mut Guest) {
             udevadm info /dev/mica/vm | grep MICA_DISK=1; mica disk detach vm"
         ));
     }
+}
+
+/// The guest's kernel is older than Linux 6.15, so its limit binds root too.
+fn limit_on_ublk_devices_is_raised_or_named(guest: &mut Guest) {
+    let limit = "/sys/module/ublk_drv/parameters/ublks_max";
+    let attach = "mica disk attach extra --create --size 1M --frontend ublk";
+    guest.sh(&format!("echo 1 >{limit}; mount --bind -o ro {limit} {limit}"));
+    let (code, words) = guest.try_sh(attach);
+    assert!(code == 1 && words.contains("ublk_drv.ublks_max="), "{words}");
+    guest.sh(&format!("umount {limit}; {attach}; mica disk detach extra"));
 }
 
 fn upgrade_under_load(guest: &mut Guest) {
@@ -125,6 +136,7 @@ fn packaged_service_keeps_a_mount_through_reboot_power_cut_upgrade_and_shutdown(
     guest.boot();
     install_and_mount(&mut guest, &server);
     udev_leaves_disks_alone(&mut guest);
+    limit_on_ublk_devices_is_raised_or_named(&mut guest);
     guest.sh("echo one >/srv/data/before-reboot");
     // The mount pauses, and still has to be saved.
     guest.end_with("systemctl stop mica; systemctl reboot");
@@ -141,11 +153,15 @@ fn packaged_service_keeps_a_mount_through_reboot_power_cut_upgrade_and_shutdown(
         "seq {synced} >/run/wanted; head -n {synced} /srv/data/numbers | cmp - /run/wanted"
     ));
     guest.sh("echo two >/srv/data/before-shutdown; mica disk attach bare --create --size 1M; echo three >/dev/mica/bare");
+    // This runs between the stops of the mount's unit and of the daemon's. Its answer is in the store.
+    guest.sh("systemd-run -q -r -p After=mica.service -p Before=mica-mount@data.service
+        -p \"ExecStop=sh -c 'mica status | grep -qw data && ! mountpoint /srv/data && mica disk create upload-was-left-to-the-daemon --size 1M'\" true");
     guest.end_with("systemctl poweroff");
 
     // No force is needed, since the guest let go of the mounted disk while it had a network.
     let Some(_kernel) = share_kernel() else { return };
     let other = node(&server.access());
+    other.run("disk show upload-was-left-to-the-daemon");
     other.sh(&format!("e2fsck -fn {}", other.device("data")));
     other.run("disk mount data mnt");
     assert_eq!(other.sh("cat mnt/before-*"), "one\ntwo");

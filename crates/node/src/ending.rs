@@ -27,6 +27,7 @@ impl Node {
         };
         join_all(disks.iter().map(|disk| withdraw(disk))).await;
         self.devices.keeper.set_revival(None);
+        self.park_offers().await;
         join_all(disks.iter().map(|disk| disk.shut_down())).await;
     }
 
@@ -49,7 +50,9 @@ impl Node {
     pub(crate) async fn wind_down(&self) {
         let wind_down = async |disk: &Disk| {
             let name = disk.name();
-            if Record::load(&self.root, name).is_some() && self.suspend_mount(name).await.is_ok() {
+            if Record::load(&self.root, name).is_some()
+                && self.unmount_keeping_record(name).await.is_ok()
+            {
                 return;
             }
             let _turn = self.turn(Subject::disk(name)).await;

@@ -235,10 +235,10 @@ fn other_filesystem(name: &Name, found: &str) -> crate::Error {
 
 async fn examine(disk: &Arc<Disk>) -> Result<Content> {
     let content = tokio::time::timeout(READ_PATIENCE, filesystem::examine(&**disk)).await;
+    let kind = if content.is_ok() { ErrorKind::Failed } else { ErrorKind::Unavailable };
     content.ok().and_then(Result::ok).ok_or_else(|| {
         let cause = disk.status().last_error.unwrap_or("the store does not answer.".into());
         let name = disk.name();
-        ErrorKind::Failed
-            .error(format!("disk \"{name}\" cannot be read, so it was left as it is: {cause}"))
+        kind.error(format!("disk \"{name}\" cannot be read, so it was left as it is: {cause}"))
     })
 }

@@ -93,8 +93,28 @@ impl Node {
         }
     }
 
-    /// As [`Self::unmount`], but the record stays. That is what the disk's unit does when it stops.
+    /// What the disk's unit does when it stops.
     pub async fn suspend_mount(&self, name: &Name) -> Result<()> {
+        if !systemd::is_parent() || !systemd::is_shutting_down().await {
+            return self.unmount_keeping_record(name).await;
+        }
+        // This daemon's own unit stops next, and uploads all disks together. An upload here would
+        // have its own 25 minutes before those, and systemd cuts a shutdown off after 30.
+        let unmount = async {
+            let _turn = self.turn(Subject::disk(name)).await;
+            match Record::load(&self.root, name) {
+                Some(_) => self.take_down(name, SHUTDOWN_PATIENCE).await,
+                None => Ok(()),
+            }
+        };
+        if let Ok(Err(error)) = tokio::time::timeout(SHUTDOWN_PATIENCE, unmount).await {
+            tracing::warn!("disk \"{name}\" stays mounted until the daemon stops: {error}");
+        }
+        Ok(())
+    }
+
+    /// As [`Self::unmount`], but the record stays, so that the mount returns at the next boot.
+    pub(crate) async fn unmount_keeping_record(&self, name: &Name) -> Result<()> {
         let (_turn, engine) = (self.turn(Subject::disk(name)).await, self.engine().await);
         if Record::load(&self.root, name).is_none() || engine.disk(name)?.is_none() {
             return Ok(());
