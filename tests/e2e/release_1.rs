@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 use std::fs;
 
-use mica_testkit::real::{Fault, Proxy, S3Server, Writer, tools_dir, wait_until};
+use mica_testkit::real::{Fault, Proxy, S3Server, Writer, run, tools_dir, wait_until};
 use mica_testkit::{MIB, assert_same, noise};
+use serde_json::json;
 
 use crate::kernel::{mount_new, share_kernel};
 use crate::*;
@@ -80,6 +81,27 @@ fn upgrade_moves_the_io_classes_into_the_root() {
     node.run("cache classes --clear");
     node.run("service restart --cache-dir emptied");
     assert_eq!(node.run("cache classes").as_array().unwrap().len(), 1);
+}
+
+#[test]
+fn setting_that_release_1_stored_past_the_limit_still_opens() {
+    let mut node = old_node(&StoreAccess::default());
+    let long = "daily:7,".repeat(225_000) + "weekly:4";
+    let mut client = node.attach("d --create --size 1M");
+    fs::write(node.path("body"), json!({"retain": long}).to_string()).unwrap();
+    run(node.curl("/v1/disks/d/settings").arg("-fd@body").current_dir(node.dir.path()));
+    client.write(0, b"unsaved");
+    node.kill();
+
+    node.binary = MICA.into();
+    assert_eq!(node.attach("d").read(0, 7), b"unsaved");
+    node.run("disk set d iops=500");
+    node.run("disk detach d");
+    assert!(node.run("disk show d")["settings"]["retain"] == long);
+    assert_eq!(
+        node.run("disk set d retain=7d")["settings"],
+        json!({"iops": "500", "retain": "7d"})
+    );
 }
 
 /// What each disk of a store should hold.
