@@ -108,13 +108,10 @@ fn vmm_may_ask_for_any_part_of_the_config_and_hears_of_a_resize() {
     assert_eq!(vmm.tell(8, &[255; 8], None).unwrap_err().to_string(), "refused");
 }
 
-#[test]
-fn each_request_in_flight_completes_once_after_a_kill() {
-    let node = lone_node();
-    let path = socket(&node, "d --create --size 1M");
-    // The first write is worth a second, and holds up the rest.
+/// Submits 40 requests to the disk `d`. The writes wait for its limit and the flushes do not, so the
+/// answers are out of order.
+fn submit_slow_requests(node: &Node, vmm: &mut Vmm) {
     node.run("disk set d iops=1");
-    let mut vmm = guest_of(&path);
     for slot in 0..40 {
         vmm.poke(Vmm::data_at(slot), &noise(slot.into(), 4096));
         vmm.submit(
@@ -125,6 +122,23 @@ fn each_request_in_flight_completes_once_after_a_kill() {
         );
     }
     assert_eq!(vmm.status(39), 0);
+}
+
+fn check_slow_writes(node: &Node, vmm: Vmm) {
+    drop(vmm);
+    node.run("disk detach d");
+    let mut client = node.attach("d");
+    for slot in (0..40).filter(|slot| slot % 4 != 3) {
+        assert_same(&client.read(slot * 4096, 4096), &noise(slot, 4096));
+    }
+}
+
+#[test]
+fn each_request_in_flight_completes_once_after_a_kill() {
+    let node = lone_node();
+    let path = socket(&node, "d --create --size 1M");
+    let mut vmm = guest_of(&path);
+    submit_slow_requests(&node, &mut vmm);
     for end in [Node::kill, |node: &Node| drop(node.run("service restart"))] {
         assert!(vmm.answered().len() < 40, "nothing is in flight");
         end(&node);
@@ -136,12 +150,7 @@ fn each_request_in_flight_completes_once_after_a_kill() {
     assert_eq!(vmm.answered().len(), 40);
     // Its ring has stopped, as that of a paused VM has.
     node.fails("disk detach d", 4, "in use by a VM");
-    drop(vmm);
-    node.run("disk detach d");
-    let mut client = node.attach("d");
-    for slot in (0..40).filter(|slot| slot % 4 != 3) {
-        assert_same(&client.read(slot * 4096, 4096), &noise(slot, 4096));
-    }
+    check_slow_writes(&node, vmm);
 }
 
 #[test]

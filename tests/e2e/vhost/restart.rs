@@ -4,10 +4,10 @@ use std::io::{Read, Write};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 
-use mica_testkit::real::{Virtio, Vmm, wait_until};
+use mica_testkit::real::{Virtio, Vmm, tools_dir, wait_until};
 use mica_testkit::{MIB, assert_same, noise};
 
-use super::{guest_of, socket};
+use super::{check_slow_writes, guest_of, socket, submit_slow_requests};
 use crate::*;
 
 const GET_FEATURES: u32 = 1;
@@ -33,14 +33,7 @@ fn vmm_that_never_reconnects_has_each_request_answered_once() {
         let mut vmm = Vmm::default();
         vmm.tracks_inflight = tracks_inflight;
         vmm.connect(&socket(&node, "d --create --size 1M")).unwrap();
-        // Writes wait for the limit and flushes do not, so the answers are out of order.
-        node.run("disk set d iops=1");
-        for slot in 0..40 {
-            vmm.poke(Vmm::data_at(slot), &noise(slot.into(), 4096));
-            let kind = if slot % 4 == 3 { Vmm::FLUSH } else { Vmm::WRITE };
-            vmm.submit(slot, kind, u64::from(slot) * 4096, 4096);
-        }
-        assert_eq!(vmm.status(39), 0);
+        submit_slow_requests(&node, &mut vmm);
         // The VMM asks to stop the ring. Half of that message is sent, and then its answer waits.
         let stop = message(GET_VRING_BASE, &[0; 8]);
         for part in [&stop[..7], &stop[7..]] {
@@ -51,12 +44,7 @@ fn vmm_that_never_reconnects_has_each_request_answered_once() {
         node.run("disk set d iops=none");
         assert_eq!((reply(&vmm)[4], vmm.answered().len()), (40, 40));
         assert!((0..40).all(|slot| vmm.status(slot) == 0));
-        drop(vmm);
-        node.run("disk detach d");
-        let mut client = node.attach("d");
-        for slot in (0..40).filter(|slot| slot % 4 != 3) {
-            assert_same(&client.read(slot * 4096, 4096), &noise(slot, 4096));
-        }
+        check_slow_writes(&node, vmm);
     }
 }
 
@@ -111,4 +99,23 @@ fn vmm_that_connects_while_no_daemon_runs_waits_for_the_next() {
     std::fs::hard_link(&path, node.path("link")).unwrap();
     node.run("disk detach d");
     wait_until("nothing listens", || UnixStream::connect(node.path("link")).is_err());
+}
+
+#[test]
+fn release_1_and_its_keeper_give_way_to_this_version_and_take_over_again() {
+    let (mut node, release_1) = (lone_node(), tools_dir().join("release-1/mica"));
+    node.binary = release_1.clone();
+    let path = socket(&node, "d --create --size 1M");
+    let mut vmm = guest_of(&path);
+    // Only between two daemons of this version does the VMM keep its connection.
+    let steps = [(MICA.into(), true), (MICA.into(), false), (release_1, true)];
+    for (slot, (binary, reconnects)) in (0..).zip(steps) {
+        node.binary = binary;
+        node.run("service restart");
+        if reconnects {
+            vmm.connect(&path).unwrap();
+        }
+        vmm.submit(slot, Vmm::WRITE, 0, 512);
+        assert_eq!(vmm.status(slot), 0);
+    }
 }

@@ -1,6 +1,8 @@
 //! The volume plugin under Docker Engine.
 
 use std::any::Any;
+use std::fs::File;
+use std::os::unix::fs::FileExt;
 
 use mica_testkit::real::{Docker, Fault, Proxy, S3Server, wait_until};
 use serde_json::json;
@@ -75,6 +77,9 @@ fn volume_lasts_through_docker_cp_and_an_outage_until_it_is_removed() {
     proxy.set(Fault::Refuse("", 403));
     docker.fails("docker start app");
     docker.fails(&format!("docker run --rm {CONTAINER} true"));
+    docker.fails(
+        "docker run --rm --network none --volume-driver mica -v unseen:/data shell /busybox true",
+    );
     proxy.set(Fault::Hang);
     assert_eq!(docker.sh("docker volume inspect -f '{{.Driver}}' data"), "mica");
     proxy.set(Fault::None);
@@ -101,12 +106,18 @@ fn volume_is_released_after_an_unmount_and_a_mount_that_docker_gave_up_on() {
 
     docker.sh(&format!("docker run -d --name app {CONTAINER} sleep 1000"));
     docker.sh(&format!("docker create --name next {CONTAINER} true"));
-    // The unmount has this to write, which takes a quarter of an hour. The mount waits behind it.
-    node.run("disk set data bandwidth=1K");
-    docker.sh("docker exec app /busybox dd if=/dev/urandom of=/data/noise bs=4k count=256");
+    // The unmount has 500 scattered pages to write, at one a second. The mount waits behind it.
+    let path = docker.sh("docker volume inspect -f '{{.Mountpoint}}' data") + "/pages";
+    let file = File::create(path).unwrap();
+    let write_page = |page: u64| file.write_all_at(&[1; 4096], page * 4096).unwrap();
+    (0..1000).for_each(write_page);
+    file.sync_all().unwrap();
+    node.run("disk set data iops=1");
+    (0..1000).step_by(2).for_each(write_page);
+    drop(file);
     docker.sh("docker kill app || true");
     assert!(docker.fails("docker start next").contains("deadline exceeded"));
-    node.run("disk set data bandwidth=none");
+    node.run("disk set data iops=none");
     rig.wait_until_free("data");
     assert_eq!(rig.read_file(), "kept");
     rig.wait_until_free("data");

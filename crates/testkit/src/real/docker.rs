@@ -1,12 +1,12 @@
 //! Docker Engine in namespaces of its own, with one node as its volume plugin.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
 use tempfile::TempDir;
 
-use super::{Node, Process, run, tools_dir, wait_until};
+use super::{Node, Process, run, script, tools_dir, wait_until};
 
 /// It has the image `shell`, which holds only `/busybox`. It ends when it is dropped.
 pub struct Docker {
@@ -73,7 +73,7 @@ impl Docker {
 impl Drop for Docker {
     fn drop(&mut self) {
         if std::thread::panicking() {
-            eprintln!("{}", fs::read_to_string(self.dir.path().join("log")).unwrap_or_default());
+            eprintln!("{}", script(self.dir.path(), "grep -v level=info log || true"));
         }
         self.engine = None;
         let _ = Command::new("umount").arg("--lazy").arg(&self.volumes).status();
