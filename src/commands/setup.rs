@@ -49,9 +49,7 @@ async fn tested_config(context: &Context, limits: Limits) -> Result<Config> {
     };
     config.limits = limits.or(config.limits);
     config.key_file = context.key_path.clone().or(config.key_file);
-    if store.starts_with("s3:") {
-        config.access = config.access.with_profile_resolved()?;
-    }
+    config.access = config.access.for_service(&store.parse()?)?;
     let written = Config::decode(config.to_toml()?.as_bytes(), "/".as_ref());
     let mut access = written.map_err(|cause| ErrorKind::Usage.error(cause))?.access;
     access.key = config.access.key;

@@ -1,15 +1,16 @@
-//! Real NBD clients agree with each other, on real S3 servers.
+//! Real NBD clients agree with each other, on real object stores.
 
 use std::os::unix::fs::FileExt;
 
+use mica_testkit::emulators::Azurite;
 use mica_testkit::real::S3Server;
 use mica_testkit::{MIB, noise};
 use serde_json::Value;
 
 use crate::*;
 
-fn clients_agree(server: &S3Server) {
-    let (first, second) = pair(&server.access());
+fn clients_agree(access: &StoreAccess) {
+    let (first, second) = pair(access);
     let image = std::fs::File::create(first.path("image.raw")).unwrap();
     image.set_len(96 * MIB as u64).unwrap();
     image.write_all_at(&noise(1, 21 * MIB), 4096).unwrap();
@@ -50,10 +51,15 @@ fn clients_agree(server: &S3Server) {
 
 #[test]
 fn clients_agree_on_minio() {
-    clients_agree(&S3Server::minio());
+    clients_agree(&S3Server::minio().access());
 }
 
 #[test]
 fn clients_agree_on_garage() {
-    clients_agree(&S3Server::garage());
+    clients_agree(&S3Server::garage().access());
+}
+
+#[test]
+fn clients_agree_on_azurite() {
+    clients_agree(&Azurite::start().access());
 }

@@ -1,5 +1,8 @@
 //! What the daemon asks of a real S3 server, and what it does when that fails.
 
+mod credentials;
+mod providers;
+
 use std::fs;
 
 use mica_testkit::real::{Fault, Nbd, Proxy, S3Server, wait_until};
@@ -26,8 +29,22 @@ fn cold_attach_of_16_tib_takes_few_requests_and_an_idle_disk_none() {
         "{seen:#?}"
     );
     second.run("status");
-    std::thread::sleep(std::time::Duration::from_secs(1));
-    assert!(proxy.take().is_empty());
+
+    // A disk that is in use polls the store for a takeover. Once this one has, the idle disk,
+    // which was attached earlier, has let its own time for that pass.
+    let other_proxy = Proxy::new(&server);
+    let other = node(&other_proxy.access);
+    let mut busy = other.attach("busy --create --size 1M");
+    other_proxy.take();
+    busy.read(0, 512);
+    wait_until("the disk in use polls", || {
+        other_proxy
+            .take()
+            .iter()
+            .any(|seen| seen.line.contains("busy") && seen.line.contains("list-type"))
+    });
+    let seen = proxy.take();
+    assert!(seen.is_empty(), "{seen:#?}");
     assert_same(&client.read(499 << 35, 4096), &noise(499, 4096));
 }
 

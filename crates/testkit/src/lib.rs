@@ -2,6 +2,8 @@
 
 #![allow(clippy::unwrap_used, reason = "a fixture that fails should fail its test")]
 
+pub mod emulators;
+pub mod http;
 pub mod real;
 pub mod sim;
 

@@ -1,6 +1,5 @@
 //! A [`Bucket`] over `object_store`: S3, GCS, Azure or a folder.
 
-use std::error::Error as _;
 use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -13,7 +12,10 @@ use object_store::local::LocalFileSystem;
 use object_store::path::Path;
 use object_store::{GetOptions, ListResult, ObjectStore, ObjectStoreExt};
 
-use mica_store::bucket::{Bucket, BucketError, ListRequest, Listed, Page, Pieces};
+use mica_store::bucket::{Bucket, BucketError, ListRequest, Listed, Metadata, Page, Pieces};
+
+use super::http::{Archived, LastPage, find, root_cause};
+use super::replies::not_an_object_store;
 
 pub struct Adapter {
     objects: Arc<dyn ObjectStore>,
@@ -141,8 +143,14 @@ impl Bucket for Adapter {
     }
 
     async fn head(&self, key: &str) -> Result<u64, BucketError> {
-        let reply = self.objects.head(&self.path(key)?).await;
-        reply.map(|meta| meta.size).map_err(|error| classify(&error))
+        Ok(self.metadata(key).await?.bytes)
+    }
+
+    async fn metadata(&self, key: &str) -> Result<Metadata, BucketError> {
+        let options = GetOptions::new().with_head(true);
+        let reply = self.objects.get_opts(&self.path(key)?, options).await;
+        let reply = reply.map_err(|error| classify(&error))?;
+        Ok(Metadata::new(reply.meta.size, reply.extensions.get::<Archived>().is_some()))
     }
 
     async fn list(&self, request: &ListRequest) -> Result<Page, BucketError> {
@@ -161,6 +169,7 @@ impl Bucket for Adapter {
             None => self.list_folder(request, &self.path(&request.prefix)?).await,
         };
         let (result, next) = reply.map_err(|error| without_object(classify(&error)))?;
+        let next = next.filter(|_| result.extensions.get::<LastPage>().is_none());
         let objects = result.objects.iter().filter_map(|meta| {
             Some(Listed {
                 key: meta.location.as_ref().strip_prefix(&self.prefix)?.into(),
@@ -191,41 +200,14 @@ fn without_object(error: BucketError) -> BucketError {
     if error == BucketError::NotFound { BucketError::NoBucket } else { error }
 }
 
-/// `object_store` keeps a reply's status in its message only.
+/// The HTTP client has already judged each reply. What is left are the errors of a folder, of a
+/// body that breaks off or cannot be parsed, and of the parts of Azure's batch requests.
 fn classify(error: &object_store::Error) -> BucketError {
-    let text = error.to_string();
-    let between = |open: &str, close: &str| Some(text.split_once(open)?.1.split_once(close)?.0);
-    let status = between("status code: ", " ").and_then(|digits| digits.parse::<u16>().ok());
-    let code = between("<Code>", "</Code>")
-        .filter(|code| code.len() < 64 && code.chars().all(|c| c.is_ascii_alphanumeric()));
-    let Some(status) = status else {
-        return match error {
-            object_store::Error::NotFound { .. } => BucketError::NotFound,
-            _ if text.contains("incorrectly configured region") => {
-                BucketError::Rejected("the bucket is in another region".into())
-            }
-            _ if text.contains("invalid list response") => {
-                BucketError::Rejected("the answer is not an object store's".into())
-            }
-            _ => BucketError::Unavailable(root_cause(error)),
-        };
-    };
-    let detail =
-        code.map_or_else(|| format!("HTTP {status}"), |code| format!("HTTP {status} {code}"));
-    match (status, code) {
-        (_, Some("NoSuchBucket" | "ContainerNotFound")) => BucketError::NoBucket,
-        (404, _) => BucketError::NotFound,
-        (401 | 403, _) => BucketError::Denied(detail),
-        (408 | 409 | 429 | 500.., _) | (_, Some("RequestTimeout")) => {
-            BucketError::Unavailable(detail)
-        }
-        _ => BucketError::Rejected(detail),
+    match error {
+        _ if let Some(judged) = find::<BucketError>(error) => judged.clone(),
+        _ if find::<quick_xml::DeError>(error).is_some() => not_an_object_store(),
+        object_store::Error::NotFound { .. } => BucketError::NotFound,
+        object_store::Error::PermissionDenied { .. } => BucketError::Denied("HTTP 403".into()),
+        _ => BucketError::Unavailable(root_cause(error)),
     }
-}
-
-/// The innermost cause, such as "Connection refused", which names neither URL nor header.
-fn root_cause(error: &object_store::Error) -> String {
-    let causes = std::iter::successors(error.source(), |&cause| cause.source());
-    let text = causes.last().map_or_else(|| error.to_string(), ToString::to_string);
-    text.split(['\n', '<', '?']).next().unwrap_or_default().trim().chars().take(200).collect()
 }

@@ -1,19 +1,83 @@
 //! The clients for S3, GCS and Azure. None asks for instance metadata unless that was allowed.
+//!
+//! Each is built twice. The first only lends its credential provider, so that the replies of a
+//! credential service are never taken for the store's.
 
+use std::path::PathBuf;
 use std::str::FromStr;
+use std::sync::Arc;
 
+use mica_store::host::Host;
 use object_store::aws::{AmazonS3, AmazonS3Builder, AmazonS3ConfigKey};
 use object_store::azure::{AzureConfigKey, MicrosoftAzure, MicrosoftAzureBuilder};
 use object_store::gcp::{GoogleCloudStorage, GoogleCloudStorageBuilder, GoogleConfigKey};
-use object_store::{ClientOptions, RetryConfig};
+use object_store::{Certificate, ClientConfigKey, ClientOptions, RetryConfig};
 
-use super::{Options, profile};
+use super::http::Http;
+use super::identity::{self, Identity};
+use super::options::{CREDENTIALS, read_small_file};
+use super::{Cloud, Options, VARIABLE_PREFIXES, credentials};
+use crate::config::decode_text;
 use crate::{Error, ErrorKind, Result};
 
+/// The variables that mica reads itself, besides those that `object_store` knows.
+const OWN_SETTINGS: [&str; 5] = [
+    "AWS_CA_BUNDLE",
+    "AWS_CONFIG_FILE",
+    "AWS_EC2_METADATA_SERVICE_ENDPOINT",
+    "AWS_SHARED_CREDENTIALS_FILE",
+    "SSL_CERT_FILE",
+];
+
+/// Whether a variable of this name configures the client of some cloud.
+pub fn is_setting(name: &str) -> bool {
+    let key = name.to_ascii_lowercase();
+    OWN_SETTINGS.contains(&name)
+        || match key.split_once('_') {
+            Some(("aws", _)) => key.parse::<AmazonS3ConfigKey>().is_ok(),
+            Some(("google", _)) => key.parse::<GoogleConfigKey>().is_ok(),
+            Some(("azure", _)) => key.parse::<AzureConfigKey>().is_ok(),
+            _ => false,
+        }
+}
+
 /// Deadlines and retries are the store crate's, which knows how long a transfer should take.
-fn client() -> (ClientOptions, RetryConfig) {
-    let options = ClientOptions::new().with_timeout_disabled().with_allow_http(true);
-    (options, RetryConfig { max_retries: 0, ..RetryConfig::default() })
+fn no_retries() -> RetryConfig {
+    RetryConfig { max_retries: 0, ..RetryConfig::default() }
+}
+
+fn client_options(cloud: Cloud, options: &Options) -> Result<ClientOptions> {
+    let mut client = ClientOptions::new().with_timeout_disabled().with_allow_http(true);
+    for (name, value) in &options.variables {
+        let key = name.strip_prefix(VARIABLE_PREFIXES[cloud as usize]);
+        if let Some(key) = key.and_then(|key| key.to_ascii_lowercase().parse().ok()) {
+            client = client.with_config(key, value);
+        } else if name == "SSL_CERT_FILE" || name == "AWS_CA_BUNDLE" && cloud == Cloud::S3 {
+            client = certificates(name, value)?
+                .into_iter()
+                .fold(client, ClientOptions::with_root_certificate);
+        }
+    }
+    Ok(client)
+}
+
+fn certificates(variable: &str, path: &str) -> Result<Vec<Certificate>> {
+    let refuse = |why: String| {
+        ErrorKind::Failed.error(format!(
+            "the CA file {path} {why}. Name a file of PEM certificates in {variable}."
+        ))
+    };
+    let pem = read_small_file(path.as_ref())
+        .map_err(|cause| refuse(format!("cannot be read: {cause}")))?;
+    let found = Certificate::from_pem_bundle(
+        decode_text(&pem)
+            .map_err(|cause| refuse(format!("cannot be used: {}", cause.trim_end_matches('.'))))?
+            .as_bytes(),
+    );
+    found
+        .ok()
+        .filter(|found| !found.is_empty())
+        .ok_or_else(|| refuse("holds no certificate".into()))
 }
 
 /// The variables with `prefix` that the client knows, as its keys.
@@ -45,7 +109,7 @@ fn unusable(cloud: &'static str) -> impl FnOnce(object_store::Error) -> Error {
 }
 
 /// The client would panic on a value that cannot be part of a URL or a header.
-fn check_values(options: &Options, endpoint: &str, tokens: &[&str]) -> Result<()> {
+fn check_values(options: &Options, endpoints: &[&str], tokens: &[&str]) -> Result<()> {
     let is_plain = |url: url::Url| {
         matches!(url.scheme(), "http" | "https")
             && url.username().is_empty()
@@ -60,7 +124,9 @@ fn check_values(options: &Options, endpoint: &str, tokens: &[&str]) -> Result<()
             && !text.contains(['"', '<', '>', '\\', '^', '`', '{', '|', '}'])
             && url::Url::parse(text).is_ok_and(is_plain)
     };
-    if options.get(endpoint).is_some_and(|text| !is_url(text)) {
+    if let Some(endpoint) =
+        endpoints.iter().find(|name| options.get(name).is_some_and(|text| !is_url(text)))
+    {
         return Err(ErrorKind::Usage.error(format!("the endpoint in {endpoint} is not a plain URL. Write it like https://s3.example.com or http://127.0.0.1:9000.")));
     }
     let is_label =
@@ -80,61 +146,90 @@ fn check_values(options: &Options, endpoint: &str, tokens: &[&str]) -> Result<()
     }
 }
 
-pub fn s3(bucket: &str, options: &Options) -> Result<AmazonS3> {
-    let options = profile::complete(options)?;
+pub fn s3(bucket: &str, options: &Options, host: &Arc<dyn Host>) -> Result<AmazonS3> {
+    let (identity, mut options) = identity::resolve(options)?;
+    let metadata_endpoint = options.get("AWS_EC2_METADATA_SERVICE_ENDPOINT").map(String::from);
+    options.set_default(
+        "AWS_METADATA_ENDPOINT",
+        metadata_endpoint.as_deref().map(|url| url.trim_end_matches('/')),
+    );
     check_values(
         &options,
-        "AWS_ENDPOINT_URL",
+        &["AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_STS", "AWS_METADATA_ENDPOINT"],
         &["AWS_ACCESS_KEY_ID", "AWS_SESSION_TOKEN", "AWS_REGION"],
     )?;
-    let has_both = |names: [&str; 2]| names.iter().all(|name| options.get(name).is_some());
-    let found = has_both(["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"])
-        || has_both(["AWS_WEB_IDENTITY_TOKEN_FILE", "AWS_ROLE_ARN"]);
+    let found = match identity {
+        Identity::Keys => CREDENTIALS[..2].iter().all(|name| options.get(name).is_some()),
+        Identity::Instance => false,
+        _ => true,
+    };
     require_credentials(
         found,
         &options,
         "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE",
     )?;
-    let (client, retry) = client();
+    let mut client = client_options(Cloud::S3, &options)?;
     // A machine may have no certificates, and reading them takes a while.
-    let is_plain = options.get("AWS_ENDPOINT_URL").is_some_and(|url| url.starts_with("http:"))
-        && options.get("AWS_ACCESS_KEY_ID").is_some();
-    let builder = AmazonS3Builder::new()
-        .with_client_options(client.with_no_system_certificates(is_plain))
-        .with_retry(retry)
-        .with_disable_bulk_delete(true);
+    if matches!(identity, Identity::Keys)
+        && options.get("AWS_ENDPOINT_URL").is_some_and(|url| url.starts_with("http:"))
+        && client.get_config_value(&ClientConfigKey::ProxyUrl).is_none()
+    {
+        client = client.with_no_system_certificates(true);
+    }
+    let http = Http::new(&client, host).map_err(unusable("S3"))?;
+    let builder = AmazonS3Builder::new().with_retry(no_retries()).with_disable_bulk_delete(true);
     let builder = keys::<AmazonS3ConfigKey>(&options, "AWS_")
-        .fold(builder, |builder, (key, value)| builder.with_config(key, value));
-    builder.with_bucket_name(bucket).build().map_err(unusable("S3"))
+        .fold(builder, |builder, (key, value)| builder.with_config(key, value))
+        .with_bucket_name(bucket);
+    let credentials = match identity {
+        Identity::Profile(profile) => {
+            credentials::of_profile(&profile, &options, http.for_credentials())
+        }
+        Identity::Container => credentials::of_container(&options, http.for_credentials())?,
+        Identity::Keys | Identity::WebToken | Identity::Instance => {
+            let client = builder.clone().with_http_connector(http.for_credentials()).build();
+            client.map_err(unusable("S3"))?.credentials().clone()
+        }
+    };
+    builder.with_credentials(credentials).with_http_connector(http).build().map_err(unusable("S3"))
 }
 
-pub fn gcs(bucket: &str, options: &Options) -> Result<GoogleCloudStorage> {
+/// The file that `gcloud auth application-default login` has written, if there is one.
+pub fn gcloud_login() -> Option<PathBuf> {
+    let path = std::env::home_dir()?.join(".config/gcloud/application_default_credentials.json");
+    path.exists().then_some(path)
+}
+
+pub fn names_google_credentials(options: &Options) -> bool {
     use GoogleConfigKey::{ApplicationCredentials, ServiceAccount, ServiceAccountKey};
-    let (client, retry) = client();
-    let builder = GoogleCloudStorageBuilder::new().with_client_options(client).with_retry(retry);
-    let builder = keys::<GoogleConfigKey>(options, "GOOGLE_")
-        .fold(builder, |builder, (key, value)| builder.with_config(key, value));
-    let has_login = std::env::home_dir().is_some_and(|home| {
-        home.join(".config/gcloud/application_default_credentials.json").exists()
-    });
-    let found = [ServiceAccount, ServiceAccountKey, ApplicationCredentials]
-        .iter()
-        .any(|key| builder.get_config_value(key).is_some());
-    require_credentials(found || has_login, options, "Set GOOGLE_APPLICATION_CREDENTIALS")?;
-    builder.with_bucket_name(bucket).build().map_err(unusable("GCS"))
+    keys(options, "GOOGLE_")
+        .any(|(key, _)| matches!(key, ServiceAccount | ServiceAccountKey | ApplicationCredentials))
 }
 
-pub fn azure(container: &str, options: &Options) -> Result<MicrosoftAzure> {
+pub fn gcs(bucket: &str, options: &Options, host: &Arc<dyn Host>) -> Result<GoogleCloudStorage> {
+    check_values(options, &["GOOGLE_BASE_URL"], &["GOOGLE_BEARER_TOKEN"])?;
+    let found = names_google_credentials(options) || gcloud_login().is_some();
+    require_credentials(found, options, "Set GOOGLE_APPLICATION_CREDENTIALS")?;
+    let http = Http::new(&client_options(Cloud::Gcs, options)?, host).map_err(unusable("GCS"))?;
+    let builder = GoogleCloudStorageBuilder::new().with_retry(no_retries());
+    let builder = keys::<GoogleConfigKey>(options, "GOOGLE_")
+        .fold(builder, |builder, (key, value)| builder.with_config(key, value))
+        .with_bucket_name(bucket);
+    let client = builder.clone().with_http_connector(http.for_credentials()).build();
+    let credentials = client.map_err(unusable("GCS"))?.credentials().clone();
+    builder.with_credentials(credentials).with_http_connector(http).build().map_err(unusable("GCS"))
+}
+
+pub fn azure(container: &str, options: &Options, host: &Arc<dyn Host>) -> Result<MicrosoftAzure> {
     use AzureConfigKey::{
         AccessKey, AuthorityId, ClientId, ClientSecret, FederatedTokenFile, SasKey, Token,
     };
     check_values(
         options,
-        "AZURE_STORAGE_ENDPOINT",
+        &["AZURE_STORAGE_ENDPOINT", "AZURE_AUTHORITY_HOST"],
         &["AZURE_STORAGE_ACCOUNT_NAME", "AZURE_STORAGE_TOKEN"],
     )?;
-    let (client, retry) = client();
-    let builder = MicrosoftAzureBuilder::new().with_client_options(client).with_retry(retry);
+    let builder = MicrosoftAzureBuilder::new().with_retry(no_retries());
     let builder = keys::<AzureConfigKey>(options, "AZURE_")
         .fold(builder, |builder, (key, value)| builder.with_config(key, value));
     let ways: [&[AzureConfigKey]; 5] = [
@@ -151,5 +246,14 @@ pub fn azure(container: &str, options: &Options) -> Result<MicrosoftAzure> {
         options,
         "Set AZURE_STORAGE_ACCOUNT_NAME and AZURE_STORAGE_ACCOUNT_KEY",
     )?;
-    builder.with_container_name(container).build().map_err(unusable("Azure"))
+    let http =
+        Http::new(&client_options(Cloud::Azure, options)?, host).map_err(unusable("Azure"))?;
+    let builder = builder.with_container_name(container);
+    let client = builder.clone().with_http_connector(http.for_credentials()).build();
+    let credentials = client.map_err(unusable("Azure"))?.credentials().clone();
+    builder
+        .with_credentials(credentials)
+        .with_http_connector(http)
+        .build()
+        .map_err(unusable("Azure"))
 }

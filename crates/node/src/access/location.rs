@@ -104,12 +104,16 @@ impl Location {
         host: &Arc<dyn Host>,
     ) -> Result<Arc<dyn Bucket>> {
         match self {
-            Self::Folder(_) => self.client(options),
+            Self::Folder(_) => self.client(options, host),
             Self::Cloud { .. } => Ok(Arc::new(Rotating::new(self, options, host.clone())?)),
         }
     }
 
-    pub(super) fn client(&self, options: &Options) -> Result<Arc<dyn Bucket>> {
+    pub(super) fn client(
+        &self,
+        options: &Options,
+        host: &Arc<dyn Host>,
+    ) -> Result<Arc<dyn Bucket>> {
         Ok(Arc::new(match self {
             Self::Folder(path) => Adapter::folder(path).map_err(|_| {
                 ErrorKind::Usage.error(format!(
@@ -117,13 +121,13 @@ impl Location {
                 ))
             })?,
             Self::Cloud { cloud: Cloud::S3, bucket, prefix } => {
-                Adapter::cloud(clouds::s3(bucket, options)?, prefix)
+                Adapter::cloud(clouds::s3(bucket, options, host)?, prefix)
             }
             Self::Cloud { cloud: Cloud::Gcs, bucket, prefix } => {
-                Adapter::cloud(clouds::gcs(bucket, options)?, prefix)
+                Adapter::cloud(clouds::gcs(bucket, options, host)?, prefix)
             }
             Self::Cloud { cloud: Cloud::Azure, bucket, prefix } => {
-                Adapter::cloud(clouds::azure(bucket, options)?, prefix)
+                Adapter::cloud(clouds::azure(bucket, options, host)?, prefix)
             }
         }))
     }

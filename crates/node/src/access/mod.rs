@@ -2,12 +2,18 @@
 
 mod adapter;
 mod clouds;
+mod credentials;
+mod http;
+mod identity;
 mod location;
 mod options;
 mod profile;
+mod replies;
 mod rotation;
+mod saved;
 mod signing;
 
+pub(crate) use clouds::is_setting;
 pub use location::{Cloud, Location};
-pub(crate) use options::VARIABLE_PREFIXES;
 pub use options::{Options, read_key_file};
+pub(crate) use options::{VARIABLE_PREFIXES, names_file};

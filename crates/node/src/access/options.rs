@@ -9,12 +9,23 @@ use mica_format::cipher::Secret;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::profile;
+use super::identity::{self, Identity};
 use crate::config::Config;
 use crate::{ErrorKind, Result};
 
-/// The prefixes of the environment variables that configure a store's client.
+/// The prefixes of the environment variables that configure a store's client, in the order of
+/// [`Cloud`](super::Cloud).
 pub const VARIABLE_PREFIXES: [&str; 3] = ["AWS_", "GOOGLE_", "AZURE_"];
+pub const CREDENTIALS: [&str; 3] =
+    ["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"];
+const MAX_FILE_BYTES: u64 = 1 << 20;
+
+/// Whether the variable's value is a path.
+pub fn names_file(variable: &str) -> bool {
+    ["_FILE", "_CA_BUNDLE", "_APPLICATION_CREDENTIALS", "_SERVICE_ACCOUNT", "_SERVICE_ACCOUNT_PATH"]
+        .iter()
+        .any(|suffix| variable.ends_with(suffix))
+}
 
 /// Settings and credentials, under the names of the usual environment variables.
 #[derive(Clone, Default, Serialize, Deserialize, JsonSchema)]
@@ -42,15 +53,23 @@ impl Options {
         let environment = std::env::vars_os().filter_map(|(name, value)| {
             Some((name.into_string().ok()?, value.into_string().ok()?))
         });
-        let ours = environment.filter(|(name, value)| {
+        self.under_variables(environment)
+    }
+
+    pub(super) fn under_variables(self, all: impl IntoIterator<Item = (String, String)>) -> Self {
+        let ours = all.into_iter().filter(|(name, value)| {
             VARIABLE_PREFIXES.iter().any(|prefix| name.starts_with(prefix))
                 && !value.trim().is_empty()
         });
-        let mut environment: BTreeMap<_, _> =
-            ours.map(|(name, value)| (name, value.trim().to_owned())).collect();
+        let clean = |(name, value): (String, String)| {
+            let value =
+                if names_file(&name) { absolute(value.trim()) } else { value.trim().into() };
+            (name, value)
+        };
+        let mut environment: BTreeMap<_, _> = ours.map(clean).collect();
         for (usual, aliases) in [
-            ("AWS_ENDPOINT_URL", &["AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"][..]),
-            ("AWS_REGION", &["AWS_REGION", "AWS_DEFAULT_REGION"]),
+            ("AWS_ENDPOINT_URL", ["AWS_ENDPOINT_URL", "AWS_ENDPOINT"]),
+            ("AWS_REGION", ["AWS_REGION", "AWS_DEFAULT_REGION"]),
         ] {
             let values: Vec<_> =
                 aliases.iter().filter_map(|alias| environment.remove(*alias)).collect();
@@ -67,6 +86,7 @@ impl Options {
         for name in [
             "AWS_ENDPOINT_URL",
             "AWS_REGION",
+            "GOOGLE_BASE_URL",
             "AZURE_STORAGE_ENDPOINT",
             "AZURE_STORAGE_ACCOUNT_NAME",
         ] {
@@ -80,10 +100,18 @@ impl Options {
         // A key, its secret and its token only work together, so they come from one source.
         if environment.contains_key("AWS_ACCESS_KEY_ID") || environment.contains_key("AWS_PROFILE")
         {
-            self.variables.retain(|name, _| !profile::CREDENTIALS.contains(&name.as_str()));
+            self.variables.retain(|name, _| !CREDENTIALS.contains(&name.as_str()));
         }
         self.variables.extend(environment.clone());
+        // The environment keeps the two apart, because only the general one applies to STS too.
+        if let Some(endpoint) = self.variables.remove("AWS_ENDPOINT_URL_S3") {
+            self.variables.insert("AWS_ENDPOINT_URL".into(), endpoint);
+        }
         Self { environment, ..self }
+    }
+
+    pub(super) fn is_from_environment(&self, name: &str) -> bool {
+        self.environment.contains_key(name)
     }
 
     /// The variables that came from the environment.
@@ -93,8 +121,10 @@ impl Options {
 
     /// With what an AWS profile stands for, since a service does not see its user's files.
     pub fn with_profile_resolved(&self) -> Result<Self> {
-        let mut options = profile::complete(self)?;
-        options.variables.remove("AWS_PROFILE");
+        let (identity, mut options) = identity::resolve(self)?;
+        if !matches!(identity, Identity::Profile(_)) {
+            options.variables.remove("AWS_PROFILE");
+        }
         Ok(options)
     }
 
@@ -109,22 +139,32 @@ impl Options {
     }
 }
 
+/// The daemon runs in another folder than the command that starts it.
+fn absolute(path: &str) -> String {
+    let in_home = path.strip_prefix("~/").and_then(|rest| Some(std::env::home_dir()?.join(rest)));
+    let absolute = in_home.or_else(|| std::path::absolute(path).ok());
+    absolute.as_deref().and_then(Path::to_str).unwrap_or(path).into()
+}
+
+/// Reads one byte more than such a file may have, so that the caller can tell that it is too large.
+pub(super) fn read_small_file(path: &Path) -> std::io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    std::fs::File::open(path)?.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
+    Ok(bytes)
+}
+
 /// The key that the file at `path` stands for.
 pub fn read_key_file(path: &Path) -> Result<[u8; 32]> {
-    const MAX_BYTES: u64 = 1 << 20;
-    let mut bytes = Vec::new();
-    let read =
-        std::fs::File::open(path).and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes));
     let refuse = |why: &dyn fmt::Display| {
         let path = path.display();
         ErrorKind::Failed.error(format!(
             "the key file {path} {why}. A key is made with `head -c 32 /dev/urandom > FILE`."
         ))
     };
-    match read {
+    match read_small_file(path) {
         Err(cause) => Err(refuse(&format!("cannot be read: {cause}"))),
-        Ok(len) if len as u64 > MAX_BYTES => Err(refuse(&"is larger than 1 MiB")),
-        Ok(_) => Secret::from_key_file(&bytes).map(|secret| secret.0).ok_or_else(|| {
+        Ok(bytes) if bytes.len() as u64 > MAX_FILE_BYTES => Err(refuse(&"is larger than 1 MiB")),
+        Ok(bytes) => Secret::from_key_file(&bytes).map(|secret| secret.0).ok_or_else(|| {
             refuse(&"is too short or too uniform: it needs 32 random bytes or more")
         }),
     }

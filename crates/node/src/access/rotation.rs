@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use mica_store::bucket::{Bucket, BucketError, ListRequest, Page, Pieces};
+use mica_store::bucket::{Bucket, BucketError, ListRequest, Metadata, Page, Pieces};
 use mica_store::host::Host;
 use parking_lot::Mutex;
 
@@ -27,7 +27,7 @@ pub struct Rotating {
 
 impl Rotating {
     pub fn new(location: &Location, options: &Options, host: Arc<dyn Host>) -> Result<Self> {
-        let current = Mutex::new((location.client(options)?, Instant::now()));
+        let current = Mutex::new((location.client(options, &host)?, Instant::now()));
         Ok(Self { location: location.clone(), options: options.clone(), host, current })
     }
 
@@ -52,8 +52,11 @@ impl Rotating {
         let (client, loaded) = &mut *self.current.lock();
         if Arc::ptr_eq(client, refused) && loaded.elapsed() >= RELOAD_PAUSE {
             *loaded = Instant::now();
-            *client =
-                self.options.reloaded().and_then(|options| self.location.client(&options)).ok()?;
+            *client = self
+                .options
+                .reloaded()
+                .and_then(|options| self.location.client(&options, &self.host))
+                .ok()?;
         }
         (!Arc::ptr_eq(client, refused)).then(|| client.clone())
     }
@@ -77,6 +80,10 @@ impl Bucket for Rotating {
 
     async fn head(&self, key: &str) -> Result<u64, BucketError> {
         self.send(|client| async move { client.head(key).await }).await
+    }
+
+    async fn metadata(&self, key: &str) -> Result<Metadata, BucketError> {
+        self.send(|client| async move { client.metadata(key).await }).await
     }
 
     async fn list(&self, request: &ListRequest) -> Result<Page, BucketError> {

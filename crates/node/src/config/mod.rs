@@ -13,12 +13,14 @@ pub use limits::{Limits, parse_cache_line, parse_log_limit, parse_metrics};
 use mica_engine::settings::parse_interval;
 use mica_engine::units::parse_size;
 
-use crate::access::Options;
+use crate::access::{Options, is_setting, names_file};
 use crate::bill::{Prices, parse_price};
 use crate::{Error, ErrorKind, Result};
 
 const MAX_BYTES: u64 = 1 << 20;
 const KEYS: [&str; 5] = ["group", "mount-roots", "store", "key-file", "instance-metadata"];
+/// The section for the variables that have no key of their own.
+const ENVIRONMENT: &str = "environment.";
 /// Keys that stand in for an environment variable.
 const VARIABLES: [(&str, &str); 11] = [
     ("s3.endpoint", "AWS_ENDPOINT_URL"),
@@ -76,7 +78,14 @@ impl Config {
         let mut seen = BTreeSet::new();
         for (written, value) in flatten(table) {
             let key = written.trim().to_lowercase().replace('_', "-");
-            if !known_keys().any(|known| known == key) {
+            if let Some(name) = variable_of(&key) {
+                if !is_setting(&name) {
+                    return Err(format!(
+                        "{:?} is not a variable of a store's client. Check its spelling, or remove it.",
+                        name.chars().take(100).collect::<String>()
+                    ));
+                }
+            } else if !known_keys().any(|known| known == key) {
                 return Err(unknown_key(&written, &key));
             }
             if !seen.insert(key.clone()) {
@@ -115,6 +124,11 @@ impl Config {
             ("instance-metadata", self.access.instance_metadata.then(|| "true".into())),
         ];
         let variables = VARIABLES.map(|(key, name)| (key, self.access.get(name).map(Into::into)));
+        let others = self.access.variables.iter().filter(|(name, _)| {
+            is_setting(name) && !VARIABLES.iter().any(|(_, known)| known == name)
+        });
+        let others: Vec<_> =
+            others.map(|(name, value)| (format!("{ENVIRONMENT}{name}"), value)).collect();
         let roots =
             self.mount_roots.as_ref().map(|roots| roots.iter().map(text).collect::<Vec<_>>());
         let values = own
@@ -127,7 +141,8 @@ impl Config {
                     .by_key()
                     .map(|(key, price)| (key, price.map(|it| it.to_string()))),
             )
-            .map(|(key, value)| (key, value.map(toml::Value::from)));
+            .map(|(key, value)| (key, value.map(toml::Value::from)))
+            .chain(others.iter().map(|(key, value)| (key.as_str(), Some(value.as_str().into()))));
         let mut file = toml::Table::new();
         for (key, value) in values.chain([("mount-roots", roots.map(Into::into))]) {
             let Some(value) = value else { continue };
@@ -166,14 +181,24 @@ impl Config {
                     value.to_lowercase().parse().map_err(|_| "write true or false.")?;
             }
             _ => {
-                let variables = VARIABLES.iter().filter(|(known, _)| *known == key);
-                self.access
-                    .variables
-                    .extend(variables.map(|(_, variable)| (variable.to_string(), value.clone())));
+                let known = VARIABLES.iter().find(|(known, _)| *known == key);
+                if let Some(name) = known.map(|(_, name)| name.to_string()).or(variable_of(key)) {
+                    let value = if names_file(&name) {
+                        dir.join(value).display().to_string()
+                    } else {
+                        value
+                    };
+                    self.access.variables.insert(name, value);
+                }
             }
         }
         Ok(())
     }
+}
+
+/// The variable that a key in the section `[environment]` names.
+fn variable_of(key: &str) -> Option<String> {
+    key.strip_prefix(ENVIRONMENT).map(|name| name.to_uppercase().replace('-', "_"))
 }
 
 fn parse_folders(value: &toml::Value) -> Option<Vec<PathBuf>> {

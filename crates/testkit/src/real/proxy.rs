@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use parking_lot::{Condvar, Mutex};
 
 use super::{S3Server, StoreAccess};
+use crate::http::Message;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub enum Fault {
@@ -30,6 +31,8 @@ pub struct Seen {
     pub received_bytes: usize,
 }
 
+type Edit = dyn Fn(&str, &mut Message) + Send + Sync;
+
 pub struct Proxy {
     pub access: StoreAccess,
     shared: Arc<Shared>,
@@ -41,6 +44,7 @@ struct Shared {
     lifted: Condvar,
     seen: Mutex<Vec<Seen>>,
     link: Mutex<Option<Link>>,
+    edit: Mutex<Option<Arc<Edit>>>,
 }
 
 #[derive(Clone, Copy)]
@@ -56,11 +60,15 @@ const BLANK: &str = "GET /blank/";
 
 impl Proxy {
     pub fn new(server: &S3Server) -> Self {
+        Self::to(server.port, &server.access())
+    }
+
+    /// For the server on this port of loopback, to which `access` leads.
+    pub fn to(port: u16, access: &StoreAccess) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let access = server
-            .access()
-            .with("AWS_ENDPOINT_URL", &format!("http://{}", listener.local_addr().unwrap()));
-        let (shared, port) = (Arc::new(Shared::default()), server.port);
+        let endpoint = format!("http://{}", listener.local_addr().unwrap());
+        let (access, shared) =
+            (access.with("AWS_ENDPOINT_URL", &endpoint), Arc::<Shared>::default());
         let serving = shared.clone();
         thread::spawn(move || {
             for client in listener.incoming().flatten() {
@@ -74,6 +82,11 @@ impl Proxy {
     pub fn set(&self, fault: Fault) {
         *self.shared.fault.lock() = fault;
         self.shared.lifted.notify_all();
+    }
+
+    /// Shows `edit` the head of each request, and lets it change the server's reply.
+    pub fn edit_replies(&self, edit: impl Fn(&str, &mut Message) + Send + Sync + 'static) {
+        *self.shared.edit.lock() = Some(Arc::new(edit));
     }
 
     /// Delays each request, and caps the bandwidth of all of them together.
@@ -129,8 +142,21 @@ impl Shared {
                 }
                 None => {
                     server.get_mut().write_all(&[head.as_bytes(), &body].concat())?;
-                    let (head, body) = read_message(&mut server, !line.starts_with("HEAD"))?;
-                    [head.as_bytes(), &body].concat()
+                    let has_body = !line.starts_with("HEAD");
+                    let (reply_head, body) = read_message(&mut server, has_body)?;
+                    let closes = reply_head.to_lowercase().contains("connection: close");
+                    let mut reply = Message { head: reply_head, body };
+                    let edit = self.edit.lock().clone();
+                    if let Some(edit) = edit {
+                        edit(&head, &mut reply);
+                        if has_body {
+                            reply.update_length();
+                        }
+                        if closes {
+                            reply.add_header("connection", "close");
+                        }
+                    }
+                    [reply.head.as_bytes(), &reply.body].concat()
                 }
             };
             self.seen.lock().push(Seen {

@@ -15,6 +15,7 @@ const SECRET: &str = "5ec2e75ec2e75ec2e75ec2e75ec2e75ec2e75ec2e75ec2e75ec2e75ec2
 
 pub struct S3Server {
     pub port: u16,
+    scheme: &'static str,
     process: Process,
     _dir: TempDir,
 }
@@ -28,7 +29,32 @@ impl S3Server {
     ];
 
     pub fn minio() -> Self {
-        let (dir, port) = (TempDir::with_prefix("mica-minio-").unwrap(), free_port());
+        let server = Self::start_minio(TempDir::with_prefix("mica-minio-").unwrap(), "http");
+        wait_until("MinIO is ready", || minio_is_healthy(server.port));
+        server
+    }
+
+    /// Also returns, as PEM, the private CA that has signed its certificate.
+    pub fn minio_with_tls() -> (Self, String) {
+        let dir = TempDir::with_prefix("mica-minio-").unwrap();
+        let new = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2";
+        let make = format!(
+            "mkdir -p .minio/certs; {new} -subj /CN=ca -keyout ca.key -out ca.pem
+            {new} -subj /CN=minio -CA ca.pem -CAkey ca.key -addext subjectAltName=IP:127.0.0.1 \
+            -addext basicConstraints=CA:FALSE -keyout .minio/certs/private.key -out .minio/certs/public.crt"
+        );
+        super::script(dir.path(), &make);
+        let ca = dir.path().join("ca.pem");
+        let server = Self::start_minio(dir, "https");
+        let mut curl = tool("curl");
+        curl.args(["-sf", "--noproxy", "*", "--cacert"]).arg(&ca);
+        curl.arg(format!("https://127.0.0.1:{}/minio/health/cluster", server.port));
+        wait_until("MinIO is ready", || curl.status().unwrap().success());
+        (server, fs::read_to_string(ca).unwrap())
+    }
+
+    fn start_minio(dir: TempDir, scheme: &'static str) -> Self {
+        let port = free_port();
         fs::create_dir_all(dir.path().join("data").join(BUCKET)).unwrap();
         let mut command = tool("minio");
         command
@@ -43,8 +69,7 @@ impl S3Server {
         let process = Process::spawn(
             command.env("HOME", dir.path()).stdout(Stdio::null()).stderr(Stdio::null()),
         );
-        wait_until("MinIO is ready", || minio_is_healthy(port));
-        Self { port, process, _dir: dir }
+        Self { port, scheme, process, _dir: dir }
     }
 
     /// Garage has no conditional writes.
@@ -76,7 +101,7 @@ impl S3Server {
             run(&mut garage(&format!("key import --yes -n {id} {id} {secret}")));
             run(&mut garage(&format!("bucket allow --read --write {BUCKET} --key {id}")));
         }
-        Self { port, process, _dir: dir }
+        Self { port, scheme: "http", process, _dir: dir }
     }
 
     /// Lets everything else have the cores first, as if it ran on another machine.
@@ -89,7 +114,7 @@ impl S3Server {
     pub fn access(&self) -> StoreAccess {
         StoreAccess::default()
             .with("MICA_STORE", &format!("s3://{BUCKET}/some/prefix"))
-            .with("AWS_ENDPOINT_URL", &format!("http://127.0.0.1:{}", self.port))
+            .with("AWS_ENDPOINT_URL", &format!("{}://127.0.0.1:{}", self.scheme, self.port))
             .with("AWS_ACCESS_KEY_ID", KEY_ID)
             .with("AWS_SECRET_ACCESS_KEY", SECRET)
     }
