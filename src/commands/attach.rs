@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use mica_node::api::types::{Attach, Attached, Frontend};
+use mica_node::api::types::{Attach, Attached, Frontend, Info};
 use mica_node::{ErrorKind, Result};
 
 use crate::args::AttachArgs;
@@ -49,6 +49,12 @@ pub async fn attach(context: &Context, client: &Client, args: AttachArgs) -> Res
             attached => break attached?,
         }
     };
+    let from_disk = request.create.and_then(|create| create.from_disk);
+    if from_disk.is_some_and(|source| source.contains('@'))
+        && let Ok(Info { parent: Some(parent), .. }) = client.get(&format!("disks/{name}")).await
+    {
+        note(&format!("Disk \"{name}\" is a fork of {parent}."));
+    }
     let is_public =
         |uri: &String| !uri.starts_with("nbd://127.") && !uri.starts_with("nbd://[::1]");
     if attached.path.is_none() && attached.uri.as_ref().is_some_and(is_public) {

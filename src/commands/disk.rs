@@ -37,7 +37,8 @@ pub async fn run(context: &Context, command: DiskCommand) -> Result<()> {
             let info: Info =
                 client.put(&format!("disks/{name}"), &CreateDisk::from(source)).await?;
             output.print(&info, |info| {
-                format!("Created disk \"{name}\" of {}.", format_size(info.size))
+                let from = info.parent.as_ref().map_or(String::new(), |it| format!(", from {it}"));
+                format!("Created disk \"{name}\" of {}{from}.", format_size(info.size))
             })
         }
         DiskCommand::Attach(args) => attach(context, &client, args).await,
@@ -74,7 +75,9 @@ pub async fn run(context: &Context, command: DiskCommand) -> Result<()> {
             let info: Info =
                 client.post(&format!("disks/{name}/rollback"), &Rollback { to }).await?;
             output.print(&info, |info| {
-                format!("Disk \"{name}\" is rolled back, in the new point {}.", info.point)
+                let done =
+                    format!("Disk \"{name}\" is rolled back, in the new point {}.", info.point);
+                [done].into_iter().chain(info.note.clone()).collect::<Vec<_>>().join(" ")
             })
         }
         DiskCommand::Rescue { name, new_name } => rescue(context, &client, &name, &new_name).await,

@@ -220,3 +220,17 @@ fn encrypted_store_shows_no_data_and_opens_only_with_a_key() {
     first.fails("status", 1, "--key-file");
     first.run("verify --data --key-file spare");
 }
+
+#[test]
+fn time_that_disk_show_prints_leads_to_its_commit_and_the_command_names_that() {
+    let node = lone_node();
+    node.attach("d --create --size 1M").write(0, b"data");
+    let point = node.run("disk sync d")["point"].as_str().unwrap().to_owned();
+    let shown = node.try_run("disk show d").stdout;
+    let (_, time) = shown.lines().find_map(|it| it.split_once(&format!("{point} at "))).unwrap();
+    let print = |line, last: &str| mica_testkit::real::run(node.command(line).arg(last.trim()));
+    let forked = print("disk create e --from-disk", &format!("d@{time}"));
+    assert!(forked.contains(&format!("from disk:d@{point}.")), "{forked}");
+    node.run("disk detach d");
+    assert!(print("disk rollback d -y --to", time).contains("It has the data of point 2-"));
+}

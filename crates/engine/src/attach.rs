@@ -55,11 +55,12 @@ impl Engine {
                 .await;
         }
         let purpose = if options.force { Purpose::Force } else { Purpose::Open };
+        let operation = self.node.journal.begin_on(&subject).await;
         let Claimed { claim, head } =
-            store.claim_at(&subject, self.holder(), purpose, expected.as_ref()).await?;
+            operation.store.claim_at(&subject, self.holder(), purpose, expected.as_ref()).await?;
         let head = head.ok_or(mica_store::Error::NotFound(subject))?;
-        self.begin(name, State::new(Some(claim), None, head, options.attachment), options.prefetch)
-            .await
+        let state = State::new(Some(claim), None, head, options.attachment);
+        self.begin(name, state, options.prefetch).await.inspect(|_| operation.hand_over())
     }
 
     /// Creates a disk that exists on this node only, until it is detached or persisted. Of the

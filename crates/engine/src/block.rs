@@ -1,7 +1,7 @@
 //! The one interface between the engine and its front ends.
 
 use async_trait::async_trait;
-use mica_format::{CRC_GROUP_PAGES, PAGE, PAGE_BYTES, page_crcs};
+use mica_format::{CRC_GROUP_PAGES, PAGE, PAGE_BYTES, SECTOR_BYTES, page_crcs};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum IoError {
@@ -14,7 +14,7 @@ pub enum IoError {
     Failed,
 }
 
-/// A write, or with no `data` a range of zeros. A discard is the latter.
+/// A write, a range of zeros, or a discard. Only a write has `data`.
 #[derive(Clone, Copy, Debug)]
 pub struct Change<'a> {
     pub(crate) offset: u64,
@@ -22,6 +22,7 @@ pub struct Change<'a> {
     pub(crate) data: Option<&'a [u8]>,
     /// Of its first pages, if it starts at one.
     pub(crate) crcs: &'a [u32],
+    pub(crate) is_discard: bool,
 }
 
 /// The checksums of a long write, taken while its data arrives and is in the processor's cache.
@@ -51,11 +52,17 @@ impl Checksums {
 
 impl<'a> Change<'a> {
     pub fn write(offset: u64, data: &'a [u8]) -> Self {
-        Self { offset, len: data.len() as u64, data: Some(data), crcs: &[] }
+        Self { offset, len: data.len() as u64, data: Some(data), crcs: &[], is_discard: false }
     }
 
     pub fn zero(offset: u64, len: u64) -> Self {
-        Self { offset, len, data: None, crcs: &[] }
+        Self { offset, len, data: None, crcs: &[], is_discard: false }
+    }
+
+    /// The same as zeros, unless the backing is a device that can discard. Then the range reads as
+    /// that device leaves it.
+    pub fn discard(offset: u64, len: u64) -> Self {
+        Self { is_discard: true, ..Self::zero(offset, len) }
     }
 
     pub(crate) fn data_bytes(&self) -> u64 {
@@ -74,7 +81,13 @@ impl<'a> Change<'a> {
         let rest_crcs = if len.is_multiple_of(PAGE_BYTES) { rest_crcs } else { &[] };
         (
             Self { len, data: first, crcs: first_crcs, ..self },
-            Self { offset: self.offset + len, len: self.len - len, data: rest, crcs: rest_crcs },
+            Self {
+                offset: self.offset + len,
+                len: self.len - len,
+                data: rest,
+                crcs: rest_crcs,
+                ..self
+            },
         )
     }
 }
@@ -93,6 +106,11 @@ pub type FlushDone = Box<dyn FnOnce(Result<(), IoError>) + Send>;
 #[async_trait]
 pub trait Block: Send + Sync + 'static {
     fn size_bytes(&self) -> u64;
+
+    /// The logical sector size to show a guest. Requests need not be aligned to it.
+    fn sector_bytes(&self) -> u32 {
+        SECTOR_BYTES as u32
+    }
 
     fn is_read_only(&self) -> bool;
 

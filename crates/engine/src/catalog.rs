@@ -90,7 +90,8 @@ impl Engine {
         prefetch: usize,
     ) -> Result<Head> {
         let (contents, origin) = self.derive(subject, contents, source, prefetch).await?;
-        Ok(self.store().create(subject, self.holder(), contents, origin.as_ref()).await?)
+        let operation = self.node.journal.begin_on(subject).await;
+        Ok(operation.store.create(subject, self.holder(), contents, origin.as_ref()).await?)
     }
 
     /// Gives the new `contents` of `subject` the bytes of `source`.
@@ -168,7 +169,8 @@ impl Engine {
             Err(Error::Store(mica_store::Error::Held { subject, holder, .. }))
                 if holder.node == self.holder().node =>
             {
-                self.store().amend(&subject, self.holder(), None, |_| Ok(())).await
+                let operation = self.node.journal.begin_on(&subject).await;
+                operation.store.amend(&subject, self.holder(), None, |_| Ok(())).await
             }
             outcome => outcome,
         }
@@ -194,10 +196,9 @@ impl Engine {
         }
         // What could never work is refused before it costs a claim.
         edit.apply(&mut Contents::default())?;
-        self.store()
-            .amend(&Subject::disk(name), self.holder(), None, |contents| edit.apply(contents))
-            .await
-            .map(drop)
+        let subject = Subject::disk(name);
+        let operation = self.node.journal.begin_on(&subject).await;
+        operation.store.amend(&subject, self.holder(), None, |it| edit.apply(it)).await.map(drop)
     }
 
     /// Makes the bytes and the size of `source` the disk's own, in a new commit. Its settings stay,
@@ -210,7 +211,8 @@ impl Engine {
             check_unprotected(name, contents)
                 .map(|()| (contents.root, contents.image) = (from.root, from.image))
         };
-        self.store().amend(&subject, self.holder(), origin.as_ref(), change).await
+        let operation = self.node.journal.begin_on(&subject).await;
+        operation.store.amend(&subject, self.holder(), origin.as_ref(), change).await
     }
 
     /// Forks and snapshots of it are not affected.
@@ -221,7 +223,9 @@ impl Engine {
                 return self.delete_device_disk(&subject.name).await;
             }
         }
-        self.store()
+        let operation = self.node.journal.begin_on(subject).await;
+        operation
+            .store
             .delete(subject, self.holder(), |contents| check_unprotected(&subject.name, contents))
             .await?;
         self.unpin(subject).await.map(drop)
@@ -233,7 +237,8 @@ impl Engine {
         let subject = Subject::disk(name);
         let last = self.store().last_before_deletion(&subject).await?;
         let origin = Origin { subject: subject.clone(), id: last.id };
-        Ok(self.store().create(&subject, self.holder(), last.contents, Some(&origin)).await?)
+        let operation = self.node.journal.begin_on(&subject).await;
+        Ok(operation.store.create(&subject, self.holder(), last.contents, Some(&origin)).await?)
     }
 
     /// Makes a new disk of what a fenced disk holds on this node, and detaches the fenced one.

@@ -5,6 +5,7 @@ use std::time::Duration;
 use mica_format::Space;
 use mica_store::gc::{Options, Report, Retention};
 
+use crate::journal::Target;
 use crate::policy::Mode;
 use crate::settings::{DEFAULT_INTERVAL, Settings};
 use crate::{Engine, Error, Result};
@@ -51,6 +52,7 @@ impl Engine {
             dry_run: options.dry_run,
             force: options.force,
         };
-        Ok((self.store().collect(self.holder(), &options).await?, compacted))
+        let operation = self.node.journal.begin(Target::Gc).await;
+        Ok((operation.store.collect(self.holder(), &options).await?, compacted))
     }
 }

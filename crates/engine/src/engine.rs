@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use mica_format::Name;
 use mica_format::record::Holder;
-use mica_store::Store;
 use mica_store::host::Work;
+use mica_store::{Store, Subject};
 use parking_lot::Mutex;
 use tokio::sync::broadcast;
 use tokio::task::JoinSet;
@@ -16,8 +16,9 @@ use tokio::time::Instant;
 
 use crate::base::Base;
 use crate::budget::Budget;
-use crate::disk::ledger::{self, Ledger};
+use crate::disk::ledger::{self, Ledger, damaged_state};
 use crate::files::Files;
+use crate::journal::{Journal, Target};
 use crate::pins::Pins;
 use crate::profile::Profiles;
 use crate::{Cache, Condition, Disk, DiskStatus, Error, Event, Result};
@@ -26,7 +27,8 @@ pub struct EngineOptions {
     pub store: Store,
     pub files: Arc<dyn Files>,
     pub cache: Arc<Cache>,
-    /// Holds a folder for each attached disk. Beside it, `devices` names the disks on devices.
+    /// Holds a folder for each attached disk. Beside it, `devices` names the disks on devices, and
+    /// `operations` what running operations hold in the store.
     pub dir: PathBuf,
     pub holder: Holder,
     pub log_limit_bytes: u64,
@@ -38,12 +40,14 @@ pub struct EngineOptions {
 pub struct Engine {
     pub(crate) node: Arc<Shared>,
     dir: PathBuf,
-    /// An error stands for a folder that could not be opened, and is left as it is.
-    disks: Mutex<BTreeMap<Name, Result<Arc<Disk>>>>,
+    disks: Arc<Mutex<Disks>>,
     tasks: Mutex<JoinSet<()>>,
     pub(crate) collecting: tokio::sync::Mutex<()>,
     opened: Instant,
 }
+
+/// An error stands for a folder that could not be opened, and is left as it is.
+type Disks = BTreeMap<Name, Result<Arc<Disk>>>;
 
 pub(crate) struct Shared {
     pub store: Store,
@@ -55,6 +59,7 @@ pub(crate) struct Shared {
     pub ephemeral_budget: Arc<Budget>,
     pub pins: Pins,
     pub devices: crate::device::Catalog,
+    pub journal: Arc<Journal>,
     pub profiles: Profiles,
     pub holder: Holder,
     pub checkpoint_interval: Duration,
@@ -94,9 +99,12 @@ impl Engine {
             files.create_dir(&dir).and_then(|()| files.list(&dir)).map_err(Error::file(&dir))?;
         let (base, budget) =
             (Arc::new(Base::new(&store, cache.clone())), Arc::new(Budget::new(log_limit_bytes)));
+        let journal_dir = dir.with_file_name("operations");
         let node = Arc::new(Shared {
             ephemeral_budget: Arc::new(budget.sibling()),
-            devices: crate::device::Catalog::open(files.clone(), dir.with_file_name("devices")),
+            devices: crate::device::Catalog::open(files.clone(), dir.with_file_name("devices"))?,
+            journal: Journal::open(files.clone(), journal_dir.clone(), store.clone())
+                .map_err(Error::file(&journal_dir))?,
             pins: Pins::new(&store, &holder),
             profiles: Profiles::new(&store, base.clone(), cache.clone()),
             store,
@@ -112,7 +120,7 @@ impl Engine {
         let engine = Self {
             node,
             dir,
-            disks: Mutex::default(),
+            disks: Arc::default(),
             tasks: Mutex::default(),
             collecting: Default::default(),
             opened: Instant::now(),
@@ -123,7 +131,31 @@ impl Engine {
         for (resumed, name) in resuming {
             let _ = engine.take_up(&name, resumed.await);
         }
+        let (node, disks) = (engine.node.clone(), engine.disks.clone());
+        let is_claimed_here = move |name: &Name| match disks.lock().get(name) {
+            Some(Ok(disk)) => disk.writer().is_some() && !disk.is_detached(),
+            unopened => unopened.is_some(),
+        };
+        let release =
+            async move { node.journal.keep_releasing(&node.holder, is_claimed_here).await };
+        engine.tasks.lock().spawn(release);
         Ok(engine)
+    }
+
+    /// The names that interrupted operations of this node may still hold in the store, with `None`
+    /// for a run of GC. The engine releases them as soon as the store answers.
+    pub fn interrupted_operations(&self) -> Vec<Option<Subject>> {
+        let subject = |target: &Target| match target {
+            Target::Name(subject) => Some(subject.clone()),
+            Target::Gc => None,
+        };
+        self.node.journal.interrupted().borrow().iter().map(subject).collect()
+    }
+
+    /// Returns once [`Self::interrupted_operations`] is empty, or after `patience`.
+    pub async fn await_interrupted_operations(&self, patience: Duration) {
+        let mut interrupted = self.node.journal.interrupted();
+        let _ = tokio::time::timeout(patience, interrupted.wait_for(|it| it.is_empty())).await;
     }
 
     fn take_up(&self, name: &Name, resumed: Result<Option<Arc<Disk>>>) -> Result<()> {
@@ -206,7 +238,7 @@ impl Engine {
         self.attached().iter().map(status).collect()
     }
 
-    fn attached(&self) -> parking_lot::MutexGuard<'_, BTreeMap<Name, Result<Arc<Disk>>>> {
+    fn attached(&self) -> parking_lot::MutexGuard<'_, Disks> {
         let mut disks = self.disks.lock();
         disks.retain(|_, disk| !disk.as_ref().is_ok_and(|disk| disk.is_detached()));
         disks
@@ -270,8 +302,4 @@ fn resume(node: &Arc<Shared>, name: &Name, dir: PathBuf) -> std::io::Result<Opti
         None if !ledger::has_only_state(&*node.files, &dir)? => Err(damaged_state()),
         _ => ledger::erase(&*node.files, &dir).map(|()| None),
     }
-}
-
-fn damaged_state() -> std::io::Error {
-    std::io::Error::other("both copies of its state are damaged")
 }

@@ -32,7 +32,7 @@ pub enum Error {
     )]
     Fenced { name: Name, unsaved_bytes: u64 },
     #[error(
-        "disk \"{name}\" has stopped: {cause}. Its log is kept; restart the daemon once the SSD is sound, save what is left with `mica disk rescue {name} --as NEW` (unless it is on a device), or drop the log with `mica disk detach {name} --discard`."
+        "disk \"{name}\" has stopped: {cause}. Its log is kept; restart the daemon once the cause is repaired, save what is left with `mica disk rescue {name} --as NEW` (unless it is on a device), or drop the log with `mica disk detach {name} --discard`."
     )]
     Failed { name: Name, cause: String },
     #[error("disk \"{0}\" is being detached. Run `mica disk detach {0}` to finish that.")]

@@ -19,6 +19,7 @@ mod events;
 mod export;
 pub mod files;
 mod import;
+mod journal;
 mod log;
 mod pages;
 mod pattern;

@@ -54,6 +54,7 @@ async fn serve(block: &dyn Block, request: Request, payload: &[u8]) -> Vec<Vec<u
 pub fn change<'a>(request: &Request, payload: &'a [u8]) -> Change<'a> {
     match request.command {
         Command::Write => Change::write(request.offset, payload),
+        _ if request.is_trim() => Change::discard(request.offset, request.len.into()),
         _ => Change::zero(request.offset, request.len.into()),
     }
 }

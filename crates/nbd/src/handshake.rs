@@ -47,6 +47,7 @@ pub struct Offer<'a> {
 
 struct Negotiation<'a> {
     offer: Offer<'a>,
+    sector_bytes: u32,
     terms: Terms,
 }
 
@@ -55,13 +56,22 @@ pub async fn negotiate(
     stream: &mut (impl AsyncRead + AsyncWrite + Unpin),
     offer: Offer<'_>,
 ) -> Result<Option<Terms>> {
+    negotiate_with_sectors(stream, offer, 512).await
+}
+
+/// As [`negotiate`], for a disk whose sectors have `sector_bytes`.
+pub(crate) async fn negotiate_with_sectors(
+    stream: &mut (impl AsyncRead + AsyncWrite + Unpin),
+    offer: Offer<'_>,
+    sector_bytes: u32,
+) -> Result<Option<Terms>> {
     let offered = FIXED_NEWSTYLE | NO_ZEROES;
     stream.write_all(&[b"NBDMAGIC", &OPTION_MAGIC[..], &offered.to_be_bytes()].concat()).await?;
     let client_flags = stream.read_u32().await?;
     if client_flags & !u32::from(offered) != 0 {
         return Err(Error::other("the client has flags that were not offered"));
     }
-    let mut negotiation = Negotiation { offer, terms: Terms::default() };
+    let mut negotiation = Negotiation { offer, sector_bytes, terms: Terms::default() };
     loop {
         let (option, data) = read_option(stream).await?;
         if option == EXPORT_NAME {
@@ -135,7 +145,8 @@ impl Negotiation<'_> {
         if asked.len() != 2 * usize::from(u16::from_be_bytes(*count)) {
             return Err(INVALID);
         }
-        let block_sizes = [512, 4096, ADVERTISED_PAYLOAD_BYTES].map(u32::to_be_bytes).concat();
+        let block_sizes =
+            [self.sector_bytes, 4096, ADVERTISED_PAYLOAD_BYTES].map(u32::to_be_bytes).concat();
         let mut infos = vec![(INFO_EXPORT, self.size_and_flags()), (INFO_BLOCK_SIZE, block_sizes)];
         if asked.as_chunks().0.contains(&INFO_NAME.to_be_bytes()) {
             infos.push((INFO_NAME, self.offer.name.into()));

@@ -18,7 +18,7 @@ use tokio::sync::{Semaphore, watch};
 use tokio::time::{sleep, timeout};
 
 use crate::connection::{Client, Conversation};
-use crate::handshake::{Offer, negotiate};
+use crate::handshake::{Offer, negotiate_with_sectors};
 use crate::wire::Terms;
 
 /// How long a restart waits for a handshake that has begun.
@@ -269,15 +269,22 @@ impl Export {
             size_bytes: self.block.size_bytes(),
             read_only: self.block.is_read_only(),
         };
+        let sector_bytes = self.block.sector_bytes();
         let (terms, socket): (_, OwnedFd) = match client {
             Stream::Unix(mut stream) => {
                 sockopt::set_socket_send_buffer_size(&stream, SEND_BUFFER_BYTES)?;
-                (negotiate(&mut stream, offer).await?, stream.into_std()?.into())
+                (
+                    negotiate_with_sectors(&mut stream, offer, sector_bytes).await?,
+                    stream.into_std()?.into(),
+                )
             }
             Stream::Tcp(mut stream) => {
                 stream.set_nodelay(true)?;
                 sockopt::set_socket_keepalive(&stream, true)?;
-                (negotiate(&mut stream, offer).await?, stream.into_std()?.into())
+                (
+                    negotiate_with_sectors(&mut stream, offer, sector_bytes).await?,
+                    stream.into_std()?.into(),
+                )
             }
         };
         Ok(terms.map(|terms| (socket, terms)))

@@ -23,13 +23,15 @@ const FLAG_DONT_FRAGMENT: u16 = 4;
 const FLAG_ONE_SPAN: u16 = 8;
 const FLAG_FAST_ZERO: u16 = 16;
 
+const TRIM: u16 = 4;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Command {
     Read,
     Write,
     Disconnect,
     Flush,
-    /// Trim or write-zeroes: both make the range read as zeros, and cost no space.
+    /// Trim or write-zeroes. Neither has a payload.
     Zero,
     BlockStatus,
     /// Answered with EINVAL.
@@ -72,6 +74,10 @@ pub type Header = smallvec::SmallVec<[u8; 32]>;
 impl Request {
     pub const BYTES: usize = 28;
 
+    pub(crate) fn is_trim(&self) -> bool {
+        self.kind == TRIM
+    }
+
     /// `None` if the stream cannot be followed past it.
     pub fn parse(bytes: &[u8; Self::BYTES], terms: Terms) -> Option<Self> {
         let field = |range: std::ops::Range<usize>| {
@@ -87,7 +93,7 @@ impl Request {
             1 => (Command::Write, 0),
             2 => (Command::Disconnect, u16::MAX),
             3 => (Command::Flush, 0),
-            4 => (Command::Zero, 0),
+            TRIM => (Command::Zero, 0),
             6 => (Command::Zero, FLAG_NO_HOLE | FLAG_FAST_ZERO),
             7 if terms.block_status && len > 0 => (Command::BlockStatus, FLAG_ONE_SPAN),
             _ => (Command::Invalid, 0),

@@ -8,7 +8,7 @@ use mica_format::record::Point;
 use mica_format::{Name, Space};
 use mica_store::{Head, Subject, Summary, When};
 
-use crate::api::types::{Committed, CreateDisk, Filter, Info, RestorePoint};
+use crate::api::types::{Committed, CreateDisk, Filter, Info, RestorePoint, time};
 use crate::caller::Caller;
 use crate::mount::table;
 use crate::node::Node;
@@ -217,7 +217,18 @@ impl Node {
                 None => Source::Disk(name.clone(), Some(parse_when(to.trim_start_matches('@'))?)),
             },
         };
-        Ok(self.unheld(&engine, Subject::disk(name), engine.roll_back(name, &source).await?))
+        let (source, note) = match source {
+            Source::Disk(_, Some(when)) => {
+                engine.check_lasting(name)?;
+                let head = engine.store().restore_point(&Subject::disk(name), when).await?;
+                let (point, time) = (head.id.point(), time(head.time_ms));
+                let note = format!("It has the data of point {point}, which is as of {time}.");
+                (Source::Disk(name.clone(), Some(When::Point(point))), Some(note))
+            }
+            source => (source, None),
+        };
+        let head = engine.roll_back(name, &source).await?;
+        Ok(Info { note, ..self.unheld(&engine, Subject::disk(name), head) })
     }
 
     pub async fn undelete(&self, name: &Name) -> Result<Info> {
@@ -313,15 +324,40 @@ impl CreateDisk {
     }
 }
 
-/// An id from `disk history`, or an RFC 3339 time.
+/// An id from `disk history`, an RFC 3339 time, or a time as `disk show` prints it.
 pub(crate) fn parse_when(text: &str) -> Result<When> {
     let time = || {
-        text.trim()
-            .parse::<jiff::Timestamp>()
-            .ok()
-            .map(|time| When::Time(time.as_millisecond().max(0) as u64))
+        let text = text.trim().to_ascii_uppercase();
+        let (time, rest_of_second_ms) = match text.strip_suffix("UTC") {
+            // `disk show` leaves out the fraction, and its time has to lead to the commit it shows.
+            Some(time) => {
+                (format!("{}Z", time.trim_end()), if time.contains('.') { 0 } else { 999 })
+            }
+            None => (text, 0),
+        };
+        let ms = time.parse::<jiff::Timestamp>().ok()?.as_millisecond();
+        Some(When::Time(ms.max(0) as u64 + rest_of_second_ms))
     };
     Point::parse(text.trim()).map(When::Point).or_else(time).ok_or_else(|| {
-        ErrorKind::Usage.error(format!("{text:?} is not a point. Give one from `mica disk history`, or a time like 2030-01-31T14:00:00Z."))
+        ErrorKind::Usage.error(format!("{text:?} is not a point. Give one from `mica disk history`, or a time with its zone, like 2030-01-31T14:00:00Z or \"2030-01-31 14:00:00 UTC\"."))
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn time_is_taken_as_it_is_printed_and_never_without_a_zone() {
+        let ms = 1_896_098_400_000;
+        for (text, expected) in [
+            ("2030-01-31T14:00:00Z", ms),
+            ("2030-01-31 15:00:00+01:00", ms),
+            (" 2030-01-31 14:00:00 utc", ms + 999),
+            ("2030-01-31 14:00:00.250 UTC", ms + 250),
+        ] {
+            assert_eq!(parse_when(text).unwrap(), When::Time(expected), "{text}");
+        }
+        assert!(parse_when("2030-01-31 14:00:00").is_err());
+    }
 }

@@ -13,7 +13,7 @@ use tokio::time::{Instant, sleep, sleep_until};
 
 use crate::api::Service;
 use crate::api::types::{Committed, Drain, Drained, Undrained};
-use crate::node::Node;
+use crate::node::{Node, describe_interrupted};
 use crate::{ErrorKind, Result};
 
 /// The uploads have a bound of their own. More disks would only keep the small ones from finishing first.
@@ -22,6 +22,8 @@ const PASSED: &str = "the deadline has passed.";
 const EPHEMERAL: &str =
     "it is ephemeral, so a detach would delete it. Persist it, or drain with -y.";
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
+/// Without a deadline, a drain waits this long for the names of interrupted operations to be released.
+const RELEASE_PATIENCE: Duration = Duration::from_secs(10);
 /// A century, which no clock overflows with.
 const LONGEST_DEADLINE: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
 
@@ -60,7 +62,11 @@ pub(crate) async fn drain(service: &Arc<Service>, request: Drain) -> Drained {
             };
             let work: Vec<_> = disks.into_iter().map(|disk| drain_one(disk.name)).collect();
             stream::iter(work).buffer_unordered(DISKS_AT_ONCE).count().await;
-            if deadline.is_none() || due().await.is_empty() {
+            let engine = node.engine().await;
+            engine.await_interrupted_operations(RELEASE_PATIENCE).await;
+            let holds_no_name = engine.interrupted_operations().is_empty();
+            drop(engine);
+            if deadline.is_none() || (holds_no_name && due().await.is_empty()) {
                 return;
             }
             sleep(RETRY_PAUSE).await;
@@ -82,7 +88,11 @@ pub(crate) async fn drain(service: &Arc<Service>, request: Drain) -> Drained {
         };
         Undrained { name: disk.name.to_string(), unsaved_bytes: disk.unsaved_bytes, error }
     };
-    let left: Vec<_> = statuses.into_iter().map(describe).collect();
+    let interrupted = node.engine().await.interrupted_operations().into_iter().map(|subject| {
+        let name = subject.as_ref().map_or("gc".into(), |subject| subject.name.to_string());
+        Undrained { name, unsaved_bytes: 0, error: describe_interrupted(subject) }
+    });
+    let left: Vec<_> = statuses.into_iter().map(describe).chain(interrupted).collect();
     Drained { ok: left.is_empty(), detached: outcomes.into_values().flatten().collect(), left }
 }
 

@@ -4,10 +4,11 @@ use std::time::Duration;
 
 use mica_format::WriterId;
 
-use mica_format::record::{Contents, Coverage, Holder, Record, RecordId, RecordKind};
+use mica_format::record::{Contents, Coverage, Holder, Point, Record, RecordId, RecordKind};
 use minicbor::{Decode, Encode};
 use tokio::time::sleep;
 
+use crate::gc::WEEK;
 use crate::{Error, Head, Listing, Result, Store, Subject};
 
 /// How often, and how long apart, a writer looks whether a rival's claim has been withdrawn.
@@ -87,8 +88,9 @@ impl Claim {
     }
 
     pub(crate) async fn announce(&self, store: &Store, maintenance: bool) -> Result<RecordId> {
-        let claim =
-            self.seal(store, self.last, None, Coverage { maintenance, ..Coverage::default() });
+        let coverage = Coverage { maintenance, ..Coverage::default() };
+        let claim = self.seal(store, self.last, None, coverage, store.host().wall_ms());
+        store.note_hold();
         store.put(&self.subject.key(&claim.id), claim.bytes.into()).await.map(|()| claim.id)
     }
 
@@ -120,8 +122,20 @@ impl Claim {
         contents: Option<Contents>,
         coverage: Coverage,
     ) -> Noted {
+        self.note_as_of(store, kind, contents, coverage, store.host().wall_ms())
+    }
+
+    /// As [`Self::note`], for contents that are the disk as it was at `time_ms`.
+    pub fn note_as_of(
+        &self,
+        store: &Store,
+        kind: RecordKind,
+        contents: Option<Contents>,
+        coverage: Coverage,
+        time_ms: u64,
+    ) -> Noted {
         let id = RecordId { sequence: self.last.sequence + 1, kind, ..self.last };
-        self.seal(store, id, contents, coverage)
+        self.seal(store, id, contents, coverage, time_ms)
     }
 
     fn seal(
@@ -130,11 +144,12 @@ impl Claim {
         id: RecordId,
         contents: Option<Contents>,
         coverage: Coverage,
+        time_ms: u64,
     ) -> Noted {
         let record = Record {
             holder: self.holder.clone(),
             claimed_ms: self.claimed_ms,
-            time_ms: store.host().wall_ms(),
+            time_ms,
             follows: self.base,
             contents,
             coverage,
@@ -162,30 +177,73 @@ impl Claim {
             .expect("a commit that keeps the hold has a root");
         let mut next = self.clone();
         next.send(store, noted).await?;
-        next.confirm(store, None).await?;
+        let older = next.confirm_and_list_older(store, None).await?;
+        // A collector's list of dropped commits lasts a week, so only a recent commit can tell
+        // whether the store has lost the one that it follows.
+        let age = Duration::from_millis(store.host().wall_ms().saturating_sub(head.time_ms));
+        if let Some(base) = self.base.filter(|base| base.writer == self.writer() && age < WEEK / 2)
+            && !older.contains(&base)
+            && store.has_lost(&self.subject, &base).await?
+        {
+            return Err(Error::Moved { subject: self.subject.clone(), to: noted.id.point() });
+        }
         *self = next;
-
         Ok(Commit { head, log_sequence: noted.record.coverage.log_sequence })
     }
 
     /// Checks that this writer still holds the name. `noted` may have been sent or not.
+    ///
+    /// The error is [`Error::Fenced`] if another writer has come, and [`Error::Moved`] if the store
+    /// has lost this writer's last record.
     pub async fn confirm(&self, store: &Store, noted: Option<&Noted>) -> Result<()> {
+        self.confirm_and_list_older(store, noted).await.map(drop)
+    }
+
+    /// As [`Self::confirm`]. It returns the older records that its listing happened to show.
+    async fn confirm_and_list_older(
+        &self,
+        store: &Store,
+        noted: Option<&Noted>,
+    ) -> Result<Vec<RecordId>> {
         let is_ours = |record: &RecordId| {
             *record == self.last || noted.is_some_and(|noted| noted.id == *record)
         };
         for look in 0..RIVAL_LOOKS {
-            let listing = store.listing(&self.subject).await?;
+            let (listing, older) = store.listing_with_older(&self.subject).await?;
             // A newer record of this very writer means that this copy of the claim is a stale one.
             let newest = listing.0.iter().find(|record| record.writer == self.writer());
             if !newest.is_some_and(is_ours) {
+                self.check_not_rolled_back(store, &listing).await?;
                 break;
             }
             if listing.open_claims().all(|claim| claim.epoch <= self.epoch()) {
-                return Ok(());
+                return Ok(older);
             }
             sleep(RIVAL_PAUSE * (1 << look)).await;
         }
         Err(Error::Fenced(self.subject.clone()))
+    }
+
+    /// One cheap request that shows whether the store still has this writer's last record.
+    pub async fn check_last_record(&self, store: &Store) -> Result<()> {
+        match store.size_of(&self.subject.key(&self.last)).await? {
+            Some(_) => Ok(()),
+            None => self.confirm(store, None).await,
+        }
+    }
+
+    /// Fails if this writer's last record is gone with nothing in its place, as it is once an older
+    /// copy of the bucket has been put back.
+    async fn check_not_rolled_back(&self, store: &Store, listing: &Listing) -> Result<()> {
+        let is_successor = |record: &RecordId| match record.writer == self.writer() {
+            true => record.sequence >= self.last.sequence,
+            false => record.kind.is_commit() && record.epoch >= self.epoch(),
+        };
+        if listing.0.iter().any(is_successor) || !store.has_lost(&self.subject, &self.last).await? {
+            return Ok(());
+        }
+        let to = listing.state().map_or(Point { epoch: 0, sequence: 0 }, |state| state.point());
+        Err(Error::Moved { subject: self.subject.clone(), to })
     }
 
     /// This writer's newest record, unless another writer has committed since.
@@ -193,6 +251,7 @@ impl Claim {
         // One listing may miss both a record that is written and one that is deleted while it runs.
         for _ in 0..2 {
             let listing = store.listing(&self.subject).await?;
+            self.check_not_rolled_back(store, &listing).await?;
             if let Some(record) =
                 listing.0.into_iter().find(|record| record.writer == self.writer())
             {
@@ -217,6 +276,7 @@ impl Claim {
         let kind = if contents.is_some() { RecordKind::Release } else { RecordKind::Tombstone };
         let noted = self.note(store, kind, contents, coverage);
         self.send(store, &noted).await?;
+        store.note_release();
         Ok(Head::of(noted.id, noted.record))
     }
 
@@ -234,11 +294,13 @@ impl Claim {
                 .map(drop);
         }
         let id = RecordId { sequence: u64::MAX, kind: RecordKind::Withdrawal, ..self.last };
-        store.put(&self.subject.key(&id), Default::default()).await
+        store.put(&self.subject.key(&id), Default::default()).await?;
+        store.note_release();
+        Ok(())
     }
 
     /// Withdraws because of `error`, which it returns. If the store is what failed, the claim
-    /// stays until this node's next claim on the name replaces it.
+    /// stays until [`Store::release_abandoned`] or this node's next claim on the name replaces it.
     pub async fn abandon<E>(self, store: &Store, error: E) -> E {
         let subject = self.subject.clone();
         let withdrawal = tokio::time::timeout(Duration::from_secs(3), self.withdraw(store)).await;

@@ -74,35 +74,67 @@ impl Store {
         purpose: Purpose,
         expected: Option<&Head>,
     ) -> Result<Claimed> {
-        let (checked, first) = tokio::join!(biased; self.check_changeable(Features::check_write), self.listing(subject));
-        let mut first = Some(checked.and(first)?);
-        let mut contender =
-            Contender { store: self, subject, holder, purpose, expected, replaceable: Vec::new() };
-        for attempt in 0..ATTEMPTS {
-            let mut before = match first.take() {
-                Some(listing) => listing,
-                None => self.listing(subject).await?,
+        let replaceable = Vec::new();
+        Contender { store: self, subject, holder, purpose, expected, replaceable }.claim().await
+    }
+
+    /// Frees a name that an operation of `holder` left held when it was cut short. The holder must
+    /// not have the name attached, nor be using it in any other way.
+    ///
+    /// A withdrawal would not do, since the operation's last record may still land. This commits
+    /// the name's state again, which voids that record.
+    pub async fn release_abandoned(&self, subject: &Subject, holder: &Holder) -> Result<()> {
+        let (listing, mut replaceable) = (self.listing(subject).await?, Vec::new());
+        for hold in listing.holds().collect::<Vec<_>>() {
+            let (record, _) = self.record(subject, &hold).await?;
+            let is_unused = match hold.kind {
+                RecordKind::Claim => !record.coverage.maintenance,
+                // It is the commit with which a claim replaces another, before any guest writes.
+                _ => record.coverage.maintenance && hold.sequence == 1,
             };
-            if purpose == Purpose::Force && attempt == 0 {
-                before = contender.choose_victims(before).await?;
-            }
-            match contender.check_free(&before).await {
-                Err(error) if error.is_collected() => continue,
-                checked => checked?,
-            }
-            let mut claim = Claim::after(&before, subject, holder, self);
-            match contender.contend(&mut claim, before.live_state()).await {
-                Ok(Some(start)) => return contender.begin(claim, start).await,
-                Ok(None) => claim.withdraw(self).await?,
-                Err(error) => return Err(claim.abandon(self, error).await),
-            }
-            sleep(self.host().jitter(Duration::from_millis(20 << attempt.min(6)))).await;
+            replaceable
+                .extend((is_unused && record.holder.node == holder.node).then_some(hold.writer));
         }
-        Err(Error::Contended(subject.clone()))
+        if replaceable.is_empty() {
+            return Ok(());
+        }
+        let purpose = if listing.live_state().is_some() { Purpose::Open } else { Purpose::Create };
+        let contender =
+            Contender { store: self, subject, holder, purpose, expected: None, replaceable };
+        let Claimed { claim, head } = contender.claim().await?;
+        let coverage = Coverage { maintenance: true, ..Coverage::default() };
+        claim.finish(self, head.map(|head| head.contents), coverage).await.map(drop)
     }
 }
 
 impl Contender<'_> {
+    async fn claim(mut self) -> Result<Claimed> {
+        let Self { store, subject, holder, purpose, .. } = self;
+        let (checked, first) = tokio::join!(biased; store.check_changeable(Features::check_write), store.listing(subject));
+        let mut first = Some(checked.and(first)?);
+        for attempt in 0..ATTEMPTS {
+            let mut before = match first.take() {
+                Some(listing) => listing,
+                None => store.listing(subject).await?,
+            };
+            if purpose == Purpose::Force && attempt == 0 {
+                before = self.choose_victims(before).await?;
+            }
+            match self.check_free(&before).await {
+                Err(error) if error.is_collected() => continue,
+                checked => checked?,
+            }
+            let mut claim = Claim::after(&before, subject, holder, store);
+            match self.contend(&mut claim, before.live_state()).await {
+                Ok(Some(start)) => return self.begin(claim, start).await,
+                Ok(None) => claim.withdraw(store).await?,
+                Err(error) => return Err(claim.abandon(store, error).await),
+            }
+            sleep(store.host().jitter(Duration::from_millis(20 << attempt.min(6)))).await;
+        }
+        Err(Error::Contended(subject.clone()))
+    }
+
     /// A claim over an owner is someone's takeover. If that gets through, this one has lost the race.
     async fn choose_victims(&mut self, mut listing: Listing) -> Result<Listing> {
         let (first_state, is_contested) = (listing.state(), listing.holds().count() > 1);

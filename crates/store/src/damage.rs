@@ -10,10 +10,11 @@ use crate::gc::lists::DOOMED;
 use crate::{Error, Result, Store};
 
 const CHECKS_IN_FLIGHT: usize = 32;
+const SUFFIX: &str = ".damaged";
 
 /// The mark is an empty object among the doomed lists, which writers list anyway.
 pub fn damaged_key(chunk: &Hash) -> String {
-    format!("{DOOMED}{chunk}.damaged")
+    format!("{DOOMED}{chunk}{SUFFIX}")
 }
 
 impl Store {
@@ -24,6 +25,23 @@ impl Store {
         {
             tracing::warn!("could not mark {} as damaged: {error}", object.key());
         }
+    }
+
+    /// The keys of the marks whose chunks are whole again, or gone.
+    pub(crate) async fn spent_damage_marks(&self) -> Result<Vec<String>> {
+        let mut spent = Vec::new();
+        for mark in self.list_objects(DOOMED).await? {
+            let name = mark.key.strip_prefix(DOOMED).and_then(|it| it.strip_suffix(SUFFIX));
+            let key = name.map(|name| format!("chunks/{name:.2}/{name}")).unwrap_or_default();
+            let Some(ObjectId::Chunk(chunk)) = ObjectId::from_key(&key) else { continue };
+            // A chunk is named by the hash of its bytes. One that cannot be read keeps its mark.
+            let is_spent = match self.get(&key, None).await {
+                Ok(bytes) => self.codec().hash(&bytes) == chunk,
+                Err(error) => matches!(error, Error::Missing(_)),
+            };
+            spent.extend(is_spent.then_some(mark.key));
+        }
+        Ok(spent)
     }
 
     /// Those of a root's objects that are gone, cut short, archived, or were reported as damaged.

@@ -71,7 +71,7 @@ pub enum Error {
         "no other key than {0} is known to open the store. Run the command with another --key-file."
     )]
     UnprovenKeys(String),
-    #[error("node {} ({}) is collecting garbage. Wait for it, or use `gc --force` if that node is gone.", .0.host, .0.node)]
+    #[error("node {} ({}) is collecting garbage. Wait for it, or use `gc --force` if that node is gone. That also deletes old commits that are damaged.", .0.host, .0.node)]
     Collecting(Holder),
     #[error("another `gc --force` has replaced this run, which stopped.")]
     CollectorReplaced,

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use futures::{StreamExt, stream};
 use mica_format::envelope::Features;
+use mica_format::node::Root;
 use mica_format::record::{Point, Record, RecordId, RecordKind};
 use minicbor::{Decode, Encode};
 
@@ -24,17 +25,8 @@ pub struct Origin {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum When {
     Point(Point),
-    /// The newest commit made by then, in milliseconds since 1970.
+    /// The newest commit whose data is as of then or earlier, in milliseconds since 1970.
     Time(u64),
-}
-
-impl When {
-    fn matches(self, head: &Head) -> bool {
-        match self {
-            Self::Point(point) => head.id.point() == point,
-            Self::Time(ms) => head.time_ms <= ms,
-        }
-    }
 }
 
 /// A commit as it is stored.
@@ -139,18 +131,6 @@ impl Store {
         ))
     }
 
-    pub async fn restore_point(&self, subject: &Subject, when: When) -> Result<Head> {
-        let heads = match when {
-            When::Point(_) => self.all_history(subject).await?,
-            When::Time(_) => self.history(subject).await?,
-        };
-        let head = heads
-            .into_iter()
-            .find(|head| when.matches(head))
-            .ok_or_else(|| Error::NoPoint(subject.clone()))?;
-        self.head_at(subject, head.id).await
-    }
-
     /// The newest commit, if the disk was neither written nor taken over after `when`.
     pub async fn unchanged_since(&self, subject: &Subject, when: When) -> Result<Head> {
         let head = self.summary(subject).await?.head;
@@ -171,12 +151,12 @@ impl Store {
         if state.kind != RecordKind::Tombstone {
             return Err(Error::Exists(subject.clone()));
         }
-        let last = self
-            .record(subject, &state)
-            .await?
-            .0
-            .follows
-            .ok_or_else(|| Error::NotFound(subject.clone()))?;
+        // Releasing an interrupted create of the name adds another tombstone.
+        let mut last = state;
+        while last.kind == RecordKind::Tombstone {
+            let read = self.record(subject, &last).await.map_err(|it| it.or_collected(subject));
+            last = read?.0.follows.ok_or_else(|| Error::NotFound(subject.clone()))?;
+        }
         self.head_at(subject, last).await.map_err(|error| error.or_collected(subject))
     }
 
@@ -193,6 +173,19 @@ impl Store {
             return Ok(());
         }
         Err(Error::Collected(subject.clone()))
+    }
+
+    /// Whether a record that the store once had is gone, although no collector gave it up.
+    pub(crate) async fn has_lost(&self, subject: &Subject, id: &RecordId) -> Result<bool> {
+        // A collector publishes its list before it deletes, so the list is read second.
+        Ok(self.size_of(&subject.key(id)).await?.is_none()
+            && !self.dropped().await?.has(subject, id))
+    }
+
+    /// Checks that the store still has the object that was written last for `root`.
+    pub async fn check_root(&self, root: &Root) -> Result<()> {
+        let Some(key) = root.table.map(|table| table.object.key()) else { return Ok(()) };
+        self.size_of(&key).await?.map(drop).ok_or(Error::Missing(key))
     }
 
     pub(crate) fn record_prefix(&self, subject: &Subject, id: &RecordId) -> u64 {

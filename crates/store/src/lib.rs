@@ -22,6 +22,7 @@ mod pages;
 mod pin;
 mod profile;
 mod records;
+mod restore_point;
 mod store;
 mod survey;
 mod tally;

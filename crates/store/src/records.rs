@@ -132,6 +132,14 @@ impl Head {
 impl Store {
     /// A name with one record or none may be in a bucket that was emptied, so then it checks that.
     pub async fn listing(&self, subject: &Subject) -> Result<Listing> {
+        Ok(self.listing_with_older(subject).await?.0)
+    }
+
+    /// As [`Self::listing`], and the records before the newest commit that came in the same pages.
+    pub(crate) async fn listing_with_older(
+        &self,
+        subject: &Subject,
+    ) -> Result<(Listing, Vec<RecordId>)> {
         self.open().await?;
         let prefix = subject.folder();
         let mut pages =
@@ -155,8 +163,8 @@ impl Store {
             self.check_present().await?;
         }
         let newest_commit = listing.0.iter().position(|record| record.kind.is_commit());
-        listing.0.truncate(newest_commit.map_or(usize::MAX, |index| index + 1));
-        Ok(listing)
+        let older = listing.0.split_off(newest_commit.map_or(listing.0.len(), |index| index + 1));
+        Ok((listing, older))
     }
 
     pub(crate) async fn record(

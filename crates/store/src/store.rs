@@ -3,8 +3,8 @@
 use std::ops::Range;
 use std::pin::pin;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU32, AtomicUsize};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -35,6 +35,8 @@ const FIRST_UPLOADS_IN_FLIGHT: usize = 8;
 pub struct Store {
     shared: Arc<Shared>,
     patience: Patience,
+    /// See [`Self::counting_holds`].
+    holds: Option<Arc<AtomicUsize>>,
 }
 
 struct Shared {
@@ -90,12 +92,26 @@ impl Store {
             uploads: Arc::new(Semaphore::new(UPLOADS_IN_FLIGHT)),
             first_uploads: Arc::new(Semaphore::new(FIRST_UPLOADS_IN_FLIGHT)),
         };
-        Self { shared: Arc::new(shared), patience: Patience::BRIEF }
+        Self { shared: Arc::new(shared), patience: Patience::BRIEF, holds: None }
     }
 
     /// A handle for moving data, which rides out a short outage.
     pub fn patient(&self) -> Self {
-        Self { shared: self.shared.clone(), patience: Patience::LONG }
+        Self { patience: Patience::LONG, ..self.clone() }
+    }
+
+    /// A handle that counts in `holds` the claims and GC runs which it may have announced, and is
+    /// not known to have ended.
+    pub fn counting_holds(&self, holds: &Arc<AtomicUsize>) -> Self {
+        Self { holds: Some(holds.clone()), ..self.clone() }
+    }
+
+    pub(crate) fn note_hold(&self) {
+        self.holds.iter().for_each(|holds| _ = holds.fetch_add(1, Relaxed));
+    }
+
+    pub(crate) fn note_release(&self) {
+        self.holds.iter().for_each(|holds| _ = holds.fetch_sub(1, Relaxed));
     }
 
     pub fn url(&self) -> &str {

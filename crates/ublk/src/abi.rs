@@ -83,14 +83,14 @@ pub struct Parameters {
 }
 
 impl Parameters {
-    pub fn new(size_bytes: u64, read_only: bool, max_io_bytes: u32) -> Self {
+    pub fn new(size_bytes: u64, sector_bytes: u32, read_only: bool, max_io_bytes: u32) -> Self {
         const VOLATILE_CACHE_AND_FUA: u32 = 4 | 8;
         const GIB_SECTORS: u32 = 1 << 21;
         Self {
             len: size_of::<Self>() as u32,
             kinds: 1 | 2,
             attributes: VOLATILE_CACHE_AND_FUA | u32::from(read_only),
-            shifts: [9, 12, 12, 12],
+            shifts: [sector_bytes.ilog2() as u8, 12, 12, 12],
             max_sectors: max_io_bytes / 512,
             chunk_sectors: 0,
             sectors: size_bytes / 512,

@@ -34,6 +34,16 @@ pub struct Device(pub(crate) Info);
 impl Device {
     /// It has no block device until a [`crate::Server`] starts it.
     pub fn add(owner: u64, size_bytes: u64, read_only: bool) -> io::Result<Self> {
+        Self::add_with_sectors(owner, size_bytes, 512, read_only)
+    }
+
+    /// As [`Self::add`], with logical sectors of `sector_bytes`, a power of two from 512 to 4096.
+    pub fn add_with_sectors(
+        owner: u64,
+        size_bytes: u64,
+        sector_bytes: u32,
+        read_only: bool,
+    ) -> io::Result<Self> {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let mut info = Info {
             queues: cores.min(MAX_QUEUES) as u16,
@@ -45,7 +55,8 @@ impl Device {
             ..Info::default()
         };
         limit::add_with_room(|| command(abi::ADD, ANY_ID, 0, info.as_mut_bytes()))?;
-        let mut parameters = Parameters::new(size_bytes, read_only, info.max_io_bytes);
+        let mut parameters =
+            Parameters::new(size_bytes, sector_bytes, read_only, info.max_io_bytes);
         let set = command(abi::SET_PARAMETERS, info.id, 0, parameters.as_mut_bytes());
         set.map(|()| Self(info)).inspect_err(|_| _ = Self(info).delete())
     }

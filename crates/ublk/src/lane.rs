@@ -98,6 +98,7 @@ impl Lane {
 pub fn change<'a>(request: &Request, data: &'a [u8]) -> Change<'a> {
     match request.kind() {
         abi::WRITE => Change::write(request.offset(), data),
+        abi::DISCARD => Change::discard(request.offset(), request.len()),
         _ => Change::zero(request.offset(), request.len()),
     }
 }

@@ -53,6 +53,7 @@ pub enum Command {
     Read { offset: u64, len: usize },
     Write { offset: u64, len: usize },
     Zero { offset: u64, len: u64 },
+    Discard { offset: u64, len: u64 },
     Flush,
     Serial,
 }
@@ -71,9 +72,10 @@ pub fn config(block: &dyn Block) -> [u8; 60] {
     let mut put = |at: usize, field: &[u8]| config[at..][..field.len()].copy_from_slice(field);
     put(0, &(block.size_bytes() / SECTOR_BYTES).to_le_bytes());
     put(12, &MAX_SEGMENTS.to_le_bytes());
-    put(20, &(SECTOR_BYTES as u32).to_le_bytes());
-    // A physical sector, and the least that is worth writing, are eight logical ones.
-    put(24, &[3, 0, 8, 0]);
+    put(20, &block.sector_bytes().to_le_bytes());
+    // A physical sector, and the least that is worth writing, are a page.
+    let sectors_in_a_page = 4096 / block.sector_bytes();
+    put(24, &[sectors_in_a_page.ilog2() as u8, 0, sectors_in_a_page as u8, 0]);
     // It has a write cache.
     put(32, &[1]);
     put(34, &(MAX_QUEUES as u16).to_le_bytes());
@@ -139,7 +141,12 @@ impl Command {
                     return Err(Status::Unsupported);
                 }
                 let len = u64::from(zeroed.sectors.get()) * SECTOR_BYTES;
-                place(zeroed.sector, len).map(|offset| Self::Zero { offset, len })
+                let offset = place(zeroed.sector, len)?;
+                Ok(if kind == 11 {
+                    Self::Discard { offset, len }
+                } else {
+                    Self::Zero { offset, len }
+                })
             }
             _ => Err(Status::Unsupported),
         }

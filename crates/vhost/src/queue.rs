@@ -199,7 +199,10 @@ impl Turn<'_> {
 
     fn start(&mut self, chain: Chain, command: Command) {
         let (queue, memory) = (self.queue, self.memory);
-        let is_write = matches!(command, Command::Write { .. } | Command::Zero { .. });
+        let is_write = matches!(
+            command,
+            Command::Write { .. } | Command::Zero { .. } | Command::Discard { .. }
+        );
         if !is_write || self.writes.len() == BATCH_WRITES || self.scratch.len() >= BATCH_BYTES {
             self.write_batch();
         }
@@ -223,7 +226,7 @@ impl Turn<'_> {
                     failed => queue.conclude(&chain, failed),
                 }
             }
-            Command::Zero { .. } => self.writes.push((chain, command)),
+            Command::Zero { .. } | Command::Discard { .. } => self.writes.push((chain, command)),
             Command::Flush => queue.flush(chain),
             Command::Serial => {
                 let serial = &queue.device.serial;
@@ -258,6 +261,7 @@ impl Turn<'_> {
                 Change::write(offset, data.split_off(..len).unwrap_or_default())
             }
             Command::Zero { offset, len } => Change::zero(offset, len),
+            Command::Discard { offset, len } => Change::discard(offset, len),
             _ => unreachable!("only writes are batched"),
         };
         let changes: SmallVec<[Change; BATCH_WRITES]> = self.writes.iter().map(change).collect();
@@ -401,6 +405,7 @@ impl Queue {
                 }
             }
             Command::Zero { offset, len } => block.write(Change::zero(offset, len)).await?,
+            Command::Discard { offset, len } => block.write(Change::discard(offset, len)).await?,
             Command::Flush | Command::Serial => unreachable!("these never wait here"),
         }
         if self.writes_through { block.flushed().await } else { Ok(()) }

@@ -32,15 +32,16 @@ pub enum Survivor {
 }
 
 impl Catalog {
-    pub fn open(files: Arc<dyn Files>, dir: PathBuf) -> Self {
+    pub fn open(files: Arc<dyn Files>, dir: PathBuf) -> Result<Self> {
         let read = |name: String| {
-            let state = Ledger::open(&*files, &dir.join(&name)).and_then(|ledger| ledger.read());
-            let state = state
+            let state = Ledger::open(&*files, &dir.join(&name))
+                .and_then(|ledger| ledger.read()?.ok_or_else(ledger::damaged_state))
                 .inspect_err(|cause| tracing::error!("disk \"{name}\" cannot be read: {cause}"));
-            Some((name.parse().ok()?, state.ok()??))
+            Some((name.parse().ok()?, state.ok()?))
         };
-        let entries = files.list(&dir).unwrap_or_default().into_iter().filter_map(read).collect();
-        Self { dir, files, entries: Mutex::new(entries) }
+        let names = files.list_if_present(&dir).map_err(Error::file(&dir))?;
+        let entries = Mutex::new(names.into_iter().filter_map(read).collect());
+        Ok(Self { dir, files, entries })
     }
 
     fn get(&self, name: &Name) -> Option<State> {
@@ -115,9 +116,10 @@ impl Engine {
                     "it is the device of disk \"{other}\". Use that disk, or delete it"
                 ))));
             }
-            let size_bytes = node.files.open_drive(path.as_ref()).map_err(refused)?.size_bytes();
-            contents.root = Root::empty(check_size(size_bytes).map_err(io::Error::other)?);
-            let device = Some(Identity::new(path));
+            let drive = node.files.open_drive(path.as_ref()).map_err(refused)?;
+            contents.root = Root::empty(check_size(drive.size_bytes()).map_err(io::Error::other)?);
+            let sector_bytes = Some(drive.sector_bytes());
+            let device = Some(Identity { path, sector_bytes, ..Identity::default() });
             let state = State { device, ..State::local(contents, String::new()) };
             node.devices.put(name, state.clone()).map(|()| state.head)
         })

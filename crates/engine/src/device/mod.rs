@@ -4,34 +4,35 @@
 
 mod catalog;
 pub mod fingerprint;
+pub mod layout;
 mod locks;
 pub mod strokes;
+mod write_cache;
 
 use std::io;
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::SeqCst;
 
 pub(crate) use catalog::Catalog;
 pub use catalog::Survivor;
-use fingerprint::Landmarks;
+use fingerprint::RegionData;
 use locks::Locks;
 use mica_format::segment::pages_of;
-use mica_format::{Hash, Id, Name, PAGE_BYTES};
+use mica_format::{Hash, Id, Name, PAGE_BYTES, SECTOR_BYTES};
 use mica_store::host::{Host, Work};
 use minicbor::{Decode, Encode};
 use parking_lot::Mutex;
+use write_cache::WriteCache;
 
 use crate::base::part;
 use crate::cache::{FRAME_BYTES, Keep, Place};
 use crate::engine::Shared;
 use crate::files::{Drive, Wait};
 use crate::units::format_size;
-use crate::{Cache, Error, Result};
+use crate::{Cache, Error, FlushDone, IoError, Result};
 
 /// What a disk notes of its device.
-#[derive(Clone, Debug, Encode, Decode)]
+#[derive(Clone, Debug, Default, Encode, Decode)]
 pub struct Identity {
     #[n(0)]
     pub path: String,
@@ -46,11 +47,23 @@ pub struct Identity {
     /// Whether the last round of cleaning left only what has rotted in the log.
     #[cbor(n(4), default)]
     pub has_rot: bool,
+    /// Where the device's partitions and other volumes start. Their superblocks are fingerprinted.
+    #[cbor(n(5), default)]
+    pub volumes: Vec<u64>,
+    /// Fingerprinted pages that the log would overwrite.
+    #[cbor(n(6), default)]
+    pub samples: Vec<u64>,
+    /// Whether a failed flush may have lost writes, and no guest has been told yet.
+    #[cbor(n(7), default)]
+    pub has_unreported_loss: bool,
+    /// The device's sector size when the disk was created. A disk that has none noted has 512.
+    #[n(8)]
+    pub sector_bytes: Option<u64>,
 }
 
 impl Identity {
-    pub fn new(path: String) -> Self {
-        Self { path, fingerprints: Vec::new(), read_only: false, node: None, has_rot: false }
+    pub fn regions(&self, size_bytes: u64) -> Vec<Range<u64>> {
+        fingerprint::regions(size_bytes, &self.volumes, &self.samples)
     }
 
     /// Whether the device and the log are taken as they are found.
@@ -62,6 +75,9 @@ impl Identity {
 pub struct Device {
     pub path: String,
     pub size_bytes: u64,
+    /// The sector size that guests see.
+    pub sector_bytes: u64,
+    pub can_discard: bool,
     /// Tells this attachment's pages in the cache from all others.
     pub owner: u64,
     /// `None` after a detach.
@@ -71,11 +87,11 @@ pub struct Device {
     locks: Arc<Locks>,
     /// Held while its lines are changed.
     changing: Mutex<()>,
-    /// `None` unless they are known to be on the device.
-    pub landmarks: Mutex<Option<Landmarks>>,
-    /// How many writes were noted, and how many of those are known to survive a power cut.
-    writes: AtomicU64,
-    synced_writes: AtomicU64,
+    /// The regions that no write may reach past the log.
+    pub fingerprinted: Mutex<Vec<Range<u64>>>,
+    /// `None` unless the regions in the disk's state are known to hold this durably.
+    pub region_data: Mutex<Option<RegionData>>,
+    pub write_cache: WriteCache,
 }
 
 /// Says what to do about it.
@@ -95,10 +111,11 @@ impl Device {
     pub fn open(
         node: &Shared,
         name: &Name,
-        Identity { path, read_only, .. }: &Identity,
+        identity: &Identity,
         size_bytes: u64,
         is_attached: bool,
     ) -> Result<Arc<Self>> {
+        let Identity { path, read_only, .. } = identity;
         let refused = |cause| refusal(name, path, cause);
         let drive = node.files.open_drive(path.as_ref()).map_err(refused)?;
         if drive.is_read_only() && !read_only {
@@ -117,20 +134,21 @@ impl Device {
                 "it has {now}, and had {then}. {remedy}"
             ))));
         }
-        let landmarks = Landmarks::read(&*drive, size_bytes).map_err(refused)?;
         let host = node.store.host().clone();
         Ok(Arc::new(Self {
             path: path.into(),
             size_bytes,
+            sector_bytes: identity.sector_bytes.unwrap_or(SECTOR_BYTES),
+            can_discard: drive.can_discard(),
             owner: host.random(),
             drive: Mutex::new(Some(drive)),
             cache: node.cache.clone(),
             host,
             locks: Arc::default(),
             changing: Mutex::default(),
-            landmarks: Mutex::new(Some(landmarks)),
-            writes: 0.into(),
-            synced_writes: 0.into(),
+            fingerprinted: Mutex::default(),
+            region_data: Mutex::default(),
+            write_cache: WriteCache::new(identity.has_unreported_loss),
         }))
     }
 
@@ -186,6 +204,25 @@ impl Device {
         self.host.run(Work::Blocking, run).await
     }
 
+    /// Runs `work` on another thread, for a caller that changes no page.
+    pub async fn with_drive<T: Send + 'static>(
+        self: &Arc<Self>,
+        work: impl FnOnce(&Self, &dyn Drive) -> io::Result<T> + Send + 'static,
+    ) -> io::Result<T> {
+        self.with_pages(&(0..0), work).await
+    }
+
+    pub fn is_fingerprinted(&self, bytes: &Range<u64>) -> bool {
+        self.fingerprinted.lock().iter().any(|it| it.start < bytes.end && bytes.start < it.end)
+    }
+
+    /// The start of `bytes`, up to where a fingerprinted region begins or ends.
+    pub fn up_to_region_edge(&self, bytes: Range<u64>) -> Range<u64> {
+        let regions = self.fingerprinted.lock();
+        let edges = regions.iter().flat_map(|it| [it.start, it.end]);
+        bytes.start..edges.filter(|&edge| edge > bytes.start).fold(bytes.end, u64::min)
+    }
+
     /// The whole pages around `bytes`, and where they start.
     pub async fn read(
         self: &Arc<Self>,
@@ -235,6 +272,13 @@ impl Device {
         outcome
     }
 
+    /// The caller holds the lock on the pages.
+    pub fn discard(&self, drive: &dyn Drive, bytes: Range<u64>) -> io::Result<()> {
+        let outcome = drive.discard(bytes.clone());
+        self.forget(bytes);
+        outcome
+    }
+
     fn remember(&self, offset: u64, pages: &[u8], place: Place) {
         for (id, bytes, at) in self.frames(offset..offset + pages.len() as u64) {
             let _alone = self.changing.lock();
@@ -254,28 +298,22 @@ impl Device {
         }
     }
 
-    /// For writes that have ended, and that the next [`Self::sync`] has to cover.
-    pub fn note_writes(&self) {
-        self.writes.fetch_add(1, SeqCst);
-    }
-
-    pub fn is_synced(&self) -> bool {
-        self.synced_writes.load(SeqCst) >= self.writes.load(SeqCst)
-    }
-
-    /// Makes every noted write survive a power cut.
-    pub async fn sync(self: &Arc<Self>) -> io::Result<()> {
-        let writes = self.writes.load(SeqCst);
-        if self.synced_writes.load(SeqCst) >= writes {
-            return Ok(());
-        }
-        self.with_pages(&(0..0), move |device, drive| {
+    /// Makes the writes that have ended survive a power cut, unless an earlier flush lost them.
+    pub async fn flush(self: &Arc<Self>) -> io::Result<()> {
+        self.with_drive(|device, drive| {
             // After a failure the device may lack what the cache has.
-            drive.sync().inspect_err(|_| device.forget_all())?;
-            device.synced_writes.fetch_max(writes, SeqCst);
-            Ok(())
+            device.write_cache.flush(|| drive.sync().inspect_err(|_| device.forget_all()))
         })
         .await
+    }
+
+    /// Makes a guest's flush fail if an earlier flush may have lost the writes that it covers.
+    pub fn reporting_loss(self: &Arc<Self>, done: FlushDone) -> FlushDone {
+        let (device, flush) = (self.clone(), self.write_cache.begin_guest_flush());
+        Box::new(move |outcome| match device.write_cache.end_guest_flush(flush) {
+            true => done(Err(IoError::Failed)),
+            false => done(outcome),
+        })
     }
 
     fn forget_all(&self) {

@@ -9,13 +9,13 @@ use mica_store::host::Work;
 
 use super::Disk;
 use crate::cache::{Keep, Place, TRANSIT};
+use crate::log::Part;
 use crate::policy::{Caching, Cutoff, MAX_CLASSES, Mode};
 use crate::stats::{Activity, ClassStats, Count};
 use crate::{Block, Change};
 
 /// Shards fill unevenly, so the last lines stay free for long.
 const FULL_PERCENT: u64 = 95;
-const SCAN_PARTS: usize = 4096;
 
 impl Disk {
     pub(super) fn caching(&self) -> Caching {
@@ -157,7 +157,7 @@ impl Disk {
         if change.data.is_none() {
             return Count::WriteFullMisses;
         }
-        let local = |it: &crate::log::Part| match (&it.piece, &self.device) {
+        let local = |it: &Part| match (&it.piece, &self.device) {
             (Some(_), _) => it.bytes.end - it.bytes.start,
             (None, device) => {
                 device.as_ref().map_or(0, |device| device.cached_bytes(it.bytes.clone()))
@@ -203,18 +203,10 @@ impl Disk {
             let mut stats = disk.counters.read(reset);
             let clean = disk.node.cache.bytes_by_class(Some(disk.owner));
             stats.iter_mut().zip(clean).for_each(|(stats, bytes)| stats.clean_bytes = bytes);
-            let mut at = 0;
-            while let (parts, _) = disk.log.plan(at..disk.size_bytes(), SCAN_PARTS)
-                && let Some(last) = parts.last()
-            {
-                at = last.bytes.end;
-                for it in parts
-                    .iter()
-                    .filter(|it| it.piece.as_ref().is_some_and(|piece| !piece.is_zeros()))
-                {
-                    stats[usize::from(disk.classify(&it.bytes, true).class)].dirty_bytes +=
-                        it.bytes.end - it.bytes.start;
-                }
+            let has_data = |it: &Part| it.piece.as_ref().is_some_and(|piece| !piece.is_zeros());
+            for Part { bytes, .. } in disk.log.dirty_parts(disk.size_bytes()).filter(has_data) {
+                let class = disk.classify(&bytes, true).class;
+                stats[usize::from(class)].dirty_bytes += bytes.end - bytes.start;
             }
             stats
         };

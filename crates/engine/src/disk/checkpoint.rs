@@ -21,12 +21,28 @@ const STILLNESS_WAIT: Duration = Duration::from_secs(2);
 /// If that one is still uploading then, the guest goes on, and is brought to rest again.
 const STILLNESS_ATTEMPTS: u32 = 4;
 
+/// After an upload that took this long, the check that ran beside it is made again.
+const LONG_UPLOAD: Duration = Duration::from_secs(1);
+
+/// The instant at which a checkpoint froze the log.
+#[derive(Clone, Copy)]
+pub(super) struct Cut {
+    log_sequence: u64,
+    time_ms: u64,
+}
+
 /// Proof of holding the disk's turn to send records.
 pub(super) type Turn<'a> = tokio::sync::MutexGuard<'a, ()>;
 
 impl Disk {
     /// Returns the commit that holds every write which was acknowledged before the call.
     pub async fn sync(&self) -> Result<Head> {
+        let head = self.save_all().await?;
+        self.check_no_lost_writes().map(|()| head)
+    }
+
+    /// As [`Self::sync`], whatever an earlier flush of a device may have lost.
+    pub(super) async fn save_all(&self) -> Result<Head> {
         self.check_lasting()?;
         let turn = self.take_turn().await;
         if !self.has_unsaved() {
@@ -82,13 +98,12 @@ impl Disk {
 
     /// Makes the disk quick to open for the next daemon. Writes may go on.
     pub async fn prepare_for_restart(&self) {
+        self.sample_once_more().await;
         let log = self.log.clone();
         self.store().host().run(Work::Blocking, move || log.seal_head()).await;
         if self.log.is_retired() {
             // Writes have passed the fingerprint by. If the SSD still fails, the next daemon asks.
-            let _ = self
-                .update(|state| state.device.iter_mut().for_each(|it| it.fingerprints.clear()))
-                .await;
+            let _ = self.update_identity(|it| it.fingerprints.clear()).await;
         }
     }
 
@@ -97,7 +112,7 @@ impl Disk {
         self.prepare_for_restart().await;
         if let Some(device) = &self.device {
             // The next process syncs it too.
-            let _ = device.sync().await;
+            let _ = self.flush_device(device).await;
         }
         self.sync_log().await
     }
@@ -136,28 +151,33 @@ impl Disk {
         if !self.has_unsaved() {
             return Ok(());
         }
-        let frozen = self.log.freeze();
+        let (frozen, time_ms) = (self.log.freeze(), self.store().host().wall_ms());
         drop(still);
         // Taken after the freeze, so that the size covers every frozen write.
         let description = self.description();
         let packs = self.packs.get().cloned().ok_or_else(|| Error::ReadOnly(self.name.clone()))?;
-        let root = self
-            .stage(&frozen, self.head().contents.root, packs, description.root.size_bytes)
-            .await?;
+        let (base, began) = (self.head().contents.root, Instant::now());
+        let staging = self.stage(&frozen, base, packs, description.root.size_bytes);
+        let (root, ()) = tokio::try_join!(biased; staging, self.check_last_record())?;
+        if began.elapsed() > LONG_UPLOAD {
+            self.check_last_record().await?;
+        }
         // A commit that is finished after a power cut must not be ahead of the log that lies on it.
         self.sync_log().await?;
+        let cut = Cut { log_sequence: frozen.sequence(), time_ms };
         let noted = self
-            .note(
-                turn,
-                RecordKind::Commit,
-                Contents { root, ..description },
-                Some(frozen.sequence()),
-            )
+            .note(turn, RecordKind::Commit, Contents { root, ..description }, Some(cut))
             .await?;
         let commit = self.commit(turn, &noted).await?;
         self.log.release(&commit);
         self.saved.notify_one();
         Ok(())
+    }
+
+    /// A commit on top of one that the store has lost would replace a whole older disk with one
+    /// that lacks objects.
+    pub(super) async fn check_last_record(&self) -> Result<()> {
+        Ok(self.claim()?.check_last_record(&self.store().patient()).await?)
     }
 
     /// After a restart or a failure, looks before it writes, and finishes a commit that was noted.
@@ -175,20 +195,22 @@ impl Disk {
         Ok(())
     }
 
-    /// Without a `log_sequence` it is maintenance, which covers no more of the log than before.
+    /// Without a `cut` it is maintenance, which covers no more of the log than before.
     pub(super) async fn note(
         &self,
         _: &Turn<'_>,
         kind: RecordKind,
         contents: Contents,
-        log_sequence: Option<u64>,
+        cut: Option<Cut>,
     ) -> Result<Noted> {
         let next_pack = self.packs.get().map_or(0, |packs| packs.next_unused());
-        let (maintenance, covered) = (log_sequence.is_none(), self.state.lock().covered);
-        let coverage =
-            Coverage { log_sequence: log_sequence.unwrap_or(covered), next_pack, maintenance };
+        let Cut { log_sequence, time_ms } = cut.unwrap_or_else(|| Cut {
+            log_sequence: self.state.lock().covered,
+            time_ms: self.store().host().wall_ms(),
+        });
+        let coverage = Coverage { log_sequence, next_pack, maintenance: cut.is_none() };
         self.store().open().await?;
-        let noted = self.claim()?.note(self.store(), kind, Some(contents), coverage);
+        let noted = self.claim()?.note_as_of(self.store(), kind, Some(contents), coverage, time_ms);
         let kept = noted.clone();
         self.update(move |state| state.noted = Some(kept)).await?;
         Ok(noted)
@@ -208,13 +230,29 @@ impl Disk {
         Ok(commit)
     }
 
-    /// Notes how a dealing with the store ended, and stops the disk if it found it taken over.
+    /// Notes how a dealing with the store ended. It stops the disk if that was taken over, or if
+    /// the store has lost its last commit.
     pub(super) async fn settle(&self, outcome: Result<()>) -> Result<()> {
-        if matches!(outcome, Err(Error::Store(mica_store::Error::Fenced(_)))) {
-            self.fence().await;
-            self.health.lock().save_error = None;
-            return self.check_running();
+        match outcome {
+            Err(Error::Store(mica_store::Error::Fenced(_))) => self.fence().await,
+            Err(Error::Store(mica_store::Error::Moved { .. })) => self.stop_after_rollback().await,
+            _ => return self.note_outcome(outcome),
         }
+        self.health.lock().save_error = None;
+        self.check_running()
+    }
+
+    /// It is not noted in the state, so a restart goes on once the store has the commit again.
+    pub(super) async fn stop_after_rollback(&self) {
+        let _ = self.sync_log().await;
+        self.health.lock().confirmed = None;
+        self.log.fail(format!(
+            "the store has lost its last commit, {}, as when an older copy of the bucket is put back. Only this node's cache has that commit's data",
+            self.head().id.point()
+        ));
+    }
+
+    fn note_outcome(&self, outcome: Result<()>) -> Result<()> {
         let mut health = self.health.lock();
         let error =
             outcome.as_ref().err().map(|error| format!("the last checkpoint failed: {error}"));

@@ -20,7 +20,7 @@ use super::rot::Unreadable;
 use crate::base::part;
 use crate::cache::{Keep, Place};
 use crate::device::Device;
-use crate::device::fingerprint::Landmarks;
+use crate::device::fingerprint::RegionData;
 use crate::device::strokes::{self, Dirty, MAX_STROKE_BYTES, Stroke};
 use crate::files::{Aligned, Drive, Wait};
 use crate::log::{Frozen, Parts, lay_over};
@@ -135,56 +135,59 @@ impl Disk {
         _: &Turn<'_>,
         pacer: Option<&mut Pacer>,
     ) -> Result<()> {
-        let failed = self.device_error(device);
         if self.log.unsaved().since.is_none() {
-            return device.sync().await.map_err(failed);
+            return self.flush_device(device).await;
         }
         let frozen = self.log.freeze();
         // The device must never be ahead of the log, which a restart lays over it.
         self.sync_log().await?;
-        let (landmarks, mut unreadable) = self.expect_landmarks(device, &frozen).await?;
+        let mut identity = self.identity().unwrap_or_default();
+        let regions = identity.regions(device.size_bytes);
+        let (mut data, mut unreadable) = self.expect_fingerprint(device, regions, &frozen).await?;
+        let (failed, failed_flushes) =
+            (self.device_error(device), device.write_cache.failed_flushes());
         unreadable.extend(self.write_round(device, &frozen, pacer).await.map_err(&failed)?);
-        device.note_writes();
-        device.sync().await.map_err(&failed)?;
+        self.flush_device(device).await?;
+        if device.write_cache.failed_flushes() != failed_flushes {
+            let cause = "it failed a flush during cleaning, which has to be repeated";
+            return Err(failed(io::Error::other(cause)));
+        }
         self.check_readable(unreadable).await?;
-        let (covered, fingerprint) = (frozen.sequence(), landmarks.fingerprint());
+        data.drop_samples(std::mem::take(&mut identity.samples).len());
+        let (covered, fingerprint) = (frozen.sequence(), data.fingerprint());
         // Before the release, after which newer writes may go straight to the device.
         self.update(move |state| {
             state.covered = covered;
-            state.device.iter_mut().for_each(|it| it.fingerprints = vec![fingerprint.clone()]);
+            if let Some(identity) = &mut state.device {
+                (identity.samples, identity.fingerprints) = (Vec::new(), vec![fingerprint]);
+            }
         })
         .await?;
-        *device.landmarks.lock() = Some(landmarks);
+        *device.fingerprinted.lock() = identity.regions(device.size_bytes);
+        *device.region_data.lock() = Some(data);
         frozen.release();
         self.node.announce(&self.name, Event::Committed(None));
         Ok(())
     }
 
     /// Notes the fingerprint that the round is going to leave, beside the one that it finds.
-    async fn expect_landmarks(
+    async fn expect_fingerprint(
         &self,
         device: &Arc<Device>,
+        regions: Vec<Range<u64>>,
         frozen: &Frozen<'_>,
-    ) -> Result<(Landmarks, Unreadable)> {
-        let (known, failed) = (device.landmarks.lock().take(), self.device_error(device));
+    ) -> Result<(RegionData, Unreadable)> {
+        let known = device.region_data.lock().take();
         let before = match known {
             Some(known) => known,
-            None => device
-                .with_pages(&(0..device.size_bytes), |device, drive| {
-                    Landmarks::read(drive, device.size_bytes)
-                })
-                .await
-                .map_err(&failed)?,
+            None => self.read_regions(device, regions).await?,
         };
         let changes = before.changes(frozen);
         let ((after, unreadable), before) =
             self.store().host().run(Work::Blocking, move || (before.with(&changes), before)).await;
         if after != before {
             let both = vec![before.fingerprint(), after.fingerprint()];
-            self.update(move |state| {
-                state.device.iter_mut().for_each(|it| it.fingerprints = both.clone())
-            })
-            .await?;
+            self.update_identity(|it| it.fingerprints = both).await?;
         }
         Ok((after, unreadable))
     }

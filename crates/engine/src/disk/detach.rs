@@ -46,18 +46,17 @@ impl Disk {
         let mut is_on_its_device = false;
         if let Some(device) = &self.device {
             device.settle().await;
-            device.note_writes();
             if discard {
-                self.save_around_rot(turn).await?;
+                self.save_around_rot(device, turn).await?;
             } else if self.stopped.get().is_none() {
                 self.save(turn).await?;
+                self.check_no_lost_writes()?;
                 is_on_its_device = true;
             }
         }
         if self.packs.initialized() && self.stopped.get() != Some(&Stop::Fenced) {
             match self.release(turn, discard).await {
                 Ok(()) | Err(Error::Fenced { .. }) => {}
-                Err(Error::Store(error)) if discard && is_gone(&error) => {}
                 Err(error) => return Err(error),
             }
         }
@@ -86,7 +85,10 @@ impl Disk {
             }
             // Finds out while the disk can still go on whether the store is there.
             self.health.lock().confirmed = None;
-            self.settle(self.catch_up(turn).await).await?;
+            match self.catch_up(turn).await {
+                Err(Error::Store(error)) if discard && is_gone(&error) => return Ok(()),
+                caught_up => self.settle(caught_up).await?,
+            }
             self.note(turn, RecordKind::Release, self.head().contents, None).await?;
             let _ = self.stopped.set(Stop::Leaving);
             self.log.dirtied.notify_one();
@@ -94,6 +96,7 @@ impl Disk {
         match self.send_release().await {
             // Whoever came next started from this disk's last commit, or from this very release.
             Err(Error::Store(mica_store::Error::Fenced(_))) => Ok(()),
+            Err(Error::Store(error)) if discard && is_gone(&error) => Ok(()),
             outcome => self.settle(outcome).await,
         }
     }
@@ -131,8 +134,11 @@ impl Disk {
     }
 }
 
-/// Whether there is no store any more that could be told of a release.
+/// Whether the store that gave the claim is gone, so that nobody can be told of a release.
 fn is_gone(error: &mica_store::Error) -> bool {
-    use mica_store::Error::{Bucket, NoStore, OtherStore};
-    matches!(error, NoStore(_) | OtherStore(_) | Bucket { cause: BucketError::NoBucket, .. })
+    use mica_store::Error::{Bucket, Moved, NoStore, OtherStore};
+    matches!(
+        error,
+        Moved { .. } | NoStore(_) | OtherStore(_) | Bucket { cause: BucketError::NoBucket, .. }
+    )
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use mica_format::record::Contents;
 use mica_store::host::Work;
-use mica_store::{Head, PackNumbers, Purpose, Subject};
+use mica_store::{Head, PackNumbers, Purpose, Store, Subject};
 
 use super::Disk;
 use super::ledger::sync_folder;
@@ -84,14 +84,19 @@ impl Disk {
         // The pin lasts until a commit has the same root, so a collector sees one or the other.
         self.secure_pin().await?;
         let (subject, holder) = (Subject::disk(&self.name), &self.node.holder);
-        let created = self.create_in_store(&subject).await?;
-        let claim = self.store().claim_at(&subject, holder, Purpose::Open, Some(&created)).await?;
+        // The pin is no proof if an older copy of the bucket was put back.
+        self.store().check_root(&self.head().contents.root).await?;
+        let operation = self.node.journal.begin_on(&subject).await;
+        let created = self.create_in_store(&operation.store, &subject).await?;
+        let claim =
+            operation.store.claim_at(&subject, holder, Purpose::Open, Some(&created)).await?;
         let (claim, head) = (claim.claim, claim.head.unwrap_or(created));
         let packs = PackNumbers::new(claim.writer(), self.state.lock().run);
         self.update(move |state| {
             (state.claim, state.head, state.pin, state.ephemeral) = (Some(claim), head, None, false)
         })
         .await?;
+        operation.hand_over();
         self.health.lock().save_error = None;
         self.confirmed();
         self.log.move_to(&self.node.budget);
@@ -102,8 +107,8 @@ impl Disk {
     }
 
     /// As it was before any write. An attempt that was cut short may have done that already.
-    async fn create_in_store(&self, subject: &Subject) -> Result<Head> {
-        let (store, own) = (self.store(), self.head().contents);
+    async fn create_in_store(&self, store: &Store, subject: &Subject) -> Result<Head> {
+        let own = self.head().contents;
         let is_own = |found: &Contents| (found.uuid, &found.root) == (own.uuid, &own.root);
         match store.create(subject, &self.node.holder, own.clone(), None).await {
             Err(mica_store::Error::Exists(_)) => {

@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 
 use async_trait::async_trait;
+use mica_format::SECTOR_BYTES;
 use tokio::time::Instant;
 
 use super::Disk;
@@ -14,6 +15,10 @@ use crate::{Block, Change, FlushDone, IoError, Span};
 impl Block for Disk {
     fn size_bytes(&self) -> u64 {
         self.size_bytes.load(Relaxed)
+    }
+
+    fn sector_bytes(&self) -> u32 {
+        self.device.as_ref().map_or(SECTOR_BYTES, |device| device.sector_bytes) as u32
     }
 
     fn is_read_only(&self) -> bool {
@@ -81,6 +86,10 @@ impl Block for Disk {
 
     fn flush(&self, done: FlushDone) {
         let done = self.counters.timed_flush(done);
+        let done = match &self.device {
+            Some(device) => device.reporting_loss(done),
+            None => done,
+        };
         match self.admit(0, 0) {
             Ok(_) if self.flush_needs_backing() => self.flush_to_backing(done),
             Ok(_) if !self.log.is_synced() => self.log.flush(done),

@@ -16,7 +16,8 @@ use crate::log::MARKS_FILE;
 /// rot cannot bring back an older state, and a full filesystem does not stop a checkpoint.
 const COPIES: [&str; 2] = ["state.0", "state.1"];
 const RESERVED_BYTES: usize = 16 << 10;
-const MAX_BYTES: u64 = 1 << 20;
+/// Format 1 has no limit on a setting's value, and a state holds each value up to three times.
+const MAX_BYTES: u64 = 256 << 20;
 
 #[derive(Clone, Debug, Encode, Decode)]
 pub struct State {
@@ -188,6 +189,10 @@ fn seal(state: &mut State, stored_generation: u64) -> Vec<u8> {
     let mut bytes = envelope::seal(state, "");
     bytes.resize(bytes.len().next_multiple_of(RESERVED_BYTES), 0);
     bytes
+}
+
+pub fn damaged_state() -> io::Error {
+    io::Error::other("both copies of its state are damaged")
 }
 
 /// Makes a disk's folder, and the names in it, survive a power cut.

@@ -51,6 +51,7 @@ impl Disk {
     }
 
     async fn commit_maintenance(&self, turn: &Turn<'_>, contents: Contents) -> Result<()> {
+        self.check_last_record().await?;
         let noted = self.note(turn, RecordKind::Commit, contents, None).await?;
         self.log.release(&self.commit(turn, &noted).await?);
         Ok(())

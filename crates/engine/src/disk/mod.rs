@@ -14,6 +14,7 @@ mod open;
 mod read;
 mod rescue;
 mod rot;
+mod sampling;
 mod stage;
 mod status;
 mod tasks;
@@ -36,7 +37,7 @@ use status::Health;
 pub use status::{Condition, DiskStatus};
 use tokio::sync::{Notify, SetOnce, watch};
 
-use crate::device::Device;
+use crate::device::{Device, Identity};
 use crate::engine::Shared;
 use crate::files::is_full;
 use crate::log::Log;
@@ -182,6 +183,18 @@ impl Disk {
             Ok(())
         })
         .await
+    }
+
+    /// `None` unless the disk is on a device.
+    fn identity(&self) -> Option<Identity> {
+        self.state.lock().device.clone()
+    }
+
+    async fn update_identity(
+        &self,
+        change: impl FnOnce(&mut Identity) + Send + 'static,
+    ) -> Result<()> {
+        self.update(|state| state.device.as_mut().map_or((), change)).await
     }
 
     /// Changes the state, first on the SSD and then in memory.

@@ -11,8 +11,8 @@ use tokio::sync::{Notify, SetOnce, watch};
 use super::ledger::{self, Ledger, State};
 use super::{Disk, Stop, ahead};
 use crate::Error;
-use crate::device::fingerprint::Landmarks;
-use crate::device::{Device, Identity};
+use crate::device::fingerprint::RegionData;
+use crate::device::{Device, Identity, layout, refusal};
 use crate::engine::Shared;
 use crate::log::{Home, Log};
 use crate::policy::admission::Misses;
@@ -127,22 +127,31 @@ fn open_device(
     let Some(identity) = &mut state.device else { return Ok(None) };
     let unsaved_bytes = log.unsaved().bytes;
     let is_attached = unsaved_bytes > 0 || !identity.accepts_anything();
-    let opened = Device::open(node, name, identity, state.wanted.root.size_bytes, is_attached);
-    let device = opened.map_err(|error| match error {
+    let size_bytes = state.wanted.root.size_bytes;
+    let refused = |error| match error {
         Error::Device { name, path, cause, .. } => {
             std::io::Error::other(Error::Device { name, path, cause, unsaved_bytes })
         }
         other => std::io::Error::other(other),
-    })?;
-    if let Some(found) = device.landmarks.lock().clone() {
-        check_together(node, name, log, identity, &found).map_err(std::io::Error::other)?;
-        // What was just read may still be lost to a power cut, if the last process wrote it.
-        device.drive()?.sync().map_err(|cause| {
-            std::io::Error::other(crate::device::refusal(name, &device.path, cause))
-        })?;
-        (identity.fingerprints, identity.node) =
-            (vec![found.fingerprint()], Some(node.holder.node));
+    };
+    let device = Device::open(node, name, identity, size_bytes, is_attached).map_err(refused)?;
+    let (drive, failed) = (device.drive()?, |cause| refused(refusal(name, &device.path, cause)));
+    let read = |identity: &Identity| RegionData::read(&*drive, &identity.regions(size_bytes));
+    let mut found = read(identity).map_err(failed)?;
+    check_together(node, name, log, identity, &found).map_err(refused)?;
+    // What was just read may still be lost to a power cut, if the last process wrote it.
+    if let Err(cause) = drive.sync() {
+        identity.has_unreported_loss |= is_attached && !identity.read_only;
+        return ledger.write(state).and(Err(failed(cause)));
     }
+    let volumes = layout::volume_starts(&*drive);
+    if volumes != identity.volumes {
+        identity.volumes = volumes;
+        found = read(identity).map_err(failed)?;
+    }
+    (identity.fingerprints, identity.node) = (vec![found.fingerprint()], Some(node.holder.node));
+    *device.fingerprinted.lock() = identity.regions(size_bytes);
+    *device.region_data.lock() = Some(found);
     ledger.write(state).map(|()| Some(device))
 }
 
@@ -153,7 +162,7 @@ fn check_together(
     name: &Name,
     log: &Log,
     identity: &Identity,
-    found: &Landmarks,
+    found: &RegionData,
 ) -> Result<(), Error> {
     let Identity { path, fingerprints: known, .. } = identity;
     let is_copy = identity.node.is_some_and(|last| last != node.holder.node);

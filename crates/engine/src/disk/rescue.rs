@@ -1,9 +1,12 @@
 //! Turning the log of a fenced, failed or ephemeral disk into a new disk.
 
+use std::collections::BTreeSet;
+
 use mica_format::record::{Contents, Coverage};
-use mica_store::{Claim, Head, Origin, PackNumbers, Purpose, Subject};
+use mica_store::{Claim, Head, Origin, PackNumbers, Purpose, Subject, map};
 
 use super::{Disk, Stop};
+use crate::compact::{Compactor, Policy, Step};
 use crate::{Error, Result};
 
 impl Disk {
@@ -15,29 +18,44 @@ impl Disk {
         if !(stays || self.stopped.get() == Some(&Stop::Fenced)) || self.is_detached() {
             return Err(Error::NotFenced(self.name.clone()));
         }
-        let mut claim =
-            self.store().claim(subject, &self.node.holder, Purpose::Create).await?.claim;
+        let operation = self.node.journal.begin_on(subject).await;
+        let store = &operation.store;
+        let mut claim = store.claim(subject, &self.node.holder, Purpose::Create).await?.claim;
         let contents = match self.stage_rescue(&mut claim, new).await {
             Ok(contents) => contents,
-            Err(error) => return Err(claim.abandon(self.store(), error).await),
+            Err(error) => return Err(claim.abandon(store, error).await),
         };
-        let head = self.store().release(claim, contents, Coverage::default()).await?;
+        let head = store.release(claim, contents, Coverage::default()).await?;
         if stays { Ok(head) } else { self.erase().await.map(|()| head) }
     }
 
     async fn stage_rescue(&self, claim: &mut Claim, new: Contents) -> Result<Contents> {
-        let base = self.borrow_base(claim).await?;
+        let packs = PackNumbers::new(claim.writer(), 0);
+        let base = match self.borrow_base(claim).await {
+            // Unless it is fenced, the disk's own commit is gone only if the store has lost it.
+            Err(Error::Store(error)) if error.is_collected() && self.log.failure().is_some() => {
+                self.upload_base_again(packs.clone()).await?
+            }
+            borrowed => borrowed?,
+        };
         let (frozen, here) = (self.log.freeze(), self.description());
-        let root = self
-            .stage(
-                &frozen,
-                base.contents.root,
-                PackNumbers::new(claim.writer(), 0),
-                here.root.size_bytes,
-            )
-            .await?;
+        let root = self.stage(&frozen, base.contents.root, packs, here.root.size_bytes).await?;
         let parent = Some(format!("disk:{}@{}", self.name, base.id.point()));
         Ok(Contents { uuid: new.uuid, created_ms: new.created_ms, parent, root, ..here })
+    }
+
+    /// The last commit, with whatever the store lacks of it uploaded again from the cache.
+    async fn upload_base_again(&self, packs: PackNumbers) -> Result<Head> {
+        let (store, base, mut head) = (self.store(), &self.node.base, self.head());
+        let root = &head.contents.root;
+        let rows = map::rows(&**base, root).await?;
+        let mut lacking: BTreeSet<_> = store.hurt_among(rows).await?.into_iter().collect();
+        // The table does not list the objects that hold its own nodes.
+        let table = map::nodes_under(&**base, root.table.into_iter().collect()).await?;
+        lacking.extend(table.iter().map(|node| node.object));
+        let compactor = Compactor { store, base, policy: Policy::THOROUGH };
+        head.contents.root = compactor.stage(&Step::Vacate(lacking), root, packs).await?;
+        Ok(head)
     }
 
     /// The log lies on the last commit that counted, and just as well on one that was noted after

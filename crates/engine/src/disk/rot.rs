@@ -8,6 +8,7 @@ use std::ops::Range;
 
 use super::Disk;
 use super::checkpoint::Turn;
+use crate::device::Device;
 use crate::{Error, Result};
 
 /// Ranges of the disk that the log cannot read. The device keeps what it has there.
@@ -43,7 +44,7 @@ impl Disk {
         if self.has_rot() == has_rot {
             return Ok(());
         }
-        self.update(move |state| state.device.iter_mut().for_each(|it| it.has_rot = has_rot)).await
+        self.update_identity(move |it| it.has_rot = has_rot).await
     }
 
     /// Whether a write of `bytes` replaces rot. No room comes back until one does, so it may not
@@ -61,16 +62,18 @@ impl Disk {
         mends
     }
 
-    /// Whoever was told of rot discards to give up only that. If the device fails, that is an
-    /// error once, and the next discard drops everything.
-    pub(super) async fn save_around_rot(&self, turn: &Turn<'_>) -> Result<()> {
-        if !self.has_rot() || self.check_running().is_err() {
+    /// Whoever was told of rot, or of writes that the device lost, discards to give up only those.
+    /// If the device fails, that is an error once, and the next discard drops everything.
+    pub(super) async fn save_around_rot(&self, device: &Device, turn: &Turn<'_>) -> Result<()> {
+        let was_told = self.has_rot() || device.write_cache.has_unreported_loss();
+        if !was_told || self.check_running().is_err() {
             return Ok(());
         }
         match self.save(turn).await {
             Ok(()) | Err(Error::Unreadable { .. }) => Ok(()),
             Err(error) => {
                 self.state.lock().device.iter_mut().for_each(|it| it.has_rot = false);
+                device.write_cache.accept_loss();
                 Err(error)
             }
         }

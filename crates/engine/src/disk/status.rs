@@ -11,7 +11,8 @@ use super::{Disk, Stop};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Condition {
     Attached,
-    /// Its oldest unsaved write is older than two checkpoint intervals, its cleaning fails, or its detach is unfinished.
+    /// Its oldest unsaved write is older than two checkpoint intervals, its cleaning fails, its
+    /// writes hang for lack of room, or its detach is unfinished.
     Behind,
     /// Another node has taken it over.
     Fenced,
@@ -34,10 +35,23 @@ pub struct DiskStatus {
     pub attachment: String,
 }
 
+/// A write may wait this long for a checkpoint to make room. A guest gives up at about the same time.
+const BLOCKED_PATIENCE: Duration = Duration::from_secs(30);
+/// No checkpoint makes room for an ephemeral disk. Only overwritten entries are reclaimed.
+const EPHEMERAL_BLOCKED_PATIENCE: Duration = Duration::from_millis(500);
+
+/// The writes that wait for room in the log.
+#[derive(Default)]
+pub(super) struct BlockedWrites {
+    pub count: usize,
+    pub cause: &'static str,
+    /// Since when none of them has got through.
+    pub since: Option<Instant>,
+}
+
 #[derive(Default)]
 pub(super) struct Health {
-    /// Why writes wait, and how many do.
-    pub waiting: (&'static str, usize),
+    pub blocked: BlockedWrites,
     /// Why the last checkpoint failed, until one succeeds.
     pub save_error: Option<String>,
     /// Why reads wait, until one gets through.
@@ -58,12 +72,13 @@ impl Disk {
             Some(Stop::Fenced) => Condition::Fenced,
             Some(Stop::Leaving) => Condition::Behind,
             None if self.log.failure().is_some() => Condition::Failed,
-            None if self.is_behind() => Condition::Behind,
+            None if self.is_behind() || self.writes_hang() => Condition::Behind,
             None => Condition::Attached,
         };
         let stopped = self.check_running().err().map(|error| error.to_string());
         let (attachment, health) = (self.attachment(), self.health.lock());
-        let waiting = (health.waiting.1 > 0).then(|| format!("writes wait: {}.", health.waiting.0));
+        let waiting =
+            (health.blocked.count > 0).then(|| format!("writes wait: {}.", health.blocked.cause));
         let retired = self.log.retirement().map(|cause| {
             format!(
                 "{cause}, so the disk is in pass-through. Mend the SSD, and restart the daemon."
@@ -90,6 +105,12 @@ impl Disk {
     /// The last data that was found unreadable.
     pub fn damage(&self) -> Option<String> {
         self.health.lock().damage.clone()
+    }
+
+    fn writes_hang(&self) -> bool {
+        let patience =
+            if self.is_ephemeral() { EPHEMERAL_BLOCKED_PATIENCE } else { BLOCKED_PATIENCE };
+        self.health.lock().blocked.since.is_some_and(|since| since.elapsed() >= patience)
     }
 
     pub(super) fn is_behind(&self) -> bool {

@@ -28,7 +28,7 @@ impl Disk {
         let mut gone = self.gone.subscribe();
         let work = async {
             tokio::join!(biased; self.keep_saving(overdue), self.keep_tidy(), self.keep_looking(), self.keep_compact(), self.keep_pinned(),
-                self.keep_ahead(), self.keep_recording(), self.anchor_soon(), self.keep_flushing())
+                self.keep_ahead(), self.keep_recording(), self.anchor_soon(), self.keep_flushing(), self.keep_sampling())
         };
         select! {
             biased;
@@ -162,10 +162,16 @@ impl Disk {
         }
     }
 
-    /// Stops the disk if the store shows that it was taken over.
+    /// Stops the disk if the store shows that it was taken over, or has lost its last commit.
     pub async fn look(&self) -> crate::Result<()> {
         if let (Ok(claim), None) = (self.claim(), self.stopped.get()) {
-            let newest = claim.newest_record(self.store()).await?;
+            let newest = match claim.newest_record(self.store()).await {
+                Err(mica_store::Error::Moved { .. }) => {
+                    self.stop_after_rollback().await;
+                    return Ok(());
+                }
+                newest => newest?,
+            };
             if !newest.is_some_and(|record| self.state.lock().accounts_for(&record)) {
                 self.fence().await;
             }

@@ -1,15 +1,18 @@
 //! Writes: into the log as soon as it has room, or past it to a device.
 
+use std::ops::Range;
 use std::pin::pin;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use mica_format::PAGE_BYTES;
 use mica_format::segment::ENTRY_PAGES;
 use smallvec::SmallVec;
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 
 use super::Disk;
+use crate::device::Device;
 use crate::log::Refusal;
 use crate::stats::Count;
 use crate::{Block, Change, IoError};
@@ -39,23 +42,58 @@ impl Disk {
         done
     }
 
-    /// Returns what it counts as.
+    /// Writes to the log, or straight to the device if the cache mode says so, and returns which
+    /// statistic to count.
     pub(super) async fn write_somewhere(&self, change: Change<'_>) -> Result<Count, IoError> {
         self.anchor().await.map_err(|_| IoError::Failed)?;
         let outcome = self.write_outcome(&change);
-        let bypassed = self.device.as_ref().filter(|_| self.bypasses_log(&change));
-        if bypassed.is_none_or(|device| !self.can_bypass_log(device, change.bytes())) {
-            match self.write_log(change).await {
-                Err(_) if self.log.is_retired() && self.admit(0, 0).is_ok() => {}
-                // Not here, where the round would be given up with this future.
-                Ok(()) if bypassed.is_some() && self.mode().waits() => {
-                    return (self as &dyn Block).flushed().await.map(|()| outcome);
-                }
-                written => return written.map(|()| outcome),
+        let is_past_cache = match &self.device {
+            Some(device) if change.is_discard && device.can_discard => {
+                self.discard(device, change.bytes()).await.map(|()| false)
             }
+            Some(device) => self.write_with_device(device, change).await,
+            None => self.write_log(change).await.map(|()| false),
+        }?;
+        Ok(if is_past_cache { Count::WritePassThrough } else { outcome })
+    }
+
+    /// Returns whether the data went past the cache.
+    async fn write_with_device(
+        &self,
+        device: &Arc<Device>,
+        change: Change<'_>,
+    ) -> Result<bool, IoError> {
+        let bypasses_log = self.bypasses_log(&change);
+        if bypasses_log
+            && self.can_bypass_log(device, change.bytes())
+            && let Some(is_past_cache) = self.write_device(device, change).await?
+        {
+            return Ok(is_past_cache);
         }
-        let device = self.device.as_ref().ok_or(IoError::Failed)?;
-        Ok(if self.write_device(device, change).await? { Count::WritePassThrough } else { outcome })
+        match self.write_log(change).await {
+            Err(_) if self.log.is_retired() && self.admit(0, 0).is_ok() => {
+                self.write_device(device, change).await?.ok_or(IoError::Failed)
+            }
+            // The background task cleans, since a caller that dropped this future would cancel it.
+            Ok(()) if bypasses_log && self.mode().waits() => {
+                self.until_on_backing().await.map(|()| false)
+            }
+            written => written.map(|()| false),
+        }
+    }
+
+    /// The log has no entry for a discard. So the range is split: the parts that may bypass the log
+    /// are discarded on the device, and the others become zeros in the log.
+    async fn discard(&self, device: &Arc<Device>, mut bytes: Range<u64>) -> Result<(), IoError> {
+        loop {
+            let first = self.log.plan(bytes.clone(), 1).0.first().map(|part| part.bytes.clone());
+            let Some(part) = first.map(|part| device.up_to_region_edge(part)) else {
+                return Ok(());
+            };
+            self.write_with_device(device, Change::discard(part.start, part.end - part.start))
+                .await?;
+            bytes.start = part.end;
+        }
     }
 
     /// In steps, so that a write which is larger than the log's limit gets through.
@@ -145,7 +183,7 @@ impl Disk {
                 return Err(IoError::Failed);
             }
             waiting.get_or_insert_with(|| Waiting::new(self));
-            self.health.lock().waiting.0 = cause;
+            self.health.lock().blocked.cause = cause;
             let _ = timeout(ROOM_POLL, room).await;
         }
     }
@@ -156,13 +194,17 @@ struct Waiting<'a>(&'a Disk);
 
 impl<'a> Waiting<'a> {
     fn new(disk: &'a Disk) -> Self {
-        disk.health.lock().waiting.1 += 1;
+        let blocked = &mut disk.health.lock().blocked;
+        blocked.count += 1;
+        blocked.since.get_or_insert_with(Instant::now);
         Self(disk)
     }
 }
 
 impl Drop for Waiting<'_> {
     fn drop(&mut self) {
-        self.0.health.lock().waiting.1 -= 1;
+        let blocked = &mut self.0.health.lock().blocked;
+        blocked.count -= 1;
+        blocked.since = (blocked.count > 0).then(Instant::now);
     }
 }

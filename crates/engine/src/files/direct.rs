@@ -11,6 +11,7 @@ use mica_format::{PAGE, PAGE_BYTES, SECTOR_BYTES};
 use parking_lot::Mutex;
 use rustix::fs::{FallocateFlags, FlockOperation, Mode, OFlags, fallocate, flock, major, minor};
 use rustix::io::Errno;
+use rustix::ioctl::{Opcode, Setter, ioctl, opcode};
 
 use super::{Aligned, Drive, Latency};
 
@@ -19,10 +20,12 @@ const BUSY_PATIENCE: Duration = Duration::from_secs(2);
 /// What a drive is taken for until it is measured.
 const HARD_DISK: Duration = Duration::from_millis(8);
 const ZEROS_BYTES: u64 = 4 << 20;
+const BLKDISCARD: Opcode = opcode::none(0x12, 119);
 
 pub struct Direct {
     file: fs::File,
     size_bytes: u64,
+    sector_bytes: u64,
     /// What offsets and lengths have to be multiples of.
     block_bytes: u64,
     latency: Mutex<Latency>,
@@ -106,7 +109,16 @@ impl Direct {
         let _ = rustix::fs::fcntl_setfl(&file, OFlags::DIRECT);
         let size_bytes = file.seek(SeekFrom::End(0))?;
         let latency = Mutex::new(Latency { read: HARD_DISK, write: HARD_DISK });
-        let mut drive = Self { file, size_bytes, block_bytes: SECTOR_BYTES, latency };
+        let sector_bytes = match kind.is_file() {
+            true => SECTOR_BYTES,
+            false => rustix::fs::ioctl_blksszget(&file)?.into(),
+        };
+        if sector_bytes > PAGE_BYTES {
+            return Err(Error::other(format!(
+                "its sectors have {sector_bytes} bytes. Use a device with sectors of up to 4096"
+            )));
+        }
+        let mut drive = Self { file, size_bytes, sector_bytes, block_bytes: SECTOR_BYTES, latency };
         // A hole of a file may read at any alignment, so the kernel's word counts too.
         let stated = rustix::fs::statx(
             &drive.file,
@@ -168,6 +180,10 @@ impl Drive for Direct {
         self.size_bytes
     }
 
+    fn sector_bytes(&self) -> u64 {
+        self.sector_bytes
+    }
+
     fn is_read_only(&self) -> bool {
         self.file.metadata().is_ok_and(|found| attribute(&found, "ro").as_deref() == Some("1"))
     }
@@ -214,6 +230,24 @@ impl Drive for Direct {
             .clone()
             .step_by(ZEROS_BYTES as usize)
             .try_for_each(|at| self.write(&zeros[..ZEROS_BYTES.min(bytes.end - at) as usize], at))
+    }
+
+    fn can_discard(&self) -> bool {
+        let Ok(found) = self.file.metadata() else { return false };
+        // A partition has no queue of its own.
+        let limits = ["queue/discard_max_bytes", "../queue/discard_max_bytes"];
+        limits.iter().find_map(|name| attribute(&found, name)).is_some_and(|bytes| bytes != "0")
+    }
+
+    fn discard(&self, bytes: Range<u64>) -> Result<()> {
+        let len = bytes.end - bytes.start;
+        // SAFETY: this request reads two 64-bit numbers, which are an offset and a length.
+        #[expect(unsafe_code)]
+        match unsafe { ioctl(&self.file, Setter::<BLKDISCARD, _>::new([bytes.start, len])) } {
+            // The range is not in whole sectors, or the device does not discard after all.
+            Err(Errno::INVAL | Errno::OPNOTSUPP) => self.zero(bytes),
+            outcome => Ok(outcome?),
+        }
     }
 
     fn sync(&self) -> Result<()> {

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use mica_format::PAGE;
+use mica_format::{PAGE, SECTOR_BYTES};
 use rustix::io::Errno;
 pub use system::SystemFiles;
 
@@ -32,16 +32,39 @@ pub trait Files: Send + Sync + 'static {
     fn lasting_path(&self, path: &Path) -> Result<PathBuf>;
 }
 
+impl dyn Files {
+    /// As [`Files::list`], for a folder that is created at its first use.
+    pub(crate) fn list_if_present(&self, path: &Path) -> Result<Vec<String>> {
+        match self.list(path) {
+            Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(Vec::new()),
+            names => names,
+        }
+    }
+}
+
 /// A block device, or a file that stands for one. A power cut leaves each sector whole. Calls
 /// that run at once must not touch the same page.
 pub trait Drive: Send + Sync + 'static {
     fn size_bytes(&self) -> u64;
+    /// The logical sector size, which partition tables and filesystems on the drive depend on.
+    fn sector_bytes(&self) -> u64 {
+        SECTOR_BYTES
+    }
     fn is_read_only(&self) -> bool {
         false
     }
     fn read(&self, buffer: &mut [u8], at: u64) -> Result<()>;
     fn write(&self, bytes: &[u8], at: u64) -> Result<()>;
     fn zero(&self, bytes: Range<u64>) -> Result<()>;
+    /// Whether [`Self::discard`] is anything else than [`Self::zero`].
+    fn can_discard(&self) -> bool {
+        false
+    }
+    /// Tells the drive that these bytes are unused. They may read as anything afterwards.
+    fn discard(&self, bytes: Range<u64>) -> Result<()> {
+        self.zero(bytes)
+    }
+    /// After an error, any write since the last successful sync may be lost.
     fn sync(&self) -> Result<()>;
     fn latency(&self) -> Latency;
 }

@@ -184,7 +184,7 @@ impl Pair {
             let (frame, numbers) = (run[0].0.frame, run.iter().map(|(_, number)| *number));
             let pages =
                 || numbers.clone().map(|number| self.page(number)).collect::<Vec<_>>().concat();
-            if run.len() == frame.pages.into() && codec.hash(&pages()) == frame.id {
+            if run.len() == usize::from(frame.pages) && codec.hash(&pages()) == frame.id {
                 numbers.for_each(|number| self.is_same[number] = true);
             }
         }

@@ -10,10 +10,11 @@ use likeness::{Difference, Likeness};
 use mica_format::node::Root;
 use mica_format::record::{Contents, Coverage};
 use mica_format::{CHUNK_BYTES, CHUNK_PAGES, MAX_DISK_BYTES, Name, PAGE, PAGE_BYTES};
-use mica_store::{Batch, Claim, Head, PackNumbers, Purpose, Store, Subject, Writer};
+use mica_store::{Batch, Claim, Head, PackNumbers, Purpose, Subject, Writer};
 use tokio::task::JoinHandle;
 
 use crate::catalog::despite_collection;
+use crate::journal::Operation;
 use crate::settings::check_size;
 use crate::{Engine, Error, Result, Source};
 
@@ -28,7 +29,7 @@ pub struct ImportBase {
 
 /// A snapshot that is being written. Until it is finished, nobody sees it.
 pub struct Import {
-    store: Store,
+    operation: Operation,
     claim: Claim,
     contents: Contents,
     writer: Writer,
@@ -44,14 +45,15 @@ pub struct Import {
 
 impl Engine {
     pub async fn import(&self, name: &Name, base: Option<&ImportBase>) -> Result<Import> {
-        let store = self.store().clone();
         let source = base.map(|base| Source::Snapshot(base.snapshot.clone()));
         let found = match &source {
             Some(source) => Some(despite_collection(|| self.resolve(source)).await?),
             None => None,
         };
-        let mut claim =
-            store.claim(&Subject::snapshot(name), self.holder(), Purpose::Create).await?.claim;
+        let subject = Subject::snapshot(name);
+        let operation = self.node.journal.begin_on(&subject).await;
+        let store = operation.store.clone();
+        let mut claim = store.claim(&subject, self.holder(), Purpose::Create).await?.claim;
         let borrow = async {
             let Some(((contents, Some(origin)), base)) = found.as_ref().zip(base) else {
                 return Ok(None);
@@ -70,7 +72,7 @@ impl Engine {
             Writer::new(&store, self.node.base.clone(), PackNumbers::new(claim.writer(), 0), root);
         let (chunk_at, chunk, comparing, compared_to) = Default::default();
         Ok(Import {
-            store,
+            operation,
             claim,
             contents: self.new_contents(),
             writer,
@@ -155,9 +157,9 @@ impl Import {
         match root.await {
             Ok(root) => {
                 let contents = Contents { image: root.image(), root, ..self.contents };
-                Ok(self.store.release(self.claim, contents, Coverage::default()).await?)
+                Ok(self.operation.store.release(self.claim, contents, Coverage::default()).await?)
             }
-            Err(error) => Err(self.claim.abandon(&self.store, error).await),
+            Err(error) => Err(self.claim.abandon(&self.operation.store, error).await),
         }
     }
 
@@ -172,6 +174,6 @@ impl Import {
     /// Frees the name because of `error`, which it returns.
     pub async fn abandon<E>(self, error: E) -> E {
         drop(self.writer);
-        self.claim.abandon(&self.store, error).await
+        self.claim.abandon(&self.operation.store, error).await
     }
 }

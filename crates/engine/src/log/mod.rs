@@ -99,6 +99,18 @@ impl Log {
         (parts, view.base.clone())
     }
 
+    /// The parts of a disk of `size_bytes` that the log has, in order. Writes go on meanwhile.
+    pub fn dirty_parts(&self, size_bytes: u64) -> impl Iterator<Item = Part> {
+        const PARTS_AT_ONCE: usize = 4096;
+        let mut at = 0;
+        let batches = std::iter::from_fn(move || {
+            let (parts, _) = self.plan(at..size_bytes, PARTS_AT_ONCE);
+            at = parts.last()?.bytes.end;
+            Some(parts)
+        });
+        batches.flatten().filter(|part| part.piece.is_some())
+    }
+
     pub fn unsaved(&self) -> Unsaved {
         let view = self.view.read();
         Unsaved {

@@ -57,7 +57,7 @@ fn checkpoint_keeps_sixteen_uploads_in_flight() {
 }
 
 #[test]
-fn one_small_write_costs_three_requests() {
+fn one_small_write_costs_four_requests() {
     simulate(1, async |world| {
         let node = world.node().await;
         let disk = node.create("d", GIB).await;
@@ -69,9 +69,9 @@ fn one_small_write_costs_three_requests() {
         let requests = node.bucket.take_requests();
         assert_eq!(
             requests.iter().map(|request| request.verb).collect::<Vec<_>>(),
-            [Verb::Put, Verb::Put, Verb::List]
+            [Verb::Head, Verb::Put, Verb::Put, Verb::List]
         );
-        assert!(requests[0].bytes < 16 * KIB);
+        assert!(requests[1].bytes < 16 * KIB);
     });
 }
 

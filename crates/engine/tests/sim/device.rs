@@ -8,7 +8,7 @@ use tokio::time::{sleep, timeout};
 
 use crate::*;
 
-async fn write_back(node: &SimNode, mib: usize, cleaning: &str) -> (Arc<Disk>, Hdd) {
+pub async fn write_back(node: &SimNode, mib: usize, cleaning: &str) -> (Arc<Disk>, Hdd) {
     let (disk, drive) = node.create_on_device("d", vec![1; mib * MIB]).await;
     set(&disk, "mode", "write-back").await;
     set(&disk, "cleaning", cleaning).await;

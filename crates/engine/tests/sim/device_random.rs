@@ -1,9 +1,11 @@
 //! Random histories of a disk on a device: guests that work at once, switches of every policy,
-//! kills and power cuts. `SEED=n` replays one.
+//! kills, power cuts, and in every third history flushes that fail. `SEED=n` replays one.
 
 use std::cell::RefCell;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
-use mica_testkit::sim::{Dice, Options, simulate};
+use mica_testkit::sim::{Dice, Hdd, Options, simulate};
 use tokio::time::sleep;
 
 use crate::policy::MODES;
@@ -20,8 +22,13 @@ struct Model {
     /// For each sector, what it may hold after a power cut, oldest first, with when that was acknowledged.
     versions: Vec<Vec<(u32, u32)>>,
     clock: u32,
+    /// The device fails flushes, so a read may show any version that a power cut could leave.
+    is_faulty: bool,
+    /// Set the moment that a flush is answered with an error.
+    has_failed_flush: Arc<AtomicBool>,
 }
 
+/// The time of a write that was never acknowledged, or that a failed flush has put in doubt.
 const PENDING: u32 = u32::MAX;
 
 fn filled(version: u32, sectors: usize) -> Vec<u8> {
@@ -29,13 +36,19 @@ fn filled(version: u32, sectors: usize) -> Vec<u8> {
 }
 
 impl Model {
+    /// Every step of a guest begins with it, so it first takes note of a flush that has failed.
     fn tick(&mut self) -> u32 {
+        if self.has_failed_flush.swap(false, Relaxed) {
+            let unflushed = self.versions.iter_mut().flat_map(|versions| &mut versions[1..]);
+            unflushed.for_each(|(_, at)| *at = PENDING);
+        }
         self.clock += 1;
         self.clock
     }
 
     /// Keeps of each sector the last version acknowledged before `time`, and all later ones.
     fn settle(&mut self, time: u32) {
+        self.tick();
         for versions in &mut self.versions {
             versions.drain(..versions.iter().rposition(|&(_, at)| at < time).unwrap_or(0));
         }
@@ -47,7 +60,7 @@ impl Model {
         for (number, (versions, found)) in
             self.versions.iter_mut().zip(bytes.chunks(SECTOR)).enumerate()
         {
-            let oldest = if was_cut {
+            let oldest = if was_cut || self.is_faulty {
                 0
             } else {
                 versions.iter().rposition(|&(_, at)| at != PENDING).unwrap()
@@ -62,8 +75,19 @@ impl Model {
     }
 }
 
+/// Returns whether the flush succeeded.
+async fn flush_for(model: &RefCell<Model>, disk: &Disk) -> bool {
+    let (has_failed, (done, outcome)) =
+        (model.borrow().has_failed_flush.clone(), tokio::sync::oneshot::channel());
+    disk.flush(Box::new(move |flushed| {
+        has_failed.fetch_or(flushed.is_err(), Relaxed);
+        let _ = done.send(flushed.is_ok());
+    }));
+    outcome.await.unwrap_or(false)
+}
+
 async fn guest(
-    disk: &Disk,
+    (disk, drive): (&Disk, &Hdd),
     model: &RefCell<Model>,
     dice: &Dice,
     own: usize,
@@ -77,6 +101,10 @@ async fn guest(
             start..(start + dice.pick(&[1, 8, 24, 300])).min(stripe + STRIPE).min(SECTORS);
         let (offset, len, now) =
             (start * SECTOR, sectors.len() * SECTOR, model.borrow_mut().tick());
+        let is_faulty = model.borrow().is_faulty;
+        if is_faulty && dice.percent(4) {
+            drive.lock().failing_flushes = 1;
+        }
         match dice.below(20) {
             0..9 => {
                 let (version, data) = if dice.percent(15) {
@@ -92,7 +120,10 @@ async fn guest(
                 } else {
                     Change::write(offset as u64, &data)
                 };
-                apply(disk, change).await?;
+                match apply(disk, change).await {
+                    Err(_) if is_faulty => continue,
+                    written => written?,
+                }
                 let done = model.borrow_mut().tick();
                 model.borrow_mut().versions[sectors]
                     .iter_mut()
@@ -100,22 +131,20 @@ async fn guest(
             }
             9..16 => {
                 let found = try_read(disk, offset, len).await?;
-                let newest = |it: &Vec<(u32, u32)>| filled(it.last().unwrap().0, 1);
-                assert!(
-                    found
-                        == model.borrow().versions[sectors]
-                            .iter()
-                            .flat_map(newest)
-                            .collect::<Vec<_>>(),
-                    "a stale read at {offset}"
-                );
-            }
-            16..18 => {
-                if !disk.try_flush() {
-                    flush(disk).await?;
+                for (versions, found) in
+                    model.borrow().versions[sectors].iter().zip(found.chunks(SECTOR))
+                {
+                    let allowed = &versions[if is_faulty { 0 } else { versions.len() - 1 }..];
+                    let is_allowed =
+                        allowed.iter().any(|(version, _)| filled(*version, 1) == found);
+                    assert!(is_allowed, "a stale read at {offset}");
                 }
-                model.borrow_mut().settle(now);
             }
+            16..18 => match disk.try_flush() || flush_for(model, disk).await {
+                true => model.borrow_mut().settle(now),
+                false if is_faulty => {}
+                false => return Err(IoError::Failed),
+            },
             18 => sleep(Duration::from_millis(dice.pick(&[1, 20, 200_000]))).await,
             _ => {
                 let others = [
@@ -155,21 +184,27 @@ async fn history(world: World) {
     node.load_classes(dice.pick(&["", "1,request_size:gt:8K,1,0"]));
     let (disk, drive) = node.create_on_device("d", filled(1, SECTORS)).await;
     set(&disk, "mode", "write-back").await;
-    let model = RefCell::new(Model { versions: vec![vec![(1, 0)]; SECTORS], clock: 1 });
+    let model = RefCell::new(Model {
+        versions: vec![vec![(1, 0)]; SECTORS],
+        clock: 1,
+        is_faulty: dice.percent(33),
+        has_failed_flush: Arc::default(),
+    });
     for _ in 0..6 {
         let (disk, alive) = (node.disk("d"), node.alive());
         node.ssd.crash_after(Some(dice.below(400)));
         let death = async {
-            while alive.load(std::sync::atomic::Ordering::Relaxed) {
+            while alive.load(Relaxed) {
                 sleep(seconds(1)).await;
             }
         };
         tokio::select! {
             biased;
-            outcome = futures::future::try_join_all((0..GUESTS).map(|own| guest(&disk, &model, dice, own))) => assert!(outcome.is_ok() || !node.is_alive()),
+            outcome = futures::future::try_join_all((0..GUESTS).map(|own| guest((&disk, &drive), &model, dice, own))) => assert!(outcome.is_ok() || !node.is_alive()),
             () = death => {}
         }
         node.ssd.crash_after(None);
+        drive.lock().failing_flushes = 0;
         let was_cut = dice.percent(60);
         if was_cut {
             node.cut_power();
@@ -178,6 +213,8 @@ async fn history(world: World) {
         let found = read(&node.disk("d"), 0, SECTORS * SECTOR).await;
         model.borrow_mut().adopt(&found, was_cut);
     }
+    // It reports whatever was lost, which would otherwise stop the detach.
+    flush_for(&model, &node.disk("d")).await;
     let last = read(&node.disk("d"), 0, SECTORS * SECTOR).await;
     node.disk("d").detach(false).await.unwrap();
     node.cut_power();

@@ -113,10 +113,12 @@ impl Listener {
     }
 
     async fn look_at(&mut self, status: DiskStatus) -> Option<()> {
+        let disk = self.call.engine().await.disk(&status.name).ok().flatten();
+        let is_leaving = disk.is_none_or(|disk| disk.check_running().is_err());
         let trouble = match status.condition {
             Condition::Attached => None,
             // That is a detach which has only its last record to send.
-            Condition::Behind if status.unsaved_bytes == 0 => return Some(()),
+            Condition::Behind if is_leaving && status.unsaved_bytes == 0 => return Some(()),
             Condition::Behind => Some(EventKind::Behind),
             Condition::Fenced => Some(EventKind::Fenced),
             Condition::Failed => Some(EventKind::Failed),

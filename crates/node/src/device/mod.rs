@@ -92,7 +92,9 @@ impl Devices {
         let keeper = self.keeper.clone();
         let add = move || {
             let owner = label::ublk_owner(&label.node);
-            let device = mica_ublk::Device::add(owner, disk.size_bytes(), disk.is_read_only())?;
+            let (size, sector) = (disk.size_bytes(), disk.sector_bytes());
+            let device =
+                mica_ublk::Device::add_with_sectors(owner, size, sector, disk.is_read_only())?;
             let name = label::ublk_name(&device);
             let started = (label.put_on(&name))
                 .and_then(|()| keeper.keep(&key(&name), Vec::new()))
@@ -114,6 +116,7 @@ impl Devices {
         let job = Job::AddLoop {
             label: self.label(disk.name()).to_string(),
             read_only: disk.is_read_only(),
+            sector_bytes: disk.sector_bytes(),
         };
         let name: String = match job.run_with(mount.into()).await {
             Ok(name) => name,

@@ -21,14 +21,14 @@ use crate::{Error, ErrorKind, Result};
 /// Another process may take a free loop device first.
 const ATTEMPTS: u32 = 1000;
 
-pub fn add_loop(label: &str, read_only: bool) -> Result<String> {
+pub fn add_loop(label: &str, read_only: bool, sector_bytes: u32) -> Result<String> {
     let add = || {
         let access = if read_only { OFlags::RDONLY } else { OFlags::RDWR };
         let file = rustix::fs::openat(io::stdin(), label, access | OFlags::DIRECT, Mode::empty())?;
         // SAFETY: it consists of integers, for which zeros are valid.
         #[expect(unsafe_code)]
         let mut config: loop_config = unsafe { std::mem::zeroed() };
-        (config.fd, config.block_size) = (file.as_raw_fd() as u32, 512);
+        (config.fd, config.block_size) = (file.as_raw_fd() as u32, sector_bytes);
         config.info.lo_flags = LO_FLAGS_DIRECT_IO as u32;
         let loops = File::open("/dev/loop-control")?;
         for _ in 0..ATTEMPTS {

@@ -36,6 +36,7 @@ pub(crate) enum Job {
     AddLoop {
         label: String,
         read_only: bool,
+        sector_bytes: u32,
     },
     GrowLoop {
         path: PathBuf,
@@ -113,7 +114,9 @@ impl Job {
             outcome.map(|it| serde_json::to_value(it).unwrap_or_default())
         }
         match self {
-            Self::AddLoop { label, read_only } => value(devices::add_loop(&label, read_only)),
+            Self::AddLoop { label, read_only, sector_bytes } => {
+                value(devices::add_loop(&label, read_only, sector_bytes))
+            }
             Self::GrowLoop { path } => value(devices::grow_loop(&path)),
             Self::ClearLoop(name) => {
                 value(clear_loop(&name).map_err(Error::file("free", name.as_ref())))

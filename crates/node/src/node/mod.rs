@@ -22,6 +22,7 @@ use mica_store::host::Host;
 use mica_store::{Store, Subject};
 pub use open::Prepared;
 use parking_lot::Mutex;
+pub(crate) use status::describe_interrupted;
 use tokio::sync::{Notify, OwnedMutexGuard, RwLock, RwLockReadGuard};
 
 use crate::Result;

@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use mica_engine::files::SystemFiles;
 use mica_engine::settings::DEFAULT_INTERVAL;
@@ -23,6 +24,7 @@ use crate::root::{KnownStore, Root, RootLock};
 use crate::stores::{Choice, still_in_use, system_host};
 use crate::{Error, ErrorKind, Result};
 
+const RELEASE_PATIENCE: Duration = Duration::from_secs(2);
 const DEFAULT_MOUNT_ROOTS: [&str; 3] = ["/mnt", "/srv", "/media"];
 
 /// All of a node that can be had while another daemon still serves the root.
@@ -146,7 +148,11 @@ impl Node {
             turns,
         };
         match node.resume_offers(kept, is_successor).await {
-            Ok(()) => Ok(node),
+            Ok(()) => {
+                // Guests are served by now. Whoever started this daemon expects the names to be free.
+                node.engine().await.await_interrupted_operations(RELEASE_PATIENCE).await;
+                Ok(node)
+            }
             Err(error) => {
                 // Its threads serve already, so the lock has to last as long as the process.
                 std::mem::forget(node);

@@ -1,6 +1,7 @@
 //! How a node and its disks are doing.
 
 use mica_format::Id;
+use mica_store::Subject;
 
 use super::Node;
 use crate::api::types::{DiskStatus, Status};
@@ -11,6 +12,12 @@ use crate::mount::table;
 const NO_BACKUP: &str =
     "The store is a folder inside the root, so it is no backup. Choose a bucket with --store.";
 
+/// `None` stands for a run of GC.
+pub(crate) fn describe_interrupted(subject: Option<Subject>) -> String {
+    let held = subject.map_or("the right to run GC".into(), |subject| subject.to_string());
+    format!("An interrupted operation still holds {held}, until this node reaches the store again.")
+}
+
 impl Node {
     /// Makes no request to the store.
     pub async fn status(&self) -> Status {
@@ -20,6 +27,9 @@ impl Node {
             (engine.log_usage(), table::read());
         let embedded = known.as_ref().is_some_and(|known| known.url.is_none());
         let store_id = known.as_ref().and_then(|known| Id::parse(&known.id));
+        let interrupted = engine.interrupted_operations().into_iter().map(describe_interrupted);
+        let warnings: Vec<_> =
+            embedded.then(|| NO_BACKUP.into()).into_iter().chain(interrupted).collect();
         Status {
             pid: std::process::id(),
             version: env!("CARGO_PKG_VERSION").into(),
@@ -29,7 +39,7 @@ impl Node {
             store: engine.store().url().into(),
             key_id: engine.store().key().zip(store_id).map(|(key, id)| key.slot_name(id)),
             store_id: known.map(|known| known.id).unwrap_or_default(),
-            warning: embedded.then(|| NO_BACKUP.into()),
+            warning: (!warnings.is_empty()).then(|| warnings.join(" ")),
             log_bytes,
             ephemeral_log_bytes,
             log_limit,

@@ -104,6 +104,9 @@ impl Collector<'_> {
             let spent_intents = self.sweep(&mut marking, candidates).await?;
             if is_last {
                 self.delete(spent_intents.into_iter().map(|intent| intent.key)).await?;
+                if self.run.is_some() {
+                    self.delete(self.store.spent_damage_marks().await?).await?;
+                }
                 return self.delete_profiles().await;
             }
         }

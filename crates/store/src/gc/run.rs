@@ -7,6 +7,7 @@ use mica_format::record::Holder;
 
 use super::lists::is_run_key;
 use super::{WEEK, has_passed};
+use crate::bucket::Listed;
 use crate::{Error, Result, Store};
 
 const FOLDER: &str = "gc/runs/";
@@ -39,28 +40,24 @@ impl Run {
     }
 
     async fn announce(&mut self, store: &Store, holder: &Holder, force: bool) -> Result<()> {
+        store.note_hold();
         store
             .put(
                 &self.key,
                 store.codec().seal(&RunMarker { holder: holder.clone() }, &self.key).into(),
             )
             .await?;
-        let mut markers = store.list_objects(FOLDER).await?;
-        markers.retain(|marker| is_run_key(FOLDER, &marker.key));
+        let markers = list_markers(store).await?;
         let own = markers.iter().find(|marker| marker.key == self.key);
         self.began_ms = own.ok_or_else(|| Error::Inconsistent(store.url().into()))?.modified_ms;
         for other in markers.iter().filter(|marker| marker.key != self.key) {
             if !force && !has_passed(WEEK, other.modified_ms, self.began_ms) {
-                let bytes = match store.get(&other.key, None).await {
-                    Err(Error::Missing(_)) => continue,
-                    bytes => bytes?,
-                };
-                let (marker, _) = store
-                    .codec()
-                    .open::<RunMarker>(&bytes, &other.key)
-                    .map_err(Error::format(&other.key))?;
-                if marker.holder.node != holder.node {
-                    return Err(Error::Collecting(marker.holder));
+                match holder_of(store, &other.key).await? {
+                    Some(other) if other.node != holder.node => {
+                        return Err(Error::Collecting(other));
+                    }
+                    Some(_) => {}
+                    None => continue,
                 }
             }
             store.remove(&other.key).await?;
@@ -74,10 +71,40 @@ impl Run {
         store.size_of(&self.key).await?.map(drop).ok_or(Error::CollectorReplaced)
     }
 
-    /// A marker that stays is replaced by this node's next run.
+    /// A marker that stays is removed by [`Store::end_abandoned_collection`], or by this node's next run.
     pub async fn end(self, store: &Store) {
-        if let Err(error) = store.remove(&self.key).await {
-            tracing::warn!("could not remove {}: {error}", self.key);
+        match store.remove(&self.key).await {
+            Ok(_) => store.note_release(),
+            Err(error) => tracing::warn!("could not remove {}: {error}", self.key),
         }
     }
+}
+
+impl Store {
+    /// Removes the markers of the holder's own runs, none of which may still be running.
+    pub async fn end_abandoned_collection(&self, holder: &Holder) -> Result<()> {
+        self.open().await?;
+        for marker in list_markers(self).await? {
+            if holder_of(self, &marker.key).await?.is_some_and(|it| it.node == holder.node) {
+                self.remove(&marker.key).await?;
+            }
+        }
+        Ok(())
+    }
+}
+
+async fn list_markers(store: &Store) -> Result<Vec<Listed>> {
+    let mut markers = store.list_objects(FOLDER).await?;
+    markers.retain(|marker| is_run_key(FOLDER, &marker.key));
+    Ok(markers)
+}
+
+/// `None` if the marker is gone.
+async fn holder_of(store: &Store, key: &str) -> Result<Option<Holder>> {
+    let bytes = match store.get(key, None).await {
+        Err(Error::Missing(_)) => return Ok(None),
+        bytes => bytes?,
+    };
+    let (marker, _) = store.codec().open::<RunMarker>(&bytes, key).map_err(Error::format(key))?;
+    Ok(Some(marker.holder))
 }

@@ -137,8 +137,13 @@ pub async fn extents_until_error(
 
 /// Every node of the layers, a level at a time.
 pub async fn nodes(frames: &dyn Frames, layers: &[Layer]) -> Result<Vec<FrameRef>> {
+    nodes_under(frames, layers.iter().map(|layer| layer.top).collect()).await
+}
+
+/// Every node of the trees that have these `tops`.
+pub async fn nodes_under(frames: &dyn Frames, tops: Vec<FrameRef>) -> Result<Vec<FrameRef>> {
     const AT_ONCE: usize = 256;
-    let (mut all, mut read) = (layers.iter().map(|layer| layer.top).collect::<Vec<_>>(), 0);
+    let (mut all, mut read) = (tops, 0);
     while read < all.len() {
         let loaded = frames.load_nodes(&all[read..all.len().min(read + AT_ONCE)], &[]).await?;
         read += loaded.len();

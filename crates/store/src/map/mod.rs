@@ -11,7 +11,7 @@ mod table;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-pub use lookup::{Missing, Stop, extents, extents_until_error, nodes, walk};
+pub use lookup::{Missing, Stop, extents, extents_until_error, nodes, nodes_under, walk};
 pub(crate) use merge::{apply, evacuate};
 use mica_format::Hash;
 use mica_format::frame::FrameRef;

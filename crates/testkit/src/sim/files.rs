@@ -255,8 +255,17 @@ impl Drive for OpenDrive {
         self.write(&vec![0; (bytes.end - bytes.start) as usize], bytes.start)
     }
 
+    fn can_discard(&self) -> bool {
+        self.1.lock().can_discard
+    }
+
+    fn discard(&self, bytes: std::ops::Range<u64>) -> Result<()> {
+        let (at, len) = (bytes.start as usize, (bytes.end - bytes.start) as usize);
+        self.0.change().and_then(|_| self.1.lock().discard(at, len))
+    }
+
     fn sync(&self) -> Result<()> {
-        self.0.change().and_then(|_| self.1.lock().sync())
+        self.0.change().and_then(|state| self.1.lock().sync(&state.dice))
     }
 
     fn latency(&self) -> Latency {

@@ -1,4 +1,4 @@
-//! A hard disk with one head, and a write cache that a power cut empties.
+//! A hard disk with one head, and a write cache that a power cut or a failed flush empties.
 
 use std::io::{Error, Result};
 use std::sync::Arc;
@@ -20,6 +20,9 @@ pub struct Hdd(Arc<Mutex<Platters>>);
 pub struct Platters {
     pub bytes: Vec<u8>,
     pub is_failing: bool,
+    /// So many of the next flushes fail.
+    pub failing_flushes: usize,
+    pub can_discard: bool,
     /// A quicker drive than a hard disk says so.
     pub latency: Option<Duration>,
     /// What each write since the last sync has replaced.
@@ -33,6 +36,7 @@ pub struct Traffic {
     pub reads: usize,
     /// Their offsets.
     pub writes: Vec<usize>,
+    pub discarded_bytes: usize,
     /// How long the head would have taken, in the order of the requests.
     pub busy: Duration,
 }
@@ -68,15 +72,30 @@ impl Platters {
 
     pub(super) fn write(&mut self, bytes: &[u8], at: usize) -> Result<()> {
         self.traffic.writes.push(at);
-        self.travel(at, bytes.len())?;
+        self.travel(at, bytes.len()).map(|()| self.put(bytes, at))
+    }
+
+    fn put(&mut self, bytes: &[u8], at: usize) {
         let sectors = at / SECTOR * SECTOR..(at + bytes.len()).next_multiple_of(SECTOR);
         self.undo.push((sectors.start, self.bytes[sectors].to_vec()));
         self.bytes[at..][..bytes.len()].copy_from_slice(bytes);
-        Ok(())
     }
 
-    pub(super) fn sync(&mut self) -> Result<()> {
-        self.check().map(|()| self.undo.clear())
+    /// Discarded sectors read as garbage, as they may on a real drive.
+    pub(super) fn discard(&mut self, at: usize, len: usize) -> Result<()> {
+        self.traffic.discarded_bytes += len;
+        self.check().map(|()| self.put(&vec![0xdd; len], at))
+    }
+
+    /// A flush that fails loses what a power cut would, and the next one knows nothing of that.
+    pub(super) fn sync(&mut self, dice: &Dice) -> Result<()> {
+        if self.failing_flushes == 0 && !self.is_failing {
+            self.undo.clear();
+            return Ok(());
+        }
+        self.failing_flushes = self.failing_flushes.saturating_sub(1);
+        self.cut_power(dice);
+        Err(Error::other("the drive failed a flush"))
     }
 
     pub(super) fn latency(&self) -> Latency {

@@ -36,7 +36,8 @@ pub struct Info {
     pub device: Option<String>,
     /// Set if it is attached on this node.
     pub attachment: Option<DiskStatus>,
-    /// After a resize: what is left to do before the guest has the room.
+    /// After a resize: what is left to do before the guest has the room. After a rollback to a
+    /// point or a time: which commit was taken.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub note: Option<String>,
 }

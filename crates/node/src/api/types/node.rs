@@ -98,7 +98,7 @@ pub struct Drained {
     pub left: Vec<Undrained>,
 }
 
-/// A disk that is still attached.
+/// A disk that is still attached, or a name that an interrupted operation still holds.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Undrained {
     pub name: String,

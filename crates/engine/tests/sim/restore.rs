@@ -1,0 +1,124 @@
+//! An older copy of the bucket is put back under a running node.
+
+use mica_engine::{Condition, Error};
+use mica_testkit::sim::simulate;
+use mica_testkit::{MIB, assert_same, noise};
+use tokio::time::sleep;
+
+use crate::*;
+
+type Backup = Vec<(String, Vec<u8>)>;
+
+fn back_up(world: &World) -> Backup {
+    let copy = |key: String| (key.clone(), world.bucket.object(&key).unwrap());
+    world.bucket.keys("").into_iter().map(copy).collect()
+}
+
+fn put_back(world: &World, backup: &Backup) {
+    world.bucket.keys("").iter().for_each(|key| world.bucket.tamper(key, None));
+    backup.iter().for_each(|(key, bytes)| world.bucket.tamper(key, Some(bytes.clone())));
+}
+
+/// A disk with two commits, its bytes, and copies of the bucket from before it was attached and
+/// from between the commits.
+async fn disk_with_backups(world: &World, node: &SimNode) -> (Arc<Disk>, Vec<u8>, [Backup; 2]) {
+    let mut bytes = noise(1, 8 * MIB);
+    stored_disk(world, "d", &bytes).await;
+    let (unclaimed, disk) = (back_up(world), node.attach("d").await);
+    write(&disk, 0, &bytes[..4096]).await;
+    disk.sync().await.unwrap();
+    let between = back_up(world);
+    bytes[3 * MIB..].copy_from_slice(&noise(2, 5 * MIB));
+    write(&disk, 3 * MIB, &bytes[3 * MIB..]).await;
+    disk.sync().await.unwrap();
+    (disk, bytes, [unclaimed, between])
+}
+
+#[track_caller]
+fn assert_stopped(disk: &Disk) {
+    let status = disk.status();
+    assert_eq!(status.condition, Condition::Failed);
+    assert!(status.last_error.unwrap().contains("has lost its last commit"));
+}
+
+#[test]
+fn node_whose_last_commit_is_gone_stops_commits_nothing_and_can_be_rescued() {
+    for (backup, is_dirty, detaches) in (0..8).map(|bits| (bits & 1, bits & 2 > 0, bits & 4 > 0)) {
+        simulate(1, async |world| {
+            let node = world.node().await;
+            let (disk, mut bytes, backups) = disk_with_backups(&world, &node).await;
+            put_back(&world, &backups[backup]);
+            let records = world.bucket.keys("disks/");
+            if is_dirty {
+                write(&disk, 100, b"unsaved").await;
+                bytes[100..][..7].copy_from_slice(b"unsaved");
+            }
+            match detaches {
+                true => assert!(matches!(disk.detach(false).await, Err(Error::Failed { .. }))),
+                false => assert!(matches!(disk.sync().await, Err(Error::Failed { .. }))),
+            }
+            assert_stopped(&disk);
+            assert!(disk.detach(false).await.is_err());
+            assert_eq!(world.bucket.keys("disks/"), records);
+
+            node.engine().rescue(&name("d"), &name("saved")).await.unwrap();
+            disk.detach(true).await.unwrap();
+            collect(&node, EAGER).await;
+            assert_same(&read(&*committed(&world, "saved").await, 0, 8 * MIB).await, &bytes);
+            assert!(problems(&world, "saved").await.is_empty());
+        });
+    }
+}
+
+#[test]
+fn node_goes_on_once_the_store_has_its_commit_again() {
+    simulate(1, async |world| {
+        let mut node = world.node().await;
+        let (disk, bytes, [_, older]) = disk_with_backups(&world, &node).await;
+        let newer = back_up(&world);
+        put_back(&world, &older);
+        // A guest that only reads is stopped too.
+        read(&disk, 0, 512).await;
+        sleep(seconds(60)).await;
+        assert_stopped(&disk);
+        node.start().await;
+        sleep(seconds(1)).await;
+        assert_stopped(&node.disk("d"));
+
+        put_back(&world, &newer);
+        node.start().await;
+        node.disk("d").detach(false).await.unwrap();
+        assert_same(&read(&*committed(&world, "d").await, 0, 8 * MIB).await, &bytes);
+    });
+}
+
+#[test]
+fn commit_that_lands_right_after_the_restore_does_not_count() {
+    simulate(1, async |world| {
+        let node = world.node().await;
+        let (disk, _, [_, older]) = disk_with_backups(&world, &node).await;
+        write(&disk, 100, b"unsaved").await;
+        node.bucket.set_faults(held(Verb::Put, ".commit"));
+        let restore = async {
+            node.bucket.until_one_is_held().await;
+            put_back(&world, &older);
+            node.bucket.set_faults(Faults::default());
+        };
+        assert!(tokio::join!(disk.sync(), restore).0.is_err());
+        assert_stopped(&disk);
+        assert_eq!(disk.status().unsaved_bytes, 7);
+    });
+}
+
+#[test]
+fn ephemeral_disk_whose_source_is_gone_is_not_persisted() {
+    simulate(1, async |world| {
+        let (node, older) = (world.node().await, back_up(&world));
+        import(&node, "s", &noise(1, MIB), None).await;
+        let (source, options) = (Source::Snapshot(name("s")), AttachOptions::default());
+        let (e, traits) = (name("e"), Edit::default());
+        let disk = node.engine().attach_ephemeral(&e, &source, &traits, options).await.unwrap();
+        put_back(&world, &older);
+        assert!(disk.persist().await.is_err() && disk.is_ephemeral());
+    });
+}
