@@ -5,7 +5,6 @@
 
 mod attach;
 mod base;
-mod block;
 mod budget;
 mod cache;
 mod catalog;
@@ -33,7 +32,6 @@ pub mod units;
 mod warm;
 
 pub use attach::AttachOptions;
-pub use block::{Block, Change, Checksums, FlushDone, IoError, Span};
 pub use cache::{Cache, CachePin, CacheUsage};
 pub use catalog::Source;
 pub use collect::GcOptions;
@@ -44,4 +42,5 @@ pub use error::{Error, Result};
 pub use events::Event;
 pub use export::Export;
 pub use import::{Import, ImportBase};
+pub use mica_block::{Block, Change, Checksums, FlushDone, IoError, Span};
 pub use warm::{WarmOptions, Warmth};

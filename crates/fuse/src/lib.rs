@@ -1,4 +1,4 @@
-//! A FUSE filesystem whose one file is a [`mica_engine::Block`].
+//! A FUSE filesystem whose one file is a [`mica_block::Block`].
 //!
 //! A session can be taken up by another process, whenever the first one died, as long as someone
 //! kept its [`Descriptors`] open.

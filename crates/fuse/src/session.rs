@@ -4,7 +4,7 @@ use std::io::{self, IoSlice};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
-use mica_engine::{Block, Change, IoError};
+use mica_block::{Block, Change, IoError};
 use mica_queue::{Buffer, EventFlags, Port, Queues, Seat};
 use parking_lot::Mutex;
 use rustix::fs::FallocateFlags;

@@ -5,7 +5,7 @@ use std::mem::take;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
-use mica_engine::{Block, Change, Checksums};
+use mica_block::{Block, Change, Checksums};
 use mica_queue::{Buffer, EventFlags, Port, Queues};
 use minicbor::{Decode, Encode};
 use parking_lot::Mutex;

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use mica_engine::{Block, Change};
+use mica_block::{Block, Change};
 
 use crate::outbox::Outbox;
 use crate::wire::{Command, Request};

@@ -1,4 +1,4 @@
-//! An NBD server for one [`mica_engine::Block`] per socket.
+//! An NBD server for one [`mica_block::Block`] per socket.
 //!
 //! The handshake runs on tokio. Then the connection moves to one of a fixed pool of queue threads,
 //! which finishes in place every request whose data is local.

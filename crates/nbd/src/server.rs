@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use mica_engine::Block;
+use mica_block::Block;
 use mica_queue::Queues;
 use parking_lot::Mutex;
 use rustix::net::sockopt;

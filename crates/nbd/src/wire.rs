@@ -1,6 +1,6 @@
 //! The messages of NBD's transmission phase.
 
-use mica_engine::{IoError, Span};
+use mica_block::{IoError, Span};
 
 /// What clients are told, and what a request may really carry.
 pub const ADVERTISED_PAYLOAD_BYTES: u32 = 32 << 20;

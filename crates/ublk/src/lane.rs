@@ -10,7 +10,7 @@ use io_uring::opcode::UringCmd16;
 use io_uring::squeue::Entry;
 use io_uring::types::Fd;
 use memmap2::{MmapOptions, MmapRaw};
-use mica_engine::{Block, Change, IoError};
+use mica_block::{Block, Change, IoError};
 use rustix::io::Errno;
 use tokio::sync::watch;
 use zerocopy::IntoBytes;

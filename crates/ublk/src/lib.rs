@@ -1,4 +1,4 @@
-//! A [`mica_engine::Block`] as a block device of the kernel's ublk driver.
+//! A [`mica_block::Block`] as a block device of the kernel's ublk driver.
 //!
 //! A device outlives the process that serves it. The kernel holds its requests until another takes
 //! it up, and then sends the unanswered ones again.

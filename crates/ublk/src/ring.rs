@@ -10,7 +10,7 @@ use std::sync::{Arc, mpsc};
 use io_uring::opcode::PollAdd;
 use io_uring::types::Fd;
 use io_uring::{IoUring, squeue};
-use mica_engine::{Change, IoError};
+use mica_block::{Change, IoError};
 use mica_queue::Buffer;
 use parking_lot::Mutex;
 use rustix::event::{EventfdFlags, PollFlags, eventfd};

@@ -5,7 +5,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use mica_engine::Block;
+use mica_block::Block;
 use rustix::io::Errno;
 use tokio::sync::watch;
 

@@ -1,6 +1,6 @@
 //! What a virtio block device says of itself, and what its requests mean.
 
-use mica_engine::Block;
+use mica_block::Block;
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 

@@ -3,7 +3,7 @@
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
-use mica_engine::{Change, Checksums, IoError};
+use mica_block::{Change, Checksums, IoError};
 use mica_queue::{Buffer, EventFlags, Port, Seat};
 use parking_lot::Mutex;
 use smallvec::SmallVec;

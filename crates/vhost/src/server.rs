@@ -7,7 +7,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use mica_engine::Block;
+use mica_block::Block;
 use mica_queue::Queues;
 use parking_lot::{Mutex, RwLock};
 use tokio::net::{UnixListener, UnixStream};

@@ -1,5 +1,7 @@
 //! The one interface between the engine and its front ends.
 
+#![doc(hidden)]
+
 use async_trait::async_trait;
 use mica_format::{CRC_GROUP_PAGES, PAGE, PAGE_BYTES, SECTOR_BYTES, page_crcs};
 
@@ -16,13 +18,14 @@ pub enum IoError {
 
 /// A write, a range of zeros, or a discard. Only a write has `data`.
 #[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
 pub struct Change<'a> {
-    pub(crate) offset: u64,
-    pub(crate) len: u64,
-    pub(crate) data: Option<&'a [u8]>,
+    pub offset: u64,
+    pub len: u64,
+    pub data: Option<&'a [u8]>,
     /// Of its first pages, if it starts at one.
-    pub(crate) crcs: &'a [u32],
-    pub(crate) is_discard: bool,
+    pub crcs: &'a [u32],
+    pub is_discard: bool,
 }
 
 /// The checksums of a long write, taken while its data arrives and is in the processor's cache.
@@ -65,16 +68,16 @@ impl<'a> Change<'a> {
         Self { is_discard: true, ..Self::zero(offset, len) }
     }
 
-    pub(crate) fn data_bytes(&self) -> u64 {
+    pub fn data_bytes(&self) -> u64 {
         self.data.map_or(0, |_| self.len)
     }
 
-    pub(crate) fn bytes(&self) -> std::ops::Range<u64> {
+    pub fn bytes(&self) -> std::ops::Range<u64> {
         self.offset..self.offset + self.len
     }
 
     /// The first `len` bytes, and the rest.
-    pub(crate) fn split_at(self, len: u64) -> (Self, Self) {
+    pub fn split_at(self, len: u64) -> (Self, Self) {
         let (first, rest) = self.data.map(|data| data.split_at(len as usize)).unzip();
         let (first_crcs, rest_crcs) =
             self.crcs.split_at(self.crcs.len().min((len / PAGE_BYTES) as usize));
