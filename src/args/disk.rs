@@ -1,4 +1,4 @@
-//! `disk`.
+//! The arguments of `mica disk`.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -12,37 +12,37 @@ use super::WarmArgs;
 
 #[derive(Subcommand)]
 pub enum DiskCommand {
-    /// List the store's disks
+    /// List the disks in the store
     #[command(alias = "list")]
     Ls {
-        /// Only names that start with this
+        /// List only disks whose names start with this prefix
         #[arg(long, default_value = "", hide_default_value = true)]
         prefix: String,
-        /// Only disks with this label
+        /// List only disks with this label
         #[arg(long = "label", value_name = "K=V", value_parser = parse_pair)]
         labels: Vec<(String, String)>,
     },
-    /// Describe a disk
+    /// Show a disk's size, owner, settings and labels
     Show { name: Name },
-    /// Create an empty disk, fork one without copying, or cache a local device
+    /// Create a disk: empty, as a copy-on-write fork, or as a cache for a local device
     #[command(group(ArgGroup::new("required").args(SOURCES).required(true)))]
     Create {
         name: Name,
         #[command(flatten)]
         source: CreateArgs,
     },
-    /// Make this node the disk's writer, and offer it to a guest
+    /// Make this node the disk's writer, and serve the disk as a device or a socket
     Attach(AttachArgs),
-    /// Upload everything and let go of the disk
+    /// Upload all unsaved writes, and release the disk for other nodes
     Detach {
         name: Name,
-        /// Drop the writes that the store lacks, instead of uploading them
+        /// Delete the unsaved writes instead of uploading them
         #[arg(long)]
         discard: bool,
     },
-    /// Attach a disk and mount its filesystem; a disk that was never written gets one
+    /// Attach a disk and mount it; a disk without any data is formatted first
     Mount(MountArgs),
-    /// Unmount a disk, upload everything and let go of it
+    /// Unmount a disk, upload all unsaved writes, and release it for other nodes
     #[command(alias = "umount")]
     Unmount {
         #[arg(value_name = "NAME|DIR")]
@@ -50,65 +50,73 @@ pub enum DiskCommand {
     },
     /// Download a disk into this node's cache
     Warm(WarmArgs),
-    /// Upload everything and stay attached
+    /// Upload all unsaved writes, and keep the disk attached
     Sync { name: Name },
-    /// Make an ephemeral disk an ordinary one, and upload everything
+    /// Turn an ephemeral disk into an ordinary one, and upload its writes
     Persist { name: Name },
-    /// Grow a disk, with its device and its mounted filesystem
+    /// Grow a disk, along with its block device and its mounted filesystem
     Resize {
         name: Name,
+        /// The new size, such as 200G
         #[arg(long, value_parser = parse_size)]
         size: u64,
     },
     /// Change a disk's settings or labels
     ///
-    /// checkpoint-interval=TIME replaces the node's interval. max-unsaved=SIZE makes writes wait
-    /// while that much is unsaved. wait-when-behind=true makes them wait while the disk is behind.
-    /// retain=all:24h,hourly:N,daily:7,weekly:N says which old commits GC keeps. protect=true
-    /// forbids deleting the disk or rolling it back. iops=N and bandwidth=SIZE limit it to so much a second.
-    /// label.KEY=VALUE sets a label. An empty value restores the default.
+    /// An empty value restores the default. label.KEY=VALUE sets a label.
     ///
-    /// For the cache: mode=write-back|write-only|write-through|write-around|write-invalidate|pass-through;
+    /// Uploads: checkpoint-interval=TIME overrides the node's interval. max-unsaved=SIZE makes writes wait
+    /// while that much data is unsaved. wait-when-behind=true makes writes wait while uploads are behind.
+    ///
+    /// History: retain=all:24h,hourly:N,daily:7,weekly:N says which old commits garbage collection keeps.
+    /// protect=true forbids deleting the disk or rolling it back.
+    ///
+    /// Rate limits: iops=N and bandwidth=SIZE limit the requests and the bytes per second.
+    ///
+    /// Caching: mode=write-back|write-only|write-through|write-around|write-invalidate|pass-through;
     /// promotion=always|nhit, with nhit-threshold and nhit-trigger; seq-cutoff=always|full|never, with
-    /// seq-cutoff-threshold. For a device: cleaning=alru|acp|nop, with alru-wake, alru-staleness,
-    /// alru-lines, alru-idle, alru-dirty-ratio, alru-max-age, acp-wake and acp-lines.
+    /// seq-cutoff-threshold.
+    ///
+    /// Cleaning a backing device: cleaning=alru|acp|nop, with alru-wake, alru-staleness, alru-lines,
+    /// alru-idle, alru-dirty-ratio, alru-max-age, acp-wake and acp-lines.
     Set {
         name: Name,
         #[arg(required = true, value_name = "KEY=VALUE", value_parser = parse_pair)]
         pairs: Vec<(String, String)>,
     },
-    /// Show what the cache has done for an attached disk, or for all, by IO class
+    /// Show cache statistics by IO class, for one attached disk or for the whole node
     Stats {
         name: Option<Name>,
-        /// Set the counts back to 0 afterwards
+        /// Reset the counters after showing them
         #[arg(long)]
         reset: bool,
         /// Print CSV, with a row for the total and one for each class
         #[arg(long, conflicts_with = "json")]
         csv: bool,
     },
-    /// Delete a disk that is not attached; a device keeps its data
+    /// Delete a detached disk; a backing device keeps its data
     #[command(alias = "rm")]
     Delete { name: Name },
-    /// Bring a deleted disk back, until GC has collected it
+    /// Restore a deleted disk that garbage collection has not yet removed
     Undelete { name: Name },
     /// List a disk's restore points, newest first
     History {
         name: Name,
-        /// Also those of deleted disks that had the name
+        /// Include the restore points of deleted disks that had the same name
         #[arg(long)]
         all: bool,
     },
-    /// Set a detached disk back; its present state stays in its history
+    /// Roll a detached disk back; its current state stays in its history
     Rollback {
         name: Name,
-        /// A snapshot, a point from `disk history`, or an RFC 3339 time
+        /// A snapshot, a restore point from `disk history`, or an RFC 3339 time
         #[arg(long, value_name = "SNAP|POINT")]
         to: String,
     },
-    /// Make a new disk of what a fenced, failed or ephemeral disk holds on this node
+    /// Save this node's copy of a fenced, failed or ephemeral disk as a new disk
     Rescue {
         name: Name,
+        /// The name of the new disk
         #[arg(long = "as", value_name = "NEW")]
         new_name: Name,
     },
@@ -119,22 +127,23 @@ const SOURCES: [&str; 4] = ["size", "from_snapshot", "from_disk", "device"];
 #[derive(clap::Args)]
 #[command(group(ArgGroup::new("source").args(SOURCES)))]
 pub struct CreateArgs {
-    /// Start empty, up to 64T; only what is written takes space
+    /// Create an empty disk of this size, up to 64T; only written data takes space
     #[arg(long, value_parser = parse_size)]
     pub size: Option<u64>,
-    /// Start as this snapshot
+    /// Fork this snapshot
     #[arg(long, value_name = "SNAP")]
     pub from_snapshot: Option<Name>,
-    /// Start as this disk is now, or as it was at a point or time
+    /// Fork this disk as it is now, or as it was at a restore point or a time
     #[arg(long, value_name = "DISK[@POINT]")]
     pub from_disk: Option<String>,
-    /// Cache this block device or file, with its data in place
+    /// Cache this block device or file; its data stays where it is
     #[arg(long, value_name = "PATH")]
     pub device: Option<PathBuf>,
-    /// write-back, write-only, write-through, write-around, write-invalidate or pass-through
-    /// [default: write-back, and write-through on a device]
+    /// The cache mode: write-back, write-only, write-through, write-around, write-invalidate or pass-through
+    /// [default: write-back, or write-through with --device]
     #[arg(long)]
     pub mode: Option<String>,
+    /// Give the new disk this label; may be repeated
     #[arg(long = "label", value_name = "K=V", value_parser = parse_pair)]
     pub labels: Vec<(String, String)>,
 }
@@ -143,43 +152,43 @@ pub struct CreateArgs {
 #[command(group(ArgGroup::new("creation").args(SOURCES).args(["labels", "mode"]).multiple(true).requires("create")))]
 pub struct AttachArgs {
     pub name: Name,
-    /// How the guest reaches the disk
+    /// How to serve the disk
     #[arg(long, value_enum, default_value_t = Frontend::Auto, ignore_case = true)]
     pub frontend: Frontend,
-    /// A socket's path; for NBD also a loopback port, or HOST:PORT [default: a socket in the root]
+    /// Where to listen: a socket path or, for NBD, a loopback port or HOST:PORT [default: a socket in --root]
     #[arg(long, value_name = "ADDR")]
     pub listen: Option<String>,
-    /// Serve the newest commit beside the writer, and refuse writes
+    /// Serve the newest commit read-only, even while another node writes to the disk
     #[arg(long)]
     pub read_only: bool,
-    /// Take the disk from a node that is gone; the writes that it had not uploaded are lost from the disk
+    /// Take the disk over from a node that is gone; the writes that it had not uploaded are lost from the disk
     #[arg(long, conflicts_with = "read_only")]
     pub force: bool,
-    /// Wait this long for another node to let go; with --force, take the disk only after that
+    /// Wait this long for another node to release the disk; with --force, take it over only after the wait
     #[arg(long, value_name = "TIME", value_parser = parse_time)]
     pub wait: Option<Duration>,
-    /// Refuse a disk that was written or taken over after this point
+    /// Fail if the disk was written or taken over after this restore point
     #[arg(long, value_name = "POINT")]
     pub expect_point: Option<String>,
-    /// How many downloads at once bring a fork's boot profile; 0 turns that off [default: 4]
+    /// The number of parallel downloads that prefetch a fork's boot profile; 0 turns prefetch off [default: 4]
     #[arg(long, value_name = "N")]
     pub prefetch: Option<u8>,
-    /// Make another node for the block device there, as in a jail; a detach removes it
+    /// Also create a device file at this path, for example in a jail; a detach removes it
     #[arg(long, value_name = "PATH")]
     pub mknod: Option<PathBuf>,
-    /// Who gets that node
+    /// The owner of that device file
     #[arg(long, value_name = "UID:GID", requires = "mknod")]
     pub owner: Option<String>,
-    /// Create the disk unless it exists
+    /// Create the disk if it does not exist
     #[arg(long, requires = "source")]
     pub create: bool,
     /// Keep the new disk on this node only: nothing is uploaded, and a detach deletes it
     #[arg(long, requires = "create", conflicts_with_all = ["read_only", "force", "expect_point"])]
     pub ephemeral: bool,
-    /// If the disk's device and its log no longer fit together: drop the log's writes
+    /// If the backing device no longer matches the log, keep the device as it is and delete the log's writes
     #[arg(long, conflicts_with = "keep_log")]
     pub keep_device: bool,
-    /// If they no longer fit together: write what the log has over the device
+    /// If the backing device no longer matches the log, apply the log's writes to the device anyway
     #[arg(long)]
     pub keep_log: bool,
     #[command(flatten)]
@@ -190,15 +199,15 @@ pub struct AttachArgs {
 pub enum Frontend {
     /// The first of ublk, loop and nbd that works here
     Auto,
-    /// /dev/mica/NAME; needs root and Linux 6.5
+    /// The block device /dev/mica/NAME; needs root and Linux 6.5
     Ublk,
-    /// /dev/mica/NAME through FUSE; needs root
+    /// The block device /dev/mica/NAME, as a loop device on FUSE; needs root
     Loop,
-    /// A socket
+    /// A socket for Network Block Device clients
     Nbd,
-    /// A socket on which a VMM finds a virtio block device
+    /// A vhost-user-blk socket for a virtual machine monitor such as QEMU
     VhostUser,
-    /// A regular file in /run/mica through FUSE; needs root
+    /// A regular file in /run/mica, served through FUSE; needs root
     File,
 }
 
@@ -218,15 +227,15 @@ impl From<Frontend> for types::Frontend {
 #[derive(clap::Args)]
 pub struct MountArgs {
     pub name: Name,
-    /// An empty folder; it is created if it is missing
+    /// The mount point: an empty directory, which is created if it is missing
     pub dir: PathBuf,
-    /// The filesystem that a new disk gets [default: ext4]
+    /// The filesystem to create on a disk without any data [default: ext4]
     #[arg(long, value_name = "ext4|xfs|btrfs")]
     pub fs: Option<Filesystem>,
-    /// Who gets the filesystem's top folder
+    /// The owner of the filesystem's top directory
     #[arg(long, value_name = "USER[:GROUP]")]
     pub owner: Option<String>,
-    /// Do not bring the mount back after a reboot
+    /// Do not mount the disk again after a reboot
     #[arg(long)]
     pub no_persist: bool,
 }

@@ -17,7 +17,7 @@ pub use node::*;
 pub use rootfs::*;
 pub use snapshot::*;
 
-/// Disks that follow VMs and containers: stored in S3, served from a local SSD.
+/// Disks for VMs and containers, stored in S3 and served from a local SSD.
 #[derive(Parser)]
 #[command(
     name = "mica",
@@ -34,22 +34,22 @@ pub struct Args {
 #[derive(Clone, clap::Args)]
 #[command(next_help_heading = "Global options")]
 pub struct Global {
-    /// The node's folder [default: /var/lib/mica for root, else under $XDG_STATE_HOME]
+    /// The node's state directory [default: /var/lib/mica for the root user, otherwise under $XDG_STATE_HOME]
     #[arg(long, global = true, env = "MICA_ROOT", value_name = "DIR")]
     pub root: Option<std::ffi::OsString>,
-    /// s3://bucket/prefix, gs://, az:// or file:///dir [default: the root's last store]
+    /// Where disks are stored: s3://bucket/prefix, gs://, az:// or file:///dir [default: the node's last store]
     #[arg(long, global = true, env = "MICA_STORE", value_name = "URL", hide_env_values = true)]
     pub store: Option<String>,
-    /// A TOML file of settings [default: config.toml in the root, or the service's in /etc/mica]
+    /// The config file, in TOML [default: config.toml in --root, or the service's in /etc/mica]
     #[arg(long, global = true, env = "MICA_CONFIG", value_name = "FILE")]
     pub config: Option<std::ffi::OsString>,
-    /// The key of an encrypted store; given to `store init`, it encrypts the store
+    /// The key file of an encrypted store; with `store init`, it turns encryption on
     #[arg(long, global = true, env = "MICA_KEY_FILE", value_name = "FILE")]
     pub key_file: Option<std::ffi::OsString>,
-    /// Print one JSON value
+    /// Print the result as one JSON value
     #[arg(long, global = true)]
     pub json: bool,
-    /// Do not ask before anything destructive
+    /// Do not ask for confirmation before a destructive action
     #[arg(short, long, global = true)]
     pub yes: bool,
 }
@@ -58,23 +58,23 @@ pub struct Global {
 pub enum Command {
     /// Show this node and its attached disks
     Status {
-        /// For monitors: exit with 1 if a disk is behind, fenced or failed, or has no daemon
+        /// Health check: exit with 1 if a disk is behind, fenced or failed, or is attached with no daemon running
         #[arg(long)]
         check: bool,
-        /// Also if a write has been unsaved for longer than this
+        /// Also fail the check if a write has been unsaved for longer than this
         #[arg(long, value_name = "TIME", value_parser = parse_time, requires = "check")]
         max_lag: Option<Duration>,
     },
-    /// Watch what the attached disks do
+    /// Show live I/O statistics for the attached disks
     Top {
-        /// The time that each view covers
+        /// The time between updates
         #[arg(long, value_name = "TIME", value_parser = parse_interval, default_value = "1s")]
         interval: Duration,
-        /// End after so many views [default: at q on a terminal, and else 1]
+        /// Exit after this many updates [default: until you press q on a terminal, otherwise 1]
         #[arg(short = 'n', long, value_name = "N", conflicts_with = "json", value_parser = clap::value_parser!(u64).range(1..))]
         count: Option<u64>,
     },
-    /// Act on the whole node
+    /// Manage the node as a whole
     #[command(subcommand)]
     Node(NodeCommand),
     /// Create, attach and change disks
@@ -83,40 +83,40 @@ pub enum Command {
     /// Take, import and export snapshots
     #[command(subcommand)]
     Snapshot(SnapshotCommand),
-    /// Give each VM a private root filesystem, at the least cost
+    /// Give each VM a private copy of a root filesystem image
     #[command(subcommand)]
     Rootfs(RootfsCommand),
-    /// Set up the store, and see what it holds
+    /// Create the store, or show its size and cost
     #[command(subcommand)]
     Store(StoreCommand),
     /// Manage the key files of an encrypted store
     #[command(subcommand)]
     Key(KeyCommand),
-    /// Compact disks and delete what nothing needs; safe beside everything else
+    /// Collect garbage: compact disks and delete unused objects; safe while disks are in use
     Gc {
         /// Keep objects younger than this [default: 24h]
         #[arg(long, value_name = "TIME", value_parser = parse_time)]
         grace: Option<Duration>,
-        /// Keep old commits for this long, unless their disk has a `retain` [default: all:24h,daily:7]
+        /// Keep old commits for this long, unless their disk sets `retain` [default: all:24h,daily:7]
         #[arg(long, value_name = "TIME", value_parser = parse_time)]
         keep: Option<Duration>,
-        /// Only say what would be deleted
+        /// Report what would be deleted, and change nothing
         #[arg(long)]
         dry_run: bool,
-        /// Replace the run of a node that is gone, and delete old commits that are damaged
+        /// Take over the unfinished run of a node that is gone, and delete damaged old commits
         #[arg(long)]
         force: bool,
     },
-    /// Check disks and snapshots in the store, and name what is hurt
+    /// Check disks and snapshots in the store, and report any damage
     Verify {
         name: Option<Name>,
-        /// Download and check every frame, too
+        /// Also download all data and verify its checksums
         #[arg(long)]
         data: bool,
     },
-    /// Check the kernel, the root and the store, with a remedy for each fault
+    /// Check the kernel, the state directory and the store, and suggest a fix for each problem
     Doctor,
-    /// Look at or empty the node's cache
+    /// Inspect and manage the node's cache
     #[command(subcommand)]
     Cache(CacheCommand),
     /// Install, start and stop the daemon
@@ -126,13 +126,13 @@ pub enum Command {
     Daemon(DaemonArgs),
     /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },
-    /// Write the man pages into a folder
+    /// Write the man pages into a directory
     #[command(hide = true)]
     Manual { dir: PathBuf },
-    /// Hold a daemon's descriptors
+    /// Keep a daemon's file descriptors open while it restarts
     #[command(hide = true)]
     Keeper { node: String, inode: u64 },
-    /// Work on a daemon's devices
+    /// Open, mount or freeze a device on behalf of a daemon
     #[command(hide = true)]
     Helper { parent: i32, job: String },
 }

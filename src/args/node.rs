@@ -14,10 +14,10 @@ use mica_node::units::{parse_size, parse_time};
 pub struct DaemonArgs {
     #[command(flatten)]
     pub limits: LimitArgs,
-    /// Leave the terminal's session
+    /// Detach from the terminal's session
     #[arg(long, hide = true)]
     pub background: bool,
-    /// Replace the daemon that is on standard input
+    /// Take over from the daemon that is connected to standard input
     #[arg(long, hide = true)]
     pub succeed: bool,
     /// Serve only if the successor with this process id fails
@@ -27,19 +27,19 @@ pub struct DaemonArgs {
 
 #[derive(clap::Args)]
 pub struct LimitArgs {
-    /// The most that the cache holds [default: a tenth of its filesystem, up to 100G]
+    /// The maximum size of the cache [default: a tenth of its filesystem, up to 100G]
     #[arg(long, env = "MICA_CACHE_SIZE", value_name = "SIZE", value_parser = parse_size)]
     cache_size: Option<u64>,
-    /// Where the cache is [default: cache in the root]
+    /// The cache directory [default: cache in --root]
     #[arg(long, env = "MICA_CACHE_DIR", value_name = "DIR")]
     cache_dir: Option<PathBuf>,
-    /// What the cache gives room in: 4K, 8K, 16K, 32K or 64K. A change empties it [default: 64K]
+    /// The cache line size: 4K, 8K, 16K, 32K or 64K. Changing it empties the cache [default: 64K]
     #[arg(long, env = "MICA_CACHE_LINE", value_name = "SIZE", value_parser = mica_node::config::parse_cache_line)]
     cache_line: Option<u64>,
-    /// The most that all logs hold [default: a tenth of the root's filesystem, up to 16G]
+    /// The maximum total size of the write-ahead logs [default: a tenth of their filesystem, up to 16G]
     #[arg(long, env = "MICA_LOG_LIMIT", value_name = "SIZE", value_parser = parse_log_limit)]
     log_limit: Option<u64>,
-    /// How long a write may wait for its upload to begin [default: 60s]
+    /// The longest time between a write and the start of its upload [default: 60s]
     #[arg(long, env = "MICA_CHECKPOINT_INTERVAL", value_name = "TIME", value_parser = parse_interval)]
     checkpoint_interval: Option<Duration>,
     /// Serve /metrics for Prometheus on a loopback port, or on HOST:PORT
@@ -58,20 +58,22 @@ impl From<LimitArgs> for Limits {
 
 #[derive(Subcommand)]
 pub enum StoreCommand {
-    /// Create the store at --store, and make it this root's
+    /// Create the store at --store, and make it this node's store
     Init,
     /// Count the store's objects and bytes, and estimate the monthly bill
     ///
-    /// Prices that are left out are the config's, or else those of S3 Standard in US dollars.
+    /// A price that you leave out comes from the config file, or else is that of S3 Standard in US dollars.
     Usage {
+        /// The price of storing one GB for a month
         #[arg(long, value_name = "PRICE", value_parser = parse_price)]
         storage_per_gb_month: Option<f64>,
-        /// And LISTs
+        /// The price of 1,000 PUT or LIST requests
         #[arg(long, value_name = "PRICE", value_parser = parse_price)]
         per_1000_puts: Option<f64>,
-        /// And HEADs
+        /// The price of 1,000 GET or HEAD requests
         #[arg(long, value_name = "PRICE", value_parser = parse_price)]
         per_1000_gets: Option<f64>,
+        /// The price of downloading one GB
         #[arg(long, value_name = "PRICE", value_parser = parse_price)]
         download_per_gb: Option<f64>,
     },
@@ -79,9 +81,9 @@ pub enum StoreCommand {
 
 #[derive(Subcommand)]
 pub enum NodeCommand {
-    /// Unmount and detach every disk, the smallest backlog first; with -y, ephemeral ones are deleted
+    /// Unmount and detach every disk, those with the least to upload first; -y also deletes ephemeral disks
     Drain {
-        /// Keep trying for this long, and no longer [default: each disk is tried once]
+        /// Retry until this much time has passed [default: try each disk once]
         #[arg(long, value_name = "TIME", value_parser = parse_time)]
         deadline: Option<Duration>,
     },
@@ -92,9 +94,9 @@ pub enum KeyCommand {
     /// List the keys that open the store
     #[command(alias = "list")]
     Ls,
-    /// Let another key file open the store; no data is rewritten
+    /// Add a key file that opens the store; no data is rewritten
     Add { file: PathBuf },
-    /// Stop a key from opening the store
+    /// Remove a key, so that it no longer opens the store
     #[command(alias = "rm")]
     Remove { id: String },
 }
@@ -103,18 +105,18 @@ pub enum KeyCommand {
 pub enum CacheCommand {
     /// Show how full the cache is, and what is pinned
     Status,
-    /// Drop all that is not pinned; unsaved writes are not in the cache
+    /// Evict everything that is not pinned; unsaved writes are in the log, and are not affected
     Prune,
     /// List the IO classes, or replace them
     Classes {
-        /// Lines of ID,RULE,PRIORITY,SHARE, as in Open CAS's CSV
+        /// Replace the classes with those in this file: lines of ID,RULE,PRIORITY,SHARE, as in Open CAS's CSV
         #[arg(long, value_name = "FILE")]
         load: Option<PathBuf>,
-        /// Leave only class 0
+        /// Remove every class except class 0
         #[arg(long, conflicts_with = "load")]
         clear: bool,
     },
-    /// Let a disk or a snapshot be evicted again
+    /// Allow a pinned disk or snapshot to be evicted again
     Unpin {
         /// A name, or disk:NAME or snapshot:NAME
         name: String,
@@ -125,27 +127,28 @@ pub enum CacheCommand {
 pub enum ServiceCommand {
     /// Test the store, and install or upgrade the system service
     Setup(LimitArgs),
-    /// Start the daemon unless it runs
+    /// Start the daemon if it is not running
     Start(LimitArgs),
     /// Stop the daemon
     Stop {
-        /// Stop although disks are attached; their logs are kept, and devices in use pause
+        /// Stop even if disks are attached; their logs are kept, and I/O to devices in use pauses
         #[arg(long)]
         force: bool,
     },
-    /// Replace the daemon with this version of mica; guests only notice a pause
+    /// Replace the daemon with this version of mica; attached disks only pause
     Restart(LimitArgs),
-    /// Exit with 0 only while a daemon runs
+    /// Report whether the daemon is running; exit with 0 only if it is
     Status,
-    /// Show the daemon's log
+    /// Show the daemon's messages
     Logs {
-        /// Go on as it grows
+        /// Keep printing new messages as they arrive
         #[arg(short, long)]
         follow: bool,
+        /// The number of recent lines to show
         #[arg(short = 'n', long, value_name = "N", default_value_t = 200)]
         lines: u32,
     },
-    /// Remove the system service; the config and the root stay
+    /// Remove the system service; the config file and the state directory stay
     Uninstall,
     /// Start a mount unit
     #[command(hide = true)]

@@ -1,4 +1,4 @@
-//! `rootfs`.
+//! The arguments of `mica rootfs`.
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -8,35 +8,35 @@ use mica_node::Name;
 
 #[derive(Subcommand)]
 pub enum RootfsCommand {
-    /// Make DEST a private image that starts as SOURCE
+    /// Create DEST as a private, writable copy of SOURCE
     Provision {
-        /// An image file, or a snapshot; snapshot:NAME if a file has the same name
+        /// An image file or a snapshot; write snapshot:NAME if a file has the same name
         source: PathBuf,
-        /// It must not exist
+        /// The path to create; it must not exist
         dest: PathBuf,
-        /// auto: reflink, else a copy; lazy for a snapshot. copy: shares no blocks. reflink: or
-        /// fails. lazy: a fork of a snapshot [default: auto]
+        /// How to make the copy. auto: a reflink if possible, otherwise a copy, and lazy for a snapshot. copy: a full
+        /// copy. reflink: a reflink, or fail. lazy: a fork of a snapshot, downloaded on demand [default: auto]
         #[arg(long, env = "MICA_ROOTFS_BACKEND", value_name = "auto|copy|reflink|lazy")]
         backend: Option<OsString>,
-        /// Append a JSON line about it to this file
+        /// Append a JSON line that describes the operation to this file
         #[arg(long, value_name = "FILE")]
         events: Option<PathBuf>,
     },
-    /// Delete what `provision` made
+    /// Delete an image that `provision` created
     Release {
         #[arg(required_unless_present = "leaked")]
         dest: Option<PathBuf>,
-        /// Release every lazy fork whose DEST was deleted, or moved to another folder
+        /// Release every lazy fork whose DEST was deleted or moved to another directory
         #[arg(long, conflicts_with = "dest")]
         leaked: bool,
-        /// Append a JSON line about it to this file
+        /// Append a JSON line that describes the operation to this file
         #[arg(long, value_name = "FILE")]
         events: Option<PathBuf>,
     },
-    /// List this node's lazy forks, and say which are leaked
+    /// List this node's lazy forks, and show which are leaked
     #[command(alias = "list")]
     Ls,
-    /// Time every backend that works in DIR, and measure the room that it takes
+    /// Measure the time and the space that each backend takes in DIR
     Bench(BenchArgs),
 }
 
@@ -44,15 +44,15 @@ pub enum RootfsCommand {
 pub struct BenchArgs {
     /// An image file, or a snapshot
     pub source: PathBuf,
-    /// A folder on the filesystem to measure; nothing is left in it
+    /// A directory on the filesystem to measure; the benchmark cleans up after itself
     pub dir: PathBuf,
-    /// How many to provision with each backend
+    /// The number of images to provision with each backend
     #[arg(long, value_name = "N", default_value_t = 10, value_parser = clap::value_parser!(u32).range(1..=10_000))]
     pub count: u32,
-    /// How many at once
+    /// The number of images to provision at once
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=256))]
     pub parallel: u32,
-    /// A snapshot of the image file, so that lazy is measured beside the others
+    /// A snapshot of the image file, so that the lazy backend is measured too
     #[arg(long, value_name = "SNAP")]
     pub snapshot: Option<Name>,
 }

@@ -1,4 +1,4 @@
-//! `snapshot`.
+//! The arguments of `mica snapshot`.
 
 use std::path::PathBuf;
 
@@ -8,15 +8,15 @@ use mica_node::units::parse_size;
 
 #[derive(Subcommand)]
 pub enum SnapshotCommand {
-    /// List the store's snapshots
+    /// List the snapshots in the store
     #[command(alias = "list")]
     Ls,
-    /// Keep a disk as it is now, without copying
+    /// Take a snapshot of a disk; no data is copied
     Create {
         disk: Name,
         #[arg(value_name = "SNAP")]
         name: Name,
-        /// Take what the store has, even if another node holds the disk
+        /// Snapshot the disk's last commit in the store, even if another node has the disk attached
         #[arg(long)]
         last_commit: bool,
     },
@@ -26,7 +26,7 @@ pub enum SnapshotCommand {
         #[arg(value_name = "SNAP")]
         name: Name,
     },
-    /// Upload a raw, qcow2 or fixed VHD disk, or make a bootable ext4 of a folder, a tar file or an OCI image
+    /// Import a raw, qcow2 or fixed VHD image, or build an ext4 image from a directory, a tar file or an OCI image
     Import(ImportArgs),
     /// Download a snapshot into this node's cache
     Warm(WarmArgs),
@@ -41,10 +41,10 @@ pub enum SnapshotCommand {
 
 #[derive(clap::Args)]
 pub struct ImportArgs {
-    /// A file, a block device, a folder, - for standard input, or an image like HOST/NAME:TAG
+    /// A file, a block device, a directory, - for standard input, or a container image such as HOST/NAME:TAG
     ///
-    /// The format is told by the content. A file may be compressed with gzip, xz, bzip2 or zstd. A
-    /// tar file or an OVA that wraps one disk gives that disk. For one of several images in an OCI
+    /// The format is detected from the content. A file may be compressed with gzip, xz, bzip2 or zstd. If a
+    /// tar file or an OVA wraps one disk image, that image is imported. To choose among the images in an OCI
     /// layout or archive, write PATH:TAG.
     pub source: PathBuf,
     #[arg(value_name = "SNAP")]
@@ -52,13 +52,13 @@ pub struct ImportArgs {
     /// Upload only what differs from this snapshot
     #[arg(long, value_name = "SNAP")]
     pub base: Option<Name>,
-    /// The disk's size [default: the image's; for a new filesystem, twice its files or more]
+    /// The disk's size [default: the image's size; for a new filesystem, at least twice the size of its files]
     #[arg(long, value_parser = parse_size)]
     pub size: Option<u64>,
-    /// Which of an OCI index's images to take [default: this machine's]
+    /// The platform to choose from a multi-platform image [default: this machine's]
     #[arg(long, value_name = "OS/ARCH[/VARIANT]")]
     pub platform: Option<String>,
-    /// Take a file's bytes as they are, without detecting a format or decompressing them
+    /// Import a file's bytes as they are, without detecting a format or decompressing them
     #[arg(long)]
     pub raw: bool,
 }
@@ -66,10 +66,10 @@ pub struct ImportArgs {
 #[derive(clap::Args)]
 pub struct WarmArgs {
     pub name: Name,
-    /// Only what a boot reads
+    /// Download only the boot profile: the data that a boot reads
     #[arg(long)]
     pub profile: bool,
-    /// Keep it in the cache until `cache unpin`
+    /// Keep the data in the cache until `cache unpin`
     #[arg(long)]
     pub pin: bool,
 }
