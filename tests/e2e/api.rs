@@ -101,7 +101,7 @@ fn long_work_shows_its_progress_and_events_tell_what_happened() {
 
     other.attach("d --force");
     node.fails("disk sync d", 4, "another node");
-    assert!(next("fenced", "d")["error"].as_str().unwrap().contains("disk rescue"));
+    assert!(next("fenced", "d")["error"].as_str().unwrap().contains("Rescue them"));
     node.run("disk detach d");
     next("detached", "d");
     node.run("service restart");

@@ -1,3 +1,6 @@
+//! The engine's errors. Each gives its cause and a remedy, and names no command, flag or route:
+//! the node adds those, to suit its caller.
+
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
@@ -17,74 +20,72 @@ pub enum Error {
     #[error("disk \"{0}\" is attached on this node. Detach it first.")]
     Attached(Name),
     #[error(
-        "disk \"{0}\" is attached on this node, and is ephemeral, so a detach deletes it. To keep it, run `mica disk persist {0}` before you detach it."
+        "disk \"{0}\" is attached on this node, and is ephemeral, so a detach deletes it. To keep it, persist it first."
     )]
     AttachedEphemeral(Name),
-    #[error(
-        "the store has another disk \"{0}\" by now. Save this one with `mica disk rescue {0} --as NEW`."
-    )]
+    #[error("the store has another disk \"{0}\" by now. Rescue this one under another name.")]
     NameTaken(Name),
     #[error("disk \"{0}\" is attached read-only on this node. Detach it first.")]
     ReadOnly(Name),
     #[error(
-        "disk \"{name}\" now belongs to another node. Its {} of unsaved writes are kept here: `mica disk rescue {name} --as NEW` makes a disk of them, and `mica disk detach {name} --discard` drops them.",
+        "disk \"{name}\" now belongs to another node. Its {} of unsaved writes are kept here. Rescue them into a new disk, or discard them.",
         format_size(*unsaved_bytes)
     )]
     Fenced { name: Name, unsaved_bytes: u64 },
     #[error(
-        "disk \"{name}\" has stopped: {cause}. Its log is kept; restart the daemon once the cause is repaired, save what is left with `mica disk rescue {name} --as NEW` (unless it is on a device), or drop the log with `mica disk detach {name} --discard`."
+        "disk \"{name}\" has stopped: {cause}. Its log is kept. Restart the daemon once the cause is repaired, rescue what is left into a new disk (unless it is on a device), or discard the log."
     )]
     Failed { name: Name, cause: String },
-    #[error("disk \"{0}\" is being detached. Run `mica disk detach {0}` to finish that.")]
+    #[error("disk \"{0}\" is being detached. Detach it again to finish that.")]
     Leaving(Name),
     #[error(
-        "disk \"{0}\" is not fenced, failed or ephemeral on this node, so there is nothing to rescue. See `mica status`."
+        "disk \"{0}\" is not fenced, failed or ephemeral on this node, so there is nothing to rescue."
     )]
     NotFenced(Name),
     #[error(
-        "disk \"{0}\" is ephemeral, so the store has nothing of it. Make it an ordinary disk first, with `mica disk persist {0}`."
+        "disk \"{0}\" is ephemeral, so the store has nothing of it. Persist it first, which makes it an ordinary disk."
     )]
     Ephemeral(Name),
     #[error(
-        "disk \"{0}\" is on a local device, so it has that device's size, one writer, and no snapshots, forks or history. To get those, detach it and run `mica snapshot import` on the device."
+        "disk \"{0}\" is on a local device, so it has that device's size, one writer, and no snapshots, forks or history. To get those, detach it and import the device as a snapshot."
     )]
     OnDevice(Name),
-    #[error("disk \"{name}\" cannot use its device {path}: {cause}{}", kept(name, *unsaved_bytes))]
+    #[error("disk \"{name}\" cannot use its device {path}: {cause}{}", kept(*unsaved_bytes))]
     Device { name: Name, path: String, cause: String, unsaved_bytes: u64 },
     /// A device and its log may no longer belong together. `unsaved_bytes` is `None` if nothing
     /// is at stake.
     #[error("disk \"{name}\" has stopped: {cause}. {}", choices(*unsaved_bytes))]
     Diverged { name: Name, cause: String, unsaved_bytes: Option<u64> },
-    #[error("disk \"{0}\" is protected. Lift that with `mica disk set {0} protect=false`.")]
+    #[error("disk \"{0}\" is protected. Turn its `protect` setting off first.")]
     Protected(Name),
     #[error(
-        "the bytes at offset {0} were unreadable when their page was saved. Write them again, or get them from `mica disk history`."
+        "the bytes at offset {0} were unreadable when their page was saved. Write them again, or get them from an earlier restore point."
     )]
     Lost(u64),
     #[error(
-        "the log of disk \"{name}\" cannot read the {} bytes at offset {}{}. Write them again, or run `mica disk detach {name} --discard`, which saves all else and leaves the device's older bytes there.",
+        "the log of disk \"{name}\" cannot read the {} bytes at offset {}{}. Write them again, or detach the disk with a discard, which saves everything else and leaves the device's older bytes there.",
         first.end - first.start,
         first.start,
-        if *others > 0 { format!(", nor {others} more ranges (see `mica service logs`)") } else { String::new() }
+        if *others > 0 { format!(", nor {others} more ranges (see the daemon's log)") } else { String::new() }
     )]
     Unreadable { name: Name, first: Range<u64>, others: usize },
     #[error(
-        "that takes {needed} or more of the cache, pins included, which has {limit} and keeps a tenth free. Raise --cache-size, unpin something, or use --profile."
+        "that takes {needed} or more of the cache, pins included, which has {limit} and keeps a tenth free. Enlarge the cache, unpin something, or warm only the boot profile."
     )]
     NoRoom { needed: String, limit: String },
     #[error(
-        "{0} has no boot profile yet, or a damaged one. Boot a fork of its image once, or leave out --profile."
+        "{0} has no boot profile yet, or a damaged one. Boot a fork of its image once, or warm all of it."
     )]
     NoProfile(mica_store::Subject),
     #[error("cannot use {}: {cause}.", path.display())]
     File { path: PathBuf, cause: String },
 }
 
-fn kept(name: &Name, unsaved_bytes: u64) -> String {
+fn kept(unsaved_bytes: u64) -> String {
     match unsaved_bytes {
         0 => String::new(),
         bytes => format!(
-            " Its {} of unsaved writes are kept. If the device is gone for good, `mica disk detach {name} --discard` drops them.",
+            " Its {} of unsaved writes are kept. If the device is gone for good, discard them.",
             format_size(bytes)
         ),
     }
@@ -93,9 +94,12 @@ fn kept(name: &Name, unsaved_bytes: u64) -> String {
 fn choices(unsaved_bytes: Option<u64>) -> String {
     match unsaved_bytes {
         None => "If the device is the right one, detach the disk and attach it again.".into(),
-        Some(0) => "Nothing is left of its writes. Go on without them with `mica disk attach --keep-device`, and check its filesystem.".into(),
+        Some(0) => {
+            "Nothing is left of its writes. Keep the device as it is, and check its filesystem."
+                .into()
+        }
         Some(bytes) => format!(
-            "The log's {} of writes are kept. Attach it with --keep-device to drop those, or with --keep-log to write them over the device.",
+            "The log's {} of writes are kept. Either keep the device, which drops them, or keep the log, which writes them over the device.",
             format_size(bytes)
         ),
     }

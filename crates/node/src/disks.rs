@@ -83,7 +83,7 @@ impl Node {
             .device_disks()
             .remove(&summary.subject.name)
             .filter(|_| summary.subject.space == Space::Disk);
-        let attachment = status.map(|status| self.disk_status(status, &table::read()));
+        let attachment = status.map(|status| self.disk_status(engine, status, &table::read()));
         Info { device: device.map(|(_, path)| path), ..Info::new(summary, local, attachment) }
     }
 

@@ -9,6 +9,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::api::types::time;
+use crate::failure::{Audience, hints};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -87,13 +88,28 @@ impl Error {
 
 impl From<mica_store::Error> for Error {
     fn from(error: mica_store::Error) -> Self {
+        mica_engine::Error::Store(error).into()
+    }
+}
+
+impl From<mica_engine::Error> for Error {
+    fn from(error: mica_engine::Error) -> Self {
+        let hint = hints::for_engine(&error, Audience::CommandLine);
+        let mut error = Self::of_engine(error);
+        error.message.extend(hint.map(|hint| format!(" {hint}")));
+        error
+    }
+}
+
+impl Error {
+    fn of_store(error: mica_store::Error) -> Self {
         use mica_store::Error::*;
         match &error {
             Held { subject, holder, since_ms } => {
                 let (host, node, since) = (&holder.host, holder.node, time(*since_ms));
                 ErrorKind::Held.error(match subject.space {
                     Space::Disk => format!(
-                        "{subject} is attached on node {host} ({node}, since {since}). Detach it there, or use `disk attach --force` if that node is gone. With --force, the writes that it has not uploaded are lost from the disk."
+                        "{subject} is attached on node {host} ({node}, since {since}). Detach it there, or take it over if that node is gone. After a takeover, the writes that it has not uploaded are lost from the disk."
                     ),
                     Space::Snapshot => format!(
                         "{subject} is being written by node {host} ({node}, since {since}). Wait for that, or run the command there."
@@ -123,11 +139,11 @@ impl From<mica_store::Error> for Error {
     }
 }
 
-impl From<mica_engine::Error> for Error {
-    fn from(error: mica_engine::Error) -> Self {
+impl Error {
+    fn of_engine(error: mica_engine::Error) -> Self {
         use mica_engine::Error::*;
         match error {
-            Store(error) => error.into(),
+            Store(error) => Self::of_store(error),
             NotFenced(_) | NoProfile(_) => ErrorKind::NotFound.error(error),
             Invalid(_) => ErrorKind::Usage.error(error),
             Device { .. } | NoRoom { .. } => ErrorKind::Refused.error(error),

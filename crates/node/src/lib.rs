@@ -14,6 +14,7 @@ mod doctor;
 mod drain;
 mod ending;
 mod error;
+mod failure;
 pub mod helper;
 pub mod keeper;
 mod metrics;

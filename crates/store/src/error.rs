@@ -1,4 +1,5 @@
-//! What can go wrong with a store, in words that say what to do about it.
+//! The store's errors. Each gives its cause and a remedy, and names no command, flag or route: the
+//! node adds those, to suit its caller.
 
 use mica_format::record::{Holder, Point};
 
@@ -11,9 +12,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub enum Error {
     #[error("the store {store} {cause}")]
     Bucket { store: String, cause: BucketError },
-    #[error(
-        "there is no mica store at {0}. Check the bucket and the prefix, or create it with `mica store init`."
-    )]
+    #[error("there is no mica store at {0}. Check the bucket and the prefix, or create the store.")]
     NoStore(String),
     #[error(
         "{0} is not the store that this node's disks came from. Point the node at that one again."
@@ -24,14 +23,14 @@ pub enum Error {
     )]
     SeveralMarkers(String),
     #[error(
-        "another `mica store init` is at work on {0}, or has just died. Try again in a minute."
+        "another process is creating the store {0}, or has just died doing so. Try again in a minute."
     )]
     InitContended(String),
     #[error(
         "the store {0} does not list an object that it has accepted. mica needs a store whose listings show completed uploads."
     )]
     Inconsistent(String),
-    #[error("{0} does not exist. See `mica {space} ls`.", space = .0.space)]
+    #[error("{0} does not exist.")]
     NotFound(Subject),
     #[error("{0} already exists. Choose another name, or delete it first.")]
     Exists(Subject),
@@ -41,42 +40,36 @@ pub enum Error {
     Contended(Subject),
     #[error("{0} was taken over by another node")]
     Fenced(Subject),
-    #[error(
-        "{subject} is at point {to}, not at the one that was expected. See `mica disk history`."
-    )]
+    #[error("{subject} is at point {to}, not at the one that was expected.")]
     Moved { subject: Subject, to: Point },
-    #[error("{0} has no such point. See `mica disk history`.")]
+    #[error("{0} has no such point.")]
     NoPoint(Subject),
-    #[error(
-        "that commit of {0} has been collected. See `mica disk history` for those that remain."
-    )]
+    #[error("that commit of {0} has been collected. Choose one that remains.")]
     Collected(Subject),
-    #[error("the store {0} is encrypted. Give its key with --key-file or MICA_KEY_FILE.")]
+    #[error("the store {0} is encrypted. Give its key.")]
     NoKey(String),
-    #[error(
-        "the key file is not a key of the store {0}. Give the right one with --key-file or MICA_KEY_FILE."
-    )]
+    #[error("the key file is not a key of the store {0}. Give the right one.")]
     WrongKey(String),
     #[error(
-        "the store {0} is not encrypted, so it has no keys. Leave out --key-file, or give it to `mica store init` for a new store."
+        "the store {0} is not encrypted, so it has no keys. Leave out the key, or create a new store with it."
     )]
     NotEncrypted(String),
-    #[error("the store has no key {0:?}. See `mica key ls`.")]
+    #[error("the store has no key {0:?}.")]
     NoSuchKey(String),
     #[error(
         "key {0} is the store's last, and nothing could be read without it. Add another first."
     )]
     LastKey(String),
     #[error(
-        "no other key than {0} is known to open the store. Run the command with another --key-file."
+        "no other key than {0} is known to open the store. Open the store with another key first."
     )]
     UnprovenKeys(String),
-    #[error("node {} ({}) is collecting garbage. Wait for it, or use `gc --force` if that node is gone. That also deletes old commits that are damaged.", .0.host, .0.node)]
+    #[error("node {} ({}) is collecting garbage. Wait for it, or force a collection if that node is gone. A forced collection also deletes old commits that are damaged.", .0.host, .0.node)]
     Collecting(Holder),
-    #[error("another `gc --force` has replaced this run, which stopped.")]
+    #[error("a forced collection has replaced this run, which stopped.")]
     CollectorReplaced,
     #[error(
-        "GC stopped, because it cannot tell what {subject} needs at point {point}: {cause} See `mica verify`."
+        "GC stopped, because it cannot tell what {subject} needs at point {point}: {cause} Verify the store."
     )]
     Unreadable { subject: Subject, point: Point, cause: String },
     #[error("object {0} is missing from the store.")]
@@ -86,7 +79,7 @@ pub enum Error {
 }
 
 impl Error {
-    /// Whether the same call may succeed later, once the network or the settings are mended.
+    /// Whether the same call may succeed later, once the network or the settings are repaired.
     pub fn is_transient(&self) -> bool {
         matches!(
             self,

@@ -6,6 +6,7 @@ use mica_store::Subject;
 use super::Node;
 use crate::api::types::{DiskStatus, Status};
 use crate::attachment::Attachment;
+use crate::failure::{Audience, hints};
 use crate::mount::record::Record;
 use crate::mount::table;
 
@@ -46,16 +47,23 @@ impl Node {
             disks: engine
                 .statuses()
                 .into_iter()
-                .map(|status| self.disk_status(status, &mounts))
+                .map(|status| self.disk_status(&engine, status, &mounts))
                 .collect(),
         }
     }
 
     pub(crate) fn disk_status(
         &self,
-        status: mica_engine::DiskStatus,
+        engine: &mica_engine::Engine,
+        mut status: mica_engine::DiskStatus,
         mounts: &[table::Entry],
     ) -> DiskStatus {
+        let stopped =
+            engine.disk(&status.name).and_then(|disk| disk.map_or(Ok(()), |it| it.check_running()));
+        let hint = stopped.err().and_then(|it| hints::for_engine(&it, Audience::CommandLine));
+        if let (Some(text), Some(hint)) = (&mut status.last_error, hint) {
+            *text = format!("{text} {hint}");
+        }
         let name = &status.name;
         let unoffered = self.fault_of(name);
         let unoffered =

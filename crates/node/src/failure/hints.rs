@@ -1,0 +1,90 @@
+//! The exact command or request that carries out the remedy of an engine's or a store's error.
+
+use mica_engine::Error as EngineError;
+use mica_format::{Name, Space};
+use mica_store::Error as StoreError;
+
+use super::audience::Audience;
+
+/// Returns a sentence that can follow the error's own text.
+pub fn for_engine(error: &EngineError, to: Audience) -> Option<String> {
+    use EngineError::*;
+    Some(match error {
+        Store(error) => return for_store(error, to),
+        AttachedEphemeral(name) | Ephemeral(name) => {
+            format!("Use {}.", to.on_disk("persist", name))
+        }
+        NameTaken(name) => format!("Use {}.", rescue(name, to)),
+        Fenced { name, .. } | Failed { name, .. } => {
+            format!("To rescue, use {}. To discard, use {}.", rescue(name, to), discard(name, to))
+        }
+        Leaving(name) => format!("Use {}.", to.on_disk("detach", name)),
+        NotFenced(_) => format!("See {}.", to.status()),
+        OnDevice(_) => {
+            format!("Use {}.", to.operation("snapshot import", "PUT /v1/snapshots/{name}/image"))
+        }
+        Device { name, unsaved_bytes: 1.., .. } | Unreadable { name, .. } => {
+            format!("To discard, use {}.", discard(name, to))
+        }
+        Diverged { name, unsaved_bytes: Some(bytes), .. } => {
+            let or_log = (*bytes > 0).then(|| format!(" or {}", to.switch("keep-log")));
+            let (attach, device) = (to.on_disk("attach", name), to.switch("keep-device"));
+            format!("Use {attach} with {device}{}.", or_log.unwrap_or_default())
+        }
+        Protected(name) => to.pick(
+            format!("Use `mica disk set {name} protect=false`."),
+            format!("Use `POST /v1/disks/{name}/settings` with `\"protect\": \"false\"`."),
+        ),
+        Lost(_) => format!("See {}.", to.operation("disk history", "GET /v1/disks/{name}/history")),
+        NoRoom { .. } => {
+            let size = to.pick("--cache-size", "the daemon's `cache-size`");
+            format!("Raise {size}, or use {}.", to.switch("profile"))
+        }
+        NoProfile(_) => format!("For all of it, leave out {}.", to.option("profile")),
+        _ => return None,
+    })
+}
+
+fn for_store(error: &StoreError, to: Audience) -> Option<String> {
+    use StoreError::*;
+    let key = to.pick("--key-file or MICA_KEY_FILE", "`\"options\".\"key\"` in `PUT /v1/store`");
+    Some(match error {
+        NoStore(_) => {
+            to.pick("Use `mica store init`.", "Use `PUT /v1/store` with `\"create\": true`.").into()
+        }
+        NotFound(subject) => {
+            let space = subject.space;
+            format!("See {}.", to.operation(&format!("{space} ls"), &format!("GET /v1/{space}s")))
+        }
+        Held { subject, .. } if subject.space == Space::Disk => {
+            format!("To take it over, attach it with {}.", to.switch("force"))
+        }
+        Moved { subject, .. } | NoPoint(subject) | Collected(subject) => {
+            let name = &subject.name;
+            let route = format!("GET /v1/disks/{name}/history");
+            format!("See {}.", to.operation(&format!("disk history {name}"), &route))
+        }
+        NoKey(_) | WrongKey(_) | UnprovenKeys(_) => format!("Use {key}."),
+        NotEncrypted(_) => format!("The key comes from {key}."),
+        NoSuchKey(_) => format!("See {}.", to.operation("key ls", "GET /v1/keys")),
+        Collecting(_) => {
+            to.pick("Use `mica gc --force`.", "Use `POST /v1/gc` with `\"force\": true`.").into()
+        }
+        Unreadable { .. } => format!("Use {}.", to.operation("verify", "POST /v1/verify")),
+        _ => return None,
+    })
+}
+
+fn rescue(name: &Name, to: Audience) -> String {
+    to.pick(
+        format!("`mica disk rescue {name} --as NEW`"),
+        format!("`POST /v1/disks/{name}/rescue` with `\"as\": \"NEW\"`"),
+    )
+}
+
+fn discard(name: &Name, to: Audience) -> String {
+    to.pick(
+        format!("`mica disk detach {name} --discard`"),
+        format!("`POST /v1/disks/{name}/detach` with `\"discard\": true`"),
+    )
+}
