@@ -14,6 +14,7 @@ mod drain;
 mod fixtures;
 mod group;
 mod guests;
+mod guides;
 mod images;
 mod interrupted;
 mod kernel;

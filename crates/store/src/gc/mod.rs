@@ -1,4 +1,4 @@
-//! Deleting what nothing needs, beside everything else. `docs/guarantees.md` argues why it is safe.
+//! Deleting what nothing needs, beside everything else. `docs/design/gc.md` argues why it is safe.
 
 pub(crate) mod lists;
 mod mark;
