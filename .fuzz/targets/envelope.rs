@@ -24,7 +24,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let _ = (decode::<SegmentHeader>(bytes), decode::<SealPointer>(bytes), decode::<Index>(bytes));
     let _ = (
         minicbor::decode::<mica_store::Claim>(bytes),
-        minicbor::decode::<mica_store::Noted>(bytes),
+        minicbor::decode::<mica_store::PreparedCommit>(bytes),
     );
     assert!(Codec::encrypting(1, &Secret([1; 32])).open::<Record>(bytes, "").is_err());
 });

@@ -85,7 +85,9 @@ pub struct Page {
 }
 
 /// A reply's body, as it arrives.
-pub type Pieces = BoxStream<'static, Result<Bytes, BucketError>>;
+pub type BodyStream = BoxStream<'static, Result<Bytes, BucketError>>;
+/// Release 1's name for [`BodyStream`].
+pub type Pieces = BodyStream;
 
 /// Each call is one attempt. A call that failed, or was dropped, may still take effect.
 #[async_trait]
@@ -94,7 +96,7 @@ pub trait Bucket: Send + Sync + 'static {
     /// Gives fewer bytes than asked for if the object ends early.
     async fn get(&self, key: &str, range: Option<Range<u64>>) -> Result<Bytes, BucketError>;
     /// As `get`, for a caller that can use the start before the end is there.
-    async fn stream(&self, key: &str, range: Range<u64>) -> Result<Pieces, BucketError> {
+    async fn stream(&self, key: &str, range: Range<u64>) -> Result<BodyStream, BucketError> {
         Ok(stream::iter([Ok(self.get(key, Some(range)).await?)]).boxed())
     }
     /// The size of the object.

@@ -1,47 +1,32 @@
 //! The bucket's side of mica: the map from pages to frames, records, ownership and GC.
 //!
-//! A [`Claim`] makes its holder the one writer of a name. It stages a new root with a [`Writer`],
-//! and commits that. [`map`] finds a page in a root.
+//! A [`Claim`] makes its holder the one writer of a name. The holder stages a new root with a
+//! [`Writer`], and commits it. [`map`] finds a page in a root.
+//!
+//! Each layer adds its own operations to [`Store`], and uses only the layers listed after it:
+//! `gc` and `verify`; `catalog`; `ownership` and `write`; `gc_lists` and `map`; `store`; `client`.
 
 pub mod bucket;
 mod catalog;
-mod claim;
-mod contend;
-mod damage;
-mod download;
+mod client;
+mod compat;
 mod error;
 pub mod gc;
-mod history;
+mod gc_lists;
 pub mod host;
-mod keys;
-mod link;
 pub mod map;
-mod marker;
-mod pace;
-mod pages;
-mod pin;
-mod profile;
-mod records;
-mod restore_point;
+mod ownership;
 mod store;
-mod survey;
-mod tally;
+mod subject;
 mod verify;
 mod write;
 
-pub use catalog::Summary;
-pub use claim::{Claim, Commit, Noted};
-pub use contend::{Claimed, Purpose};
+pub use catalog::{Profile, Summary, When};
+pub use client::{Pace, Tally, VERBS};
+pub use compat::*;
 pub use error::{Error, Result};
-pub use history::{Origin, When};
-pub use keys::KeyInfo;
-pub use marker::Opened;
-pub use pace::Pace;
-pub use pin::Pin;
-pub use profile::Profile;
-pub use records::{Head, Listing, Subject};
-pub use store::Store;
-pub use survey::Usage;
-pub use tally::{Tally, VERBS};
+pub use ownership::{Claim, Claimed, Commit, Head, Listing, Origin, Pin, PreparedCommit, Purpose};
+pub use store::{KeyInfo, Opened, Store, Usage};
+pub use subject::Subject;
 pub use verify::{Problem, Verifier};
 pub use write::{Batch, PackNumbers, Writer};

@@ -15,6 +15,7 @@ use parking_lot::Mutex;
 use crate::bucket::Metadata;
 use crate::host::Work;
 use crate::map::{self, Frames};
+use crate::ownership::check_origin;
 use crate::{Error, Head, Origin, Result, Store, Subject};
 
 const OBJECTS_IN_FLIGHT: usize = 8;
@@ -35,28 +36,47 @@ pub struct Verifier {
     store: Store,
     read_data: bool,
     /// The size of each object that was checked, or what is wrong with it.
-    objects: HashMap<ObjectId, Result<u64, String>>,
-    /// Those of them that are archived, so that no frame of them can be downloaded.
-    archived: HashSet<ObjectId>,
+    objects: HashMap<ObjectId, Result<u64, Damage>>,
     /// Table nodes under which all is sound.
-    sound_tables: HashSet<FrameRef>,
+    intact_tables: HashSet<FrameRef>,
     pub checked_bytes: u64,
 }
 
+/// Why something cannot be read.
+#[derive(Clone, PartialEq, Eq)]
+struct Damage {
+    /// The key of the object that the message names.
+    key: Option<String>,
+    /// The object is missing or archived, so none of its frames can be downloaded.
+    is_total: bool,
+    message: String,
+}
+
+impl From<Error> for Damage {
+    fn from(error: Error) -> Self {
+        let (message, is_total) = (error.to_string(), matches!(error, Error::Missing(_)));
+        let key = match error {
+            Error::Missing(key) | Error::Format { key, .. } => Some(key),
+            _ => None,
+        };
+        Self { key, is_total, message }
+    }
+}
+
 /// Separates damage, which is reported, from a store that does not answer, which ends the check.
-fn damage<T>(outcome: Result<T>) -> Result<Result<T, String>> {
+fn damage<T>(outcome: Result<T>) -> Result<Result<T, Damage>> {
     match outcome {
         Err(error) if error.is_transient() => Err(error),
-        outcome => Ok(outcome.map_err(|error| error.to_string())),
+        outcome => Ok(outcome.map_err(Damage::from)),
     }
 }
 
 /// What was found in one root.
 #[derive(Default)]
-struct Findings(Vec<(Option<Range<u64>>, String)>);
+struct Findings(Vec<(Option<Range<u64>>, Damage)>);
 
 impl Findings {
-    fn add(&mut self, pages: Option<Range<u64>>, cause: &str) {
+    fn add(&mut self, pages: Option<Range<u64>>, cause: &Damage) {
         let has_room = self.0.len() < MAX_PROBLEMS_PER_POINT;
         match (self.0.last_mut(), &pages) {
             (Some((Some(last), last_cause)), Some(pages))
@@ -64,7 +84,7 @@ impl Findings {
             {
                 last.end = pages.end
             }
-            _ if has_room => self.0.push((pages, cause.into())),
+            _ if has_room => self.0.push((pages, cause.clone())),
             _ => {}
         }
     }
@@ -77,8 +97,7 @@ impl Verifier {
             store: store.patient(),
             read_data,
             objects: HashMap::new(),
-            archived: HashSet::new(),
-            sound_tables: HashSet::new(),
+            intact_tables: HashSet::new(),
             checked_bytes: 0,
         }
     }
@@ -105,7 +124,7 @@ impl Verifier {
             if findings.0.is_empty() {
                 continue;
             }
-            match self.store.check_origin(&Origin { subject: subject.clone(), id: *id }).await {
+            match check_origin(&self.store, &Origin { subject: subject.clone(), id: *id }).await {
                 // It expired while it was checked. What was missing then may be written again.
                 Err(Error::Collected(_)) => self.objects.retain(|_, verdict| verdict.is_ok()),
                 checked => problems.extend(checked.map(|()| findings.0)?.into_iter().map(
@@ -116,7 +135,7 @@ impl Verifier {
                             pages.start * PAGE_BYTES
                                 ..(pages.end * PAGE_BYTES).min(contents.root.size_bytes)
                         }),
-                        cause,
+                        cause: cause.message,
                     },
                 )),
             }
@@ -136,19 +155,19 @@ impl Verifier {
         let objects: Vec<_> =
             rows.keys().copied().chain(table_nodes.iter().map(|node| node.object)).collect();
         self.check_objects(&objects).await?;
-        let hurt: BTreeMap<_, _> =
+        let damaged: BTreeMap<_, _> =
             objects.iter().filter_map(|id| Some((*id, self.objects[id].clone().err()?))).collect();
         if with_map {
             let table = findings.0.is_empty().then_some(&rows);
             self.check_map(root, table, &mut findings).await?;
         }
-        for (id, cause) in &hurt {
-            if !findings.0.iter().any(|(_, found)| found.contains(&id.key())) {
+        for (id, cause) in &damaged {
+            if !findings.0.iter().any(|(_, found)| found.key == Some(id.key())) {
                 findings.add(None, cause);
             }
         }
         if findings.0.is_empty() {
-            self.sound_tables.extend(table_nodes);
+            self.intact_tables.extend(table_nodes);
         }
         Ok(findings)
     }
@@ -162,7 +181,7 @@ impl Verifier {
         let (mut rows, mut nodes, mut unread) =
             (BTreeMap::new(), Vec::new(), Vec::from_iter(root.table));
         while let Some(frame) = unread.pop() {
-            if !whole && self.sound_tables.contains(&frame) {
+            if !whole && self.intact_tables.contains(&frame) {
                 continue;
             }
             match &*self.store.node(&frame).await? {
@@ -187,11 +206,10 @@ impl Verifier {
                 if !metadata.is_archived {
                     return Ok(metadata.bytes);
                 }
-                self.archived.insert(id);
-                Err(format!(
+let message = format!(
                     "object {} is in an archive storage class. Copy it back to a class that can be read at once, and remove the lifecycle rule.",
-                    id.key()
-                ))
+id.key());
+Err(Damage { key: Some(id.key()), is_total: true, message })
             });
             self.checked_bytes += verdict.as_ref().unwrap_or(&0);
             self.objects.insert(id, verdict);
@@ -222,17 +240,23 @@ impl Verifier {
                 if last_frame.as_ref().is_none_or(|(frame, _)| *frame != data.frame) {
                     last_frame = Some((data.frame, self.check_frame(&data.frame).await?));
                 }
-                let lost = (data.lost_sectors != 0)
-                    .then_some("sectors there were unreadable when they were saved");
+                let lost = (data.lost_sectors != 0).then(|| Damage {
+                    key: None,
+                    is_total: false,
+                    message: "sectors there were unreadable when they were saved".into(),
+                });
                 if let Some(cause) =
-                    last_frame.as_ref().and_then(|(_, cause)| cause.as_deref()).or(lost)
+                    last_frame.as_ref().and_then(|(_, cause)| cause.as_ref()).or(lost.as_ref())
                 {
                     findings.add(Some(extent.start..extent.end()), cause);
                 }
             }
             if let Some((pages, error)) = stopped {
                 from = pages.end;
-                findings.add(Some(pages), &damage::<()>(Err(error))?.err().unwrap_or_default());
+                if error.is_transient() {
+                    return Err(error);
+                }
+                findings.add(Some(pages), &error.into());
             }
         }
         let mut uncounted: Vec<_> = nodes
@@ -242,26 +266,19 @@ impl Verifier {
             .filter(|id| table.is_some_and(|rows| !rows.contains_key(id)))
             .collect();
         uncounted.sort();
-        uncounted.iter().for_each(|id| {
-            findings.add(
-                None,
-                &format!(
-                    "{} is in use, but the root's table lacks it, so GC would delete it.",
-                    id.key()
-                ),
-            )
-        });
+        for key in uncounted.iter().map(ObjectId::key) {
+            let message =
+                format!("{key} is in use, but the root's table lacks it, so GC would delete it.");
+            findings.add(None, &Damage { key: Some(key), is_total: false, message });
+        }
         Ok(())
     }
 
     /// What is wrong with the frame. It is downloaded only if its object is hurt.
-    async fn check_frame(&self, frame: &FrameRef) -> Result<Option<String>> {
+    async fn check_frame(&self, frame: &FrameRef) -> Result<Option<Damage>> {
         match self.objects.get(&frame.object) {
             Some(Ok(size)) if frame.range().end <= *size => Ok(None),
-            Some(Err(cause)) if *cause == Error::Missing(frame.object.key()).to_string() => {
-                Ok(Some(cause.clone()))
-            }
-            Some(Err(cause)) if self.archived.contains(&frame.object) => Ok(Some(cause.clone())),
+            Some(Err(cause)) if cause.is_total => Ok(Some(cause.clone())),
             _ => Ok(damage(self.store.frame(frame).await)?.err()),
         }
     }
@@ -271,10 +288,11 @@ async fn check_object(
     store: &Store,
     id: ObjectId,
     read_data: bool,
-) -> Result<(ObjectId, Result<Metadata, String>)> {
+) -> Result<(ObjectId, Result<Metadata, Damage>)> {
     let key = id.key();
     let check = async {
-        let metadata = store.metadata(&key).await?.ok_or_else(|| Error::Missing(key.clone()))?;
+        let metadata =
+            store.client.metadata(&key).await?.ok_or_else(|| Error::Missing(key.clone()))?;
         if !read_data || metadata.is_archived {
             return Ok(metadata);
         }

@@ -9,36 +9,43 @@ use mica_format::node::Node;
 use mica_format::record::{Record, RecordId, RecordKind};
 use mica_format::{ObjectId, WriterId};
 
-use super::NAMES_IN_FLIGHT;
-use super::lists::{INTENTS, parse_intent_key};
 use crate::bucket::Listed;
-use crate::{Error, Result, Store, Subject, pin};
+use crate::gc_lists::{self, INTENTS, parse_intent_key};
+use crate::ownership::pin;
+use crate::{Error, Result, Store, Subject};
 
+pub const NAMES_IN_FLIGHT: usize = 8;
 const READS_IN_FLIGHT: usize = 32;
 
 /// Objects that may be garbage, in the order of their places in a table.
 pub struct Candidates {
-    /// The id, the bytes, and whether it is needed.
-    objects: Vec<(ObjectId, u64, bool)>,
+    objects: Vec<Candidate>,
+}
+
+struct Candidate {
+    id: ObjectId,
+    bytes: u64,
+    is_needed: bool,
 }
 
 impl Candidates {
     pub fn new(objects: impl IntoIterator<Item = (ObjectId, u64)>) -> Self {
-        let mut objects: Vec<_> =
-            objects.into_iter().map(|(id, bytes)| (id, bytes, false)).collect();
-        objects.sort_unstable_by_key(|(id, ..)| id.position());
+        let mut objects: Vec<_> = objects
+            .into_iter()
+            .map(|(id, bytes)| Candidate { id, bytes, is_needed: false })
+            .collect();
+        objects.sort_unstable_by_key(|it| it.id.position());
         Self { objects }
     }
 
     pub fn unneeded(&self) -> impl Iterator<Item = (ObjectId, u64)> {
-        self.objects.iter().filter(|(.., needed)| !needed).map(|&(id, bytes, _)| (id, bytes))
+        self.objects.iter().filter(|it| !it.is_needed).map(|it| (it.id, it.bytes))
     }
 
     fn spare_at(&mut self, position: u64, matches: impl Fn(&ObjectId) -> bool) {
-        let first = self.objects.partition_point(|(id, ..)| id.position() < position);
-        let there =
-            self.objects[first..].iter_mut().take_while(|(id, ..)| id.position() == position);
-        there.for_each(|(id, _, needed)| *needed |= matches(id));
+        let first = self.objects.partition_point(|it| it.id.position() < position);
+        let there = self.objects[first..].iter_mut().take_while(|it| it.id.position() == position);
+        there.for_each(|it| it.is_needed |= matches(&it.id));
     }
 
     fn spare(&mut self, object: &ObjectId) {
@@ -48,21 +55,24 @@ impl Candidates {
 
 /// What marking needs of a record.
 #[derive(Clone, Copy)]
-struct Reach {
+struct References {
     table: Option<FrameRef>,
     next_pack: u64,
     follows: Option<RecordId>,
 }
 
 /// A root, and the commit that it belongs to if GC may not go on without it.
-type Rooted = (FrameRef, Option<(Subject, RecordId)>);
+struct MarkRoot {
+    table: FrameRef,
+    commit: Option<(Subject, RecordId)>,
+}
 
 pub struct Marking<'a> {
     store: &'a Store,
     /// Records that a dry run takes for deleted, by their keys.
     ignored: &'a HashSet<String>,
     /// Records never change, so each is read once in a run.
-    records: parking_lot::Mutex<HashMap<String, Reach>>,
+    records: parking_lot::Mutex<HashMap<String, References>>,
     /// The table nodes that have been marked into the present candidates.
     visited: HashSet<FrameRef>,
     /// For each writer that may still commit, its lowest number that is in flight.
@@ -91,44 +101,48 @@ impl<'a> Marking<'a> {
     /// Spares whatever a record, a pin or a writer at work needs now. Returns the spent intents.
     pub async fn mark(&mut self, candidates: &mut Candidates) -> Result<Vec<Listed>> {
         // Before the records, so that the claim of each intent's writer is among them.
-        let intents = self.store.list_objects(INTENTS).await?;
+        let intents = self.store.client.list_objects(INTENTS).await?;
         let subjects = self.store.all_subjects().await?;
         let reads: Vec<_> = subjects.into_iter().map(|subject| self.read_name(subject)).collect();
         let names: Vec<_> = stream::iter(reads).buffered(NAMES_IN_FLIGHT).try_collect().await?;
         let pins = self.read_pins().await?;
         self.in_flight = names.iter().flat_map(|(_, writers)| writers.iter().copied()).collect();
-        for (table, commit) in names.into_iter().flat_map(|(roots, _)| roots).chain(pins) {
+        for MarkRoot { table, commit } in names.into_iter().flat_map(|(roots, _)| roots).chain(pins)
+        {
             self.mark_root(table, commit, candidates).await?;
         }
-        for (id, _, needed) in &mut candidates.objects {
-            *needed |= matches!(*id, ObjectId::Pack { writer, number } if self.is_in_flight(writer, number));
+        for Candidate { id, is_needed, .. } in &mut candidates.objects {
+            *is_needed |= matches!(*id, ObjectId::Pack { writer, number } if self.is_in_flight(writer, number));
         }
         let parsed =
             intents.into_iter().filter_map(|intent| Some((parse_intent_key(&intent.key)?, intent)));
-        let (live, spent): (Vec<_>, Vec<_>) =
+        let (live, obsolete): (Vec<_>, Vec<_>) =
             parsed.partition(|((writer, number), _)| self.is_in_flight(*writer, *number));
         for (_, intent) in live {
-            for &prefix in self.store.get_list(&intent.key).await?.unwrap_or_default().as_slice() {
+            for &prefix in
+                gc_lists::get_list(self.store, &intent.key).await?.unwrap_or_default().as_slice()
+            {
                 candidates.spare_at(prefix, |id| matches!(id, ObjectId::Chunk(_)));
             }
         }
-        Ok(spent.into_iter().map(|(_, intent)| intent).collect())
+        Ok(obsolete.into_iter().map(|(_, intent)| intent).collect())
     }
 
     /// The name's roots, and its writers that may still commit.
-    async fn read_name(&self, subject: Subject) -> Result<(Vec<Rooted>, Vec<(WriterId, u64)>)> {
+    async fn read_name(&self, subject: Subject) -> Result<(Vec<MarkRoot>, Vec<(WriterId, u64)>)> {
         let (listing, _) = self.store.all_records(&subject).await?;
         let has_root = |id: &&RecordId| {
             id.kind.is_commit() || (id.kind == RecordKind::Pending && listing.is_pending(id))
         };
         let ids: Vec<_> = listing.0.iter().filter(has_root).copied().collect();
-        let reads: Vec<_> = ids.iter().map(|id| self.reach(subject.key(id))).collect();
-        let reaches: Vec<_> = stream::iter(reads).buffered(READS_IN_FLIGHT).try_collect().await?;
+        let reads: Vec<_> = ids.iter().map(|id| self.references(subject.key(id))).collect();
+        let all_references: Vec<_> =
+            stream::iter(reads).buffered(READS_IN_FLIGHT).try_collect().await?;
 
         let (mut roots, mut follows) = (Vec::new(), None::<Option<RecordId>>);
-        for (id, reach) in ids.iter().zip(&reaches) {
+        for (id, references) in ids.iter().zip(&all_references) {
             // The state is deleted only after a newer one was written, which this listing lacks.
-            let Some(reach) = reach else {
+            let Some(references) = references else {
                 match listing.state() == Some(*id) && id.kind != RecordKind::Tombstone {
                     true => return Err(Error::Missing(subject.key(id))),
                     false => continue,
@@ -137,34 +151,39 @@ impl<'a> Marking<'a> {
             let counts = id.kind.is_commit()
                 && follows.is_none_or(|follows| Some(id.point()) <= follows.map(|id| id.point()));
             if counts {
-                follows = Some(reach.follows);
+                follows = Some(references.follows);
             }
-            roots.extend(reach.table.map(|table| (table, counts.then(|| (subject.clone(), *id)))));
+            roots.extend(
+                references.table.map(|table| MarkRoot {
+                    table,
+                    commit: counts.then(|| (subject.clone(), *id)),
+                }),
+            );
         }
         let next_pack = |hold: RecordId| {
             ids.iter()
-                .zip(&reaches)
+                .zip(&all_references)
                 .find(|(id, _)| **id == hold)
-                .and_then(|(_, reach)| *reach)
-                .map_or(0, |reach| reach.next_pack)
+                .and_then(|(_, references)| *references)
+                .map_or(0, |references| references.next_pack)
         };
         Ok((roots, listing.holds().map(|hold| (hold.writer, next_pack(hold))).collect()))
     }
 
-    async fn read_pins(&self) -> Result<Vec<Rooted>> {
+    async fn read_pins(&self) -> Result<Vec<MarkRoot>> {
         let mut roots = Vec::new();
-        for object in self.store.list_objects(pin::FOLDER).await? {
+        for object in self.store.client.list_objects(pin::FOLDER).await? {
             if let Some((_, Some(_))) = pin::parse_key(&object.key) {
-                roots.extend(
-                    self.reach(object.key).await?.and_then(|reach| Some((reach.table?, None))),
-                );
+                roots.extend(self.references(object.key).await?.and_then(|references| {
+                    Some(MarkRoot { table: references.table?, commit: None })
+                }));
             }
         }
         Ok(roots)
     }
 
     /// `None` if the record is gone.
-    async fn reach(&self, key: String) -> Result<Option<Reach>> {
+    async fn references(&self, key: String) -> Result<Option<References>> {
         if self.ignored.contains(&key) {
             return Ok(None);
         }
@@ -177,13 +196,13 @@ impl<'a> Marking<'a> {
                 read => read?,
             };
         features.check_gc().map_err(Error::format(&key))?;
-        let reach = Reach {
+        let references = References {
             table: contents.and_then(|contents| contents.root.table),
             next_pack: coverage.next_pack,
             follows,
         };
-        self.records.lock().insert(key, reach);
-        Ok(Some(reach))
+        self.records.lock().insert(key, references);
+        Ok(Some(references))
     }
 
     /// A pending record, a pin or a void commit may have come too late for its root, and so may a
@@ -202,7 +221,7 @@ impl<'a> Marking<'a> {
         match commit {
             None if matches!(cause, Error::Missing(_)) => Ok(()),
             Some((subject, id)) if !cause.is_transient() => {
-                let was_dropped = self.store.dropped().await?.has(&subject, &id);
+                let was_dropped = gc_lists::dropped(self.store).await?.has(&subject, &id);
                 if was_dropped {
                     Ok(())
                 } else {

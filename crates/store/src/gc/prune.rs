@@ -1,19 +1,34 @@
 //! Choosing the records that are no longer needed.
 
 use std::collections::{BTreeMap, HashSet};
+use std::time::Duration;
 
-use mica_format::record::{Point, RecordId, RecordKind};
+use mica_format::record::{Contents, Point, RecordId, RecordKind};
 
-use super::retention::is_crowded;
-use super::{Options, Retention, WEEK, has_passed};
-use crate::history::Stored;
+use super::retention::{Retention, has_passed, is_thinned_out};
+use crate::catalog::StoredCommit;
+use crate::gc_lists::WEEK;
 use crate::{Error, Listing, Result, Store, Subject};
+
+#[derive(Clone, Copy)]
+pub struct Options {
+    /// Younger objects stay. It is a second guard: the protocol is safe without it.
+    pub grace: Duration,
+    /// For the names that have no setting of their own.
+    pub retention: Retention,
+    pub retention_of: fn(&Contents) -> Option<Retention>,
+    /// For a commit that each flush makes: the time for which one of them is enough.
+    pub spacing_of: fn(&Contents) -> Option<Duration>,
+    pub dry_run: bool,
+    /// Replaces another node's run, and deletes superseded commits that are damaged, whatever their age.
+    pub force: bool,
+}
 
 /// A name's records, as one listing showed them.
 struct Records<'a> {
     listing: &'a Listing,
     received_ms: &'a BTreeMap<Point, u64>,
-    commits: &'a [Stored],
+    commits: &'a [StoredCommit],
     now_ms: u64,
 }
 
@@ -23,73 +38,69 @@ pub(super) struct Stale {
     pub dropped: Vec<RecordId>,
 }
 
-impl Store {
-    /// The records of `subject` to delete.
-    pub(super) async fn stale_records(
-        &self,
-        subject: &Subject,
-        options: &Options,
-        now_ms: u64,
-    ) -> Result<Stale> {
-        let (listing, received_ms) = self.all_records(subject).await?;
-        let (commits, damaged) = self.commits(subject, &listing).await?;
-        for commit in &commits {
-            commit.features.check_gc().map_err(Error::format(&subject.key(&commit.id)))?;
-        }
-        let records =
-            Records { listing: &listing, received_ms: &received_ms, commits: &commits, now_ms };
-        let mut stale = records.expired_commits(options);
-        // One that is damaged stays for as long as a sound copy of it might be put back.
-        let superseded_ms = listing.state().map_or(now_ms, |state| received_ms[&state.point()]);
-        let newest = commits.iter().find_map(|commit| commit.record.contents.as_ref());
-        let retention = newest.and_then(options.retention_of).unwrap_or(options.retention);
-        let has_expired = |id: &RecordId| {
-            let retained = retention.keeps(received_ms[&id.point()], superseded_ms, false, now_ms);
-            Some(*id) != listing.state() && (options.force || !retained)
-        };
-        stale.extend(damaged.iter().map(|(id, _)| *id).filter(has_expired));
-        if !stale.is_empty() {
-            let floor = self.claimed_from(subject, &listing).await?;
-            stale.retain(|commit| floor.is_none_or(|floor| commit.point() < floor));
-        }
-        let chosen: HashSet<_> = stale.iter().collect();
-        let voiding = commits.iter().filter(|commit| !commit.void && chosen.contains(&commit.id));
-        let dropped = voiding
-            .flat_map(|commit| records.claims_passed_by(commit))
-            .chain(stale.clone())
-            .collect();
-        stale.extend(records.spent_others());
-        Ok(Stale { records: stale, dropped })
+/// The records of `subject` to delete.
+pub(super) async fn stale_records(
+    store: &Store,
+    subject: &Subject,
+    options: &Options,
+    now_ms: u64,
+) -> Result<Stale> {
+    let (listing, received_ms) = store.all_records(subject).await?;
+    let (commits, damaged) = store.commits(subject, &listing).await?;
+    for commit in &commits {
+        commit.features.check_gc().map_err(Error::format(&subject.key(&commit.id)))?;
     }
+    let records =
+        Records { listing: &listing, received_ms: &received_ms, commits: &commits, now_ms };
+    let mut stale = records.expired_commits(options);
+    // One that is damaged stays for as long as a sound copy of it might be put back.
+    let superseded_ms = listing.state().map_or(now_ms, |state| received_ms[&state.point()]);
+    let newest = commits.iter().find_map(|commit| commit.record.contents.as_ref());
+    let retention = newest.and_then(options.retention_of).unwrap_or(options.retention);
+    let has_expired = |id: &RecordId| {
+        let retained = retention.keeps(received_ms[&id.point()], superseded_ms, false, now_ms);
+        Some(*id) != listing.state() && (options.force || !retained)
+    };
+    stale.extend(damaged.iter().map(|(id, _)| *id).filter(has_expired));
+    if !stale.is_empty() {
+        let floor = claimed_from(store, subject, &listing).await?;
+        stale.retain(|commit| floor.is_none_or(|floor| commit.point() < floor));
+    }
+    let chosen: HashSet<_> = stale.iter().collect();
+    let voiding = commits.iter().filter(|commit| !commit.void && chosen.contains(&commit.id));
+    let dropped =
+        voiding.flat_map(|commit| records.claims_passed_by(commit)).chain(stale.clone()).collect();
+    stale.extend(records.obsolete_non_commits());
+    Ok(Stale { records: stale, dropped })
+}
 
-    /// The oldest commit that someone who is claiming the name may start from.
-    ///
-    /// A listing can show a commit and miss the claim that was made before it. The second cannot.
-    async fn claimed_from(&self, subject: &Subject, first: &Listing) -> Result<Option<Point>> {
-        let (second, _) = self.all_records(subject).await?;
-        let epoch = first.state().map_or(0, |state| state.epoch);
-        let claims = first
+/// The oldest commit that someone who is claiming the name may start from.
+///
+/// A listing can show a commit and miss the claim that was made before it. The second cannot.
+async fn claimed_from(store: &Store, subject: &Subject, first: &Listing) -> Result<Option<Point>> {
+    let (second, _) = store.all_records(subject).await?;
+    let epoch = first.state().map_or(0, |state| state.epoch);
+    let claims = first
+        .0
+        .iter()
+        .chain(&second.0)
+        .filter(|record| record.kind == RecordKind::Claim && record.epoch > epoch);
+    let mut floor = None;
+    for claim in claims.filter(|claim| !second.is_withdrawn(claim.writer)) {
+        let named = store
+            .record(subject, claim)
+            .await?
             .0
-            .iter()
-            .chain(&second.0)
-            .filter(|record| record.kind == RecordKind::Claim && record.epoch > epoch);
-        let mut floor = None;
-        for claim in claims.filter(|claim| !second.is_withdrawn(claim.writer)) {
-            let named = self
-                .record(subject, claim)
-                .await?
-                .0
-                .follows
-                .map_or(Point { epoch: 0, sequence: 0 }, |id| id.point());
-            floor = Some(floor.map_or(named, |floor: Point| floor.min(named)));
-        }
-        Ok(floor)
+            .follows
+            .map_or(Point { epoch: 0, sequence: 0 }, |id| id.point());
+        floor = Some(floor.map_or(named, |floor: Point| floor.min(named)));
     }
+    Ok(floor)
 }
 
 impl Records<'_> {
     /// When a record came, by the clock that is further on: its writer's or the store's.
-    fn time_ms(&self, commit: &Stored) -> u64 {
+    fn time_ms(&self, commit: &StoredCommit) -> u64 {
         commit.record.time_ms.max(self.received_ms.get(&commit.id.point()).copied().unwrap_or(0))
     }
 
@@ -99,11 +110,11 @@ impl Records<'_> {
 
     /// Whether `commit` has to stay to void what a replaced owner still sends, and the commit
     /// before it for a rescue of that owner's log.
-    fn fences_someone(&self, commit: &Stored) -> bool {
+    fn fences_someone(&self, commit: &StoredCommit) -> bool {
         commit.id.kind == RecordKind::Takeover && !self.is_a_week_old(&commit.id)
     }
 
-    fn claims_passed_by(&self, commit: &Stored) -> impl Iterator<Item = RecordId> {
+    fn claims_passed_by(&self, commit: &StoredCommit) -> impl Iterator<Item = RecordId> {
         let passed = commit.record.follows.map_or(0, |id| id.epoch) + 1..commit.id.epoch;
         let candidates = if passed.is_empty() { &[][..] } else { &self.listing.0 };
         candidates
@@ -120,7 +131,7 @@ impl Records<'_> {
         let mut expired: Vec<_> =
             self.commits.iter().filter(|commit| commit.void).map(|commit| commit.id).collect();
         // A takeover has to outlast what it voids. Other voided writers are published as dropped.
-        let voids_one = |commit: &Stored| {
+        let voids_one = |commit: &StoredCommit| {
             let from = commit.record.follows.map(|id| id.point());
             self.commits.iter().any(|other| {
                 other.void && Some(other.id.point()) > from && other.id.point() < commit.id.point()
@@ -164,7 +175,8 @@ impl Records<'_> {
                         .filter(|_| is_plain)
                         .and_then(options.spacing_of);
                     !retention.keeps(from_ms, until_ms, is_last, self.now_ms)
-                        || spacing.is_some_and(|it| is_crowded(from_ms, until_ms, it, self.now_ms))
+                        || spacing
+                            .is_some_and(|it| is_thinned_out(from_ms, until_ms, it, self.now_ms))
                 }
                 (Some(_), None) => false,
             };
@@ -180,12 +192,12 @@ impl Records<'_> {
 
     /// When `commit` stopped being the state. If the commit that followed it is collected, the
     /// periods up to the next one that is left are still its own, which errs towards keeping.
-    fn until_ms(&self, commit: &Stored, next: &Stored) -> u64 {
+    fn until_ms(&self, commit: &StoredCommit, next: &StoredCommit) -> u64 {
         self.time_ms(next).max(commit.record.time_ms)
     }
 
     /// Claims, withdrawals and pending records that can have no effect any more.
-    fn spent_others(&self) -> impl Iterator<Item = RecordId> {
+    fn obsolete_non_commits(&self) -> impl Iterator<Item = RecordId> {
         let listing = self.listing;
         let state_epoch = listing.state().map_or(0, |state| state.epoch);
         listing.0.iter().copied().filter(move |record| {

@@ -2,8 +2,6 @@
 
 use std::time::Duration;
 
-use super::has_passed;
-
 const HOUR_MS: u64 = 3_600_000;
 
 /// A commit stays if any rule wants it.
@@ -40,10 +38,14 @@ impl Retention {
 }
 
 /// Whether a commit was the state only in the middle of one stretch of `spacing`, and that some time ago.
-pub(super) fn is_crowded(from_ms: u64, until_ms: u64, spacing: Duration, now_ms: u64) -> bool {
+pub(super) fn is_thinned_out(from_ms: u64, until_ms: u64, spacing: Duration, now_ms: u64) -> bool {
     const RECENT_MS: u64 = 10 * 60_000;
     let spacing_ms = (spacing.as_millis() as u64).max(1);
     from_ms / spacing_ms == until_ms / spacing_ms && now_ms.saturating_sub(until_ms) > RECENT_MS
+}
+
+pub fn has_passed(time: Duration, since_ms: u64, now_ms: u64) -> bool {
+    u128::from(now_ms.saturating_sub(since_ms)) >= time.as_millis()
 }
 
 #[cfg(test)]

@@ -5,9 +5,9 @@ use std::time::Duration;
 use mica_format::gc::RunMarker;
 use mica_format::record::Holder;
 
-use super::lists::is_run_key;
-use super::{WEEK, has_passed};
+use super::retention::has_passed;
 use crate::bucket::Listed;
+use crate::gc_lists::{WEEK, is_run_key};
 use crate::{Error, Result, Store};
 
 const FOLDER: &str = "gc/runs/";
@@ -40,8 +40,9 @@ impl Run {
     }
 
     async fn announce(&mut self, store: &Store, holder: &Holder, force: bool) -> Result<()> {
-        store.note_hold();
+        store.count_hold();
         store
+            .client
             .put(
                 &self.key,
                 store.codec().seal(&RunMarker { holder: holder.clone() }, &self.key).into(),
@@ -60,7 +61,7 @@ impl Run {
                     None => continue,
                 }
             }
-            store.remove(&other.key).await?;
+            store.client.remove(&other.key).await?;
         }
         Ok(())
     }
@@ -68,13 +69,13 @@ impl Run {
     /// Checks that no other run has replaced this one, so that none deleted anything while this
     /// one was reading. It comes between the reading and the deleting.
     pub async fn check(&self, store: &Store) -> Result<()> {
-        store.size_of(&self.key).await?.map(drop).ok_or(Error::CollectorReplaced)
+        store.client.size_of(&self.key).await?.map(drop).ok_or(Error::CollectorReplaced)
     }
 
     /// A marker that stays is removed by [`Store::end_abandoned_collection`], or by this node's next run.
     pub async fn end(self, store: &Store) {
-        match store.remove(&self.key).await {
-            Ok(_) => store.note_release(),
+        match store.client.remove(&self.key).await {
+            Ok(_) => store.count_release(),
             Err(error) => tracing::warn!("could not remove {}: {error}", self.key),
         }
     }
@@ -86,7 +87,7 @@ impl Store {
         self.open().await?;
         for marker in list_markers(self).await? {
             if holder_of(self, &marker.key).await?.is_some_and(|it| it.node == holder.node) {
-                self.remove(&marker.key).await?;
+                self.client.remove(&marker.key).await?;
             }
         }
         Ok(())
@@ -94,7 +95,7 @@ impl Store {
 }
 
 async fn list_markers(store: &Store) -> Result<Vec<Listed>> {
-    let mut markers = store.list_objects(FOLDER).await?;
+    let mut markers = store.client.list_objects(FOLDER).await?;
     markers.retain(|marker| is_run_key(FOLDER, &marker.key));
     Ok(markers)
 }

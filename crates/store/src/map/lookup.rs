@@ -7,7 +7,7 @@ use std::sync::Arc;
 use mica_format::frame::FrameRef;
 use mica_format::node::{Child, Extent, Layer, Node};
 
-use super::{Frames, MAX_DEPTH, misplaced};
+use super::frames::{Frames, MAX_DEPTH, misplaced};
 use crate::{Error, Result};
 
 /// Why a walk ended before its range did.

@@ -7,7 +7,7 @@ use mica_format::frame::FrameRef;
 use mica_format::node::{Extent, Layer, NODE_ENTRIES, Node, Root};
 use mica_format::{ObjectId, PAGE_BYTES};
 
-use super::rewrite::{Balance, Changes, Rewrite};
+use super::rewrite::{Changes, Rewrite, UsageDelta};
 use super::{Frames, NodeSink, extents, table};
 use crate::Result;
 
@@ -16,13 +16,13 @@ const MERGE_BATCH: usize = 1 << 17;
 
 /// What the merge policy knows of a layer, or of changes.
 #[derive(Clone, Copy, Debug, Default)]
-struct Weight {
+struct LayerSize {
     extents: u64,
     data_pages: u64,
     zero_pages: u64,
 }
 
-impl Weight {
+impl LayerSize {
     const MAX_LAYERS: usize = 8;
     const BYTES_PER_EXTENT: u64 = 24;
     /// Less than this is not worth another step in every lookup.
@@ -79,13 +79,13 @@ pub async fn apply(
     frames: &dyn Frames,
     sink: &mut dyn NodeSink,
 ) -> Result<Root> {
-    let keep = if fold { 0 } else { Weight::of(&changes).layers_to_keep(&root.layers) };
+    let keep = if fold { 0 } else { LayerSize::of(&changes).layers_to_keep(&root.layers) };
     let (kept, merged) = root.layers.split_at(keep);
     let (target, uppers) =
         merged.split_first().map_or((None, merged), |(first, rest)| (Some(first), rest));
 
-    let mut balance = Balance::default();
-    let mut rewrite = Rewrite { sink, balance: &mut balance };
+    let mut delta = UsageDelta::default();
+    let mut rewrite = Rewrite { sink, delta: &mut delta };
     let mut top = target.map(|layer| layer.top);
     // Nothing lies below the oldest layer, so there zeros need no extent.
     let mut changes = Overlay { extents: changes.into(), keep_zeros: keep > 0 };
@@ -98,23 +98,23 @@ pub async fn apply(
             Overlay { extents: newer.apply_to(&older).into(), keep_zeros: changes.keep_zeros };
         top = rewrite.tree(top, batch).await?;
     }
-    let layer = top.map(|top| grown(target, top, rewrite.balance));
+    let layer = top.map(|top| grown(target, top, rewrite.delta));
     for upper in uppers {
         rewrite.drop_tree(upper.top).await?;
     }
 
     let layers = kept.iter().copied().chain(layer).collect();
-    table::update(Root { layers, ..root.clone() }, balance.used_pages, sink).await
+    table::update(Root { layers, ..root.clone() }, delta.used_pages, sink).await
 }
 
-fn grown(old: Option<&Layer>, top: FrameRef, balance: &Balance) -> Layer {
+fn grown(old: Option<&Layer>, top: FrameRef, delta: &UsageDelta) -> Layer {
     let count =
         |field: fn(&Layer) -> u64, change| old.map_or(0, field).saturating_add_signed(change);
     Layer {
         top,
-        extents: count(|layer| layer.extents, balance.extents),
-        data_pages: count(|layer| layer.data_pages, balance.data_pages),
-        zero_pages: count(|layer| layer.zero_pages, balance.zero_pages),
+        extents: count(|layer| layer.extents, delta.extents),
+        data_pages: count(|layer| layer.data_pages, delta.data_pages),
+        zero_pages: count(|layer| layer.zero_pages, delta.zero_pages),
     }
 }
 
@@ -124,14 +124,14 @@ pub async fn evacuate(
     objects: &BTreeSet<ObjectId>,
     sink: &mut dyn NodeSink,
 ) -> Result<Root> {
-    let (mut root, mut balance) = (root.clone(), Balance::default());
+    let (mut root, mut delta) = (root.clone(), UsageDelta::default());
     for layer in &mut root.layers {
-        layer.top = Rewrite { sink, balance: &mut balance }.evacuate(layer.top, objects).await?;
+        layer.top = Rewrite { sink, delta: &mut delta }.evacuate(layer.top, objects).await?;
     }
-    root = table::update(root, balance.used_pages, sink).await?;
+    root = table::update(root, delta.used_pages, sink).await?;
     if let Some(table) = root.table {
         root.table = Some(
-            Rewrite { sink, balance: &mut Balance::default() }.evacuate(table, objects).await?,
+            Rewrite { sink, delta: &mut UsageDelta::default() }.evacuate(table, objects).await?,
         );
     }
     Ok(root)

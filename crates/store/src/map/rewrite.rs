@@ -10,7 +10,7 @@ use mica_format::ObjectId;
 use mica_format::frame::FrameRef;
 use mica_format::node::{Child, NODE_ENTRIES, Node};
 
-use super::{MAX_DEPTH, misplaced};
+use super::frames::{MAX_DEPTH, misplaced};
 use crate::Result;
 
 /// Reads the nodes of an old tree, and takes those of the new one.
@@ -26,7 +26,7 @@ pub trait NodeSink: Send {
 /// How the references to objects changed. Every node that joins or leaves a layer is counted
 /// whole, so the table is the sum over the root's nodes by construction.
 #[derive(Default)]
-pub struct Balance {
+pub struct UsageDelta {
     pub used_pages: BTreeMap<ObjectId, i64>,
     pub extents: i64,
     pub data_pages: i64,
@@ -34,7 +34,7 @@ pub struct Balance {
     pub stored_bytes: i64,
 }
 
-impl Balance {
+impl UsageDelta {
     /// `sign` is 1 for a node that joins, and -1 for one that leaves.
     pub fn count(&mut self, frame: &FrameRef, node: &Node, sign: i64) {
         self.add(frame.object, sign * i64::from(frame.pages));
@@ -81,7 +81,7 @@ pub trait Changes: Send + Sized {
 
 pub struct Rewrite<'a> {
     pub sink: &'a mut dyn NodeSink,
-    pub balance: &'a mut Balance,
+    pub delta: &'a mut UsageDelta,
 }
 
 impl Rewrite<'_> {
@@ -180,12 +180,12 @@ impl Rewrite<'_> {
 
     async fn store(&mut self, start: u64, node: Node) -> Result<Child> {
         let frame = self.sink.store(node.clone()).await?;
-        self.balance.count(&frame, &node, 1);
+        self.delta.count(&frame, &node, 1);
         Ok(Child { start, node: frame })
     }
 
     fn remove(&mut self, frame: &FrameRef, node: &Node) {
-        self.balance.count(frame, node, -1);
+        self.delta.count(frame, node, -1);
         self.sink.note_replaced(frame);
     }
 

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, VecDeque};
 use mica_format::ObjectId;
 use mica_format::node::{Node, ObjectUse, Root};
 
-use super::rewrite::{Balance, Changes, Rewrite};
+use super::rewrite::{Changes, Rewrite, UsageDelta};
 use super::{Frames, NodeSink, misplaced};
 use crate::Result;
 
@@ -38,12 +38,12 @@ pub async fn update(
     let mut rows: Vec<_> =
         used_pages.into_iter().filter(|(_, change)| *change != 0).map(row).collect();
     rows.sort_by_key(|(row, _)| row.object.position());
-    let mut balance = Balance::default();
+    let mut delta = UsageDelta::default();
     let table =
-        Rewrite { sink, balance: &mut balance }.tree(root.table, UseChanges(rows.into())).await?;
+        Rewrite { sink, delta: &mut delta }.tree(root.table, UseChanges(rows.into())).await?;
     Ok(Root {
         table,
-        stored_bytes: root.stored_bytes.saturating_add_signed(balance.stored_bytes),
+        stored_bytes: root.stored_bytes.saturating_add_signed(delta.stored_bytes),
         ..root
     })
 }

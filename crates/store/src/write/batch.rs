@@ -5,6 +5,8 @@ use mica_format::frame::{Codec, Frame, FrameKind, FrameRef};
 use mica_format::node::{Extent, Pages};
 use mica_format::{CHUNK_PAGES, FRAME_PAGES, Hash, PAGE, is_zero};
 
+pub type Observer = dyn Fn(u64, &Hash, &[u8]) + Send + Sync;
+
 /// Up to a chunk's worth of pages, in address order.
 #[derive(Default)]
 pub struct Batch {
@@ -36,7 +38,7 @@ impl Batch {
         Self { pages, data, whole_chunk: true }
     }
 
-    pub(super) fn encode(mut self, codec: &Codec, observer: Option<&super::Observer>) -> Encoded {
+    pub(super) fn encode(mut self, codec: &Codec, observer: Option<&Observer>) -> Encoded {
         let (mut stored, mut zeros) = (Vec::new(), Vec::new());
         for (index, &(page, lost_sectors)) in self.pages.iter().enumerate() {
             let bytes = index * PAGE..(index + 1) * PAGE;

@@ -14,7 +14,7 @@ use mica_format::{Hash, ObjectId, WriterId};
 use tokio::task::JoinSet;
 
 use super::batch::Encoded;
-use crate::gc::lists::{Reservation, intent_key};
+use crate::gc_lists::{self, Reservation, intent_key};
 use crate::host::Work;
 use crate::map::{Frames, NodeSink};
 use crate::{Result, Store};
@@ -75,7 +75,7 @@ impl Objects {
             return Ok(());
         }
         let intent = intent_key(self.numbers.writer, self.numbers.take());
-        let reservations = self.store.reserve_chunks(&intent, &chunks).await?;
+        let reservations = gc_lists::reserve_chunks(&self.store, &intent, &chunks).await?;
         // Only now that the chunks are reserved does one that exists stay.
         let this = &*self;
         let look_up = |(&chunk, &reservation): (&Hash, &Reservation)| async move {
@@ -83,7 +83,7 @@ impl Objects {
             if reservation == Reservation::Doomed || this.sizes.contains_key(&object) {
                 return Ok(None);
             }
-            this.store.metadata(&object.key()).await
+            this.store.client.metadata(&object.key()).await
         };
         let found = try_join_all(chunks.iter().zip(&reservations).map(look_up)).await?;
         self.existing.clear();
@@ -159,11 +159,11 @@ impl Objects {
         while let Some(ended) = self.uploads.try_join_next() {
             ended.expect("an upload neither panics nor is aborted")?;
         }
-        let slot = self.store.upload_slot(self.uploads.is_empty()).await;
+        let slot = self.store.client.upload_slot(self.uploads.is_empty()).await;
         let store = self.store.clone();
         self.uploads.spawn(async move {
             let _slot = slot;
-            store.put(&object.key(), bytes).await
+            store.client.put(&object.key(), bytes).await
         });
         Ok(())
     }

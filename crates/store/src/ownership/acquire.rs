@@ -13,7 +13,7 @@ use crate::{Claim, Error, Head, Listing, Result, Store, Subject};
 
 const ATTEMPTS: u32 = 12;
 /// How often a forced claim looks whether another one, which it found under way, gets through.
-const TAKEOVER_LOOKS: u32 = 5;
+const TAKEOVER_CHECKS: u32 = 5;
 const TAKEOVER_PAUSE: Duration = Duration::from_millis(25);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -118,7 +118,7 @@ impl Contender<'_> {
                 None => store.listing(subject).await?,
             };
             if purpose == Purpose::Force && attempt == 0 {
-                before = self.choose_victims(before).await?;
+                before = self.choose_replaceable(before).await?;
             }
             match self.check_free(&before).await {
                 Err(error) if error.is_collected() => continue,
@@ -136,10 +136,10 @@ impl Contender<'_> {
     }
 
     /// A claim over an owner is someone's takeover. If that gets through, this one has lost the race.
-    async fn choose_victims(&mut self, mut listing: Listing) -> Result<Listing> {
+    async fn choose_replaceable(&mut self, mut listing: Listing) -> Result<Listing> {
         let (first_state, is_contested) = (listing.state(), listing.holds().count() > 1);
-        for look in 0..if is_contested { TAKEOVER_LOOKS } else { 0 } {
-            sleep(TAKEOVER_PAUSE * (1 << look)).await;
+        for check in 0..if is_contested { TAKEOVER_CHECKS } else { 0 } {
+            sleep(TAKEOVER_PAUSE * (1 << check)).await;
             let now = self.store.listing(self.subject).await?;
             if now.state().map(|state| state.writer) != first_state.map(|state| state.writer) {
                 return Ok(now);
@@ -237,7 +237,7 @@ impl Contender<'_> {
         // Only an owner that was forced out has a log, for whose rescue GC keeps a takeover.
         let kind =
             if self.purpose == Purpose::Force { RecordKind::Takeover } else { RecordKind::Commit };
-        let takeover = claim.note(self.store, kind, Some(head.contents), coverage);
+        let takeover = claim.prepare(self.store, kind, Some(head.contents), coverage);
         let head = claim.commit(&self.store.patient(), &takeover).await?.head().clone();
         Ok(Claimed { claim, head: Some(head) })
     }

@@ -2,8 +2,9 @@
 
 use std::collections::HashSet;
 
-use crate::bucket::{BucketError, ListRequest, Page};
-use crate::{Result, Store};
+use super::requests::Client;
+use crate::Result;
+use crate::bucket::{BucketError, ListRequest, Listed, Page};
 
 /// A store that skips many deleted objects may send empty pages, but not this many in a row.
 const MAX_PAGES_WITHOUT_PROGRESS: u32 = 10_000;
@@ -13,7 +14,7 @@ const MAX_PAGES_WITHOUT_PROGRESS: u32 = 10_000;
 /// A listing that fits one page may come in any order, because it is complete and can be sorted.
 /// A longer one must ascend: readers stop at the newest commit, and GC relies on seeing every
 /// record that is older than one that it has seen.
-pub(crate) struct Pages {
+pub struct Paginator {
     request: ListRequest,
     is_done: bool,
     /// The last key so far, in the order in which the store sent them.
@@ -25,7 +26,27 @@ pub(crate) struct Pages {
     pages_without_progress: u32,
 }
 
-impl Pages {
+impl Client {
+    pub async fn list_objects(&self, prefix: &str) -> Result<Vec<Listed>> {
+        Ok(self.list_all(prefix, false).await?.objects)
+    }
+
+    pub async fn list_folders(&self, prefix: &str) -> Result<Vec<String>> {
+        Ok(self.list_all(prefix, true).await?.folders)
+    }
+
+    async fn list_all(&self, prefix: &str, folders: bool) -> Result<Page> {
+        let mut pages = Paginator::new(ListRequest { folders, ..ListRequest::all(prefix) });
+        let mut all = Page::default();
+        while let Some(page) = pages.next(self).await? {
+            all.objects.extend(page.objects);
+            all.folders.extend(page.folders);
+        }
+        Ok(all)
+    }
+}
+
+impl Paginator {
     /// Each page has up to `request.limit` keys.
     pub fn new(request: ListRequest) -> Self {
         Self {
@@ -53,13 +74,13 @@ impl Pages {
     }
 
     /// The next page, sorted, or `None` after the last.
-    pub async fn next(&mut self, store: &Store) -> Result<Option<Page>> {
+    pub async fn next(&mut self, client: &Client) -> Result<Option<Page>> {
         if self.is_done {
             return Ok(None);
         }
-        let list = || store.bucket().list(&self.request);
-        let page = store.request(&self.request.prefix, store.down(), 0, list).await?;
-        self.accept(page).map(Some).map_err(|cause| store.error(cause))
+        let list = || client.bucket().list(&self.request);
+        let page = client.request(&self.request.prefix, client.down(), 0, list).await?;
+        self.accept(page).map(Some).map_err(|cause| client.error(cause))
     }
 
     fn accept(&mut self, mut page: Page) -> Result<Page, BucketError> {
@@ -101,7 +122,7 @@ fn may_follow(before: &str, key: &str) -> bool {
     before[..folder(before)] != key[..folder(key)] || before <= key
 }
 
-pub(crate) fn out_of_order() -> BucketError {
+pub fn out_of_order() -> BucketError {
     BucketError::Rejected(
         "lists keys out of order, as S3 Express does, so mica cannot find a disk's newest commit there. Use a bucket that lists keys in order, and copy an existing store to it.".into(),
     )
@@ -110,11 +131,10 @@ pub(crate) fn out_of_order() -> BucketError {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::bucket::Listed;
 
     /// Feeds the pages, each as its keys and its token, and says whether the listing ended.
     fn feed<'a>(pages: impl IntoIterator<Item = (&'a str, String)>) -> Result<bool, BucketError> {
-        let mut listing = Pages::new(ListRequest::all("a/"));
+        let mut listing = Paginator::new(ListRequest::all("a/"));
         for (keys, token) in pages {
             let object = |key: &str| Listed { key: key.into(), bytes: 0, modified_ms: 0 };
             let objects = keys.split_whitespace().map(object).collect();

@@ -34,7 +34,7 @@ impl Pace {
     }
 }
 
-pub struct Gauge {
+pub struct PaceEstimator {
     latencies: VecDeque<Duration>,
     latency: Duration,
     /// What has arrived, and for how long anything was on its way. Both fade.
@@ -44,7 +44,7 @@ pub struct Gauge {
     hedges: f64,
 }
 
-impl Gauge {
+impl PaceEstimator {
     /// It starts from a slow link, with little weight.
     pub fn new() -> Self {
         Self {
@@ -65,7 +65,7 @@ impl Gauge {
     }
 
     /// The reply to a request for `bytes` has begun, after `wait`.
-    pub fn note_answer(&mut self, bytes: u64, wait: Duration) {
+    pub fn record_reply(&mut self, bytes: u64, wait: Duration) {
         if bytes <= SMALL_BYTES || wait < self.latency {
             self.latencies.truncate(LATENCY_SAMPLES - 1);
             self.latencies.push_front(wait);
@@ -75,25 +75,25 @@ impl Gauge {
             self.latency = sorted[sorted.len() / 4];
         }
         if bytes > 0 {
-            self.fade(1.0 / MEMORY_GETS);
+            self.decay(1.0 / MEMORY_GETS);
             self.hedges = (self.hedges + HEDGES_PER_GET).min(MAX_HEDGES_IN_A_ROW);
         }
     }
 
     /// `bytes` have arrived, of a reply that has been on its way `since`, with `shared_bytes` of all.
-    pub fn note_arrival(&mut self, bytes: u64, since: Instant, shared_bytes: u64) {
+    pub fn record_arrival(&mut self, bytes: u64, since: Instant, shared_bytes: u64) {
         let (now, pace) = (Instant::now(), self.pace());
         let busy =
             now.saturating_duration_since(self.last_arrival.map_or(since, |last| last.max(since)));
         // One reply that hangs says little about the link.
         let seconds = busy.min(8 * pace.time_for(shared_bytes) + pace.latency).as_secs_f64();
-        self.fade(bytes as f64 / MEMORY_BYTES + seconds / MEMORY_SECONDS);
+        self.decay(bytes as f64 / MEMORY_BYTES + seconds / MEMORY_SECONDS);
         (self.bytes, self.seconds) =
             (self.bytes + bytes as f64, (self.seconds + seconds).max(1e-6));
         self.last_arrival = Some(now);
     }
 
-    fn fade(&mut self, amount: f64) {
+    fn decay(&mut self, amount: f64) {
         let factor = (-amount).exp().max(0.1);
         (self.bytes, self.seconds) = ((self.bytes * factor).max(1.0), self.seconds * factor);
     }

@@ -6,7 +6,8 @@ use mica_format::record::{Coverage, Holder, Record};
 use mica_format::{Id, WriterId};
 use minicbor::{Decode, Encode};
 
-use crate::history::Origin;
+use super::origin::{Origin, check_origin};
+use crate::gc_lists::WEEK;
 use crate::{Head, Result, Store, Subject};
 
 pub(crate) const FOLDER: &str = "pins/";
@@ -58,7 +59,7 @@ impl Pin {
             node: holder.node,
         };
         pin.put(store, head).await?;
-        match store.check_origin(&Origin { subject: subject.clone(), id: head.id }).await {
+        match check_origin(store, &Origin { subject: subject.clone(), id: head.id }).await {
             Ok(()) => Ok(pin),
             Err(error) => pin.release(store).await.and(Err(error)),
         }
@@ -77,10 +78,10 @@ impl Pin {
             Self { generation: self.generation + 1, renewed_ms: store.host().wall_ms(), ..*self };
         renewed.put(store, head).await?;
         // Within half its life no collector takes a pin for lapsed, whatever the clocks say.
-        let is_fresh = store.host().wall_ms().saturating_sub(self.renewed_ms)
-            < crate::gc::WEEK.as_millis() as u64 / 2;
+        let is_fresh =
+            store.host().wall_ms().saturating_sub(self.renewed_ms) < WEEK.as_millis() as u64 / 2;
         if !is_fresh {
-            store.check_origin(&Origin { subject: subject.clone(), id: head.id }).await?;
+            check_origin(store, &Origin { subject: subject.clone(), id: head.id }).await?;
         }
         Ok(renewed)
     }
@@ -100,10 +101,10 @@ impl Pin {
             same_since: None,
         };
         let key = key(self.id, Some(self.generation));
-        store.put(&key, codec.seal(&record, &key).into()).await
+        store.client.put(&key, codec.seal(&record, &key).into()).await
     }
 
     pub async fn release(&self, store: &Store) -> Result<()> {
-        store.put(&key(self.id, None), Default::default()).await
+        store.client.put(&key(self.id, None), Default::default()).await
     }
 }

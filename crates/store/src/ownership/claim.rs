@@ -3,17 +3,17 @@
 use std::time::Duration;
 
 use mica_format::WriterId;
-
 use mica_format::record::{Contents, Coverage, Holder, Point, Record, RecordId, RecordKind};
 use minicbor::{Decode, Encode};
 use tokio::time::sleep;
 
-use crate::gc::WEEK;
+use super::origin::{Origin, check_origin, has_lost};
+use crate::gc_lists::WEEK;
 use crate::{Error, Head, Listing, Result, Store, Subject};
 
 /// How often, and how long apart, a writer looks whether a rival's claim has been withdrawn.
-const RIVAL_LOOKS: u32 = 8;
-const RIVAL_PAUSE: Duration = Duration::from_millis(50);
+const OWNERSHIP_CHECKS: u32 = 8;
+const FIRST_CHECK_PAUSE: Duration = Duration::from_millis(50);
 
 /// The right to commit under one name. A node keeps it on its SSD to resume it after a restart.
 #[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
@@ -38,7 +38,7 @@ pub struct Claim {
 /// A record whose bytes are settled. Kept on the SSD before it is sent, it can be finished after
 /// a crash without its key ever having two contents.
 #[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
-pub struct Noted {
+pub struct PreparedCommit {
     #[n(0)]
     pub id: RecordId,
     #[n(1)]
@@ -65,7 +65,7 @@ impl Commit {
 }
 
 impl Claim {
-    pub(crate) fn after(
+    pub(super) fn after(
         listing: &Listing,
         subject: &Subject,
         holder: &Holder,
@@ -87,14 +87,14 @@ impl Claim {
         }
     }
 
-    pub(crate) async fn announce(&self, store: &Store, maintenance: bool) -> Result<RecordId> {
+    pub(super) async fn announce(&self, store: &Store, maintenance: bool) -> Result<RecordId> {
         let coverage = Coverage { maintenance, ..Coverage::default() };
         let claim = self.seal(store, self.last, None, coverage, store.host().wall_ms());
-        store.note_hold();
-        store.put(&self.subject.key(&claim.id), claim.bytes.into()).await.map(|()| claim.id)
+        store.count_hold();
+        store.client.put(&self.subject.key(&claim.id), claim.bytes.into()).await.map(|()| claim.id)
     }
 
-    pub(crate) fn start_from(&mut self, state: Option<RecordId>, head: Option<&Head>) {
+    pub(super) fn start_from(&mut self, state: Option<RecordId>, head: Option<&Head>) {
         (self.base, self.same_since) = (state, head.map(|head| head.same_since));
     }
 
@@ -115,25 +115,25 @@ impl Claim {
     }
 
     /// Settles this writer's next record. It must be finished before another is noted.
-    pub fn note(
+    pub fn prepare(
         &self,
         store: &Store,
         kind: RecordKind,
         contents: Option<Contents>,
         coverage: Coverage,
-    ) -> Noted {
-        self.note_as_of(store, kind, contents, coverage, store.host().wall_ms())
+    ) -> PreparedCommit {
+        self.prepare_as_of(store, kind, contents, coverage, store.host().wall_ms())
     }
 
     /// As [`Self::note`], for contents that are the disk as it was at `time_ms`.
-    pub fn note_as_of(
+    pub fn prepare_as_of(
         &self,
         store: &Store,
         kind: RecordKind,
         contents: Option<Contents>,
         coverage: Coverage,
         time_ms: u64,
-    ) -> Noted {
+    ) -> PreparedCommit {
         let id = RecordId { sequence: self.last.sequence + 1, kind, ..self.last };
         self.seal(store, id, contents, coverage, time_ms)
     }
@@ -145,7 +145,7 @@ impl Claim {
         contents: Option<Contents>,
         coverage: Coverage,
         time_ms: u64,
-    ) -> Noted {
+    ) -> PreparedCommit {
         let record = Record {
             holder: self.holder.clone(),
             claimed_ms: self.claimed_ms,
@@ -157,58 +157,71 @@ impl Claim {
                 .same_since
                 .filter(|_| coverage.maintenance && id.kind != RecordKind::Takeover),
         };
-        Noted { id, bytes: store.codec().seal(&record, &self.subject.key(&id)), record }
+        PreparedCommit { id, bytes: store.codec().seal(&record, &self.subject.key(&id)), record }
     }
 
     /// Sends a record without looking for rivals. That is enough where no data hangs on it.
-    pub async fn send(&mut self, store: &Store, noted: &Noted) -> Result<()> {
-        store.put(&self.subject.key(&noted.id), noted.bytes.clone().into()).await?;
-        self.last = noted.id;
-        if noted.id.kind.is_commit() {
+    pub async fn send(&mut self, store: &Store, prepared: &PreparedCommit) -> Result<()> {
+        store.client.put(&self.subject.key(&prepared.id), prepared.bytes.clone().into()).await?;
+        self.last = prepared.id;
+        if prepared.id.kind.is_commit() {
             (self.base, self.same_since) =
-                (Some(noted.id), noted.record.same_since.or(Some(noted.id)));
+                (Some(prepared.id), prepared.record.same_since.or(Some(prepared.id)));
         }
         Ok(())
     }
 
+    /// Makes it safe to commit a root that belongs to another commit, or to build on it.
+    pub async fn protect_root(
+        &mut self,
+        store: &Store,
+        contents: &Contents,
+        origin: &Origin,
+    ) -> Result<()> {
+        let pending =
+            self.prepare(store, RecordKind::Pending, Some(contents.clone()), Coverage::default());
+        self.send(store, &pending).await?;
+        check_origin(store, origin).await
+    }
+
     /// Sends a commit that keeps the hold, and finds out whether it counts.
-    pub async fn commit(&mut self, store: &Store, noted: &Noted) -> Result<Commit> {
-        let head = Head::of(noted.id, noted.record.clone())
+    pub async fn commit(&mut self, store: &Store, prepared: &PreparedCommit) -> Result<Commit> {
+        let head = Head::of(prepared.id, prepared.record.clone())
             .expect("a commit that keeps the hold has a root");
         let mut next = self.clone();
-        next.send(store, noted).await?;
+        next.send(store, prepared).await?;
         let older = next.confirm_and_list_older(store, None).await?;
         // A collector's list of dropped commits lasts a week, so only a recent commit can tell
         // whether the store has lost the one that it follows.
         let age = Duration::from_millis(store.host().wall_ms().saturating_sub(head.time_ms));
         if let Some(base) = self.base.filter(|base| base.writer == self.writer() && age < WEEK / 2)
             && !older.contains(&base)
-            && store.has_lost(&self.subject, &base).await?
+            && has_lost(store, &self.subject, &base).await?
         {
-            return Err(Error::Moved { subject: self.subject.clone(), to: noted.id.point() });
+            return Err(Error::Moved { subject: self.subject.clone(), to: prepared.id.point() });
         }
         *self = next;
-        Ok(Commit { head, log_sequence: noted.record.coverage.log_sequence })
+        Ok(Commit { head, log_sequence: prepared.record.coverage.log_sequence })
     }
 
     /// Checks that this writer still holds the name. `noted` may have been sent or not.
     ///
     /// The error is [`Error::Fenced`] if another writer has come, and [`Error::Moved`] if the store
     /// has lost this writer's last record.
-    pub async fn confirm(&self, store: &Store, noted: Option<&Noted>) -> Result<()> {
-        self.confirm_and_list_older(store, noted).await.map(drop)
+    pub async fn confirm(&self, store: &Store, prepared: Option<&PreparedCommit>) -> Result<()> {
+        self.confirm_and_list_older(store, prepared).await.map(drop)
     }
 
     /// As [`Self::confirm`]. It returns the older records that its listing happened to show.
     async fn confirm_and_list_older(
         &self,
         store: &Store,
-        noted: Option<&Noted>,
+        prepared: Option<&PreparedCommit>,
     ) -> Result<Vec<RecordId>> {
         let is_ours = |record: &RecordId| {
-            *record == self.last || noted.is_some_and(|noted| noted.id == *record)
+            *record == self.last || prepared.is_some_and(|prepared| prepared.id == *record)
         };
-        for look in 0..RIVAL_LOOKS {
+        for check in 0..OWNERSHIP_CHECKS {
             let (listing, older) = store.listing_with_older(&self.subject).await?;
             // A newer record of this very writer means that this copy of the claim is a stale one.
             let newest = listing.0.iter().find(|record| record.writer == self.writer());
@@ -219,14 +232,14 @@ impl Claim {
             if listing.open_claims().all(|claim| claim.epoch <= self.epoch()) {
                 return Ok(older);
             }
-            sleep(RIVAL_PAUSE * (1 << look)).await;
+            sleep(FIRST_CHECK_PAUSE * (1 << check)).await;
         }
         Err(Error::Fenced(self.subject.clone()))
     }
 
     /// One cheap request that shows whether the store still has this writer's last record.
     pub async fn check_last_record(&self, store: &Store) -> Result<()> {
-        match store.size_of(&self.subject.key(&self.last)).await? {
+        match store.client.size_of(&self.subject.key(&self.last)).await? {
             Some(_) => Ok(()),
             None => self.confirm(store, None).await,
         }
@@ -239,7 +252,8 @@ impl Claim {
             true => record.sequence >= self.last.sequence,
             false => record.kind.is_commit() && record.epoch >= self.epoch(),
         };
-        if listing.0.iter().any(is_successor) || !store.has_lost(&self.subject, &self.last).await? {
+        if listing.0.iter().any(is_successor) || !has_lost(store, &self.subject, &self.last).await?
+        {
             return Ok(());
         }
         let to = listing.state().map_or(Point { epoch: 0, sequence: 0 }, |state| state.point());
@@ -262,8 +276,8 @@ impl Claim {
     }
 
     /// Whether this copy of the claim can have sent `record`. If not, it is a stale copy.
-    pub fn accounts_for(&self, record: &RecordId, noted: Option<&Noted>) -> bool {
-        record.sequence <= noted.map_or(self.last, |noted| noted.id).sequence
+    pub fn accounts_for(&self, record: &RecordId, prepared: Option<&PreparedCommit>) -> bool {
+        record.sequence <= prepared.map_or(self.last, |prepared| prepared.id).sequence
     }
 
     /// Commits `contents` and lets go of the name, or deletes it if there are none.
@@ -274,10 +288,10 @@ impl Claim {
         coverage: Coverage,
     ) -> Result<Option<Head>> {
         let kind = if contents.is_some() { RecordKind::Release } else { RecordKind::Tombstone };
-        let noted = self.note(store, kind, contents, coverage);
-        self.send(store, &noted).await?;
-        store.note_release();
-        Ok(Head::of(noted.id, noted.record))
+        let prepared = self.prepare(store, kind, contents, coverage);
+        self.send(store, &prepared).await?;
+        store.count_release();
+        Ok(Head::of(prepared.id, prepared.record))
     }
 
     /// Gives up a claim under which no commit was sent but a takeover that counts.
@@ -294,8 +308,8 @@ impl Claim {
                 .map(drop);
         }
         let id = RecordId { sequence: u64::MAX, kind: RecordKind::Withdrawal, ..self.last };
-        store.put(&self.subject.key(&id), Default::default()).await?;
-        store.note_release();
+        store.client.put(&self.subject.key(&id), Default::default()).await?;
+        store.count_release();
         Ok(())
     }
 

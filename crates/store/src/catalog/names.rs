@@ -53,7 +53,7 @@ impl Store {
     /// Every name in `space` that has a record.
     pub async fn subjects(&self, space: Space) -> Result<Vec<Subject>> {
         self.open().await?;
-        let folders = self.list_folders(space.folder()).await?;
+        let folders = self.client.list_folders(space.folder()).await?;
         let mut names: Vec<Name> = folders.iter().filter_map(|name| name.parse().ok()).collect();
         names.sort();
         Ok(names.into_iter().map(|name| Subject { space, name }).collect())
@@ -98,7 +98,7 @@ impl Store {
         origin: Option<&Origin>,
     ) -> Result<Head> {
         let claim = self.claim(subject, holder, Purpose::Create).await?.claim;
-        self.release_borrowed(claim, contents, origin).await
+        self.release_from_origin(claim, contents, origin).await
     }
 
     /// Commits a change to a name that nobody holds. If it brings another root, that came from `origin`.
@@ -113,7 +113,7 @@ impl Store {
         if let Err(error) = change(&mut head.contents) {
             return Err(claim.abandon(self, error).await);
         }
-        Ok(self.release_borrowed(claim, head.contents, origin).await?)
+        Ok(self.release_from_origin(claim, head.contents, origin).await?)
     }
 
     /// Deletes a name that nobody holds, if `allow` lets it.
@@ -140,14 +140,14 @@ impl Store {
         Ok((claim, head.ok_or_else(|| Error::NotFound(subject.clone()))?))
     }
 
-    async fn release_borrowed(
+    async fn release_from_origin(
         &self,
         mut claim: Claim,
         contents: Contents,
         origin: Option<&Origin>,
     ) -> Result<Head> {
         if let Some(origin) = origin
-            && let Err(error) = claim.borrow(self, &contents, origin).await
+            && let Err(error) = claim.protect_root(self, &contents, origin).await
         {
             return Err(claim.abandon(self, error).await);
         }
@@ -165,20 +165,5 @@ impl Store {
             .finish(&self.patient(), Some(contents), coverage)
             .await?
             .expect("a release has a root"))
-    }
-}
-
-impl Claim {
-    /// Makes it safe to commit a root that belongs to another commit, or to build on it.
-    pub async fn borrow(
-        &mut self,
-        store: &Store,
-        contents: &Contents,
-        origin: &Origin,
-    ) -> Result<()> {
-        let pending =
-            self.note(store, RecordKind::Pending, Some(contents.clone()), Coverage::default());
-        self.send(store, &pending).await?;
-        store.check_origin(origin).await
     }
 }

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use futures::future::join_all;
 
 use crate::bucket::ListRequest;
-use crate::pages::{Pages, out_of_order};
+use crate::client::{Paginator, out_of_order};
 use crate::{Error, Result, Store};
 
 const FOLDERS: [&str; 10] = [
@@ -37,9 +37,9 @@ impl Store {
     pub async fn usage(&self) -> Result<BTreeMap<&'static str, Usage>> {
         self.open().await?;
         let measure = async |folder: &'static str| {
-            let mut pages = Pages::new(ListRequest::all(&format!("{folder}/")));
+            let mut pages = Paginator::new(ListRequest::all(&format!("{folder}/")));
             let mut usage = Usage::default();
-            while let Some(page) = pages.next(&self.patient()).await? {
+            while let Some(page) = pages.next(&self.client.patient()).await? {
                 usage.objects += page.objects.len() as u64;
                 usage.bytes += page.objects.iter().map(|object| object.bytes).sum::<u64>();
             }
@@ -58,18 +58,19 @@ impl Store {
         let folder = self.probe_folder();
         let keys = PROBE_KEYS.map(|number| format!("{folder}{number:02}"));
         // One alone goes first, so that a wrong endpoint or key costs one request.
-        self.put(&keys[0], Bytes::new()).await?;
+        self.client.put(&keys[0], Bytes::new()).await?;
         let check = async {
-            let puts = join_all(keys[1..].iter().map(|key| self.put(key, Bytes::new()))).await;
+            let puts =
+                join_all(keys[1..].iter().map(|key| self.client.put(key, Bytes::new()))).await;
             puts.into_iter().collect::<Result<()>>()?;
             let mut pages =
-                Pages::new(ListRequest { limit: PROBE_PAGE_KEYS, ..ListRequest::all(&folder) });
+                Paginator::new(ListRequest { limit: PROBE_PAGE_KEYS, ..ListRequest::all(&folder) });
             let mut listed = Vec::new();
-            while let Some(page) = pages.next(self).await? {
+            while let Some(page) = pages.next(&self.client).await? {
                 listed.extend(page.objects.into_iter().map(|object| object.key));
             }
             if !pages.is_ordered() {
-                Err(self.error(out_of_order()))
+                Err(self.client.error(out_of_order()))
             } else if !keys.iter().all(|key| listed.contains(key)) {
                 Err(Error::Inconsistent(self.url().into()))
             } else {
@@ -77,7 +78,7 @@ impl Store {
             }
         };
         let checked = check.await;
-        let removals = join_all(keys.iter().map(|key| self.remove(key))).await;
+        let removals = join_all(keys.iter().map(|key| self.client.remove(key))).await;
         checked.and(removals.into_iter().try_for_each(|removal| removal.map(drop)))
     }
 
@@ -91,19 +92,19 @@ impl Store {
                 (format!("{folder}{round}"), Bytes::from(self.host().new_id().0.to_vec()));
             let is_listed = async || {
                 Ok::<_, Error>(
-                    self.list_objects(&folder).await?.iter().any(|object| object.key == key),
+                    self.client.list_objects(&folder).await?.iter().any(|object| object.key == key),
                 )
             };
             // A store that caches "no such object" would show it here.
-            let was_absent = self.size_of(&key).await?.is_none();
-            self.put(&key, bytes.clone()).await?;
+            let was_absent = self.client.size_of(&key).await?.is_none();
+            self.client.put(&key, bytes.clone()).await?;
             let shows = async {
                 Ok::<_, Error>(
                     is_listed().await? && self.get(&key, Some(4..12)).await? == bytes[4..12],
                 )
             }
             .await;
-            self.remove(&key).await?;
+            self.client.remove(&key).await?;
             let shows = if matches!(shows, Err(Error::Missing(_))) { false } else { shows? };
             if !(was_absent && shows) || is_listed().await? {
                 return Err(Error::Inconsistent(self.url().into()));

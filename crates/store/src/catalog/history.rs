@@ -4,22 +4,11 @@ use std::collections::BTreeMap;
 
 use futures::{StreamExt, stream};
 use mica_format::envelope::Features;
-use mica_format::node::Root;
 use mica_format::record::{Point, Record, RecordId, RecordKind};
-use minicbor::{Decode, Encode};
 
-use crate::{Error, Head, Listing, Result, Store, Subject};
+use crate::{Error, Head, Listing, Result, Store, Subject, gc_lists};
 
 const RECORDS_IN_FLIGHT: usize = 32;
-
-/// The commit that a root was taken from.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Encode, Decode)]
-pub struct Origin {
-    #[n(0)]
-    pub subject: Subject,
-    #[n(1)]
-    pub id: RecordId,
-}
 
 /// A moment in a disk's history.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,7 +20,7 @@ pub enum When {
 
 /// A commit as it is stored.
 #[derive(Clone, Debug)]
-pub(crate) struct Stored {
+pub struct StoredCommit {
     pub id: RecordId,
     pub record: Record,
     pub features: Features,
@@ -46,7 +35,7 @@ impl Store {
         subject: &Subject,
     ) -> Result<(Listing, BTreeMap<Point, u64>)> {
         let folder = subject.folder();
-        let objects = self.list_objects(&folder).await?;
+        let objects = self.client.list_objects(&folder).await?;
         let parse = |object: &crate::bucket::Listed| {
             Some((RecordId::from_file_name(object.key.strip_prefix(&folder)?)?, object.modified_ms))
         };
@@ -65,7 +54,7 @@ impl Store {
         &self,
         subject: &Subject,
         listing: &Listing,
-    ) -> Result<(Vec<Stored>, Vec<(RecordId, Error)>)> {
+    ) -> Result<(Vec<StoredCommit>, Vec<(RecordId, Error)>)> {
         let read = async |id: RecordId| (id, self.record(subject, &id).await);
         let reads: Vec<_> =
             listing.0.iter().copied().filter(|id| id.kind.is_commit()).map(read).collect();
@@ -74,7 +63,7 @@ impl Store {
         while let Some((id, read)) = reads.next().await {
             match read {
                 Ok((record, features)) => {
-                    commits.push(Stored { id, record, features, void: false })
+                    commits.push(StoredCommit { id, record, features, void: false })
                 }
                 Err(Error::Missing(_)) => {}
                 Err(error) if error.is_damage() => damaged.push((id, error)),
@@ -117,8 +106,8 @@ impl Store {
         self.open().await?;
         let (listing, _) = self.all_records(subject).await?;
         let (commits, damaged) = self.commits(subject, &listing).await?;
-        let dropped = if commits.len() > 1 { Some(self.dropped().await?) } else { None };
-        let counts = |commit: &Stored| {
+        let dropped = if commits.len() > 1 { Some(gc_lists::dropped(self).await?) } else { None };
+        let counts = |commit: &StoredCommit| {
             !commit.void && dropped.as_ref().is_none_or(|dropped| !dropped.has(subject, &commit.id))
         };
         Ok((
@@ -158,37 +147,5 @@ impl Store {
             last = read?.0.follows.ok_or_else(|| Error::NotFound(subject.clone()))?;
         }
         self.head_at(subject, last).await.map_err(|error| error.or_collected(subject))
-    }
-
-    /// Checks that no collector has given up `origin`. To be called once a pending record or a
-    /// pin holds its root: a collector that gives it up later is then sure to see that.
-    pub(crate) async fn check_origin(&self, origin: &Origin) -> Result<()> {
-        let Origin { subject, id } = origin;
-        if self.listing(subject).await?.state() == Some(*id) {
-            return Ok(());
-        }
-        // A PUT that lands late can bring a collected record back, without its objects.
-        let exists = self.size_of(&subject.key(id)).await?.is_some();
-        if exists && !self.dropped().await?.has(subject, id) {
-            return Ok(());
-        }
-        Err(Error::Collected(subject.clone()))
-    }
-
-    /// Whether a record that the store once had is gone, although no collector gave it up.
-    pub(crate) async fn has_lost(&self, subject: &Subject, id: &RecordId) -> Result<bool> {
-        // A collector publishes its list before it deletes, so the list is read second.
-        Ok(self.size_of(&subject.key(id)).await?.is_none()
-            && !self.dropped().await?.has(subject, id))
-    }
-
-    /// Checks that the store still has the object that was written last for `root`.
-    pub async fn check_root(&self, root: &Root) -> Result<()> {
-        let Some(key) = root.table.map(|table| table.object.key()) else { return Ok(()) };
-        self.size_of(&key).await?.map(drop).ok_or(Error::Missing(key))
-    }
-
-    pub(crate) fn record_prefix(&self, subject: &Subject, id: &RecordId) -> u64 {
-        self.codec().hash(subject.key(id).as_bytes()).prefix()
     }
 }

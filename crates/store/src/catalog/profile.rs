@@ -8,7 +8,7 @@ use mica_format::profile::{Entry, Index};
 use mica_format::{Id, ObjectId, Space};
 
 use crate::bucket::{ListRequest, Listed};
-use crate::pages::Pages;
+use crate::client::Paginator;
 use crate::{Error, Result, Store};
 
 const FOLDER: &str = "profiles/";
@@ -58,7 +58,7 @@ impl Store {
     ) -> Result<Option<Profile>> {
         let codec = &self.open().await?.codec;
         let request = ListRequest { limit: 4, ..ListRequest::all(&format!("{FOLDER}{image}/")) };
-        let listed = Pages::new(request).next(self).await?.unwrap_or_default().objects;
+        let listed = Paginator::new(request).next(&self.client).await?.unwrap_or_default().objects;
         let newest = listed.into_iter().find_map(|object| Some((parse_key(&object.key)?, object)));
         let Some(((_, generation, index_bytes), Listed { key, modified_ms, .. })) = newest else {
             return Ok(None);
@@ -98,7 +98,7 @@ impl Store {
         let mut bytes = self.codec().seal(&index, &key);
         bytes.reserve_exact(index.0.iter().map(|entry| entry.len as usize).sum());
         frames.into_iter().for_each(|(frame, _)| bytes.extend(frame.bytes));
-        self.put(&key, bytes.into()).await?;
+        self.client.put(&key, bytes.into()).await?;
         Ok(Profile {
             key,
             generation,
@@ -107,16 +107,15 @@ impl Store {
             saved_ms: self.host().wall_ms(),
         })
     }
+}
 
-    /// All but the newest of each image that a disk or a snapshot still has.
-    pub(crate) async fn stale_profiles(&self) -> Result<Vec<Listed>> {
-        let (mut profiles, mut images) = (self.list_objects(FOLDER).await?, HashSet::new());
-        for space in [Space::Disk, Space::Snapshot].into_iter().filter(|_| !profiles.is_empty()) {
-            images.extend(self.summaries(space, "").await?.iter().map(|it| it.head.contents.image));
-        }
-        profiles.retain(|object| {
-            parse_key(&object.key).is_some_and(|(image, ..)| !images.remove(&image))
-        });
-        Ok(profiles)
+/// All but the newest of each image that a disk or a snapshot still has.
+pub async fn stale_profiles(store: &Store) -> Result<Vec<Listed>> {
+    let (mut profiles, mut images) = (store.client.list_objects(FOLDER).await?, HashSet::new());
+    for space in [Space::Disk, Space::Snapshot].into_iter().filter(|_| !profiles.is_empty()) {
+        images.extend(store.summaries(space, "").await?.iter().map(|it| it.head.contents.image));
     }
+    profiles
+        .retain(|object| parse_key(&object.key).is_some_and(|(image, ..)| !images.remove(&image)));
+    Ok(profiles)
 }

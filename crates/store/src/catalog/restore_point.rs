@@ -2,7 +2,7 @@
 
 use mica_format::record::{Record, RecordId};
 
-use crate::{Error, Head, Result, Store, Subject, When};
+use crate::{Error, Head, Result, Store, Subject, When, gc_lists};
 
 impl Store {
     /// The commit that `when` names. A time never leads to an earlier disk that had the name.
@@ -50,7 +50,7 @@ impl Store {
             When::Time(ms) => {
                 // A commit reaches the store soon after its time, so the listing gives a close guess.
                 let guess = commits.iter().position(|id| received_ms[&id.point()] <= ms);
-                let mut search = Gallop::new(commits.len(), guess.unwrap_or(usize::MAX));
+                let mut search = ExponentialSearch::new(commits.len(), guess.unwrap_or(usize::MAX));
                 while let Some(index) = search.next_probe() {
                     search.narrow(index, read(index).await?.time_ms <= ms);
                 }
@@ -64,12 +64,13 @@ impl Store {
         let counts = index == 0
             || read(index - 1).await?.follows.is_some_and(|base| base.point() >= id.point());
         let is_same_disk = matches!(when, When::Point(_)) || uuid(read(0).await?) == Some(own);
-        Ok((counts && is_same_disk && !self.dropped().await?.has(subject, &id)).then_some(id))
+        Ok((counts && is_same_disk && !gc_lists::dropped(self).await?.has(subject, &id))
+            .then_some(id))
     }
 }
 
 /// An exponential search, from a guess outwards, for the first index at which a condition holds.
-struct Gallop {
+struct ExponentialSearch {
     /// The answer lies in `low..=high`.
     low: usize,
     high: usize,
@@ -77,7 +78,7 @@ struct Gallop {
     step: usize,
 }
 
-impl Gallop {
+impl ExponentialSearch {
     fn new(len: usize, guess: usize) -> Self {
         Self { low: 0, high: len, probe: guess.min(len.saturating_sub(1)), step: 1 }
     }
@@ -101,11 +102,11 @@ impl Gallop {
 
 #[cfg(test)]
 mod tests {
-    use super::Gallop;
+    use super::ExponentialSearch;
 
     /// The answer, and how many probes it took.
     fn search(len: usize, guess: usize, first: usize) -> (usize, usize) {
-        let (mut search, mut probes) = (Gallop::new(len, guess), 0);
+        let (mut search, mut probes) = (ExponentialSearch::new(len, guess), 0);
         while let Some(index) = search.next_probe() {
             search.narrow(index, index >= first);
             probes += 1;

@@ -1,53 +1,18 @@
 //! Reading the records of a name: its state, and who holds it.
 
-use std::fmt;
-
+use mica_format::WriterId;
 use mica_format::envelope::Features;
 use mica_format::record::{Contents, Record, RecordId, RecordKind};
-use mica_format::{Name, Space, WriterId};
 use minicbor::{Decode, Encode};
 
 use crate::bucket::ListRequest;
-use crate::pages::Pages;
-use crate::{Error, Result, Store};
+use crate::client::Paginator;
+use crate::{Error, Result, Store, Subject};
 
 /// The newest commit is nearly always among the first few keys, however long the history is.
 const FIRST_PAGE_KEYS: usize = 16;
 /// With this many older records, keys that a store picks at random are not consecutive by chance.
 const MIN_OLDER_RECORDS: u64 = 8;
-
-/// A disk or a snapshot, by name.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Encode, Decode)]
-pub struct Subject {
-    #[n(0)]
-    pub space: Space,
-    #[n(1)]
-    pub name: Name,
-}
-
-impl Subject {
-    pub fn disk(name: &Name) -> Self {
-        Self { space: Space::Disk, name: name.clone() }
-    }
-
-    pub fn snapshot(name: &Name) -> Self {
-        Self { space: Space::Snapshot, name: name.clone() }
-    }
-
-    pub(crate) fn folder(&self) -> String {
-        format!("{}{}/", self.space.folder(), self.name)
-    }
-
-    pub fn key(&self, record: &RecordId) -> String {
-        self.folder() + &record.file_name()
-    }
-}
-
-impl fmt::Display for Subject {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} \"{}\"", self.space, self.name)
-    }
-}
 
 /// A name's records, newest first, at least down to its newest commit.
 #[derive(Clone, Debug, Default)]
@@ -143,9 +108,9 @@ impl Store {
         self.open().await?;
         let prefix = subject.folder();
         let mut pages =
-            Pages::new(ListRequest { limit: FIRST_PAGE_KEYS, ..ListRequest::all(&prefix) });
+            Paginator::new(ListRequest { limit: FIRST_PAGE_KEYS, ..ListRequest::all(&prefix) });
         let (mut listing, mut pages_with_keys) = (Listing::default(), 0);
-        while let Some(page) = pages.next(self).await? {
+        while let Some(page) = pages.next(&self.client).await? {
             let names = page.objects.iter().filter_map(|object| object.key.strip_prefix(&prefix));
             listing.0.extend(names.filter_map(RecordId::from_file_name));
             pages_with_keys += usize::from(!page.objects.is_empty());

@@ -7,7 +7,7 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use parking_lot::Mutex;
 
-use crate::bucket::{Bucket, BucketError, ListRequest, Metadata, Page, Pieces};
+use crate::bucket::{BodyStream, Bucket, BucketError, ListRequest, Metadata, Page};
 
 pub const VERBS: [&str; 5] = ["put", "get", "head", "list", "delete"];
 
@@ -29,14 +29,14 @@ pub struct Tally {
     pub bytes: u64,
 }
 
-pub struct Tallied {
+pub struct CountingBucket {
     bucket: Arc<dyn Bucket>,
     tallies: Mutex<[Tally; VERBS.len()]>,
 }
 
 /// Counts as an error if it is dropped unanswered.
 struct Attempt<'a> {
-    bucket: &'a Tallied,
+    bucket: &'a CountingBucket,
     verb: Verb,
     is_answered: bool,
 }
@@ -47,7 +47,7 @@ impl Drop for Attempt<'_> {
     }
 }
 
-impl Tallied {
+impl CountingBucket {
     pub fn new(bucket: Arc<dyn Bucket>) -> Self {
         Self { bucket, tallies: Mutex::default() }
     }
@@ -72,7 +72,7 @@ impl Tallied {
 }
 
 #[async_trait]
-impl Bucket for Tallied {
+impl Bucket for CountingBucket {
     async fn put(&self, key: &str, bytes: Bytes) -> Result<(), BucketError> {
         let len = bytes.len() as u64;
         self.count(Verb::Put, self.bucket.put(key, bytes), |()| len).await
@@ -82,7 +82,7 @@ impl Bucket for Tallied {
         self.count(Verb::Get, self.bucket.get(key, range), |bytes| bytes.len() as u64).await
     }
 
-    async fn stream(&self, key: &str, range: Range<u64>) -> Result<Pieces, BucketError> {
+    async fn stream(&self, key: &str, range: Range<u64>) -> Result<BodyStream, BucketError> {
         let len = range.end - range.start;
         self.count(Verb::Get, self.bucket.stream(key, range), |_| len).await
     }

@@ -8,24 +8,26 @@ use futures::TryStreamExt;
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 
+use super::pace::Pace;
+use super::requests::Client;
+use crate::Result;
 use crate::bucket::BucketError;
-use crate::{Pace, Result, Store};
 
 /// A GET lags once it has taken this many times what is usual, and the margin on top.
 const LAG_FACTOR: u32 = 4;
 const LAG_MARGIN: Duration = Duration::from_millis(150);
 
 struct Download<'a> {
-    store: &'a Store,
+    client: &'a Client,
     key: &'a str,
     /// What `sink` has not got yet.
-    lacking: Mutex<Range<u64>>,
+    remaining: Mutex<Range<u64>>,
     sink: &'a (dyn Fn(Bytes) + Sync),
 }
 
-impl Store {
+impl Client {
     pub fn pace(&self) -> Pace {
-        self.gauge().pace()
+        self.estimator().pace()
     }
 
     /// Gives `sink` each byte once, in order. It gets fewer if the object ends early.
@@ -36,11 +38,11 @@ impl Store {
         sink: &(dyn Fn(Bytes) + Sync),
     ) -> Result<()> {
         let bytes = range.end - range.start;
-        let download = Download { store: self, key, lacking: Mutex::new(range), sink };
+        let download = Download { client: self, key, remaining: Mutex::new(range), sink };
         let get = || self.request(key, self.down(), bytes, || download.attempt());
         let hedge = async {
             self.until_lagging().await;
-            let is_allowed = self.gauge().take_hedge();
+            let is_allowed = self.estimator().take_hedge();
             if !is_allowed || get().await.is_err() {
                 std::future::pending().await
             }
@@ -69,24 +71,25 @@ impl Store {
 impl Download<'_> {
     /// Goes on from where the best attempt so far has come.
     async fn attempt(&self) -> Result<(), BucketError> {
-        let (asked, sent) = (self.lacking.lock().clone(), Instant::now());
+        let (asked, sent) = (self.remaining.lock().clone(), Instant::now());
         if asked.is_empty() {
             return Ok(());
         }
-        let mut pieces = self.store.bucket().stream(self.key, asked.clone()).await?;
+        let mut body = self.client.bucket().stream(self.key, asked.clone()).await?;
         let under_way = {
-            let mut gauge = self.store.gauge();
-            gauge.note_answer(asked.end - asked.start, sent.elapsed());
-            Instant::now().min(sent + gauge.pace().latency)
+            let mut estimator = self.client.estimator();
+            estimator.record_reply(asked.end - asked.start, sent.elapsed());
+            Instant::now().min(sent + estimator.pace().latency)
         };
         let mut at = asked.start;
-        while let Some(piece) = pieces.try_next().await? {
-            let shared_bytes = self.store.down().in_flight_bytes();
-            self.store.gauge().note_arrival(piece.len() as u64, under_way, shared_bytes);
-            let (mut lacking, end) = (self.lacking.lock(), asked.end.min(at + piece.len() as u64));
-            if end > lacking.start {
-                (self.sink)(piece.slice((lacking.start - at) as usize..(end - at) as usize));
-                lacking.start = end;
+        while let Some(part) = body.try_next().await? {
+            let shared_bytes = self.client.down().in_flight_bytes();
+            self.client.estimator().record_arrival(part.len() as u64, under_way, shared_bytes);
+            let (mut remaining, end) =
+                (self.remaining.lock(), asked.end.min(at + part.len() as u64));
+            if end > remaining.start {
+                (self.sink)(part.slice((remaining.start - at) as usize..(end - at) as usize));
+                remaining.start = end;
             }
             at = end;
         }
