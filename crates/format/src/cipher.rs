@@ -6,7 +6,6 @@
 use aws_lc_rs::aead::{AES_256_GCM_SIV, Aad, LessSafeKey, Nonce, UnboundKey};
 use minicbor::{Decode, Encode};
 
-use crate::envelope::Enveloped;
 use crate::{Error, Hash, Id};
 
 /// The value of a `cipher` field.
@@ -53,10 +52,6 @@ impl Secret {
 pub struct Slot {
     #[cbor(n(0), with = "minicbor::bytes")]
     pub master: [u8; 32],
-}
-
-impl Enveloped for Slot {
-    const MAGIC: [u8; 4] = *b"miKY";
 }
 
 /// The separate keys for hashing and for sealing that one secret yields.

@@ -1,6 +1,6 @@
 //! CRC-32C, which guards everything on the SSD.
 
-use crate::PAGE;
+use crate::units::PAGE;
 
 /// So many pages are summed side by side, which is several times as fast as one after another.
 pub const CRC_GROUP_PAGES: usize = 8;
@@ -34,7 +34,8 @@ mod x86 {
     };
     use std::array::from_fn;
 
-    use super::{CRC_GROUP_PAGES, Group, PAGE};
+    use crate::crc::{CRC_GROUP_PAGES, Group};
+    use crate::units::PAGE;
 
     const START: u64 = u32::MAX as u64;
     const HALF: usize = CRC_GROUP_PAGES / 2;
@@ -108,7 +109,7 @@ mod x86 {
     #[test]
     fn every_way_that_the_cpu_has_agrees_with_the_library() {
         let pages: Group = from_fn(|page| from_fn(|at| (at * at / 7 + page * at + page) as u8));
-        let expected = pages.each_ref().map(|page| super::crc32c(page));
+        let expected = pages.each_ref().map(|page| crate::crc::crc32c(page));
         assert_eq!(with_one_unit(&pages), Some(expected));
         assert!(with_two_units(&pages).is_none_or(|crcs| crcs == expected));
     }

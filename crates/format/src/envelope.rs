@@ -2,7 +2,7 @@
 
 use minicbor::{Decode, Encode};
 
-use crate::cipher::AES_GCM_SIV;
+use crate::cipher::{AES_GCM_SIV, Slot};
 use crate::frame::Codec;
 use crate::{Error, Fields, from_cbor, to_cbor};
 
@@ -41,28 +41,32 @@ pub trait Enveloped: Encode<()> + for<'a> Decode<'a, ()> {
     const MAGIC: [u8; 4];
 }
 
-/// Wraps `value` in the clear, bound to `place`: it opens under no other name.
-pub fn seal<T: Enveloped>(value: &T, place: &str) -> Vec<u8> {
-    seal_with(value, place, Features::default())
+impl Enveloped for Slot {
+    const MAGIC: [u8; 4] = *b"miKY";
 }
 
-pub fn seal_with<T: Enveloped>(value: &T, place: &str, features: Features) -> Vec<u8> {
-    wrap(value, place, features, &Codec::default())
+/// Wraps `value` in the clear, bound to `place`: it opens under no other name.
+pub fn seal<T: Enveloped>(value: &T, name: &str) -> Vec<u8> {
+    seal_with(value, name, Features::default())
+}
+
+pub fn seal_with<T: Enveloped>(value: &T, name: &str, features: Features) -> Vec<u8> {
+    wrap(value, name, features, &Codec::default())
 }
 
 /// Opens the clear envelope at the start of `bytes`. What follows it is ignored.
-pub fn open<T: Enveloped>(bytes: &[u8], place: &str) -> Result<(T, Features), Error> {
-    Codec::default().open(bytes, place)
+pub fn open<T: Enveloped>(bytes: &[u8], name: &str) -> Result<(T, Features), Error> {
+    Codec::default().open(bytes, name)
 }
 
 impl Codec {
     /// As [`seal`], but encrypted if the store is.
-    pub fn seal<T: Enveloped>(&self, value: &T, place: &str) -> Vec<u8> {
-        wrap(value, place, Features::default(), self)
+    pub fn seal<T: Enveloped>(&self, value: &T, name: &str) -> Vec<u8> {
+        wrap(value, name, Features::default(), self)
     }
 
     /// As [`open`]. In an encrypted store, a clear envelope is a forgery.
-    pub fn open<T: Enveloped>(&self, bytes: &[u8], place: &str) -> Result<(T, Features), Error> {
+    pub fn open<T: Enveloped>(&self, bytes: &[u8], name: &str) -> Result<(T, Features), Error> {
         let mut fields = Fields(bytes);
         if fields.array()? != T::MAGIC {
             return Err(Error::Damaged("it does not start as it should"));
@@ -72,7 +76,7 @@ impl Codec {
         let (cipher, key_id, len) = (fields.u32()?, fields.u32()?, fields.u32()?);
         let body = fields.bytes(len as usize)?;
         // Every version keeps this outer layout, so that damage is never taken for a newer format.
-        if fields.array()? != checksum(&bytes[..HEADER_BYTES + body.len()], place) {
+        if fields.array()? != checksum(&bytes[..HEADER_BYTES + body.len()], name) {
             return Err(Error::Damaged("its checksum is wrong"));
         }
         if version != VERSION {
@@ -82,8 +86,8 @@ impl Codec {
         let value = match self.keys() {
             None if cipher == 0 => from_cbor(body)?,
             Some(keys) if (cipher, key_id) == (AES_GCM_SIV.into(), keys.id) => {
-                let header = [&bytes[..HEADER_BYTES], place.as_bytes()].concat();
-                from_cbor(&keys.open(&keys.hash(place.as_bytes()), &header, body)?)?
+                let header = [&bytes[..HEADER_BYTES], name.as_bytes()].concat();
+                from_cbor(&keys.open(&keys.hash(name.as_bytes()), &header, body)?)?
             }
             _ => return Err(Error::Damaged("it is not under the store's key")),
         };
@@ -91,7 +95,7 @@ impl Codec {
     }
 }
 
-fn wrap<T: Enveloped>(value: &T, place: &str, features: Features, codec: &Codec) -> Vec<u8> {
+fn wrap<T: Enveloped>(value: &T, name: &str, features: Features, codec: &Codec) -> Vec<u8> {
     let mut body = to_cbor(value);
     let (cipher, key_id, tag_bytes) = codec.cipher();
     let mut bytes = T::MAGIC.to_vec();
@@ -100,15 +104,15 @@ fn wrap<T: Enveloped>(value: &T, place: &str, features: Features, codec: &Codec)
         bytes.extend(field.to_le_bytes());
     }
     if let Some(keys) = codec.keys() {
-        keys.seal(&keys.hash(place.as_bytes()), &[&bytes, place.as_bytes()].concat(), &mut body);
+        keys.seal(&keys.hash(name.as_bytes()), &[&bytes, name.as_bytes()].concat(), &mut body);
     }
     bytes.extend(body);
-    bytes.extend(checksum(&bytes, place));
+    bytes.extend(checksum(&bytes, name));
     bytes
 }
 
-fn checksum(bytes: &[u8], place: &str) -> [u8; CHECKSUM_BYTES] {
+fn checksum(bytes: &[u8], name: &str) -> [u8; CHECKSUM_BYTES] {
     let mut sum = [0; CHECKSUM_BYTES];
-    blake3::Hasher::new().update(bytes).update(place.as_bytes()).finalize_xof().fill(&mut sum);
+    blake3::Hasher::new().update(bytes).update(name.as_bytes()).finalize_xof().fill(&mut sum);
     sum
 }

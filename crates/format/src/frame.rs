@@ -68,9 +68,13 @@ impl FrameRef {
     }
 
     pub fn check(&self) -> Result<(), Error> {
-        let sound = (1..=FRAME_PAGES).contains(&self.pages.into())
+        let is_valid = (1..=FRAME_PAGES).contains(&self.pages.into())
             && (HEADER_BYTES..=MAX_FRAME_BYTES).contains(&(self.len as usize));
-        if sound { Ok(()) } else { Err(Error::Damaged("it names a frame of an impossible size")) }
+        if is_valid {
+            Ok(())
+        } else {
+            Err(Error::Damaged("it names a frame of an impossible size"))
+        }
     }
 }
 

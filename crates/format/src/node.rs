@@ -99,7 +99,7 @@ pub enum Node {
 
 /// A node as it is stored. A leaf of extents names each object and frame once.
 #[derive(Default, Encode, Decode)]
-struct Stored {
+struct StoredNode {
     #[n(0)]
     version: u8,
     #[n(1)]
@@ -119,7 +119,7 @@ struct Stored {
 impl Node {
     /// The node as whole pages, ready to become a frame.
     pub fn encode(&self) -> Vec<u8> {
-        let mut stored = Stored { version: VERSION, ..Stored::default() };
+        let mut stored = StoredNode { version: VERSION, ..StoredNode::default() };
         match self {
             Self::Branch(children) => stored.children.clone_from(children),
             Self::Objects(uses) => stored.uses.clone_from(uses),
@@ -131,17 +131,17 @@ impl Node {
     }
 
     pub fn decode(bytes: &[u8]) -> Result<Self, Error> {
-        let stored: Stored = from_cbor(bytes)?;
+        let stored: StoredNode = from_cbor(bytes)?;
         if stored.version != VERSION {
             return Err(Error::Newer(format!("map version {}", stored.version)));
         }
         let node = if !stored.children.is_empty() {
-            let sound = stored.children.is_sorted_by(|a, b| a.start < b.start)
+            let is_valid = stored.children.is_sorted_by(|a, b| a.start < b.start)
                 && stored.children.iter().all(|child| child.node.check().is_ok());
-            sound.then_some(Self::Branch(stored.children))
+            is_valid.then_some(Self::Branch(stored.children))
         } else if !stored.uses.is_empty() {
-            let sound = stored.uses.is_sorted_by_key(|row| row.object.position());
-            sound.then_some(Self::Objects(stored.uses))
+            let is_valid = stored.uses.is_sorted_by_key(|row| row.object.position());
+            is_valid.then_some(Self::Objects(stored.uses))
         } else {
             stored.extents().filter(|extents| !extents.is_empty()).map(Self::Extents)
         };
@@ -157,7 +157,7 @@ impl Node {
     }
 }
 
-impl Stored {
+impl StoredNode {
     fn set_extents(&mut self, extents: &[Extent]) {
         let (mut objects, mut frames) = (HashMap::new(), HashMap::new());
         let mut end = 0;

@@ -116,11 +116,11 @@ impl Entry {
         let entry = Self { sequence, synced, offset, len, payload_at };
         let crcs = fields.bytes(4 * entry.payload_pages()).ok()?;
         let body = &bytes[..bytes.len() - fields.0.len()];
-        let placed = payload_at.is_none_or(|at| {
+        let is_in_bounds = payload_at.is_none_or(|at| {
             let end = u64::from(at) + entry.payload_pages() as u64 * PAGE_BYTES;
             at.is_multiple_of(PAGE as u32) && end <= MAX_SEGMENT_BYTES.into()
         });
-        if fields.u32().ok()? != crc32c(body) || !placed {
+        if fields.u32().ok()? != crc32c(body) || !is_in_bounds {
             return None;
         }
         *bytes = fields.0;

@@ -10,7 +10,9 @@ use std::sync::Arc;
 use mica_format::{PAGE_BYTES, is_zero};
 use rustix::fs::{Mode, OFlags};
 
-use crate::{Error, PIECE_BYTES, Piece, Result};
+use crate::error::temporary_folder;
+use crate::reader::{PIECE_BYTES, Piece};
+use crate::{Error, Result};
 
 /// So many zeros in a file become a hole.
 const HOLE_BYTES: u64 = 64 << 10;
@@ -80,7 +82,7 @@ impl Content {
 
     /// A sparse copy in a temporary file.
     pub fn to_file(&self) -> Result<File> {
-        let file = crate::temporary_file()?;
+        let file = temporary_file()?;
         file.set_len(self.size_bytes).map_err(Error::spooling)?;
         for piece in self.pieces()? {
             let (offset, bytes) = piece?;
@@ -88,6 +90,11 @@ impl Content {
         }
         Ok(file)
     }
+}
+
+/// It has no name, so nothing is left of it however the process ends.
+pub fn temporary_file() -> Result<File> {
+    tempfile::tempfile_in(temporary_folder()).map_err(Error::spooling)
 }
 
 /// A temporary file that holds the contents of the files of tar streams.
@@ -100,7 +107,7 @@ pub struct Spool {
 impl Spool {
     pub fn new() -> Result<Self> {
         let buffer = vec![0; HOLE_BYTES as usize];
-        Ok(Self { file: crate::temporary_file()?.into(), end: 0, buffer })
+        Ok(Self { file: temporary_file()?.into(), end: 0, buffer })
     }
 
     /// Stores a file. `stream` has the bytes of its `regions`, which are in order, and the rest of
@@ -110,13 +117,13 @@ impl Spool {
         stream: &mut impl Read,
         regions: &[Range<u64>],
         size_bytes: u64,
-        blame: impl Fn(io::Error) -> Error,
+        explain: impl Fn(io::Error) -> Error,
     ) -> Result<Content> {
         let (start, mut data, mut written) = (self.end, Vec::<Range<u64>>::new(), self.end);
         for region in regions {
             for at in region.clone().step_by(HOLE_BYTES as usize) {
                 let bytes = &mut self.buffer[..HOLE_BYTES.min(region.end - at) as usize];
-                stream.read_exact(bytes).map_err(&blame)?;
+                stream.read_exact(bytes).map_err(&explain)?;
                 let len = bytes.len() as u64;
                 if len == HOLE_BYTES && is_zero(bytes) {
                     continue;

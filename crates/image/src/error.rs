@@ -59,7 +59,7 @@ impl Error {
     }
 
     pub(crate) fn spooling(cause: io::Error) -> Self {
-        let folder = crate::temporary_folder();
+        let folder = temporary_folder();
         ErrorKind::Failed.error(format!(
             "cannot write a temporary file in {}: {cause}. Make room there, or set TMPDIR.",
             folder.display()
@@ -69,4 +69,13 @@ impl Error {
 
 pub(crate) fn invalid(cause: &str) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, cause)
+}
+
+/// `/tmp` is often memory.
+pub fn temporary_folder() -> std::path::PathBuf {
+    let is_usable = |path: &Path| rustix::fs::access(path, rustix::fs::Access::WRITE_OK).is_ok();
+    match std::env::var_os("TMPDIR") {
+        None if is_usable("/var/tmp".as_ref()) => "/var/tmp".into(),
+        _ => std::env::temp_dir(),
+    }
 }

@@ -11,8 +11,9 @@ use mica_format::is_zero;
 use crate::detect::{self, Format};
 use crate::qcow2::Qcow2;
 use crate::raw::{Footer, RawFile, RawStream};
+use crate::reader::Reader;
 use crate::stream::{self, Stream};
-use crate::{Error, Reader, Result};
+use crate::{Error, Result};
 
 /// How many times over a file may be compressed.
 const MAX_COMPRESSIONS: usize = 4;
@@ -63,7 +64,8 @@ pub fn open(mut file: File, path: &Path, as_raw: bool) -> Result<Opened> {
 
 /// Copies the stream to a sparse temporary file, for a format that is not read in order.
 fn spool(stream: Stream<'static>, path: &Path) -> Result<File> {
-    let (file, mut pieces) = (crate::temporary_file()?, RawStream::new(stream, path, Footer::Keep));
+    let (file, mut pieces) =
+        (crate::content::temporary_file()?, RawStream::new(stream, path, Footer::Keep));
     while let Some((offset, bytes)) = pieces.next_piece()? {
         if !is_zero(&bytes) {
             file.write_all_at(&bytes, offset).map_err(Error::spooling)?;

@@ -12,50 +12,27 @@ mod folder;
 mod input;
 mod location;
 mod oci;
+mod options;
 mod qcow2;
 mod raw;
+mod reader;
 mod stream;
 mod tar;
 mod tree;
 mod wrapper;
 
-use std::fs::File;
 use std::path::Path;
 
+use error::temporary_folder;
 pub use error::{Error, ErrorKind, Result};
 use input::Opened;
 use location::Location;
 use mica_format::{MAX_DISK_BYTES, is_zero};
+pub use options::Options;
 use raw::{Footer, RawFile};
+pub use reader::Piece;
+use reader::Reader;
 use tree::Tree;
-
-/// About how much is read at once.
-const PIECE_BYTES: u64 = 1 << 20;
-
-pub struct Options<'a> {
-    /// Of the disk. A filesystem that is made here fills it.
-    pub size_bytes: Option<u64>,
-    /// Takes the bytes as they are, whatever they look like.
-    pub raw: bool,
-    /// `OS/ARCHITECTURE[/VARIANT]`. The default is this machine's.
-    pub platform: Option<&'a str>,
-    /// Told what is being done, before there are bytes.
-    pub report: &'a dyn Fn(String),
-}
-
-/// Where it starts on the disk, and its bytes.
-pub type Piece = (u64, Vec<u8>);
-
-trait Reader: Send {
-    /// Pieces come in order. What they leave out is zeros.
-    fn next_piece(&mut self) -> Result<Option<Piece>>;
-    /// That of a pipe or of a compressed file is known only at its end.
-    fn size_bytes(&self) -> u64;
-
-    fn take_warning(&mut self) -> Option<String> {
-        None
-    }
-}
 
 pub struct Image {
     reader: Box<dyn Reader>,
@@ -140,18 +117,4 @@ impl Image {
             wanted => Ok(wanted.unwrap_or(bytes)),
         }
     }
-}
-
-/// `/tmp` is often memory.
-fn temporary_folder() -> std::path::PathBuf {
-    let is_usable = |path: &Path| rustix::fs::access(path, rustix::fs::Access::WRITE_OK).is_ok();
-    match std::env::var_os("TMPDIR") {
-        None if is_usable("/var/tmp".as_ref()) => "/var/tmp".into(),
-        _ => std::env::temp_dir(),
-    }
-}
-
-/// It has no name, so nothing is left of it however the process ends.
-fn temporary_file() -> Result<File> {
-    tempfile::tempfile_in(temporary_folder()).map_err(Error::spooling)
 }

@@ -8,7 +8,8 @@ use std::path::{Path, PathBuf};
 
 use crate::detect::{CONVERT, command};
 use crate::error::invalid;
-use crate::{Error, PIECE_BYTES, Piece, Reader, Result};
+use crate::reader::{PIECE_BYTES, Piece, Reader};
+use crate::{Error, Result};
 
 /// QEMU's own limit.
 const MAX_L1_BYTES: u64 = 32 << 20;

@@ -8,8 +8,9 @@ use std::path::{Path, PathBuf};
 use rustix::io::Errno;
 
 use crate::detect::{self, SECTOR_BYTES};
+use crate::reader::{PIECE_BYTES, Piece, Reader};
 use crate::stream::Stream;
-use crate::{Error, PIECE_BYTES, Piece, Reader, Result};
+use crate::{Error, Result};
 
 /// What becomes of the last sector.
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -8,9 +8,10 @@ use std::path::{Path, PathBuf};
 use crate::content::Content;
 use crate::detect::{self, SECTOR_BYTES};
 use crate::input::{self, Opened};
+use crate::reader::Reader;
 use crate::stream::Compression;
 use crate::tree::Tree;
-use crate::{Error, Reader, Result};
+use crate::{Error, Result};
 
 /// An archive with more files is a filesystem.
 const MAX_FILES: usize = 32;

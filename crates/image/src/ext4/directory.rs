@@ -7,8 +7,7 @@ use mkext4::spec::file_type;
 use mkext4::spec::htree::{NODE_COUNT_OFFSET, ROOT_COUNT_OFFSET, node_limit, root_limit};
 
 use super::geometry::BLOCK;
-use super::volume::{inode_seed, put};
-use super::{Fault, UUID};
+use super::volume::{Fault, UUID, inode_seed, put};
 
 pub const HALF_MD4: u8 = 1;
 /// The rest of a block is a record that holds its checksum.

@@ -13,8 +13,7 @@ use super::directory::HALF_MD4;
 use super::geometry::{
     BLOCK, BLOCK_BYTES, DESCRIPTOR_BYTES, GROUP_BLOCKS, Geometry, INODE_BYTES, POINTERS,
 };
-use super::volume::{Volume, put, seed};
-use super::{EXTRA_INODE_BYTES, Fault, UUID, new_inode};
+use super::volume::{EXTRA_INODE_BYTES, Fault, UUID, Volume, new_inode, put, seed};
 use crate::tree::EPOCH;
 
 const RESIZE_INO: u32 = 7;

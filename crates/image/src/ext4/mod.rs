@@ -14,10 +14,10 @@ use std::collections::hash_map::Entry;
 use std::fs::File;
 
 use geometry::{BLOCK, BLOCK_BYTES, Geometry};
+use mkext4::SpecialKind;
 use mkext4::spec::{self, FIRST_INO, LINK_MAX, ROOT_INO, file_type, iflags};
-use mkext4::{Meta, SpecialKind};
 use rustix::fs::FileType;
-use volume::{Volume, put};
+use volume::{Fault, Volume, new_inode, put};
 
 use crate::content::Content;
 use crate::tree::{Id, Inode, Kind, Refusal, Tree};
@@ -27,31 +27,13 @@ const GIB: u64 = 1 << 30;
 const MAX_BYTES: u64 = 4 << 40;
 const MAX_FILE_BYTES: u64 = u32::MAX as u64 * BLOCK_BYTES;
 const BYTES_PER_INODE: u64 = 16 << 10;
-/// The fields of an inode beyond its first 128 bytes.
-const EXTRA_INODE_BYTES: u16 = 32;
-/// The same for all, since every block of metadata has a checksum that depends on it.
-const UUID: [u8; 16] = 0x6d696361_726f_4f74_a673_5f6578743401_u128.to_be_bytes();
 /// A kernel or an init needs them, and container images often lack them.
 const MOUNT_POINTS: [(&str, u16); 5] =
     [("dev", 0o755), ("proc", 0o555), ("sys", 0o555), ("run", 0o755), ("tmp", 0o1777)];
 const LOST_AND_FOUND: &[u8] = b"lost+found";
 
-/// Why the filesystem cannot be written.
-enum Fault {
-    Full,
-    /// ext4 cannot hold the file that is being written.
-    Refused(Refusal),
-    Other(Error),
-}
-
-impl From<Error> for Fault {
-    fn from(error: Error) -> Self {
-        Self::Other(error)
-    }
-}
-
 /// An inode of the tree that is reachable from its top.
-struct Placed<'a> {
+struct NumberedInode<'a> {
     id: Id,
     number: u32,
     /// The number of the folder that it was first found in, and its name there.
@@ -65,7 +47,7 @@ struct Writer<'a> {
     tree: &'a Tree,
     volume: Volume,
     /// Each folder comes right before what it holds, so that related files lie together.
-    inodes: &'a [Placed<'a>],
+    inodes: &'a [NumberedInode<'a>],
     /// Where each inode of the tree is in `inodes`.
     positions: HashMap<Id, usize>,
 }
@@ -75,7 +57,7 @@ pub fn build(mut tree: Tree, size_bytes: Option<u64>) -> Result<File> {
     let lost_and_found = add_standard_folders(&mut tree)
         .map_err(|why| ErrorKind::Failed.error(format!("no filesystem can be made: {why}.")))?;
     let (inodes, positions) = number_inodes(&tree, lost_and_found);
-    let data_bytes = |it: &Placed| tree.content(it.id).map_or(0, Content::data_bytes);
+    let data_bytes = |it: &NumberedInode| tree.content(it.id).map_or(0, Content::data_bytes);
     let used_bytes: u64 = inodes.iter().map(|it| BLOCK_BYTES + data_bytes(it)).sum();
     let size_bytes = size_bytes.unwrap_or((2 * used_bytes + GIB / 4).next_multiple_of(GIB));
     if size_bytes > MAX_BYTES {
@@ -90,7 +72,7 @@ pub fn build(mut tree: Tree, size_bytes: Option<u64>) -> Result<File> {
     };
     let inode_count = (size_bytes / BYTES_PER_INODE).max(inodes.len() as u64 * 3 / 2 + 32);
     let geometry = Geometry::new(size_bytes, inode_count).ok_or_else(too_small)?;
-    let file = crate::temporary_file()?;
+    let file = crate::content::temporary_file()?;
     file.set_len(size_bytes).map_err(Error::spooling)?;
     let volume = Volume::new(file, geometry);
     let mut writer = Writer { tree: &tree, volume, inodes: &inodes, positions };
@@ -120,8 +102,8 @@ fn add_standard_folders(tree: &mut Tree) -> Result<Id, Refusal> {
     tree.add(Tree::TOP, LOST_AND_FOUND, Inode::folder(0o700))
 }
 
-fn number_inodes(tree: &Tree, lost_and_found: Id) -> (Vec<Placed<'_>>, HashMap<Id, usize>) {
-    let (mut inodes, mut positions) = (Vec::<Placed>::new(), HashMap::<Id, usize>::new());
+fn number_inodes(tree: &Tree, lost_and_found: Id) -> (Vec<NumberedInode<'_>>, HashMap<Id, usize>) {
+    let (mut inodes, mut positions) = (Vec::<NumberedInode>::new(), HashMap::<Id, usize>::new());
     let (mut waiting, mut last) = (vec![(ROOT_INO, &b"/"[..], Tree::TOP)], FIRST_INO);
     while let Some((parent, name, id)) = waiting.pop() {
         match positions.entry(id) {
@@ -136,7 +118,7 @@ fn number_inodes(tree: &Tree, lost_and_found: Id) -> (Vec<Placed<'_>>, HashMap<I
                     }
                 };
                 new.insert(inodes.len());
-                inodes.push(Placed { id, number, parent, name, names: 1 });
+                inodes.push(NumberedInode { id, number, parent, name, names: 1 });
                 waiting.extend(tree.entries(id).rev().map(|(name, id)| (number, name, id)));
             }
         }
@@ -156,11 +138,11 @@ impl Writer<'_> {
         // Folders come before all files, so that a cold boot finds them in few downloads.
         let (files, others): (Vec<_>, Vec<_>) =
             inodes.iter().partition(|it| tree.content(it.id).is_some());
-        for placed in others.into_iter().chain(files) {
-            self.write_inode(placed).map_err(|fault| match fault {
+        for numbered in others.into_iter().chain(files) {
+            self.write_inode(numbered).map_err(|fault| match fault {
                 Fault::Refused(why) => Fault::Other(ErrorKind::Failed.error(format!(
                     "ext4 cannot hold the file {:?}: {why}. Import it without that file.",
-                    String::from_utf8_lossy(placed.name)
+                    String::from_utf8_lossy(numbered.name)
                 ))),
                 other => other,
             })?;
@@ -170,15 +152,16 @@ impl Writer<'_> {
         metadata::finish(&self.volume, &journal, last, folders)
     }
 
-    fn write_inode(&mut self, placed: &Placed) -> Result<(), Fault> {
-        let (Inode { meta, xattrs, kind }, number) = (self.tree.inode(placed.id), placed.number);
-        if placed.names > LINK_MAX {
+    fn write_inode(&mut self, numbered: &NumberedInode) -> Result<(), Fault> {
+        let (Inode { meta, xattrs, kind }, number) =
+            (self.tree.inode(numbered.id), numbered.number);
+        if numbered.names > LINK_MAX {
             return Err(Fault::Refused("it has over 65,000 hard links"));
         }
-        let mut inode = new_inode(types(kind).0, *meta, placed.names);
+        let mut inode = new_inode(types(kind).0, *meta, numbered.names);
         xattr::store(xattrs, &mut inode, &mut self.volume)?;
         match kind {
-            Kind::Folder(_) => self.write_folder(placed, &mut inode)?,
+            Kind::Folder(_) => self.write_folder(numbered, &mut inode)?,
             Kind::File(content) => self.write_file(number, content, &mut inode)?,
             Kind::Link(target) if !(1..BLOCK).contains(&target.len()) || target.contains(&0) => {
                 return Err(Fault::Refused("its target is empty, too long, or has a zero byte"));
@@ -196,19 +179,23 @@ impl Writer<'_> {
         self.volume.write_inode(number, inode)
     }
 
-    fn write_folder(&mut self, placed: &Placed, inode: &mut spec::Inode) -> Result<(), Fault> {
+    fn write_folder(
+        &mut self,
+        numbered: &NumberedInode,
+        inode: &mut spec::Inode,
+    ) -> Result<(), Fault> {
         let entry = |(name, id)| directory::Entry {
             name,
             inode: self.inodes[self.positions[&id]].number,
             file_type: types(&self.tree.inode(id).kind).1,
         };
-        let entries: Vec<_> = self.tree.entries(placed.id).map(entry).collect();
+        let entries: Vec<_> = self.tree.entries(numbered.id).map(entry).collect();
         let links = 2 + entries.iter().filter(|it| it.file_type == file_type::DIR).count();
         // With `dir_nlink`, 1 stands for more links than can be counted.
         inode.links_count = if links > LINK_MAX as usize { 1 } else { links as u16 };
-        let blocks = directory::blocks(placed.number, placed.parent, &entries)?;
+        let blocks = directory::blocks(numbered.number, numbered.parent, &entries)?;
         inode.flags |= if blocks.len() > 1 { iflags::INDEX } else { 0 };
-        self.volume.store(placed.number, inode, blocks.as_flattened())
+        self.volume.store(numbered.number, inode, blocks.as_flattened())
     }
 
     fn write_file(
@@ -241,28 +228,6 @@ fn types(kind: &Kind) -> (FileType, u8) {
         Kind::Special(SpecialKind::Block { .. }) => (FileType::BlockDevice, file_type::BLK),
         Kind::Special(SpecialKind::Fifo) => (FileType::Fifo, file_type::FIFO),
         Kind::Special(SpecialKind::Socket) => (FileType::Socket, file_type::SOCK),
-    }
-}
-
-/// All of its times are the time of modification.
-fn new_inode(file_type: FileType, meta: Meta, links: u32) -> spec::Inode {
-    let seconds = meta.mtime.0.clamp(i32::MIN.into(), 3 << 32);
-    let (time, extra) = spec::Inode::encode_timestamp(seconds, meta.mtime.1);
-    spec::Inode {
-        mode: file_type.as_raw_mode() as u16 | meta.mode,
-        uid: meta.uid,
-        gid: meta.gid,
-        links_count: links as u16,
-        extra_isize: EXTRA_INODE_BYTES,
-        atime: time,
-        atime_extra: extra,
-        ctime: time,
-        ctime_extra: extra,
-        mtime: time,
-        mtime_extra: extra,
-        crtime: time,
-        crtime_extra: extra,
-        ..Default::default()
     }
 }
 

@@ -4,15 +4,34 @@ use std::fs::File;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
-use mkext4::csum;
 use mkext4::spec::{Extent, ExtentHeader, ExtentIdx, Inode, iflags};
+use mkext4::{Meta, csum};
+use rustix::fs::FileType;
 
 use super::geometry::{BLOCK, BLOCK_BYTES, GROUP_BLOCKS, Geometry, INODE_BYTES};
-use super::{Fault, UUID};
 use crate::Error;
+use crate::tree::Refusal;
 
+/// The same for all, since every block of metadata has a checksum that depends on it.
+pub const UUID: [u8; 16] = 0x6d696361_726f_4f74_a673_5f6578743401_u128.to_be_bytes();
+/// The fields of an inode beyond its first 128 bytes.
+pub const EXTRA_INODE_BYTES: u16 = 32;
 const EXTENTS_IN_INODE: usize = 4;
 const SECTORS_PER_BLOCK: u64 = BLOCK_BYTES / 512;
+
+/// Why the filesystem cannot be written.
+pub enum Fault {
+    Full,
+    /// ext4 cannot hold the file that is being written.
+    Refused(Refusal),
+    Other(Error),
+}
+
+impl From<Error> for Fault {
+    fn from(error: Error) -> Self {
+        Self::Other(error)
+    }
+}
 
 /// Blocks are handed out in rising order and never freed, so the used part of a group is its start.
 pub struct Volume {
@@ -30,6 +49,28 @@ pub fn seed() -> u32 {
 /// The seed of the checksums of the blocks that belong to an inode.
 pub fn inode_seed(number: u32) -> u32 {
     csum::inode_seed(seed(), number, 0)
+}
+
+/// All of its times are the time of modification.
+pub fn new_inode(file_type: FileType, meta: Meta, links: u32) -> Inode {
+    let seconds = meta.mtime.0.clamp(i32::MIN.into(), 3 << 32);
+    let (time, extra) = Inode::encode_timestamp(seconds, meta.mtime.1);
+    Inode {
+        mode: file_type.as_raw_mode() as u16 | meta.mode,
+        uid: meta.uid,
+        gid: meta.gid,
+        links_count: links as u16,
+        extra_isize: EXTRA_INODE_BYTES,
+        atime: time,
+        atime_extra: extra,
+        ctime: time,
+        ctime_extra: extra,
+        mtime: time,
+        mtime_extra: extra,
+        crtime: time,
+        crtime_extra: extra,
+        ..Default::default()
+    }
 }
 
 /// Overwrites the bytes from `at` on.

@@ -3,9 +3,8 @@
 use mkext4::csum;
 use mkext4::spec::{Inode, XATTR_MAGIC};
 
-use super::Fault;
 use super::geometry::BLOCK;
-use super::volume::{Volume, put, seed};
+use super::volume::{Fault, Volume, put, seed};
 use crate::acl;
 use crate::tree::Xattrs;
 

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
 
-use super::Files;
+use super::source::{Files, normalize};
 use crate::stream::Stream;
 use crate::{Error, Result};
 
@@ -25,19 +25,6 @@ enum Member {
     Link(String),
 }
 
-/// The path without `.` and `..`, so that it cannot lead out of an image's folder.
-pub fn normal(path: &str) -> String {
-    let mut names = Vec::new();
-    for name in path.split('/') {
-        match name {
-            "" | "." => {}
-            ".." => _ = names.pop(),
-            name => names.push(name),
-        }
-    }
-    names.join("/")
-}
-
 impl<'a> Archive<'a> {
     /// Lists the members up to the first damage, which reading a member or the whole file reports.
     pub fn index(mut file: &'a File) -> io::Result<Self> {
@@ -53,7 +40,7 @@ impl<'a> Archive<'a> {
                 Some(target) => Member::Link(target.into()),
                 None => Member::File { offset: entry.raw_file_position(), len: entry.size() },
             };
-            archive.members.insert(normal(&path), member);
+            archive.members.insert(normalize(&path), member);
         }
         Ok(archive)
     }
@@ -78,8 +65,8 @@ impl Files for Archive<'_> {
 
     /// One member can be read at a time.
     fn open(&self, path: &str) -> Result<Stream<'_>> {
-        let member = match self.members.get(&normal(path)) {
-            Some(Member::Link(target)) => self.members.get(&normal(target)),
+        let member = match self.members.get(&normalize(path)) {
+            Some(Member::Link(target)) => self.members.get(&normalize(target)),
             member => member,
         };
         let Some(&Member::File { offset, len }) = member else {

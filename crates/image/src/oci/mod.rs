@@ -6,6 +6,7 @@ mod login;
 mod manifest;
 mod platform;
 mod registry;
+mod source;
 
 use std::fs::File;
 use std::io::Read;
@@ -14,43 +15,17 @@ use std::path::Path;
 use archive::Archive;
 use checked::Checked;
 use manifest::{Config, Descriptor, Document, Saved, choose_named, parse};
-use platform::Wanted;
+use platform::WantedPlatform;
+use source::{Blobs, Files, Layout, MANIFEST, SkopeoDir};
 
-use crate::stream::{self, Stream};
+use crate::stream;
 use crate::tar::Unpacker;
 use crate::tree::Tree;
 use crate::{Error, ErrorKind, Options, Result};
 
 const MAX_NESTED_INDEXES: usize = 8;
 const INDEX: &str = "index.json";
-const MANIFEST: &str = "manifest.json";
 const SKOPEO_VERSION: &[u8] = b"Directory Transport Version:";
-
-/// Where an image's blobs are. A digest that it gets is well formed.
-trait Blobs {
-    fn blob(&self, blob: &Descriptor) -> Result<Stream<'_>>;
-
-    fn manifest(&self, manifest: &Descriptor) -> Result<Stream<'_>> {
-        self.blob(manifest)
-    }
-}
-
-/// A folder or a tar file.
-trait Files {
-    fn has(&self, path: &str) -> bool;
-    fn open(&self, path: &str) -> Result<Stream<'_>>;
-}
-
-impl Files for &Path {
-    fn has(&self, path: &str) -> bool {
-        self.join(path).is_file()
-    }
-
-    fn open(&self, path: &str) -> Result<Stream<'_>> {
-        let path = self.join(archive::normal(path));
-        Ok(Box::new(File::open(&path).map_err(|cause| Error::damaged(path.display(), cause))?))
-    }
-}
 
 /// The ways to keep images in a folder or a tar file.
 enum Form {
@@ -81,26 +56,6 @@ impl Form {
     }
 }
 
-struct Layout<'a>(&'a dyn Files);
-
-impl Blobs for Layout<'_> {
-    fn blob(&self, blob: &Descriptor) -> Result<Stream<'_>> {
-        self.0.open(&format!("blobs/{}", blob.digest.replace(':', "/")))
-    }
-}
-
-struct SkopeoDir<'a>(&'a dyn Files);
-
-impl Blobs for SkopeoDir<'_> {
-    fn blob(&self, blob: &Descriptor) -> Result<Stream<'_>> {
-        self.0.open(blob.hex())
-    }
-
-    fn manifest(&self, manifest: &Descriptor) -> Result<Stream<'_>> {
-        self.0.open(&format!("{}.{MANIFEST}", manifest.hex()))
-    }
-}
-
 pub fn is_image(folder: &Path) -> bool {
     Form::of(&folder).is_some()
 }
@@ -112,7 +67,7 @@ pub fn read_folder(
     options: &Options,
     warnings: &mut Vec<String>,
 ) -> Result<Option<Tree>> {
-    let read = |form| Reading::new(options, warnings)?.read_files(&folder, form, folder, tag);
+    let read = |form| ImageReader::new(options, warnings)?.read_files(&folder, form, folder, tag);
     Form::of(&folder).map(read).transpose()
 }
 
@@ -127,7 +82,7 @@ pub fn read_archive(
     let archive = Archive::index(file).map_err(Error::reading(path))?;
     match Form::of(&archive) {
         Some(form) => {
-            Reading::new(options, warnings)?.read_files(&archive, form, path, tag).map(Some)
+            ImageReader::new(options, warnings)?.read_files(&archive, form, path, tag).map(Some)
         }
         None if archive.has_only_blobs() => {
             Err(Error::damaged(path.display(), "it has an image's layers, but no sound manifest"))
@@ -138,7 +93,7 @@ pub fn read_archive(
 }
 
 pub fn pull(reference: &str, options: &Options, warnings: &mut Vec<String>) -> Result<Tree> {
-    let mut reading = Reading::new(options, warnings)?;
+    let mut reading = ImageReader::new(options, warnings)?;
     (options.report)(format!("Asking for {reference}"));
     let (registry, top) = registry::Registry::open(reference)?;
     reading.read_image(&registry, parse(&top[..], reference)?, None)?;
@@ -146,16 +101,16 @@ pub fn pull(reference: &str, options: &Options, warnings: &mut Vec<String>) -> R
 }
 
 /// One image on its way into a tree.
-struct Reading<'a> {
-    wanted: Wanted,
+struct ImageReader<'a> {
+    wanted: WantedPlatform,
     report: &'a dyn Fn(String),
     warnings: &'a mut Vec<String>,
     unpacker: Unpacker,
 }
 
-impl<'a> Reading<'a> {
+impl<'a> ImageReader<'a> {
     fn new(options: &Options<'a>, warnings: &'a mut Vec<String>) -> Result<Self> {
-        let wanted = Wanted::new(options.platform)?;
+        let wanted = WantedPlatform::new(options.platform)?;
         Ok(Self { wanted, report: options.report, warnings, unpacker: Unpacker::new()? })
     }
 

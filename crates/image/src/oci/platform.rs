@@ -15,7 +15,7 @@ pub struct Platform {
 }
 
 /// The platform that the user has asked for, or else this machine's.
-pub struct Wanted {
+pub struct WantedPlatform {
     platform: Platform,
     is_asked: bool,
 }
@@ -99,7 +99,7 @@ impl fmt::Display for Platform {
     }
 }
 
-impl Wanted {
+impl WantedPlatform {
     pub fn new(asked: Option<&str>) -> Result<Self> {
         let text = asked.unwrap_or("linux");
         let platform = Platform::parse(text).ok_or_else(|| {
@@ -171,7 +171,11 @@ mod tests {
         for (asked, index, expected) in cases {
             let index: Vec<_> = index.split(' ').map(Platform::parse).collect();
             let index: Vec<_> = index.iter().map(Option::as_ref).collect();
-            assert_eq!(Wanted::new(Some(asked)).unwrap().choose(&index).ok(), expected, "{asked}");
+            assert_eq!(
+                WantedPlatform::new(Some(asked)).unwrap().choose(&index).ok(),
+                expected,
+                "{asked}"
+            );
         }
     }
 }

@@ -13,8 +13,9 @@ use oci_client::secrets::RegistryAuth;
 use oci_client::{Client, Reference, manifest};
 use tokio::runtime::{Builder, Runtime};
 
+use super::login;
 use super::manifest::Descriptor;
-use super::{Blobs, login};
+use super::source::Blobs;
 use crate::error::invalid;
 use crate::stream::Stream;
 use crate::{Error, ErrorKind, Result};
@@ -25,7 +26,7 @@ const MANIFEST_TYPES: [&str; 4] = [
     manifest::IMAGE_MANIFEST_LIST_MEDIA_TYPE,
     manifest::IMAGE_MANIFEST_MEDIA_TYPE,
 ];
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 /// Each pause is twice the last, so that these retries span half a minute.
 const RETRIES: u32 = 6;
 const FIRST_PAUSE: Duration = Duration::from_millis(500);
@@ -91,8 +92,8 @@ impl Registry {
         let plain = is_loopback.then(|| image.registry().into());
         let config = ClientConfig {
             protocol: ClientProtocol::HttpsExcept(plain.into_iter().collect()),
-            connect_timeout: Some(PATIENCE),
-            read_timeout: Some(PATIENCE),
+            connect_timeout: Some(TIMEOUT),
+            read_timeout: Some(TIMEOUT),
             ..ClientConfig::default()
         };
         let client = Client::try_from(config).map_err(|cause| cannot(&cause))?;
@@ -112,9 +113,9 @@ impl Registry {
                 Err(cause) => cause,
             };
             if matches!(&cause, RequestError(it) if it.is_connect()) && !has_answered {
-                return Err(self.blame(cause).error);
+                return Err(self.classify(cause).error);
             }
-            backoff.wait(self.blame(cause))?;
+            backoff.wait(self.classify(cause))?;
         }
     }
 
@@ -125,7 +126,7 @@ impl Registry {
             0 => client.pull_blob_stream(&self.image, digest).await.map(BlobResponse::Full),
             len => client.pull_blob_stream_partial(&self.image, digest, len, None).await,
         };
-        let mut stream = match response.map_err(|cause| self.blame(cause))? {
+        let mut stream = match response.map_err(|cause| self.classify(cause))? {
             BlobResponse::Partial(stream) => stream,
             // Not every registry serves ranges.
             BlobResponse::Full(stream) => {
@@ -147,7 +148,7 @@ impl Registry {
         Ok(())
     }
 
-    fn blame(&self, cause: OciDistributionError) -> Failure {
+    fn classify(&self, cause: OciDistributionError) -> Failure {
         use OciErrorCode::{Denied, ManifestUnknown, NameUnknown, Other, Toomanyrequests};
         let codes: Vec<_> = match &cause {
             RegistryError { envelope, .. } => envelope.errors.iter().map(|it| &it.code).collect(),
@@ -195,7 +196,7 @@ impl Registry {
 
 impl Blobs for Registry {
     fn blob(&self, blob: &Descriptor) -> Result<Stream<'_>> {
-        let mut download = Download { file: crate::temporary_file()?, len: 0 };
+        let mut download = Download { file: crate::content::temporary_file()?, len: 0 };
         let (mut backoff, mut furthest) = (Backoff::default(), 0);
         while let Err(failure) = self.runtime.block_on(self.download(blob, &mut download)) {
             // A link that breaks often still carries a blob of any size, as long as it makes progress.

@@ -1,6 +1,7 @@
 //! Unpacking tar streams into a tree: a plain archive, or the layers of an OCI image.
 
 mod attributes;
+mod pax;
 mod reader;
 mod sparse;
 
@@ -12,7 +13,8 @@ use attributes::{Accounts, TextAcl};
 use mica_format::is_zero;
 use mkext4::{Meta, SpecialKind};
 pub use reader::header_of;
-use reader::{BLOCK_BYTES, Entry, Reader};
+use reader::{Entry, Reader};
+use sparse::BLOCK_BYTES;
 use tar::EntryType;
 
 use crate::content::Spool;
@@ -174,8 +176,8 @@ impl Unpacker {
             }
             EntryType::Regular if path.ends_with(b"/") => Kind::Folder(Default::default()),
             EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => {
-                let (map, blame) = (&entry.map, |cause| Error::damaged(archive, cause));
-                Kind::File(self.spool.add(content, &map.regions, map.size_bytes, blame)?)
+                let (map, explain) = (&entry.map, |cause| Error::damaged(archive, cause));
+                Kind::File(self.spool.add(content, &map.regions, map.size_bytes, explain)?)
             }
             EntryType::Symlink => Kind::Link(target),
             EntryType::Char => {

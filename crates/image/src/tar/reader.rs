@@ -1,22 +1,18 @@
 //! The entries of a tar stream. The `tar` crate's own reader ends an extended attribute at a byte
 //! that looks like a newline, and a capability or an ACL may well hold one.
 
-use std::collections::BTreeMap;
 use std::io::{self, Read, Take};
 
 use mica_format::is_zero;
 use tar::{EntryType, Header};
 
-use super::sparse::Map;
+use super::pax::{Records, decimal, parse_records};
+use super::sparse::{BLOCK_BYTES, Map};
 use crate::error::invalid;
 
-pub const BLOCK_BYTES: u64 = 512;
 const MAX_EXTENSION_BYTES: u64 = 1 << 20;
 /// Every entry gets a copy of the global records.
 const MAX_GLOBAL_BYTES: usize = 16 << 10;
-
-/// The keys and values of pax headers.
-pub type Records = BTreeMap<Vec<u8>, Vec<u8>>;
 
 pub struct Reader<R> {
     /// Limited to what is left of the present entry's content.
@@ -34,10 +30,6 @@ pub struct Entry {
     pub records: Records,
     /// Which parts of the file the content is.
     pub map: Map,
-}
-
-pub fn decimal(text: &[u8]) -> io::Result<u64> {
-    String::from_utf8_lossy(text).parse().map_err(|_| invalid("a record has no number"))
 }
 
 impl Entry {
@@ -191,24 +183,4 @@ pub fn header_of(block: &[u8]) -> Option<Header> {
     let stated = header.cksum().ok()?;
     header.set_cksum();
     (header.cksum().ok() == Some(stated)).then_some(header)
-}
-
-/// Each is `LENGTH KEY=VALUE` and a newline.
-fn parse_records(mut bytes: &[u8]) -> Option<Records> {
-    let (mut records, mut sparse_map) = (Records::new(), Vec::new());
-    while bytes.first().is_some_and(|&byte| byte != 0) {
-        let space = bytes.iter().position(|&byte| byte == b' ')?;
-        let len = decimal(&bytes[..space]).ok()? as usize;
-        let record = bytes.split_off(..len)?.get(space + 1..)?.strip_suffix(b"\n")?;
-        let (key, value) = record.split_at(record.iter().position(|&byte| byte == b'=')?);
-        match key {
-            // Sparse format 0.0 repeats these keys. Joined, they are the map of format 0.1.
-            b"GNU.sparse.offset" | b"GNU.sparse.numbytes" => sparse_map.push(&value[1..]),
-            _ => _ = records.insert(key.into(), value[1..].into()),
-        }
-    }
-    if !sparse_map.is_empty() {
-        records.insert("GNU.sparse.map".into(), sparse_map.join(&b','));
-    }
-    Some(records)
 }

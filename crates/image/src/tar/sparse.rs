@@ -5,9 +5,10 @@ use std::ops::Range;
 
 use tar::{GnuExtSparseHeader, GnuSparseHeader, Header};
 
-use super::reader::{BLOCK_BYTES, Records, decimal};
+use super::pax::{Records, decimal};
 use crate::error::invalid;
 
+pub const BLOCK_BYTES: u64 = 512;
 /// It keeps a map within 256 MiB of memory.
 const MAX_REGIONS: usize = 1 << 24;
 
