@@ -1,166 +1,17 @@
 //! The one interface between the engine and its front ends.
+//!
+//! The engine implements [`Block`]. A front end translates its protocol into [`Request`]s, and the
+//! [`Dispatcher`] decides how each of them runs.
 
 #![doc(hidden)]
 
-use async_trait::async_trait;
-use mica_format::{CRC_GROUP_PAGES, PAGE, PAGE_BYTES, SECTOR_BYTES, page_crcs};
+mod block;
+mod change;
+mod compat;
+mod dispatch;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum IoError {
-    #[error("the request reaches past the end of the disk")]
-    OutOfRange,
-    #[error("the disk is read-only")]
-    ReadOnly,
-    /// The range is unreadable, or the disk has stopped. The disk's status says which.
-    #[error("input/output error")]
-    Failed,
-}
-
-/// A write, a range of zeros, or a discard. Only a write has `data`.
-#[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
-pub struct Change<'a> {
-    pub offset: u64,
-    pub len: u64,
-    pub data: Option<&'a [u8]>,
-    /// Of its first pages, if it starts at one.
-    pub crcs: &'a [u32],
-    pub is_discard: bool,
-}
-
-/// The checksums of a long write, taken while its data arrives and is in the processor's cache.
-#[derive(Default)]
-pub struct Checksums(Vec<u32>);
-
-impl Checksums {
-    /// `data` is all of the write that has arrived. It must only grow, until [`Self::clear`].
-    pub fn follow(&mut self, data: &[u8]) {
-        let whole = &data[..data.len() - data.len() % (CRC_GROUP_PAGES * PAGE)];
-        self.0.extend(page_crcs(&whole[self.0.len() * PAGE..]));
-    }
-
-    pub fn clear(&mut self) {
-        self.0.clear();
-    }
-
-    /// `change` must have the data that was followed.
-    pub fn vouch_for<'a>(&'a self, change: Change<'a>) -> Change<'a> {
-        if change.offset.is_multiple_of(PAGE_BYTES) {
-            Change { crcs: &self.0, ..change }
-        } else {
-            change
-        }
-    }
-}
-
-impl<'a> Change<'a> {
-    pub fn write(offset: u64, data: &'a [u8]) -> Self {
-        Self { offset, len: data.len() as u64, data: Some(data), crcs: &[], is_discard: false }
-    }
-
-    pub fn zero(offset: u64, len: u64) -> Self {
-        Self { offset, len, data: None, crcs: &[], is_discard: false }
-    }
-
-    /// The same as zeros, unless the backing is a device that can discard. Then the range reads as
-    /// that device leaves it.
-    pub fn discard(offset: u64, len: u64) -> Self {
-        Self { is_discard: true, ..Self::zero(offset, len) }
-    }
-
-    pub fn data_bytes(&self) -> u64 {
-        self.data.map_or(0, |_| self.len)
-    }
-
-    pub fn bytes(&self) -> std::ops::Range<u64> {
-        self.offset..self.offset + self.len
-    }
-
-    /// The first `len` bytes, and the rest.
-    pub fn split_at(self, len: u64) -> (Self, Self) {
-        let (first, rest) = self.data.map(|data| data.split_at(len as usize)).unzip();
-        let (first_crcs, rest_crcs) =
-            self.crcs.split_at(self.crcs.len().min((len / PAGE_BYTES) as usize));
-        let rest_crcs = if len.is_multiple_of(PAGE_BYTES) { rest_crcs } else { &[] };
-        (
-            Self { len, data: first, crcs: first_crcs, ..self },
-            Self {
-                offset: self.offset + len,
-                len: self.len - len,
-                data: rest,
-                crcs: rest_crcs,
-                ..self
-            },
-        )
-    }
-}
-
-/// A run of bytes that may hold data, or is known to be zeros.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Span {
-    pub len: u64,
-    pub has_data: bool,
-}
-
-pub type FlushDone = Box<dyn FnOnce(Result<(), IoError>) + Send>;
-
-/// A disk. The `try_` calls finish on the caller's thread or decline, and never wait for the
-/// store; what they decline goes to the async call of the same name.
-#[async_trait]
-pub trait Block: Send + Sync + 'static {
-    fn size_bytes(&self) -> u64;
-
-    /// The logical sector size to show a guest. Requests need not be aligned to it.
-    fn sector_bytes(&self) -> u32 {
-        SECTOR_BYTES as u32
-    }
-
-    fn is_read_only(&self) -> bool;
-
-    /// Whether it filled `buffer`.
-    fn try_read(&self, offset: u64, buffer: &mut [u8]) -> bool {
-        self.try_read_in_steps(offset, buffer.len(), buffer, &mut |_| ())
-    }
-
-    /// As [`Self::try_read`], for a caller that copies the bytes on while they are in the processor's
-    /// cache. They pass through `step`, each checked before `deliver` gets it. It may decline midway.
-    fn try_read_in_steps(
-        &self,
-        offset: u64,
-        len: usize,
-        step: &mut [u8],
-        deliver: &mut dyn FnMut(&[u8]),
-    ) -> bool;
-
-    /// How many of `changes`, from the first on, it has done.
-    fn try_write(&self, changes: &[Change]) -> usize;
-
-    /// Whether it has flushed. It does so only if that is one short wait for the SSD, so it suits
-    /// a thread that has nothing else to do.
-    fn try_flush(&self) -> bool;
-
-    async fn read(&self, offset: u64, len: usize) -> Result<Vec<u8>, IoError>;
-
-    /// Once its future is dropped, nothing of it lands on top of a later write.
-    async fn write(&self, change: Change<'_>) -> Result<(), IoError>;
-
-    /// Calls `done`, on any thread, once every write that had returned would survive a power cut.
-    fn flush(&self, done: FlushDone);
-
-    /// Describes the start of the range: at least one byte of it, and at most all.
-    async fn spans(&self, offset: u64, len: u64) -> Result<Vec<Span>, IoError>;
-}
-
-impl dyn Block {
-    /// Tells this disk from all others that are attached.
-    pub fn id(&self) -> usize {
-        std::ptr::from_ref(self).addr()
-    }
-
-    /// [`Block::flush`], for async callers.
-    pub async fn flushed(&self) -> Result<(), IoError> {
-        let (done, result) = tokio::sync::oneshot::channel();
-        self.flush(Box::new(move |outcome| _ = done.send(outcome)));
-        result.await.unwrap_or(Err(IoError::Failed))
-    }
-}
+pub use block::{Block, FlushDone, IoError, Span};
+pub use change::{Change, Checksums};
+pub use dispatch::{
+    Backlog, Batch, Deferred, Dispatcher, InlineRead, MemoryLimit, Op, Request, Transport,
+};

@@ -18,44 +18,44 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use crate::wire::{Access, MAX_IO_BYTES, NewAttributes, Request};
 
-pub const PLACES: usize = 1024;
+pub const SLOTS: usize = 1024;
 const INBOX_BYTES: usize = MAX_IO_BYTES + 8192;
 /// So that a write's data starts on a page.
 const REQUEST_AT: usize = 4096 - Request::BYTES;
 const ACCESS_AT: usize = 64;
 const OPENS_AT: usize = 128;
-const PLACE_BYTES: usize = 128;
-const PAYLOADS_AT: usize = INBOX_BYTES + PLACES * PLACE_BYTES;
-const SETTLED: u32 = 1 << 31;
+const SLOT_BYTES: usize = 128;
+const PAYLOADS_AT: usize = INBOX_BYTES + SLOTS * SLOT_BYTES;
+const DONE: u32 = 1 << 31;
 
 pub type Outcome = Result<(), Errno>;
 
 pub struct Unanswered {
     /// `None` for the inbox.
-    pub place: Option<usize>,
+    pub slot: Option<usize>,
     pub request: Request,
     pub payload: Vec<u8>,
     /// Set if only the answer is missing, or not even that.
-    pub settled: Option<Outcome>,
+    pub outcome: Option<Outcome>,
 }
 
 /// A request that waits. `request.len` is 0 in a place that is free.
 #[derive(Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
-struct Place {
+struct Slot {
     request: Request,
     mark: u32,
     _padding: u32,
 }
 
 fn mark(outcome: Outcome) -> u32 {
-    SETTLED | outcome.err().map_or(0, |errno| errno.raw_os_error() as u32)
+    DONE | outcome.err().map_or(0, |errno| errno.raw_os_error() as u32)
 }
 
-fn settled(mark: u32) -> Option<Outcome> {
+fn decode_mark(mark: u32) -> Option<Outcome> {
     match mark {
-        SETTLED => Some(Ok(())),
-        _ if mark > SETTLED => Some(Err(Errno::from_raw_os_error((mark - SETTLED) as i32))),
+        DONE => Some(Ok(())),
+        _ if mark > DONE => Some(Err(Errno::from_raw_os_error((mark - DONE) as i32))),
         _ => None,
     }
 }
@@ -114,7 +114,7 @@ impl Inbox {
         }
     }
 
-    pub fn settle(&mut self, outcome: Outcome) {
+    pub fn mark_done(&mut self, outcome: Outcome) {
         self.store(0, mark(outcome));
     }
 
@@ -135,7 +135,7 @@ pub struct Journal(File);
 
 impl Journal {
     pub fn open(file: File) -> io::Result<(Self, Inbox)> {
-        file.set_len((PAYLOADS_AT + PLACES * MAX_IO_BYTES) as u64)?;
+        file.set_len((PAYLOADS_AT + SLOTS * MAX_IO_BYTES) as u64)?;
         // SAFETY: the file is never made shorter, and only the daemon that holds the root uses it.
         #[expect(unsafe_code)]
         let map = unsafe { MmapOptions::new().len(INBOX_BYTES).populate().map_mut(&file)? };
@@ -146,53 +146,53 @@ impl Journal {
 
     /// What the last process left.
     pub fn unanswered(&self, inbox: &Inbox) -> io::Result<Vec<Unanswered>> {
-        let mut table = vec![0; PLACES * PLACE_BYTES];
+        let mut table = vec![0; SLOTS * SLOT_BYTES];
         self.0.read_exact_at(&mut table, INBOX_BYTES as u64)?;
         let mut found = Vec::new();
-        for (number, bytes) in table.chunks(PLACE_BYTES).enumerate() {
-            let Place { request, mark, .. } =
-                Place::read_from_prefix(bytes).map(|(place, _)| place).unwrap_or_default();
+        for (number, bytes) in table.chunks(SLOT_BYTES).enumerate() {
+            let Slot { request, mark, .. } =
+                Slot::read_from_prefix(bytes).map(|(slot, _)| slot).unwrap_or_default();
             if request.len > 0 {
                 let mut payload = vec![0; request.payload_bytes()];
                 self.0.read_exact_at(&mut payload, payload_at(number))?;
-                let settled = settled(mark);
-                found.push(Unanswered { place: Some(number), request, payload, settled });
+                let outcome = decode_mark(mark);
+                found.push(Unanswered { slot: Some(number), request, payload, outcome });
             }
         }
         let request = inbox.request();
         if request.len > 0 && found.iter().all(|other| other.request.unique != request.unique) {
-            let settled = settled(u32::read_from_prefix(&inbox.0).map_or(0, |(mark, _)| mark));
+            let outcome = decode_mark(u32::read_from_prefix(&inbox.0).map_or(0, |(mark, _)| mark));
             let payload = inbox.payload().into();
-            found.push(Unanswered { place: None, request, payload, settled });
+            found.push(Unanswered { slot: None, request, payload, outcome });
         }
         Ok(found)
     }
 
-    pub fn keep(&self, place: usize, request: Request, payload: &[u8]) -> io::Result<()> {
+    pub fn save(&self, slot: usize, request: Request, payload: &[u8]) -> io::Result<()> {
         if !payload.is_empty() {
-            self.0.write_all_at(payload, payload_at(place))?;
+            self.0.write_all_at(payload, payload_at(slot))?;
         }
-        self.write(place, &Place { request, ..Place::default() })
+        self.write(slot, &Slot { request, ..Slot::default() })
     }
 
-    pub fn settle(&self, place: usize, request: Request, outcome: Outcome) -> io::Result<()> {
-        self.write(place, &Place { request, mark: mark(outcome), _padding: 0 })
+    pub fn mark_done(&self, slot: usize, request: Request, outcome: Outcome) -> io::Result<()> {
+        self.write(slot, &Slot { request, mark: mark(outcome), _padding: 0 })
     }
 
-    pub fn free(&self, place: usize, request: Request) {
-        let _ = self.write(place, &Place::default());
+    pub fn free(&self, slot: usize, request: Request) {
+        let _ = self.write(slot, &Slot::default());
         if request.payload_bytes() > 0 {
             let hole = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-            let _ = fallocate(&self.0, hole, payload_at(place), MAX_IO_BYTES as u64);
+            let _ = fallocate(&self.0, hole, payload_at(slot), MAX_IO_BYTES as u64);
         }
     }
 
     /// A place lies within one page, so it is written whole or not at all.
-    fn write(&self, number: usize, place: &Place) -> io::Result<()> {
-        self.0.write_all_at(place.as_bytes(), (INBOX_BYTES + number * PLACE_BYTES) as u64)
+    fn write(&self, number: usize, slot: &Slot) -> io::Result<()> {
+        self.0.write_all_at(slot.as_bytes(), (INBOX_BYTES + number * SLOT_BYTES) as u64)
     }
 }
 
-fn payload_at(place: usize) -> u64 {
-    (PAYLOADS_AT + place * MAX_IO_BYTES) as u64
+fn payload_at(slot: usize) -> u64 {
+    (PAYLOADS_AT + slot * MAX_IO_BYTES) as u64
 }

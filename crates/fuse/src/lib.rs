@@ -4,9 +4,12 @@
 //! kept its [`Descriptors`] open.
 
 mod journal;
+mod metadata;
 mod mount;
+mod server;
 mod session;
+mod transport;
 mod wire;
 
 pub use mount::{Descriptors, Shape, mount};
-pub use session::Server;
+pub use server::Server;

@@ -10,7 +10,7 @@ use rustix::mount::{
 };
 
 use crate::journal::Journal;
-use crate::wire::{Access, MAX_IO_BYTES};
+use crate::wire::{Access, MAX_IO_BYTES, REGULAR_FILE};
 
 /// All that there is to a session.
 pub struct Descriptors {
@@ -52,7 +52,7 @@ pub fn mount(shape: Shape) -> io::Result<(Descriptors, OwnedFd)> {
     let journal = memfd_create("mica-fuse", MemfdFlags::CLOEXEC)?;
     if let Shape::File { uid, gid } = shape {
         Journal::open(journal.try_clone()?.into())?.1.set_access(Access {
-            mode: 0o100600,
+            mode: REGULAR_FILE | 0o600,
             uid,
             gid,
         });

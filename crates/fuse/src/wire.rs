@@ -1,6 +1,12 @@
 //! The messages of FUSE 7.38 that a filesystem of one file needs.
 
+use mica_block::{Block, Op};
+use rustix::fs::FallocateFlags;
+use rustix::io::Errno;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+
+const MAJOR_VERSION: u32 = 7;
+const MINOR_VERSION: u32 = 38;
 
 pub const LOOKUP: u32 = 1;
 pub const FORGET: u32 = 2;
@@ -16,6 +22,9 @@ pub const INIT: u32 = 26;
 pub const DESTROY: u32 = 38;
 pub const BATCH_FORGET: u32 = 42;
 pub const FALLOCATE: u32 = 43;
+
+pub const DIRECTORY: u32 = 0o40000;
+pub const REGULAR_FILE: u32 = 0o100000;
 
 pub const ROOT: u64 = 1;
 pub const FILE: u64 = 2;
@@ -49,8 +58,22 @@ impl Request {
         u32::read_from_prefix(&self.length).map_or(0, |(bytes, _)| bytes as usize)
     }
 
-    pub fn range_bytes(&self) -> u64 {
-        u64::from_ne_bytes(self.length)
+    /// Returns what the request asks of the disk. A read stops at the disk's end, as for any file.
+    pub fn to_block_request(self, block: &dyn Block) -> Result<mica_block::Request, Errno> {
+        let zeroing = FallocateFlags::PUNCH_HOLE | FallocateFlags::ZERO_RANGE;
+        let (op, len) = match self.opcode {
+            READ => {
+                let to_end = block.size_bytes().saturating_sub(self.offset);
+                (Op::Read, to_end.min(self.io_bytes().min(MAX_IO_BYTES) as u64))
+            }
+            WRITE => (Op::Write, self.payload_bytes() as u64),
+            FALLOCATE if self.mode & zeroing.bits() != 0 => {
+                (Op::Zero, u64::from_ne_bytes(self.length))
+            }
+            FSYNC => return Ok(mica_block::Request::FLUSH),
+            _ => return Err(Errno::OPNOTSUPP),
+        };
+        Ok(mica_block::Request { op, offset: self.offset, len, fua: false })
     }
 
     pub fn payload_bytes(&self) -> usize {
@@ -86,11 +109,15 @@ pub struct NewAttributes {
 impl NewAttributes {
     /// `None` if it would change the size.
     pub fn apply(&self, old: Access, size_bytes: u64) -> Option<Access> {
-        let pick = |bit: u32, new, old| if self.valid & 1 << bit != 0 { new } else { old };
-        (self.valid & 1 << 3 == 0 || self.size == size_bytes).then(|| Access {
-            mode: pick(0, self.mode & 0o777 | 0o100000, old.mode),
-            uid: pick(1, self.uid, old.uid),
-            gid: pick(2, self.gid, old.gid),
+        const MODE: u32 = 1;
+        const UID: u32 = 1 << 1;
+        const GID: u32 = 1 << 2;
+        const SIZE: u32 = 1 << 3;
+        let pick = |field: u32, new, old| if self.valid & field != 0 { new } else { old };
+        (self.valid & SIZE == 0 || self.size == size_bytes).then(|| Access {
+            mode: pick(MODE, self.mode & 0o777 | REGULAR_FILE, old.mode),
+            uid: pick(UID, self.uid, old.uid),
+            gid: pick(GID, self.gid, old.gid),
         })
     }
 }
@@ -137,7 +164,7 @@ pub fn init() -> Vec<u8> {
     let (bytes, flags) =
         (MAX_IO_BYTES as u32, ASYNC_READ | BIG_WRITES | ASYNC_DIRECT_IO | MAX_PAGES);
     let parts = [
-        [7, 38, bytes, flags].as_bytes().to_vec(),
+        [MAJOR_VERSION, MINOR_VERSION, bytes, flags].as_bytes().to_vec(),
         [MAX_BACKGROUND, MAX_BACKGROUND].as_bytes().to_vec(),
         [bytes, 1].as_bytes().to_vec(),
         [(bytes / 4096) as u16, 0].as_bytes().to_vec(),

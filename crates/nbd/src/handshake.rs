@@ -10,6 +10,8 @@ const OPTION_MAGIC: &[u8; 8] = b"IHAVEOPT";
 const OPTION_REPLY_MAGIC: u64 = 0x0003_e889_0455_65a9;
 const FIXED_NEWSTYLE: u16 = 1;
 const NO_ZEROES: u16 = 2;
+const EXPORT_NAME_PADDING: usize = 124;
+const PREFERRED_BLOCK_BYTES: u32 = 4096;
 const MAX_OPTION_BYTES: u32 = 64 << 10;
 
 const EXPORT_NAME: u32 = 1;
@@ -39,14 +41,17 @@ type Replies = std::result::Result<Vec<(u32, Vec<u8>)>, u32>;
 
 /// The disk, as a client is told of it.
 #[derive(Clone, Copy)]
-pub struct Offer<'a> {
+pub struct ExportInfo<'a> {
     pub name: &'a str,
     pub size_bytes: u64,
     pub read_only: bool,
 }
 
+#[deprecated = "use `ExportInfo`"]
+pub type Offer<'a> = ExportInfo<'a>;
+
 struct Negotiation<'a> {
-    offer: Offer<'a>,
+    export: ExportInfo<'a>,
     sector_bytes: u32,
     terms: Terms,
 }
@@ -54,31 +59,34 @@ struct Negotiation<'a> {
 /// `None` if the client left without choosing the disk. It answers to its name and to the empty name.
 pub async fn negotiate(
     stream: &mut (impl AsyncRead + AsyncWrite + Unpin),
-    offer: Offer<'_>,
+    export: ExportInfo<'_>,
 ) -> Result<Option<Terms>> {
-    negotiate_with_sectors(stream, offer, 512).await
+    negotiate_with_sectors(stream, export, 512).await
 }
 
 /// As [`negotiate`], for a disk whose sectors have `sector_bytes`.
 pub(crate) async fn negotiate_with_sectors(
     stream: &mut (impl AsyncRead + AsyncWrite + Unpin),
-    offer: Offer<'_>,
+    export: ExportInfo<'_>,
     sector_bytes: u32,
 ) -> Result<Option<Terms>> {
-    let offered = FIXED_NEWSTYLE | NO_ZEROES;
-    stream.write_all(&[b"NBDMAGIC", &OPTION_MAGIC[..], &offered.to_be_bytes()].concat()).await?;
+    let server_flags = FIXED_NEWSTYLE | NO_ZEROES;
+    stream
+        .write_all(&[b"NBDMAGIC", &OPTION_MAGIC[..], &server_flags.to_be_bytes()].concat())
+        .await?;
     let client_flags = stream.read_u32().await?;
-    if client_flags & !u32::from(offered) != 0 {
+    if client_flags & !u32::from(server_flags) != 0 {
         return Err(Error::other("the client has flags that were not offered"));
     }
-    let mut negotiation = Negotiation { offer, sector_bytes, terms: Terms::default() };
+    let mut negotiation = Negotiation { export, sector_bytes, terms: Terms::default() };
     loop {
         let (option, data) = read_option(stream).await?;
         if option == EXPORT_NAME {
             if !negotiation.is_ours(&data) {
                 return Ok(None);
             }
-            let padding = if client_flags & u32::from(NO_ZEROES) == 0 { 124 } else { 0 };
+            let padding =
+                if client_flags & u32::from(NO_ZEROES) == 0 { EXPORT_NAME_PADDING } else { 0 };
             stream.write_all(&[negotiation.size_and_flags(), vec![0; padding]].concat()).await?;
             return Ok(Some(negotiation.terms));
         }
@@ -90,7 +98,7 @@ pub(crate) async fn negotiate_with_sectors(
                 &OPTION_REPLY_MAGIC.to_be_bytes()[..],
                 &option.to_be_bytes(),
                 &kind.to_be_bytes(),
-                &counted(&data),
+                &length_prefixed(&data),
             ]
             .concat()
         };
@@ -123,7 +131,7 @@ impl Negotiation<'_> {
         match option {
             ABORT => Ok(Vec::new()),
             LIST | STRUCTURED_REPLY if !data.is_empty() => Err(INVALID),
-            LIST => Ok(vec![(SERVER, counted(self.offer.name.as_bytes()))]),
+            LIST => Ok(vec![(SERVER, length_prefixed(self.export.name.as_bytes()))]),
             STRUCTURED_REPLY => {
                 self.terms.structured_replies = true;
                 Ok(Vec::new())
@@ -145,11 +153,12 @@ impl Negotiation<'_> {
         if asked.len() != 2 * usize::from(u16::from_be_bytes(*count)) {
             return Err(INVALID);
         }
-        let block_sizes =
-            [self.sector_bytes, 4096, ADVERTISED_PAYLOAD_BYTES].map(u32::to_be_bytes).concat();
+        let block_sizes = [self.sector_bytes, PREFERRED_BLOCK_BYTES, ADVERTISED_PAYLOAD_BYTES]
+            .map(u32::to_be_bytes)
+            .concat();
         let mut infos = vec![(INFO_EXPORT, self.size_and_flags()), (INFO_BLOCK_SIZE, block_sizes)];
         if asked.as_chunks().0.contains(&INFO_NAME.to_be_bytes()) {
-            infos.push((INFO_NAME, self.offer.name.into()));
+            infos.push((INFO_NAME, self.export.name.into()));
         }
         Ok(infos
             .iter()
@@ -165,7 +174,7 @@ impl Negotiation<'_> {
         let count = take_u32(&mut data)?;
         let mut matches = count == 0 && !select;
         for _ in 0..count {
-            let query = take_counted(&mut data)?;
+            let query = take_length_prefixed(&mut data)?;
             matches |= query == ALLOCATION || (query == b"base:" && !select);
         }
         let id = if select { ALLOCATION_CONTEXT } else { 0 };
@@ -176,28 +185,32 @@ impl Negotiation<'_> {
     }
 
     fn take_export(&self, data: &mut &[u8]) -> std::result::Result<(), u32> {
-        if self.is_ours(take_counted(data)?) { Ok(()) } else { Err(UNKNOWN_EXPORT) }
+        if self.is_ours(take_length_prefixed(data)?) { Ok(()) } else { Err(UNKNOWN_EXPORT) }
     }
 
     fn is_ours(&self, name: &[u8]) -> bool {
-        name.is_empty() || name == self.offer.name.as_bytes()
+        name.is_empty() || name == self.export.name.as_bytes()
     }
 
     fn size_and_flags(&self) -> Vec<u8> {
         const HAS_FLAGS: u16 = 1;
         const READ_ONLY: u16 = 1 << 1;
-        const FLUSH_AND_FUA: u16 = 1 << 2 | 1 << 3;
-        const TRIM_AND_ZEROES: u16 = 1 << 5 | 1 << 6 | 1 << 11;
+        const FLUSH: u16 = 1 << 2;
+        const FUA: u16 = 1 << 3;
+        const TRIM: u16 = 1 << 5;
+        const WRITE_ZEROES: u16 = 1 << 6;
         const DONT_FRAGMENT: u16 = 1 << 7;
         const MULTI_CONNECTION: u16 = 1 << 8;
-        let access = if self.offer.read_only { READ_ONLY } else { TRIM_AND_ZEROES };
+        const FAST_ZERO: u16 = 1 << 11;
+        let access =
+            if self.export.read_only { READ_ONLY } else { TRIM | WRITE_ZEROES | FAST_ZERO };
         let replies = if self.terms.structured_replies { DONT_FRAGMENT } else { 0 };
-        let flags = HAS_FLAGS | FLUSH_AND_FUA | MULTI_CONNECTION | access | replies;
-        [&self.offer.size_bytes.to_be_bytes()[..], &flags.to_be_bytes()].concat()
+        let flags = HAS_FLAGS | FLUSH | FUA | MULTI_CONNECTION | access | replies;
+        [&self.export.size_bytes.to_be_bytes()[..], &flags.to_be_bytes()].concat()
     }
 }
 
-fn counted(bytes: &[u8]) -> Vec<u8> {
+fn length_prefixed(bytes: &[u8]) -> Vec<u8> {
     [&(bytes.len() as u32).to_be_bytes(), bytes].concat()
 }
 
@@ -207,7 +220,7 @@ fn take_u32(data: &mut &[u8]) -> std::result::Result<u32, u32> {
     Ok(u32::from_be_bytes(*value))
 }
 
-fn take_counted<'a>(data: &mut &'a [u8]) -> std::result::Result<&'a [u8], u32> {
+fn take_length_prefixed<'a>(data: &mut &'a [u8]) -> std::result::Result<&'a [u8], u32> {
     let len = take_u32(data)?;
     data.split_off(..len as usize).ok_or(INVALID)
 }

@@ -3,11 +3,14 @@
 //! The handshake runs on tokio. Then the connection moves to one of a fixed pool of queue threads,
 //! which finishes in place every request whose data is local.
 
+mod compat;
 mod connection;
-mod deferred;
 pub mod handshake;
 mod outbox;
+mod phase;
 mod server;
+mod transport;
 pub mod wire;
 
-pub use server::{Address, Parked, Server, bind_private};
+pub use compat::*;
+pub use server::{Address, Handover, Server, bind_private};

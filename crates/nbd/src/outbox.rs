@@ -4,23 +4,22 @@ use std::collections::{BTreeMap, VecDeque};
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-use mica_queue::{Buffer, EventFlags, Seat};
+use mica_block::Backlog;
+use mica_queue::{Buffer, EventFlags, Registration};
 use parking_lot::Mutex;
 use rustix::io::Errno;
 use rustix::net::{SendFlags, Shutdown};
 use tokio::sync::watch;
 
-use crate::server::Phase;
+use crate::phase::Phase;
 use crate::wire::{Command, Request};
 
 /// Past any of these, the connection takes no further request until some have been answered.
 const MAX_UNSENT_BYTES: usize = 1 << 20;
-const MAX_DEFERRED_BYTES: usize = 64 << 20;
-const MAX_DEFERRED_REQUESTS: usize = 1024;
 
 pub struct Outbox {
     pub socket: OwnedFd,
-    pub seat: Seat,
+    pub registration: Registration,
     state: Mutex<State>,
     pub closed: watch::Sender<bool>,
     /// Tells the server, by being dropped, that nothing more of this connection can reach the disk.
@@ -31,12 +30,12 @@ struct State {
     unsent: VecDeque<Buffer>,
     unsent_bytes: usize,
     deferred: BTreeMap<u64, (Request, Arc<[u8]>)>,
-    deferred_bytes: usize,
-    next_ticket: u64,
+    backlog: Backlog,
+    next_id: u64,
     intake: Intake,
     interest: EventFlags,
     /// The socket is another process's now.
-    parked: bool,
+    is_handed_over: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -50,11 +49,7 @@ pub enum Intake {
 
 impl State {
     fn has_room(&self) -> bool {
-        self.unsent_bytes < MAX_UNSENT_BYTES && self.may_defer()
-    }
-
-    fn may_defer(&self) -> bool {
-        self.deferred_bytes < MAX_DEFERRED_BYTES && self.deferred.len() < MAX_DEFERRED_REQUESTS
+        self.unsent_bytes < MAX_UNSENT_BYTES && self.backlog.has_room()
     }
 
     fn is_drained(&self) -> bool {
@@ -73,7 +68,7 @@ impl Outbox {
 
     pub fn new(
         socket: OwnedFd,
-        seat: Seat,
+        registration: Registration,
         unsent: Vec<u8>,
         alive: watch::Receiver<Phase>,
     ) -> Self {
@@ -81,15 +76,15 @@ impl Outbox {
             unsent_bytes: unsent.len(),
             unsent: [unsent.into()].into(),
             deferred: BTreeMap::new(),
-            deferred_bytes: 0,
-            next_ticket: 0,
+            backlog: Backlog::default(),
+            next_id: 0,
             intake: Intake::Paused,
             interest: Self::FIRST_INTEREST,
-            parked: false,
+            is_handed_over: false,
         };
         Self {
             socket,
-            seat,
+            registration,
             state: Mutex::new(state),
             closed: watch::Sender::new(false),
             _alive: alive,
@@ -103,17 +98,17 @@ impl Outbox {
     /// Notes a request that another thread will [`Self::complete`].
     pub fn defer(&self, request: Request, payload: Arc<[u8]>) -> u64 {
         let mut state = self.state.lock();
-        let ticket = state.next_ticket;
-        state.next_ticket += 1;
-        state.deferred_bytes += cost(&request);
-        state.deferred.insert(ticket, (request, payload));
-        ticket
+        let id = state.next_id;
+        state.next_id += 1;
+        state.backlog.add(cost(&request));
+        state.deferred.insert(id, (request, payload));
+        id
     }
 
-    pub fn complete(&self, ticket: u64, reply: impl IntoIterator<Item = Vec<u8>>) {
+    pub fn complete(&self, id: u64, reply: impl IntoIterator<Item = Vec<u8>>) {
         let mut state = self.state.lock();
-        let Some((request, _)) = state.deferred.remove(&ticket) else { return };
-        state.deferred_bytes -= cost(&request);
+        let Some((request, _)) = state.deferred.remove(&id) else { return };
+        state.backlog.remove(cost(&request));
         for part in reply {
             state.unsent_bytes += part.len();
             state.unsent.push_back(part.into());
@@ -131,12 +126,12 @@ impl Outbox {
         }
         if !replies.is_empty() {
             state.unsent_bytes += replies.len();
-            state.unsent.push_back(std::mem::replace(replies, self.seat.buffers().take()));
+            state.unsent.push_back(std::mem::replace(replies, self.registration.buffers().take()));
         }
     }
 
     /// For the queue's thread, when it has done what it can. Returns whether the connection lives on.
-    pub fn rest(&self, intake: Intake) -> bool {
+    pub fn set_intake(&self, intake: Intake) -> bool {
         let mut state = self.state.lock();
         state.intake = intake;
         self.update_interest(&mut state);
@@ -145,11 +140,11 @@ impl Outbox {
 
     /// Stops without hanging up. Returns the deferred requests as they were sent, and the bytes
     /// that the client is still owed.
-    pub fn park(&self) -> (Vec<u8>, Vec<u8>) {
+    pub fn hand_over(&self) -> (Vec<u8>, Vec<u8>) {
         let mut state = self.state.lock();
-        state.parked = true;
+        state.is_handed_over = true;
         self.closed.send_replace(true);
-        self.seat.vacate();
+        self.registration.deregister();
         let deferred = std::mem::take(&mut state.deferred).into_values();
         let requests: Vec<_> =
             deferred.map(|(request, payload)| [&request.encode()[..], &payload].concat()).collect();
@@ -158,7 +153,7 @@ impl Outbox {
 
     /// Ends the connection. Its queue sees that as a hang-up.
     pub fn close(&self) {
-        if !self.state.lock().parked {
+        if !self.state.lock().is_handed_over {
             self.hang_up();
         }
     }
@@ -179,7 +174,7 @@ impl Outbox {
                 .pop_front()
                 .into_iter()
                 .filter(|_| reuse)
-                .for_each(|sent| self.seat.buffers().give(sent));
+                .for_each(|sent| self.registration.buffers().give(sent));
         }
     }
 
@@ -213,10 +208,11 @@ impl Outbox {
         let mut interest = EventFlags::empty();
         interest.set(EventFlags::IN, state.intake == Intake::Open);
         // Over TCP, that is the only sign that a client whose requests all wait has gone.
-        interest.set(EventFlags::RDHUP, state.intake == Intake::Paused && !state.may_defer());
+        interest
+            .set(EventFlags::RDHUP, state.intake == Intake::Paused && !state.backlog.has_room());
         interest.set(EventFlags::OUT, needs_queue || !state.unsent.is_empty());
         if std::mem::replace(&mut state.interest, interest) != interest
-            && self.seat.set_interest(&self.socket, interest).is_err()
+            && self.registration.set_interest(&self.socket, interest).is_err()
         {
             self.hang_up();
         }

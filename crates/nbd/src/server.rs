@@ -17,8 +17,9 @@ use tokio::net::{TcpListener, UnixListener, UnixSocket};
 use tokio::sync::{Semaphore, watch};
 use tokio::time::{sleep, timeout};
 
-use crate::connection::{Client, Conversation};
-use crate::handshake::{Offer, negotiate_with_sectors};
+use crate::connection::{Client, ConnectionState};
+use crate::handshake::{ExportInfo, negotiate_with_sectors};
+use crate::phase::{Phase, while_serving};
 use crate::wire::Terms;
 
 /// How long a restart waits for a handshake that has begun.
@@ -53,15 +54,8 @@ pub struct Server {
     phase: watch::Sender<Phase>,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Phase {
-    Serving,
-    Parking,
-    Closing,
-}
-
 /// A server's sockets, on their way to another process. Its clients only notice a pause.
-pub struct Parked {
+pub struct Handover {
     pub listener: OwnedFd,
     /// Each with where its conversation stands.
     pub clients: Vec<(OwnedFd, Vec<u8>)>,
@@ -81,7 +75,7 @@ struct Export {
     name: String,
     block: Arc<dyn Block>,
     queues: Arc<Queues>,
-    parked: Mutex<Vec<(OwnedFd, Vec<u8>)>>,
+    handover: Mutex<Vec<(OwnedFd, Vec<u8>)>>,
 }
 
 /// Listens on a socket that only its owner can use. A dead socket at `path` is replaced.
@@ -127,18 +121,18 @@ impl Server {
         address: &Address,
         name: &str,
         block: Arc<dyn Block>,
-        parked: Parked,
+        handover: Handover,
     ) -> io::Result<Self> {
         let listener = match address {
-            Address::Unix(_) => Listener::Unix(UnixListener::from_std(parked.listener.into())?),
-            Address::Tcp(_) => Listener::Tcp(TcpListener::from_std(parked.listener.into())?),
+            Address::Unix(_) => Listener::Unix(UnixListener::from_std(handover.listener.into())?),
+            Address::Tcp(_) => Listener::Tcp(TcpListener::from_std(handover.listener.into())?),
         };
         let server = Self::serve(queues, listener, address.clone(), name, block)?;
-        for (socket, conversation) in parked.clients {
+        for (socket, state) in handover.clients {
             // A client whose conversation cannot be read is hung up on.
-            if let Ok(conversation) = minicbor::decode(&conversation) {
+            if let Ok(state) = minicbor::decode(&state) {
                 let (export, phase) = (server.export.clone(), server.phase.subscribe());
-                tokio::spawn(async move { export.converse(socket, conversation, phase).await });
+                tokio::spawn(async move { export.transmit(socket, state, phase).await });
             }
         }
         Ok(server)
@@ -156,8 +150,8 @@ impl Server {
             Listener::Tcp(listener) => listener.as_fd().try_clone_to_owned()?,
         };
         let (phase, watching) = watch::channel(Phase::Serving);
-        let (name, queues, parked) = (name.into(), queues.clone(), Mutex::default());
-        let export = Arc::new(Export { name, block, queues, parked });
+        let (name, queues, handover) = (name.into(), queues.clone(), Mutex::default());
+        let export = Arc::new(Export { name, block, queues, handover });
         let accepting = export.clone().accept(listener, watching.clone());
         tokio::spawn(async move { while_serving(watching, Duration::ZERO, accepting).await });
         Ok(Self { address, listener: copy, export, phase })
@@ -178,36 +172,20 @@ impl Server {
     }
 
     /// As [`Self::close`], but nobody is hung up on.
-    pub async fn park(self) -> Parked {
-        self.phase.send_replace(Phase::Parking);
+    pub async fn hand_over(self) -> Handover {
+        self.phase.send_replace(Phase::HandingOver);
         self.phase.closed().await;
-        Parked { listener: self.listener, clients: std::mem::take(&mut self.export.parked.lock()) }
-    }
-}
-
-/// Ends `work` when the server stops, or `grace` later if it is being parked.
-async fn while_serving<T>(
-    mut phase: watch::Receiver<Phase>,
-    grace: Duration,
-    work: impl Future<Output = T>,
-) -> Option<T> {
-    let stopped = async {
-        let next = phase.wait_for(|phase| *phase != Phase::Serving).await.map(|phase| *phase);
-        if next.is_ok_and(|next| next == Phase::Parking) && !grace.is_zero() {
-            sleep(grace).await;
+        Handover {
+            listener: self.listener,
+            clients: std::mem::take(&mut self.export.handover.lock()),
         }
-    };
-    tokio::select! {
-        biased;
-        () = stopped => None,
-        result = work => Some(result),
     }
 }
 
 impl Export {
     async fn accept(self: Arc<Self>, listener: Listener, phase: watch::Receiver<Phase>) {
-        let seats = Arc::new(Semaphore::new(MAX_CLIENTS));
-        while let Ok(seat) = seats.clone().acquire_owned().await {
+        let permits = Arc::new(Semaphore::new(MAX_CLIENTS));
+        while let Ok(permit) = permits.clone().acquire_owned().await {
             let accepted = match &listener {
                 Listener::Unix(listener) => {
                     listener.accept().await.map(|(stream, _)| Stream::Unix(stream))
@@ -225,7 +203,7 @@ impl Export {
                             export.name
                         );
                     }
-                    drop(seat);
+                    drop(permit);
                 })),
                 // Out of descriptors, most likely. Some will be closed.
                 Err(_) => sleep(Duration::from_millis(100)).await,
@@ -234,37 +212,36 @@ impl Export {
     }
 
     async fn serve(&self, client: Stream, phase: watch::Receiver<Phase>) -> io::Result<()> {
-        let greeting = timeout(HANDSHAKE_TIMEOUT, self.greet(client));
-        let Some(agreed) = while_serving(phase.clone(), HANDSHAKE_GRACE, greeting).await else {
+        let handshake = timeout(HANDSHAKE_TIMEOUT, self.handshake(client));
+        let Some(agreed) = while_serving(phase.clone(), HANDSHAKE_GRACE, handshake).await else {
             return Ok(());
         };
         let Some((socket, terms)) = agreed?? else { return Ok(()) };
-        self.converse(socket, terms.into(), phase).await
+        self.transmit(socket, terms.into(), phase).await
     }
 
-    async fn converse(
+    async fn transmit(
         &self,
         socket: OwnedFd,
-        conversation: Conversation,
+        state: ConnectionState,
         phase: watch::Receiver<Phase>,
     ) -> io::Result<()> {
-        let client =
-            Client::start(&self.queues, socket, self.block.clone(), conversation, phase.clone())?;
+        let client = Client::start(&self.queues, socket, self.block.clone(), state, phase.clone())?;
         let mut closed = client.outbox.closed.subscribe();
         let ended = async { closed.wait_for(|closed| *closed).await.is_ok() };
         while_serving(phase.clone(), Duration::ZERO, ended).await;
-        if *phase.borrow() == Phase::Parking
-            && let Some((socket, conversation)) = client.park()
+        if *phase.borrow() == Phase::HandingOver
+            && let Some((socket, state)) = client.hand_over()
         {
-            let conversation = minicbor::to_vec(conversation).map_err(io::Error::other)?;
-            self.parked.lock().push((socket, conversation));
+            let state = minicbor::to_vec(state).map_err(io::Error::other)?;
+            self.handover.lock().push((socket, state));
         }
         client.outbox.close();
         Ok(())
     }
 
-    async fn greet(&self, client: Stream) -> io::Result<Option<(OwnedFd, Terms)>> {
-        let offer = Offer {
+    async fn handshake(&self, client: Stream) -> io::Result<Option<(OwnedFd, Terms)>> {
+        let export = ExportInfo {
             name: &self.name,
             size_bytes: self.block.size_bytes(),
             read_only: self.block.is_read_only(),
@@ -274,7 +251,7 @@ impl Export {
             Stream::Unix(mut stream) => {
                 sockopt::set_socket_send_buffer_size(&stream, SEND_BUFFER_BYTES)?;
                 (
-                    negotiate_with_sectors(&mut stream, offer, sector_bytes).await?,
+                    negotiate_with_sectors(&mut stream, export, sector_bytes).await?,
                     stream.into_std()?.into(),
                 )
             }
@@ -282,7 +259,7 @@ impl Export {
                 stream.set_nodelay(true)?;
                 sockopt::set_socket_keepalive(&stream, true)?;
                 (
-                    negotiate_with_sectors(&mut stream, offer, sector_bytes).await?,
+                    negotiate_with_sectors(&mut stream, export, sector_bytes).await?,
                     stream.into_std()?.into(),
                 )
             }

@@ -1,6 +1,6 @@
 //! The messages of NBD's transmission phase.
 
-use mica_block::{IoError, Span};
+use mica_block::{IoError, Op, Span};
 
 /// What clients are told, and what a request may really carry.
 pub const ADVERTISED_PAYLOAD_BYTES: u32 = 32 << 20;
@@ -23,7 +23,13 @@ const FLAG_DONT_FRAGMENT: u16 = 4;
 const FLAG_ONE_SPAN: u16 = 8;
 const FLAG_FAST_ZERO: u16 = 16;
 
+const READ: u16 = 0;
+const WRITE: u16 = 1;
+const DISCONNECT: u16 = 2;
+const FLUSH: u16 = 3;
 const TRIM: u16 = 4;
+const WRITE_ZEROES: u16 = 6;
+const BLOCK_STATUS: u16 = 7;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Command {
@@ -74,28 +80,24 @@ pub type Header = smallvec::SmallVec<[u8; 32]>;
 impl Request {
     pub const BYTES: usize = 28;
 
-    pub(crate) fn is_trim(&self) -> bool {
-        self.kind == TRIM
-    }
-
     /// `None` if the stream cannot be followed past it.
     pub fn parse(bytes: &[u8; Self::BYTES], terms: Terms) -> Option<Self> {
         let field = |range: std::ops::Range<usize>| {
             bytes[range].iter().fold(0, |value, &byte| value << 8 | u64::from(byte))
         };
         let (flags, kind, len) = (field(4..6) as u16, field(6..8) as u16, field(24..28) as u32);
-        let payload_bytes = if kind == 1 { len } else { 0 };
+        let payload_bytes = if kind == WRITE { len } else { 0 };
         if field(0..4) != u64::from(REQUEST_MAGIC) || payload_bytes > MAX_PAYLOAD_BYTES {
             return None;
         }
         let (command, allowed_flags) = match kind {
-            0 if (1..=MAX_PAYLOAD_BYTES).contains(&len) => (Command::Read, FLAG_DONT_FRAGMENT),
-            1 => (Command::Write, 0),
-            2 => (Command::Disconnect, u16::MAX),
-            3 => (Command::Flush, 0),
+            READ if (1..=MAX_PAYLOAD_BYTES).contains(&len) => (Command::Read, FLAG_DONT_FRAGMENT),
+            WRITE => (Command::Write, 0),
+            DISCONNECT => (Command::Disconnect, u16::MAX),
+            FLUSH => (Command::Flush, 0),
             TRIM => (Command::Zero, 0),
-            6 => (Command::Zero, FLAG_NO_HOLE | FLAG_FAST_ZERO),
-            7 if terms.block_status && len > 0 => (Command::BlockStatus, FLAG_ONE_SPAN),
+            WRITE_ZEROES => (Command::Zero, FLAG_NO_HOLE | FLAG_FAST_ZERO),
+            BLOCK_STATUS if terms.block_status && len > 0 => (Command::BlockStatus, FLAG_ONE_SPAN),
             _ => (Command::Invalid, 0),
         };
         Some(Self {
@@ -110,7 +112,26 @@ impl Request {
             flags,
             kind,
             cookie: field(8..16),
-            structured: terms.structured_replies && matches!(kind, 0 | 7),
+            structured: terms.structured_replies && matches!(kind, READ | BLOCK_STATUS),
+        })
+    }
+
+    /// Returns what the request asks of the disk, if anything.
+    pub(crate) fn to_block_request(self) -> Option<mica_block::Request> {
+        let op = match self.command {
+            Command::Read => Op::Read,
+            Command::Write => Op::Write,
+            Command::Zero if self.kind == TRIM => Op::Discard,
+            Command::Zero => Op::Zero,
+            Command::Flush => Op::Flush,
+            Command::BlockStatus => Op::BlockStatus,
+            Command::Disconnect | Command::Invalid => return None,
+        };
+        Some(mica_block::Request {
+            op,
+            offset: self.offset,
+            len: self.len.into(),
+            fua: self.wants_flush(),
         })
     }
 
@@ -131,7 +152,7 @@ impl Request {
     /// What is left of a write with FUA once its data is written. It has the same reply.
     pub fn as_flush(&self) -> Self {
         let command = Command::Flush;
-        Self { command, offset: 0, len: 0, payload_bytes: 0, flags: 0, kind: 3, ..*self }
+        Self { command, offset: 0, len: 0, payload_bytes: 0, flags: 0, kind: FLUSH, ..*self }
     }
 
     pub fn wants_flush(&self) -> bool {
@@ -142,7 +163,9 @@ impl Request {
     pub fn reply(&self, outcome: Result<(), IoError>) -> Header {
         match outcome {
             Ok(()) => self.simple(0),
-            Err(IoError::OutOfRange) if matches!(self.kind, 1 | 6) => self.refusal(Errno::NoSpace),
+            Err(IoError::OutOfRange) if matches!(self.kind, WRITE | WRITE_ZEROES) => {
+                self.refusal(Errno::NoSpace)
+            }
             Err(IoError::OutOfRange) => self.refusal(Errno::Invalid),
             Err(IoError::ReadOnly) => self.refusal(Errno::NotPermitted),
             Err(IoError::Failed) => self.refusal(Errno::Io),

@@ -1,5 +1,6 @@
 //! The kernel's interface, from `linux/ublk_cmd.h`.
 
+use mica_block::Op;
 use rustix::ioctl::opcode::{read, read_write};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
@@ -13,32 +14,38 @@ pub const START_RECOVERY: u32 = read_write::<Control>(b'u', 0x10);
 pub const END_RECOVERY: u32 = read_write::<Control>(b'u', 0x11);
 pub const GET_FEATURES: u32 = read::<Control>(b'u', 0x13);
 pub const DELETE_WITHOUT_WAITING: u32 = read::<Control>(b'u', 0x14);
-pub const FETCH: u32 = read_write::<Exchange>(b'u', 0x20);
-pub const COMMIT_AND_FETCH: u32 = read_write::<Exchange>(b'u', 0x21);
+pub const FETCH: u32 = read_write::<IoCommand>(b'u', 0x20);
+pub const COMMIT_AND_FETCH: u32 = read_write::<IoCommand>(b'u', 0x21);
 
-/// User recovery, reissue, commands that are numbered like ioctls, and copying by the server.
-pub const FEATURES: u64 = 1 << 3 | 1 << 4 | 1 << 6 | 1 << 7;
+const USER_RECOVERY: u64 = 1 << 3;
+const USER_RECOVERY_REISSUE: u64 = 1 << 4;
+const CMD_IOCTL_ENCODE: u64 = 1 << 6;
+const USER_COPY: u64 = 1 << 7;
+pub const FEATURES: u64 = USER_RECOVERY | USER_RECOVERY_REISSUE | CMD_IOCTL_ENCODE | USER_COPY;
 pub const STATE_DEAD: u16 = 0;
 /// The descriptors of each queue are mapped as if it had this depth.
 pub const MAX_DEPTH: usize = 4096;
 
-pub const READ: u8 = 0;
-pub const WRITE: u8 = 1;
-pub const FLUSH: u8 = 2;
-pub const DISCARD: u8 = 3;
-pub const WRITE_ZEROES: u8 = 5;
+const READ: u8 = 0;
+const WRITE: u8 = 1;
+const FLUSH: u8 = 2;
+const DISCARD: u8 = 3;
+const WRITE_ZEROES: u8 = 5;
 const FUA: u32 = 1 << 13;
 
 /// Where in a device's channel the data of a request is.
-pub fn data_at(queue: u16, tag: u16) -> u64 {
-    0x8000_0000 + (u64::from(queue) << 41 | u64::from(tag) << 25)
+pub fn data_at(queue_id: u16, tag: u16) -> u64 {
+    const IO_BUFFER_OFFSET: u64 = 0x8000_0000;
+    const QUEUE_SHIFT: u32 = 41;
+    const TAG_SHIFT: u32 = 25;
+    IO_BUFFER_OFFSET + (u64::from(queue_id) << QUEUE_SHIFT | u64::from(tag) << TAG_SHIFT)
 }
 
 #[derive(Default, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Control {
     pub device: u32,
-    pub queue: u16,
+    pub queue_id: u16,
     pub len: u16,
     pub address: u64,
     pub data: u64,
@@ -85,10 +92,11 @@ pub struct Parameters {
 impl Parameters {
     pub fn new(size_bytes: u64, sector_bytes: u32, read_only: bool, max_io_bytes: u32) -> Self {
         const VOLATILE_CACHE_AND_FUA: u32 = 4 | 8;
+        const BASIC_AND_DISCARD: u32 = 1 | 2;
         const GIB_SECTORS: u32 = 1 << 21;
         Self {
             len: size_of::<Self>() as u32,
-            kinds: 1 | 2,
+            kinds: BASIC_AND_DISCARD,
             attributes: VOLATILE_CACHE_AND_FUA | u32::from(read_only),
             shifts: [sector_bytes.ilog2() as u8, 12, 12, 12],
             max_sectors: max_io_bytes / 512,
@@ -108,8 +116,8 @@ impl Parameters {
 /// Answers the request that has `tag`, and asks for the next one.
 #[derive(IntoBytes, Immutable)]
 #[repr(C)]
-pub struct Exchange {
-    pub queue: u16,
+pub struct IoCommand {
+    pub queue_id: u16,
     pub tag: u16,
     pub result: i32,
     pub buffer: u64,
@@ -125,20 +133,26 @@ pub struct Request {
 }
 
 impl Request {
-    pub fn kind(&self) -> u8 {
+    fn kind(&self) -> u8 {
         self.operation as u8
     }
 
-    pub fn wants_flush(&self) -> bool {
-        self.operation & FUA != 0
-    }
-
-    pub fn offset(&self) -> u64 {
-        self.first_sector * 512
-    }
-
-    pub fn len(&self) -> u64 {
+    fn len(&self) -> u64 {
         u64::from(self.sectors) * 512
+    }
+
+    /// Returns `None` for an operation that mica does not support.
+    pub fn to_block_request(self) -> Option<mica_block::Request> {
+        let op = match self.kind() {
+            READ => Op::Read,
+            WRITE => Op::Write,
+            FLUSH => return Some(mica_block::Request::FLUSH),
+            DISCARD => Op::Discard,
+            WRITE_ZEROES => Op::Zero,
+            _ => return None,
+        };
+        let (offset, fua) = (self.first_sector * 512, self.operation & FUA != 0);
+        Some(mica_block::Request { op, offset, len: self.len(), fua })
     }
 
     pub fn data_bytes(&self) -> usize {

@@ -54,7 +54,7 @@ impl Device {
             owner,
             ..Info::default()
         };
-        limit::add_with_room(|| command(abi::ADD, ANY_ID, 0, info.as_mut_bytes()))?;
+        limit::add_raising_limit(|| command(abi::ADD, ANY_ID, 0, info.as_mut_bytes()))?;
         let mut parameters =
             Parameters::new(size_bytes, sector_bytes, read_only, info.max_io_bytes);
         let set = command(abi::SET_PARAMETERS, info.id, 0, parameters.as_mut_bytes());
@@ -110,7 +110,7 @@ fn command(operation: u32, device: u32, data: u64, buffer: &mut [u8]) -> io::Res
     let mut ring = IoUring::<squeue::Entry128>::builder().build(2)?;
     let address = if buffer.is_empty() { 0 } else { buffer.as_mut_ptr() as u64 };
     let control =
-        Control { device, queue: u16::MAX, len: buffer.len() as u16, address, data, _unused: 0 };
+        Control { device, queue_id: u16::MAX, len: buffer.len() as u16, address, data, _unused: 0 };
     let mut bytes = [0; 80];
     bytes[..size_of::<Control>()].copy_from_slice(control.as_bytes());
     let entry = UringCmd80::new(Fd(driver.as_raw_fd()), operation).cmd(bytes).build();

@@ -5,10 +5,12 @@
 
 mod abi;
 mod control;
-mod lane;
 mod limit;
+mod mailbox;
+mod queue;
 mod ring;
 mod server;
+mod transport;
 
 pub use control::{Device, probe};
 pub use ring::Rings;

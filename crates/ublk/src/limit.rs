@@ -9,7 +9,7 @@ const PARAMETER: &str = "/sys/module/ublk_drv/parameters/ublks_max";
 const STEP: u32 = 64;
 
 /// Runs `add`. If the driver refuses it for the limit, this raises the limit and runs it again.
-pub fn add_with_room(mut add: impl FnMut() -> io::Result<()>) -> io::Result<()> {
+pub fn add_raising_limit(mut add: impl FnMut() -> io::Result<()>) -> io::Result<()> {
     // Otherwise other threads could use up the room that this one has made.
     static ADDING: Mutex<()> = Mutex::new(());
     let _adding = ADDING.lock();

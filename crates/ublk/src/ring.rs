@@ -2,77 +2,77 @@
 
 use std::collections::HashMap;
 use std::io;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::AsRawFd;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, mpsc};
 
+use io_uring::IoUring;
 use io_uring::opcode::PollAdd;
 use io_uring::types::Fd;
-use io_uring::{IoUring, squeue};
-use mica_block::{Change, IoError};
+use mica_block::{Batch, IoError, Transport};
 use mica_queue::Buffer;
-use parking_lot::Mutex;
-use rustix::event::{EventfdFlags, PollFlags, eventfd};
+use rustix::event::PollFlags;
 use rustix::io::Errno;
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
-use smallvec::SmallVec;
 use tokio::runtime::Handle;
 
-use crate::abi::{self, Request};
-use crate::lane::{Lane, change};
+use crate::mailbox::{Mailbox, Message, RequestId};
+use crate::queue::Queue;
+use crate::transport::{RingTransport, push};
 
 const MAX_THREADS: usize = 8;
-const BATCH_WRITES: usize = 32;
-const BATCH_BYTES: usize = 1 << 20;
-const TURN_BYTES: usize = 128 << 10;
-const BELL: u64 = u64::MAX;
+/// What a queue may move in one round if it shares its thread.
+const QUANTUM_BYTES: usize = 128 << 10;
+/// The user data of the poll on the mailbox.
+const WAKEUP: u64 = u64::MAX;
 
-/// Its threads last as long as the process.
+/// The threads last as long as the process.
 pub struct Rings {
     mailboxes: Vec<Arc<Mailbox>>,
     next: AtomicUsize,
-}
-
-/// The kernel takes a queue's answers only from the thread that asked for its requests.
-struct Mailbox {
-    bell: OwnedFd,
-    letters: Mutex<Vec<Letter>>,
-}
-
-enum Letter {
-    Serve(Lane),
-    Done(Ticket, Result<(), IoError>),
-}
-
-/// Names a request to its thread.
-#[derive(Clone, Copy)]
-struct Ticket {
-    lane: u64,
-    tag: u16,
+    pub(crate) runtime: Handle,
 }
 
 struct Worker {
     ring: IoUring,
     mailbox: Arc<Mailbox>,
-    runtime: Handle,
-    /// With the number of tags that the kernel has not ended yet.
-    lanes: HashMap<u64, (Arc<Lane>, u16)>,
-    next_lane: u64,
-    /// Writes of one lane that go into the log together. Their data is in `scratch`.
-    writes: Vec<(Ticket, Request)>,
+    queues: HashMap<u64, Served>,
+    next_queue: u64,
+    /// Counts the passes of the thread's loop.
+    round: u64,
     scratch: Buffer,
+}
+
+struct Served {
+    queue: Arc<Queue>,
+    /// The number of tags that the kernel has not ended yet.
+    live_tags: u16,
+    /// The last round in which the queue was served, and the bytes that it moved then.
+    round: u64,
+    moved_bytes: usize,
+}
+
+/// An entry of the completion queue. A result of 0 for a tag means that a request has arrived.
+#[derive(Clone, Copy)]
+struct Event {
+    id: RequestId,
+    result: i32,
+}
+
+impl Event {
+    fn is_request(&self) -> bool {
+        self.result == 0 && self.id.user_data() != WAKEUP
+    }
 }
 
 impl Rings {
     pub fn start(runtime: &Handle) -> io::Result<Self> {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let start = |_| {
-            let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
-            let mailbox = Arc::new(Mailbox { bell, letters: Mutex::default() });
-            let (theirs, runtime, (report, started)) =
-                (mailbox.clone(), runtime.clone(), mpsc::channel());
-            let work = move || match Worker::new(theirs, runtime) {
+            let mailbox = Arc::new(Mailbox::new()?);
+            let (theirs, (report, started)) = (mailbox.clone(), mpsc::channel());
+            let work = move || match Worker::new(theirs) {
                 Ok(worker) => report.send(Ok(())).map(|()| worker.serve()),
                 Err(error) => report.send(Err(error)),
             };
@@ -80,199 +80,122 @@ impl Rings {
             started.recv().map_err(io::Error::other)?.map(|()| mailbox)
         };
         let mailboxes = (0..cores.min(MAX_THREADS)).map(start).collect::<io::Result<_>>()?;
-        Ok(Self { mailboxes, next: 0.into() })
+        Ok(Self { mailboxes, next: 0.into(), runtime: runtime.clone() })
     }
 
-    /// The thread keeps the lane until its device is stopped.
-    pub(crate) fn serve(&self, lane: Lane) {
+    /// Gives the queue to a thread, which keeps it until its device is stopped.
+    pub(crate) fn serve(&self, queue: Queue) {
         let next = self.next.fetch_add(1, Relaxed);
-        self.mailboxes[next % self.mailboxes.len()].post(Letter::Serve(lane));
-    }
-}
-
-impl Mailbox {
-    fn post(&self, letter: Letter) {
-        let mut letters = self.letters.lock();
-        letters.push(letter);
-        if letters.len() == 1 {
-            drop(letters);
-            let _ = rustix::io::write(&self.bell, &1u64.to_ne_bytes());
-        }
+        self.mailboxes[next % self.mailboxes.len()].post(Message::Serve(queue));
     }
 }
 
 impl Worker {
-    fn new(mailbox: Arc<Mailbox>, runtime: Handle) -> io::Result<Self> {
+    fn new(mailbox: Arc<Mailbox>) -> io::Result<Self> {
         let ring = IoUring::builder().setup_coop_taskrun().setup_cqsize(4096).build(256)?;
-        // The kernel looks for no partitions on a device whose threads lack this capability.
+        // The kernel scans for no partitions on a device whose threads lack this capability.
         let mut sets = capabilities(None)?;
         sets.effective.remove(CapabilitySet::SYS_ADMIN);
         set_capabilities(None, sets)?;
-        let (lanes, writes, scratch) = Default::default();
-        Ok(Self { ring, mailbox, runtime, lanes, next_lane: 0, writes, scratch })
+        let (queues, scratch) = Default::default();
+        Ok(Self { ring, mailbox, queues, next_queue: 0, round: 0, scratch })
     }
 
-    /// One system call sends all answers and waits for more requests.
+    /// In each round, one system call sends all completions and waits for more requests.
     fn serve(mut self) {
-        let (mut arrived, mut moved) = (Vec::new(), Vec::new());
-        self.read_mail();
+        let (mut events, mut postponed) = (Vec::new(), Vec::new());
+        self.read_mailbox();
         loop {
-            let _ = self.ring.submit_and_wait(arrived.is_empty().into());
-            arrived.extend(self.ring.completion().map(|done| (done.user_data(), done.result())));
-            let is_alone = arrived.len() == 1 && self.lanes.len() == 1;
-            moved.clear();
-            arrived.retain(|&(key, result)| {
-                let ticket = Ticket { lane: key >> 16, tag: key as u16 };
-                match result {
-                    _ if key == BELL => self.read_mail(),
-                    0 if !self.has_turn(ticket, &mut moved) => return true,
-                    0 => self.take(ticket, is_alone),
-                    _ => self.end(ticket, result),
-                }
-                false
-            });
-            self.write_batch(is_alone);
-        }
-    }
-
-    /// `moved` has the bytes of each lane in this round. Past its share, a request waits for the next.
-    fn has_turn(&self, ticket: Ticket, moved: &mut Vec<(u64, usize)>) -> bool {
-        let Some((lane, _)) = self.lanes.get(&ticket.lane).filter(|_| self.lanes.len() > 1) else {
-            return true;
-        };
-        let bytes = lane.request(ticket.tag).data_bytes();
-        match moved.iter_mut().find(|(lane, _)| *lane == ticket.lane) {
-            Some((_, so_far)) if *so_far >= TURN_BYTES => return false,
-            Some((_, so_far)) => *so_far += bytes,
-            None => moved.push((ticket.lane, bytes)),
-        }
-        true
-    }
-
-    fn read_mail(&mut self) {
-        let _ = rustix::io::read(&self.mailbox.bell, &mut [0; 8]);
-        let letters = std::mem::take(&mut *self.mailbox.letters.lock());
-        for letter in letters {
-            match letter {
-                Letter::Done(ticket, outcome) => self.answer(ticket, outcome),
-                Letter::Serve(lane) => {
-                    self.next_lane += 1;
-                    for tag in 0..lane.depth {
-                        self.push(lane.exchange(tag, None), self.next_lane << 16 | u64::from(tag));
+            let _ = self.ring.submit_and_wait(events.is_empty().into());
+            events.extend(self.ring.completion().map(|entry| Event {
+                id: RequestId::from_user_data(entry.user_data()),
+                result: entry.result(),
+            }));
+            self.round += 1;
+            let is_idle = events.len() == 1 && self.queues.len() == 1;
+            let share_a_batch =
+                |a: &Event, b: &Event| a.is_request() && b.is_request() && a.id.queue == b.id.queue;
+            for run in events.chunk_by(share_a_batch) {
+                match run[0] {
+                    first if first.is_request() => {
+                        postponed.extend_from_slice(self.serve_requests(run, is_idle))
                     }
-                    let tags = lane.depth;
-                    self.lanes.insert(self.next_lane, (Arc::new(lane), tags));
+                    first if first.id.user_data() == WAKEUP => self.read_mailbox(),
+                    first => self.end_tag(first),
+                }
+            }
+            events.clear();
+            events.append(&mut postponed);
+        }
+    }
+
+    /// Serves requests of one queue, and returns those that exceed its quantum for this round.
+    fn serve_requests<'a>(&mut self, mut run: &'a [Event], is_idle: bool) -> &'a [Event] {
+        let Self { ring, mailbox, queues, round, scratch, .. } = self;
+        let quantum = if queues.len() > 1 { QUANTUM_BYTES } else { usize::MAX };
+        let Some(served) = queues.get_mut(&run[0].id.queue) else { return &[] };
+        if served.round != *round {
+            (served.round, served.moved_bytes) = (*round, 0);
+        }
+        let queue = &served.queue;
+        let mut batch =
+            Batch::new(&queue.dispatcher, RingTransport { ring, mailbox, queue, scratch, is_idle });
+        while served.moved_bytes < quantum
+            && let Some(event) = run.split_off_first()
+        {
+            let request = queue.request(event.id.tag);
+            served.moved_bytes += request.data_bytes();
+            match request.to_block_request().filter(|_| !queue.dispatcher.is_closing()) {
+                Some(request) => batch.submit(event.id, request),
+                None => batch.transport.complete(event.id, Err(IoError::Failed)),
+            }
+        }
+        batch.submit_writes();
+        run
+    }
+
+    fn read_mailbox(&mut self) {
+        for message in self.mailbox.take() {
+            match message {
+                Message::Done(id, outcome) => {
+                    if let Some(served) = self.queues.get(&id.queue) {
+                        push(
+                            &mut self.ring,
+                            served.queue.completion(id.tag, outcome),
+                            id.user_data(),
+                        );
+                    }
+                }
+                Message::Serve(queue) => {
+                    self.next_queue += 1;
+                    for tag in 0..queue.depth {
+                        let id = RequestId { queue: self.next_queue, tag };
+                        push(&mut self.ring, queue.io_command(tag, None), id.user_data());
+                    }
+                    let served = Served {
+                        live_tags: queue.depth,
+                        queue: Arc::new(queue),
+                        round: 0,
+                        moved_bytes: 0,
+                    };
+                    self.queues.insert(self.next_queue, served);
                 }
             }
         }
-        let bell = Fd(self.mailbox.bell.as_raw_fd());
-        self.push(PollAdd::new(bell, PollFlags::IN.bits().into()).build(), BELL);
+        let wakeup = Fd(self.mailbox.wakeup.as_raw_fd());
+        push(&mut self.ring, PollAdd::new(wakeup, PollFlags::IN.bits().into()).build(), WAKEUP);
     }
 
-    /// `is_alone` says that no other request needs this thread now, and no other device ever.
-    fn take(&mut self, ticket: Ticket, is_alone: bool) {
-        let Some(lane) = self.lane(ticket) else { return };
-        let request = lane.request(ticket.tag);
-        let is_write = matches!(request.kind(), abi::WRITE | abi::DISCARD | abi::WRITE_ZEROES);
-        if !is_write
-            || self.writes.len() == BATCH_WRITES
-            || self.scratch.len() >= BATCH_BYTES
-            || self.writes.first().is_some_and(|(first, _)| first.lane != ticket.lane)
-        {
-            self.write_batch(false);
-        }
-        let data = self.scratch.room(request.data_bytes());
-        match request.kind() {
-            _ if *lane.closing.borrow() => self.answer(ticket, Err(IoError::Failed)),
-            abi::READ if lane.block.try_read(request.offset(), data) => {
-                let given = lane.give(ticket.tag, data);
-                self.answer(ticket, given);
-            }
-            abi::READ => self.defer(lane, ticket),
-            abi::FLUSH => self.flush(&lane, ticket, is_alone),
-            _ if is_write && lane.take(ticket.tag, data).is_ok() => {
-                self.scratch.filled(request.data_bytes());
-                self.writes.push((ticket, request));
-            }
-            _ => self.answer(ticket, Err(IoError::Failed)),
-        }
-    }
-
-    fn write_batch(&mut self, is_alone: bool) {
-        let Some(lane) = self.writes.first().and_then(|(ticket, _)| self.lane(*ticket)) else {
-            return;
-        };
-        let mut data = self.scratch.data();
-        let changes: SmallVec<[Change; BATCH_WRITES]> = (self.writes.iter())
-            .map(|(_, it)| change(it, data.split_off(..it.data_bytes()).unwrap_or_default()))
-            .collect();
-        let done = lane.block.try_write(&changes);
-        drop(changes);
-        self.scratch.consume(self.scratch.len());
-        let mut writes = std::mem::take(&mut self.writes);
-        for (index, (ticket, request)) in writes.drain(..).enumerate() {
-            if index >= done {
-                self.defer(lane.clone(), ticket);
-            } else if request.wants_flush() {
-                self.flush(&lane, ticket, is_alone);
-            } else {
-                self.answer(ticket, Ok(()));
-            }
-        }
-        self.writes = writes;
-    }
-
-    fn flush(&mut self, lane: &Lane, ticket: Ticket, is_alone: bool) {
-        if is_alone && lane.block.try_flush() {
-            return self.answer(ticket, Ok(()));
-        }
-        let mailbox = self.mailbox.clone();
-        lane.block.flush(Box::new(move |outcome| mailbox.post(Letter::Done(ticket, outcome))));
-    }
-
-    fn defer(&self, lane: Arc<Lane>, ticket: Ticket) {
-        let mailbox = self.mailbox.clone();
-        self.runtime.spawn(async move {
-            let mut closing = lane.closing.clone();
-            let outcome = tokio::select! {
-                biased;
-                _ = closing.wait_for(|closing| *closing) => Err(IoError::Failed),
-                outcome = lane.wait_for(ticket.tag) => outcome,
-            };
-            mailbox.post(Letter::Done(ticket, outcome));
-        });
-    }
-
-    fn answer(&mut self, ticket: Ticket, outcome: Result<(), IoError>) {
-        if let Some((lane, _)) = self.lanes.get(&ticket.lane) {
-            let entry = lane.exchange(ticket.tag, Some(lane.result(ticket.tag, outcome)));
-            self.push(entry, ticket.lane << 16 | u64::from(ticket.tag));
-        }
-    }
-
-    /// The kernel sends nothing more under this tag.
-    fn end(&mut self, ticket: Ticket, result: i32) {
+    /// The kernel sends no more requests with this tag. The queue is dropped with its last tag.
+    fn end_tag(&mut self, Event { id, result }: Event) {
         if result != -Errno::NODEV.raw_os_error() {
             tracing::error!("ublk refused a command: {}", io::Error::from_raw_os_error(-result));
         }
-        if let Some((_, tags)) = self.lanes.get_mut(&ticket.lane) {
-            *tags -= 1;
-            if *tags == 0 {
-                self.lanes.remove(&ticket.lane);
+        if let Some(served) = self.queues.get_mut(&id.queue) {
+            served.live_tags -= 1;
+            if served.live_tags == 0 {
+                self.queues.remove(&id.queue);
             }
-        }
-    }
-
-    fn lane(&self, ticket: Ticket) -> Option<Arc<Lane>> {
-        self.lanes.get(&ticket.lane).map(|(lane, _)| lane.clone())
-    }
-
-    fn push(&mut self, entry: squeue::Entry, key: u64) {
-        let entry = entry.user_data(key);
-        // SAFETY: these entries point at no memory, and their descriptors stay open until they end.
-        #[expect(unsafe_code)]
-        while unsafe { self.ring.submission().push(&entry) }.is_err() {
-            let _ = self.ring.submit();
         }
     }
 }

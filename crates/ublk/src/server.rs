@@ -5,15 +5,15 @@ use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use mica_block::Block;
+use mica_block::{Block, Dispatcher};
 use rustix::io::Errno;
 use tokio::sync::watch;
 
-use crate::lane::Lane;
+use crate::queue::Queue;
 use crate::{Device, Rings, abi};
 
 /// The kernel takes a moment to clean up after a process.
-const RECOVERY_PATIENCE: Duration = Duration::from_secs(60);
+const RECOVERY_TIMEOUT: Duration = Duration::from_secs(60);
 const POLL: Duration = Duration::from_millis(1);
 
 pub struct Server {
@@ -30,7 +30,7 @@ impl Server {
 
     /// Takes up a device whose server has died.
     pub fn recover(rings: &Rings, device: Device, block: Arc<dyn Block>) -> io::Result<Self> {
-        let deadline = Instant::now() + RECOVERY_PATIENCE;
+        let deadline = Instant::now() + RECOVERY_TIMEOUT;
         while let Err(error) = device.send(abi::START_RECOVERY) {
             if Errno::from_io_error(&error) != Some(Errno::BUSY) || Instant::now() > deadline {
                 return Err(error);
@@ -40,14 +40,20 @@ impl Server {
         Self::serve(rings, device, block, abi::END_RECOVERY)
     }
 
-    fn serve(rings: &Rings, device: Device, block: Arc<dyn Block>, go: u32) -> io::Result<Self> {
+    fn serve(
+        rings: &Rings,
+        device: Device,
+        block: Arc<dyn Block>,
+        start_command: u32,
+    ) -> io::Result<Self> {
         let path = format!("/dev/ublkc{}", device.id());
-        let channel = Arc::new(File::options().read(true).write(true).open(path)?);
+        let char_device = Arc::new(File::options().read(true).write(true).open(path)?);
         let (closing, watching) = watch::channel(false);
-        let lane = |queue| Lane::new(&channel, &device.0, queue, block.clone(), watching.clone());
-        let lanes = (0..device.0.queues).map(lane).collect::<io::Result<Vec<_>>>()?;
-        lanes.into_iter().for_each(|lane| rings.serve(lane));
-        device.send(go)?;
+        let dispatcher = || Dispatcher::new(block.clone(), rings.runtime.clone(), watching.clone());
+        let queue = |id| Queue::new(&char_device, &device.0, id, dispatcher());
+        let queues = (0..device.0.queues).map(queue).collect::<io::Result<Vec<_>>>()?;
+        queues.into_iter().for_each(|queue| rings.serve(queue));
+        device.send(start_command)?;
         Ok(Self { device, closing })
     }
 

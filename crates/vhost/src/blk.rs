@@ -1,6 +1,6 @@
 //! What a virtio block device says of itself, and what its requests mean.
 
-use mica_block::Block;
+use mica_block::{Block, Op, Request};
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
@@ -9,10 +9,25 @@ use crate::ring::{Chain, EVENT_INDEX, INDIRECT_DESCRIPTORS};
 
 /// A message has one byte for a queue's number.
 pub const MAX_QUEUES: usize = 256;
-pub const FLUSH: u64 = 1 << 9;
+
+// The feature bits.
+const SEG_MAX: u64 = 1 << 2;
 const READ_ONLY: u64 = 1 << 5;
-/// The most segments, the sector size, the topology, many queues, discard, write-zeroes, and virtio 1.
-const PLAIN_FEATURES: u64 = 1 << 2 | 1 << 6 | 1 << 10 | 1 << 12 | 1 << 13 | 1 << 14 | 1 << 32;
+const BLK_SIZE: u64 = 1 << 6;
+pub const FLUSH: u64 = 1 << 9;
+const TOPOLOGY: u64 = 1 << 10;
+const MULTIQUEUE: u64 = 1 << 12;
+const DISCARD: u64 = 1 << 13;
+const WRITE_ZEROES: u64 = 1 << 14;
+const VERSION_1: u64 = 1 << 32;
+
+// The request types.
+const T_IN: u32 = 0;
+const T_OUT: u32 = 1;
+const T_FLUSH: u32 = 4;
+const T_GET_ID: u32 = 8;
+const T_DISCARD: u32 = 11;
+const T_WRITE_ZEROES: u32 = 13;
 
 const SECTOR_BYTES: u64 = 512;
 /// With its header and its status, a request then fits the ring that VMMs give by default.
@@ -47,23 +62,17 @@ struct Zeroed {
     flags: U32,
 }
 
-/// Its range lies within the disk, and its buffers within the guest's memory.
-#[derive(Clone, Copy)]
 pub enum Command {
-    Read { offset: u64, len: usize },
-    Write { offset: u64, len: usize },
-    Zero { offset: u64, len: u64 },
-    Discard { offset: u64, len: u64 },
-    Flush,
+    /// The range lies within the disk, and the buffers within the guest's memory.
+    Io(Request),
     Serial,
 }
 
 pub fn features(block: &dyn Block) -> u64 {
-    PLAIN_FEATURES
-        | FLUSH
-        | INDIRECT_DESCRIPTORS
-        | EVENT_INDEX
-        | if block.is_read_only() { READ_ONLY } else { 0 }
+    let geometry = SEG_MAX | BLK_SIZE | TOPOLOGY;
+    let rings = VERSION_1 | MULTIQUEUE | INDIRECT_DESCRIPTORS | EVENT_INDEX;
+    let access = if block.is_read_only() { READ_ONLY } else { 0 };
+    geometry | rings | access | FLUSH | DISCARD | WRITE_ZEROES
 }
 
 /// `struct virtio_blk_config`, up to the fields of write-zeroes.
@@ -105,48 +114,45 @@ pub fn serial(name: &str) -> Serial {
 }
 
 impl Command {
-    pub fn parse(chain: &Chain, memory: &Memory, block: &dyn Block) -> Result<Self, Status> {
+    /// With `fua`, every change is flushed before it completes.
+    pub fn parse(
+        chain: &Chain,
+        memory: &Memory,
+        block: &dyn Block,
+        fua: bool,
+    ) -> Result<Self, Status> {
         let check = |holds: bool| if holds { Ok(()) } else { Err(Status::Failed) };
         let Chain { readable, writable, .. } = chain;
         check(
             readable.len().max(writable.len()) <= MAX_DATA_BYTES
-                && readable.lie_in(memory)
-                && writable.lie_in(memory),
+                && readable.are_within(memory)
+                && writable.are_within(memory),
         )?;
         let mut header = Header::new_zeroed();
         check(readable.read(memory, 0, header.as_mut_bytes()).is_ok())?;
         let (given, wanted) = (readable.len() - HEADER_BYTES, writable.len() - 1);
-        let place = |sector: U64, len: u64| {
+        let io = |op, sector: U64, len: u64| {
             let offset = sector.get().saturating_mul(SECTOR_BYTES);
             check(
                 len.is_multiple_of(SECTOR_BYTES)
                     && offset.saturating_add(len) <= block.size_bytes(),
-            )
-            .map(|()| offset)
+            )?;
+            Ok(Self::Io(Request { op, offset, len, fua }))
         };
         match header.kind.get() {
-            0 => check(given == 0)
-                .and(place(header.sector, wanted as u64))
-                .map(|offset| Self::Read { offset, len: wanted }),
-            1 => check(wanted == 0)
-                .and(place(header.sector, given as u64))
-                .map(|offset| Self::Write { offset, len: given }),
-            4 => Ok(Self::Flush),
-            8 => Ok(Self::Serial),
-            kind @ (11 | 13) => {
-                let (mut zeroed, known_flags) =
-                    (Zeroed::new_zeroed(), if kind == 13 { MAY_UNMAP } else { 0 });
+            T_IN => check(given == 0).and(io(Op::Read, header.sector, wanted as u64)),
+            T_OUT => check(wanted == 0).and(io(Op::Write, header.sector, given as u64)),
+            T_FLUSH => Ok(Self::Io(Request::FLUSH)),
+            T_GET_ID => Ok(Self::Serial),
+            kind @ (T_DISCARD | T_WRITE_ZEROES) => {
+                let (op, known_flags) =
+                    if kind == T_DISCARD { (Op::Discard, 0) } else { (Op::Zero, MAY_UNMAP) };
+                let mut zeroed = Zeroed::new_zeroed();
                 check(readable.read(memory, HEADER_BYTES, zeroed.as_mut_bytes()).is_ok())?;
                 if given != size_of::<Zeroed>() || zeroed.flags.get() & !known_flags != 0 {
                     return Err(Status::Unsupported);
                 }
-                let len = u64::from(zeroed.sectors.get()) * SECTOR_BYTES;
-                let offset = place(zeroed.sector, len)?;
-                Ok(if kind == 11 {
-                    Self::Discard { offset, len }
-                } else {
-                    Self::Zero { offset, len }
-                })
+                io(op, zeroed.sector, u64::from(zeroed.sectors.get()) * SECTOR_BYTES)
             }
             _ => Err(Status::Unsupported),
         }

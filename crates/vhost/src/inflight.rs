@@ -6,9 +6,9 @@ use std::os::fd::OwnedFd;
 
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, ftruncate, memfd_create};
 
-use crate::memory::Area;
-use crate::wire::InflightShape;
-use crate::{Fault, require};
+use crate::fault::{Fault, require};
+use crate::memory::Mapping;
+use crate::wire::InflightLayout;
 
 const VERSION_AT: usize = 8;
 const SIZE_AT: usize = 10;
@@ -30,14 +30,14 @@ fn queue_bytes(queue_size: u16) -> usize {
 
 /// For all queues.
 pub struct Inflight {
-    area: Area,
-    shape: InflightShape,
+    mapping: Mapping,
+    layout: InflightLayout,
 }
 
 impl Inflight {
     /// An empty one, and `shape` completed.
-    pub fn create(shape: InflightShape) -> Result<(OwnedFd, InflightShape), Fault> {
-        let len = (usize::from(shape.queues) * queue_bytes(shape.queue_size)) as u64;
+    pub fn create(layout: InflightLayout) -> Result<(OwnedFd, InflightLayout), Fault> {
+        let len = (usize::from(layout.queues) * queue_bytes(layout.queue_size)) as u64;
         let create = || {
             let file =
                 memfd_create("mica-inflight", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
@@ -46,29 +46,29 @@ impl Inflight {
         };
         Ok((
             create().map_err(std::io::Error::from)?,
-            InflightShape { len, file_offset: 0, ..shape },
+            InflightLayout { len, file_offset: 0, ..layout },
         ))
     }
 
-    pub fn open(file: OwnedFd, shape: InflightShape) -> Result<Self, Fault> {
-        Ok(Self { area: Area::map(file, shape.file_offset, shape.len)?, shape })
+    pub fn open(file: OwnedFd, layout: InflightLayout) -> Result<Self, Fault> {
+        Ok(Self { mapping: Mapping::map(file, layout.file_offset, layout.len)?, layout })
     }
 
     /// What it was opened with.
-    pub fn source(&self) -> (&File, InflightShape) {
-        (self.area.file(), self.shape)
+    pub fn source(&self) -> (&File, InflightLayout) {
+        (self.mapping.file(), self.layout)
     }
 
     pub fn of_queue(&self, index: usize, size: u16) -> Result<Tracker, Fault> {
-        require(size <= self.shape.queue_size, "a ring is longer than its in-flight table")?;
-        let bytes = queue_bytes(self.shape.queue_size);
-        Ok(Tracker { area: self.area.part(index * bytes, bytes)?, size, next_order: 0 })
+        require(size <= self.layout.queue_size, "a ring is longer than its in-flight table")?;
+        let bytes = queue_bytes(self.layout.queue_size);
+        Ok(Tracker { mapping: self.mapping.part(index * bytes, bytes)?, size, next_order: 0 })
     }
 }
 
 /// For one queue.
 pub struct Tracker {
-    area: Area,
+    mapping: Mapping,
     size: u16,
     next_order: u64,
 }
@@ -76,19 +76,19 @@ pub struct Tracker {
 impl Tracker {
     /// The requests that an earlier daemon left unanswered, oldest first.
     pub fn recover(&mut self, used_index: u16) -> Result<Vec<u16>, Fault> {
-        if self.area.load::<u16>(VERSION_AT)? == 0 {
-            self.area.store(SIZE_AT, self.size)?;
-            self.area.store(USED_INDEX_AT, used_index)?;
-            self.area.store(VERSION_AT, 1u16)?;
+        if self.mapping.load::<u16>(VERSION_AT)? == 0 {
+            self.mapping.store(SIZE_AT, self.size)?;
+            self.mapping.store(USED_INDEX_AT, used_index)?;
+            self.mapping.store(VERSION_AT, 1u16)?;
         }
-        if self.area.load::<u16>(USED_INDEX_AT)? != used_index {
+        if self.mapping.load::<u16>(USED_INDEX_AT)? != used_index {
             // It died between showing an answer to the guest and noting that.
-            self.note_answered(self.area.load(LAST_ANSWERED_AT)?, used_index)?;
+            self.mark_answered(self.mapping.load(LAST_ANSWERED_AT)?, used_index)?;
         }
         let mut left = Vec::new();
         for head in 0..self.size {
-            if self.area.load::<u8>(entry_at(head))? != 0 {
-                left.push((self.area.load::<u64>(order_at(head))?, head));
+            if self.mapping.load::<u8>(entry_at(head))? != 0 {
+                left.push((self.mapping.load::<u64>(order_at(head))?, head));
             }
         }
         left.sort_unstable();
@@ -96,20 +96,20 @@ impl Tracker {
         Ok(left.into_iter().map(|(_, head)| head).collect())
     }
 
-    pub fn note_taken(&mut self, head: u16) -> Result<(), Fault> {
-        self.area.store(order_at(head), self.next_order)?;
+    pub fn mark_taken(&mut self, head: u16) -> Result<(), Fault> {
+        self.mapping.store(order_at(head), self.next_order)?;
         self.next_order = self.next_order.wrapping_add(1);
-        self.area.store(entry_at(head), 1u8)
+        self.mapping.store(entry_at(head), 1u8)
     }
 
     /// Before the guest can see the answer.
-    pub fn note_answering(&self, head: u16) -> Result<(), Fault> {
-        self.area.store(LAST_ANSWERED_AT, head)
+    pub fn mark_answering(&self, head: u16) -> Result<(), Fault> {
+        self.mapping.store(LAST_ANSWERED_AT, head)
     }
 
-    pub fn note_answered(&self, head: u16, used_index: u16) -> Result<(), Fault> {
-        self.area.store(entry_at(head), 0u8)?;
-        self.area.store(USED_INDEX_AT, used_index)
+    pub fn mark_answered(&self, head: u16, used_index: u16) -> Result<(), Fault> {
+        self.mapping.store(entry_at(head), 0u8)?;
+        self.mapping.store(USED_INDEX_AT, used_index)
     }
 }
 
@@ -120,13 +120,13 @@ mod tests {
     #[test]
     fn answer_that_the_guest_has_seen_is_not_given_again() {
         for (guest_has_seen, expected) in [(0, &[5, 2, 7][..]), (1, &[5, 7])] {
-            let shape = InflightShape { len: 0, file_offset: 0, queues: 2, queue_size: 8 };
-            let (file, shape) = Inflight::create(shape).unwrap();
-            let inflight = Inflight::open(file, shape).unwrap();
+            let layout = InflightLayout { len: 0, file_offset: 0, queues: 2, queue_size: 8 };
+            let (file, layout) = Inflight::create(layout).unwrap();
+            let inflight = Inflight::open(file, layout).unwrap();
             let mut dying = inflight.of_queue(1, 8).unwrap();
             dying.recover(0).unwrap();
-            [5, 2, 7].into_iter().try_for_each(|head| dying.note_taken(head)).unwrap();
-            dying.note_answering(2).unwrap();
+            [5, 2, 7].into_iter().try_for_each(|head| dying.mark_taken(head)).unwrap();
+            dying.mark_answering(2).unwrap();
             assert_eq!(inflight.of_queue(1, 8).unwrap().recover(guest_has_seen).unwrap(), expected);
         }
     }

@@ -5,29 +5,21 @@
 //! field is read once, and data is copied before the disk sees it.
 
 mod blk;
+mod compat;
+mod export;
+mod fault;
+mod handover;
 mod inflight;
 mod memory;
-mod parked;
 mod queue;
 mod ring;
+mod rings;
+mod running;
 mod server;
 mod session;
+mod transport;
 mod wire;
 
-pub use parked::Parked;
+pub use compat::*;
+pub use handover::Handover;
 pub use server::Server;
-
-/// What ends a queue, or the conversation with a VMM.
-#[derive(Debug, thiserror::Error)]
-enum Fault {
-    #[error("{0}")]
-    Invalid(&'static str),
-    #[error("an address lies outside of the shared memory")]
-    Address(#[from] vm_memory::VolatileMemoryError),
-    #[error(transparent)]
-    Io(#[from] std::io::Error),
-}
-
-fn require(holds: bool, otherwise: &'static str) -> Result<(), Fault> {
-    if holds { Ok(()) } else { Err(Fault::Invalid(otherwise)) }
-}

@@ -9,20 +9,20 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use smallvec::SmallVec;
 use vm_memory::{AtomicAccess, Bytes, FileOffset, MmapRegion, VolatileMemory, VolatileSlice};
 
+use crate::fault::{Fault, require};
 use crate::wire::Region;
-use crate::{Fault, require};
 
 pub const MAX_REGIONS: usize = 509;
 
 /// A part of a shared file, which stays mapped for as long as this lives.
 #[derive(Clone)]
-pub struct Area {
+pub struct Mapping {
     map: Arc<MmapRegion>,
     file: Arc<File>,
     bytes: Range<usize>,
 }
 
-impl Area {
+impl Mapping {
     pub fn map(file: OwnedFd, offset: u64, len: u64) -> Result<Self, Fault> {
         let file = Arc::new(File::from(file));
         let (found, end) = (file.metadata()?, offset.saturating_add(len));
@@ -60,17 +60,17 @@ impl Area {
 }
 
 #[derive(Clone, Default)]
-pub struct Memory(Vec<(Region, Area)>);
+pub struct Memory(Vec<(Region, Mapping)>);
 
 impl Memory {
     pub fn add(&mut self, region: Region, file: OwnedFd) -> Result<(), Fault> {
         require(self.0.len() < MAX_REGIONS, "there are too many regions of memory")?;
-        self.0.push((region, Area::map(file, region.file_offset, region.len)?));
+        self.0.push((region, Mapping::map(file, region.file_offset, region.len)?));
         Ok(())
     }
 
     pub fn regions(&self) -> impl Iterator<Item = (Region, &File)> {
-        self.0.iter().map(|(region, area)| (*region, area.file()))
+        self.0.iter().map(|(region, mapping)| (*region, mapping.file()))
     }
 
     pub fn remove(&mut self, region: Region) {
@@ -78,17 +78,17 @@ impl Memory {
     }
 
     /// The area with `address`, and where that is in it.
-    fn find(&self, address: u64, start_of: fn(&Region) -> u64) -> Result<(&Area, usize), Fault> {
-        let found = self.0.iter().find_map(|(region, area)| {
+    fn find(&self, address: u64, start_of: fn(&Region) -> u64) -> Result<(&Mapping, usize), Fault> {
+        let found = self.0.iter().find_map(|(region, mapping)| {
             let at = address.checked_sub(start_of(region)).filter(|at| *at < region.len)?;
-            Some((area, at as usize))
+            Some((mapping, at as usize))
         });
         found.ok_or(Fault::Invalid("an address lies outside of the guest's memory"))
     }
 
-    pub fn at_vmm_address(&self, address: u64, len: usize) -> Result<Area, Fault> {
-        let (area, at) = self.find(address, |region| region.vmm_address)?;
-        area.part(at, len)
+    pub fn at_vmm_address(&self, address: u64, len: usize) -> Result<Mapping, Fault> {
+        let (mapping, at) = self.find(address, |region| region.vmm_address)?;
+        mapping.part(at, len)
     }
 
     /// Visits each run of these bytes that lies in one region, with where it is among them.
@@ -101,9 +101,9 @@ impl Memory {
         require(address.checked_add(len as u64).is_some(), "a buffer wraps around")?;
         let mut done = 0;
         while done < len {
-            let (area, at) = self.find(address + done as u64, |region| region.guest_address)?;
-            let run = (len - done).min(area.bytes.len() - at);
-            visit(area.slice()?.subslice(at, run)?, done..done + run);
+            let (mapping, at) = self.find(address + done as u64, |region| region.guest_address)?;
+            let run = (len - done).min(mapping.bytes.len() - at);
+            visit(mapping.slice()?.subslice(at, run)?, done..done + run);
             done += run;
         }
         Ok(())
@@ -155,7 +155,7 @@ impl Buffers {
         Ok(())
     }
 
-    pub fn lie_in(&self, memory: &Memory) -> bool {
+    pub fn are_within(&self, memory: &Memory) -> bool {
         self.visit(memory, 0, self.len, |_, _| ()).is_ok()
     }
 

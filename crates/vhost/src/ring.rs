@@ -9,11 +9,11 @@ use vm_memory::Bytes;
 use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
+use crate::fault::{Fault, require};
+use crate::handover::Position;
 use crate::inflight::Tracker;
-use crate::memory::{Area, Buffers, Memory};
-use crate::parked::Position;
+use crate::memory::{Buffers, Mapping, Memory};
 use crate::wire::RingAddresses;
-use crate::{Fault, require};
 
 pub const INDIRECT_DESCRIPTORS: u64 = 1 << 28;
 pub const EVENT_INDEX: u64 = 1 << 29;
@@ -25,7 +25,17 @@ const HAS_NEXT: u16 = 1;
 const IS_WRITABLE: u16 = 2;
 const IS_TABLE: u16 = 4;
 const WANTS_NO_INTERRUPT: u16 = 1;
+
+// Both rings have 16 bits of flags, a 16-bit index, their entries, and a 16-bit event index.
 const INDEX_AT: usize = 2;
+
+fn available_entry_at(slot: usize) -> usize {
+    4 + 2 * slot
+}
+
+fn used_entry_at(slot: usize) -> usize {
+    4 + 8 * slot
+}
 
 #[derive(FromBytes, IntoBytes)]
 #[repr(C)]
@@ -46,9 +56,9 @@ pub struct Chain {
 
 pub struct Ring {
     size: u16,
-    descriptors: Area,
-    available: Area,
-    used: Area,
+    descriptors: Mapping,
+    available: Mapping,
+    used: Mapping,
     has_event_index: bool,
     next_available: Wrapping<u16>,
     next_used: Wrapping<u16>,
@@ -56,7 +66,7 @@ pub struct Ring {
     is_taken: Vec<bool>,
     tracker: Option<Tracker>,
     /// The requests that an earlier daemon took and did not answer. They are served first.
-    left_over: VecDeque<u16>,
+    inherited: VecDeque<u16>,
 }
 
 impl Ring {
@@ -74,7 +84,7 @@ impl Ring {
             "a ring's size is no power of two up to 4096",
         )?;
         let count = usize::from(size);
-        let used = memory.at_vmm_address(at.used, 6 + 8 * count)?;
+        let used = memory.at_vmm_address(at.used, used_entry_at(count) + 2)?;
         let next_used = Wrapping(u16::from_le(used.load(INDEX_AT)?));
         let Position { next_available, unanswered } = match &mut tracker {
             Some(tracker) => {
@@ -87,14 +97,14 @@ impl Ring {
         Ok(Self {
             size,
             descriptors: memory.at_vmm_address(at.descriptors, size_of::<Descriptor>() * count)?,
-            available: memory.at_vmm_address(at.available, 6 + 2 * count)?,
+            available: memory.at_vmm_address(at.available, available_entry_at(count) + 2)?,
             used,
             has_event_index: features & EVENT_INDEX != 0,
             next_available: Wrapping(next_available),
             next_used,
             is_taken: vec![false; count],
             tracker,
-            left_over: unanswered.into(),
+            inherited: unanswered.into(),
         })
     }
 
@@ -102,12 +112,12 @@ impl Ring {
         let taken = (0..self.size).filter(|head| self.is_taken[usize::from(*head)]);
         Position {
             next_available: self.next_available.0,
-            unanswered: taken.chain(self.left_over.iter().copied()).collect(),
+            unanswered: taken.chain(self.inherited.iter().copied()).collect(),
         }
     }
 
-    pub fn has_left_over(&self) -> bool {
-        !self.left_over.is_empty()
+    pub fn has_inherited(&self) -> bool {
+        !self.inherited.is_empty()
     }
 
     fn slot(&self, index: Wrapping<u16>) -> usize {
@@ -121,13 +131,13 @@ impl Ring {
     pub fn has_request(&self) -> Result<bool, Fault> {
         let waiting = Wrapping(self.available_at(INDEX_AT)?) - self.next_available;
         require(waiting.0 <= self.size, "more requests wait than the ring holds")?;
-        Ok(waiting.0 > 0 || !self.left_over.is_empty())
+        Ok(waiting.0 > 0 || !self.inherited.is_empty())
     }
 
     /// Asks the guest for a kick at its next request. Says whether one came before it could know.
     pub fn ask_for_kick(&self) -> Result<bool, Fault> {
         if self.has_event_index {
-            self.used.store(4 + 8 * usize::from(self.size), self.next_available.0.to_le())?;
+            self.used.store(used_entry_at(self.size.into()), self.next_available.0.to_le())?;
             fence(SeqCst);
         }
         self.has_request()
@@ -137,12 +147,14 @@ impl Ring {
         if !self.has_request()? {
             return Ok(None);
         }
-        let chain = match self.left_over.front() {
-            Some(&head) => self.chain(memory, head).inspect(|_| _ = self.left_over.pop_front())?,
+        let chain = match self.inherited.front() {
+            Some(&head) => self.chain(memory, head).inspect(|_| _ = self.inherited.pop_front())?,
             None => {
-                let chain =
-                    self.chain(memory, self.available_at(4 + 2 * self.slot(self.next_available))?)?;
-                self.tracker.as_mut().map_or(Ok(()), |it| it.note_taken(chain.head))?;
+                let chain = self.chain(
+                    memory,
+                    self.available_at(available_entry_at(self.slot(self.next_available)))?,
+                )?;
+                self.tracker.as_mut().map_or(Ok(()), |it| it.mark_taken(chain.head))?;
                 self.next_available += 1;
                 chain
             }
@@ -196,15 +208,15 @@ impl Ring {
     /// Says whether the guest wants an interrupt for it.
     pub fn answer(&mut self, head: u16, written_bytes: u32) -> Result<bool, Fault> {
         let (index, element) = (self.next_used, [u32::from(head).to_le(), written_bytes.to_le()]);
-        self.used.slice()?.write_slice(element.as_bytes(), 4 + 8 * self.slot(index))?;
-        self.tracker.as_ref().map_or(Ok(()), |it| it.note_answering(head))?;
+        self.used.slice()?.write_slice(element.as_bytes(), used_entry_at(self.slot(index)))?;
+        self.tracker.as_ref().map_or(Ok(()), |it| it.mark_answering(head))?;
         self.next_used += 1;
         self.used.store(INDEX_AT, self.next_used.0.to_le())?;
-        self.tracker.as_ref().map_or(Ok(()), |it| it.note_answered(head, self.next_used.0))?;
+        self.tracker.as_ref().map_or(Ok(()), |it| it.mark_answered(head, self.next_used.0))?;
         self.is_taken[usize::from(head)] = false;
         fence(SeqCst);
         Ok(match self.has_event_index {
-            true => self.available_at(4 + 2 * usize::from(self.size))? == index.0,
+            true => self.available_at(available_entry_at(self.size.into()))? == index.0,
             false => self.available_at(0)? & WANTS_NO_INTERRUPT == 0,
         })
     }

@@ -15,7 +15,7 @@ use tokio::io::Interest;
 use tokio::net::UnixStream;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use crate::{Fault, require};
+use crate::fault::{Fault, require};
 
 pub const GET_FEATURES: u32 = 1;
 pub const SET_FEATURES: u32 = 2;
@@ -47,10 +47,16 @@ const CONFIG_CHANGED: u32 = 2;
 /// Among the device's features: there are those below.
 pub const HAS_PROTOCOL_FEATURES: u64 = 1 << 30;
 pub const REPLY_ACK: u64 = 1 << 3;
-/// Many queues, the channel to the VMM, the configuration, in-flight tracking, and single regions.
-pub const PROTOCOL_FEATURES: u64 = 1 | REPLY_ACK | 1 << 5 | 1 << 9 | 1 << 12 | 1 << 15;
+const MULTIQUEUE: u64 = 1;
+const BACKEND_REQ: u64 = 1 << 5;
+const CONFIG: u64 = 1 << 9;
+const INFLIGHT_SHMFD: u64 = 1 << 12;
+const CONFIGURE_MEM_SLOTS: u64 = 1 << 15;
+pub const PROTOCOL_FEATURES: u64 =
+    MULTIQUEUE | REPLY_ACK | BACKEND_REQ | CONFIG | INFLIGHT_SHMFD | CONFIGURE_MEM_SLOTS;
 
 const VERSION: u32 = 1;
+const VERSION_MASK: u32 = 3;
 const IS_REPLY: u32 = 4;
 const NEEDS_REPLY: u32 = 8;
 const HEADER_BYTES: usize = 12;
@@ -79,7 +85,7 @@ pub struct RingAddresses {
 
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, Serialize, Deserialize)]
 #[repr(C, packed)]
-pub struct InflightShape {
+pub struct InflightLayout {
     pub len: u64,
     pub file_offset: u64,
     pub queues: u16,
@@ -121,7 +127,10 @@ impl Inbox {
         let mut header = [0u32; 3];
         header.as_mut_bytes().copy_from_slice(&self.bytes[..HEADER_BYTES]);
         let [request, flags, len] = header;
-        require(flags & 3 == VERSION && len <= MAX_BODY_BYTES, "it does not speak vhost-user")?;
+        require(
+            flags & VERSION_MASK == VERSION && len <= MAX_BODY_BYTES,
+            "it does not speak vhost-user",
+        )?;
         self.fill(socket, HEADER_BYTES + len as usize).await?;
         Ok(Some(Message {
             request,

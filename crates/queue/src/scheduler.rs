@@ -8,7 +8,7 @@ use rustix::event::epoll::EventFlags;
 const CONTENDED_FOR: Duration = Duration::from_millis(100);
 
 #[derive(Default)]
-pub struct Round {
+pub struct Scheduler {
     /// The longest waiting comes first.
     ready: Vec<Ready>,
     served: Vec<usize>,
@@ -22,12 +22,12 @@ struct Ready {
     events: EventFlags,
 }
 
-impl Round {
+impl Scheduler {
     pub fn is_empty(&self) -> bool {
         self.ready.is_empty()
     }
 
-    pub fn note(&mut self, token: u64, disk: usize, events: EventFlags) {
+    pub fn mark_ready(&mut self, token: u64, disk: usize, events: EventFlags) {
         match self.ready.iter_mut().find(|it| it.token == token) {
             Some(waiting) => waiting.events = events,
             None => self.ready.push(Ready { token, disk, events }),
@@ -42,7 +42,7 @@ impl Round {
     }
 
     /// Serves one port of each disk.
-    pub fn play(&mut self, mut serve: impl FnMut(u64, EventFlags)) {
+    pub fn run_round(&mut self, mut serve: impl FnMut(u64, EventFlags)) {
         self.served.clear();
         self.ready.retain(|it| {
             let waits = self.served.contains(&it.disk);
@@ -60,13 +60,13 @@ mod tests {
     use super::*;
 
     #[test]
-    fn disk_with_many_ports_gets_one_turn_and_its_ports_rotate() {
-        let (mut round, mut order) = (Round::default(), Vec::new());
+    fn disk_with_many_sources_is_served_once_a_round_and_its_sources_rotate() {
+        let (mut scheduler, mut order) = (Scheduler::default(), Vec::new());
         for _ in 0..4 {
             for (token, disk) in [(1, 7), (2, 7), (3, 7), (9, 8)] {
-                round.note(token, disk, EventFlags::IN);
+                scheduler.mark_ready(token, disk, EventFlags::IN);
             }
-            round.play(|token, _| order.push(token));
+            scheduler.run_round(|token, _| order.push(token));
         }
         assert_eq!(order, [1, 9, 2, 9, 3, 9, 1, 9]);
     }

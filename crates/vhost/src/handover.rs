@@ -8,30 +8,30 @@ use std::os::fd::{AsFd, OwnedFd};
 
 use serde::{Deserialize, Serialize};
 
-use crate::Fault;
-use crate::wire::{InflightShape, Region, RingAddresses};
+use crate::fault::Fault;
+use crate::wire::{InflightLayout, Region, RingAddresses};
 
 /// The VMM notices only a pause, as long as someone keeps the descriptors open.
-pub struct Parked {
+pub struct Handover {
     pub state: Vec<u8>,
     pub descriptors: Vec<OwnedFd>,
 }
 
 /// A position in [`Parked::descriptors`].
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub struct Slot(usize);
+pub struct FdIndex(usize);
 
 #[derive(Serialize, Deserialize)]
 pub struct SessionState {
-    pub socket: Slot,
+    pub socket: FdIndex,
     /// The message that was being received or carried out. The next daemon answers it.
     pub message: Vec<u8>,
-    pub message_descriptors: Vec<Slot>,
+    pub message_descriptors: Vec<FdIndex>,
     pub features: u64,
     pub protocol_features: u64,
-    pub channel: Option<Slot>,
-    pub memory: Vec<(Region, Slot)>,
-    pub inflight: Option<(InflightShape, Slot)>,
+    pub channel: Option<FdIndex>,
+    pub memory: Vec<(Region, FdIndex)>,
+    pub inflight: Option<(InflightLayout, FdIndex)>,
     pub rings: BTreeMap<u32, RingState>,
 }
 
@@ -40,8 +40,8 @@ pub struct RingState {
     pub size: u16,
     pub addresses: RingAddresses,
     pub position: Position,
-    pub kick: Option<Slot>,
-    pub call: Option<Slot>,
+    pub kick: Option<FdIndex>,
+    pub call: Option<FdIndex>,
     pub is_enabled: Option<bool>,
 }
 
@@ -66,12 +66,12 @@ impl Position {
 pub struct Descriptors(pub Vec<OwnedFd>);
 
 impl Descriptors {
-    pub fn add(&mut self, descriptor: impl AsFd) -> io::Result<Slot> {
+    pub fn add(&mut self, descriptor: impl AsFd) -> io::Result<FdIndex> {
         self.0.push(descriptor.as_fd().try_clone_to_owned()?);
-        Ok(Slot(self.0.len() - 1))
+        Ok(FdIndex(self.0.len() - 1))
     }
 
-    pub fn get(&self, Slot(index): Slot) -> Result<OwnedFd, Fault> {
+    pub fn get(&self, FdIndex(index): FdIndex) -> Result<OwnedFd, Fault> {
         Ok(self.0.get(index).ok_or(Fault::Invalid("a descriptor is missing"))?.try_clone()?)
     }
 }

@@ -1,0 +1,17 @@
+//! Running the requests of every front end.
+//!
+//! A request runs *inline*, on the thread that received it, if the disk can finish it without
+//! waiting ([`Batch`]). Otherwise it is *deferred* to other threads ([`Dispatcher::defer`]). A front
+//! end supplies the data and sends the replies, through [`Transport`] and [`Deferred`] respectively.
+
+mod deferred;
+mod inline;
+mod limits;
+mod request;
+#[cfg(test)]
+mod tests;
+
+pub use deferred::{Deferred, Dispatcher};
+pub use inline::{Batch, InlineRead, Transport};
+pub use limits::{Backlog, MemoryLimit};
+pub use request::{Op, Request};

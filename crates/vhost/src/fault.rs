@@ -1,0 +1,16 @@
+//! Errors in what a VMM or its guest sends.
+
+/// What ends a queue, or the conversation with a VMM.
+#[derive(Debug, thiserror::Error)]
+pub enum Fault {
+    #[error("{0}")]
+    Invalid(&'static str),
+    #[error("an address lies outside of the shared memory")]
+    Address(#[from] vm_memory::VolatileMemoryError),
+    #[error(transparent)]
+    Io(#[from] std::io::Error),
+}
+
+pub fn require(holds: bool, otherwise: &'static str) -> Result<(), Fault> {
+    if holds { Ok(()) } else { Err(Fault::Invalid(otherwise)) }
+}

@@ -1,0 +1,201 @@
+//! The rings of one session: what the VMM has configured, and which of them run.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+use tokio::sync::watch;
+
+use crate::blk::{self, MAX_QUEUES};
+use crate::export::Export;
+use crate::fault::{Fault, require};
+use crate::handover::{Descriptors, Position, RingState};
+use crate::inflight::Inflight;
+use crate::ring::Ring;
+use crate::running::RunningQueue;
+use crate::wire::{self, Message, RingAddresses};
+
+pub struct Rings {
+    export: Arc<Export>,
+    /// The virtio features that the VMM has accepted.
+    pub features: u64,
+    pub inflight: Option<Inflight>,
+    setups: BTreeMap<usize, RingSetup>,
+    /// One for each queue that was closed, and whose requests may not all have ended yet.
+    closing: Vec<watch::Sender<bool>>,
+}
+
+/// What the VMM has said of a ring.
+#[derive(Default)]
+struct RingSetup {
+    size: u16,
+    addresses: RingAddresses,
+    position: Position,
+    kick: Option<OwnedFd>,
+    call: Option<Arc<OwnedFd>>,
+    /// `None` leaves it to the features.
+    is_enabled: Option<bool>,
+    running: Option<RunningQueue>,
+}
+
+impl Rings {
+    pub fn new(export: Arc<Export>) -> Self {
+        Self { export, features: 0, inflight: None, setups: BTreeMap::new(), closing: Vec::new() }
+    }
+
+    /// Stops the rings without waiting for their requests, and returns their states.
+    pub async fn hand_over(
+        &mut self,
+        descriptors: &mut Descriptors,
+    ) -> io::Result<BTreeMap<u32, RingState>> {
+        let mut states = BTreeMap::new();
+        for (&index, setup) in &mut self.setups {
+            if let Some(running) = setup.running.take() {
+                setup.position = running.hand_over().await;
+            }
+            let state = RingState {
+                size: setup.size,
+                addresses: setup.addresses,
+                position: setup.position.clone(),
+                kick: setup.kick.as_ref().map(|kick| descriptors.add(kick)).transpose()?,
+                call: setup.call.as_ref().map(|call| descriptors.add(call)).transpose()?,
+                is_enabled: setup.is_enabled,
+            };
+            states.insert(index as u32, state);
+        }
+        Ok(states)
+    }
+
+    /// Resumes a ring that another daemon has handed over.
+    pub fn restore(
+        &mut self,
+        index: u32,
+        state: RingState,
+        descriptors: &Descriptors,
+    ) -> Result<(), Fault> {
+        let get = |index| descriptors.get(index);
+        *self.ring(index)? = RingSetup {
+            size: state.size,
+            addresses: state.addresses,
+            position: state.position,
+            kick: state.kick.map(get).transpose()?,
+            call: state.call.map(get).transpose()?.map(Arc::new),
+            is_enabled: state.is_enabled,
+            running: None,
+        };
+        self.start(index)
+    }
+
+    /// Cancels all requests. Once this returns, none can reach the disk or the guest.
+    pub async fn close(mut self) {
+        self.closing.extend(self.setups.into_values().filter_map(|it| Some(it.running?.close())));
+        for closing in self.closing {
+            closing.closed().await;
+        }
+    }
+
+    /// Stops all rings and forgets their configuration.
+    pub async fn reset(&mut self) -> Result<(), Fault> {
+        for index in self.setups.keys().copied().collect::<Vec<_>>() {
+            *self.stop(index as u32).await? = RingSetup::default();
+        }
+        Ok(())
+    }
+
+    /// Stops a ring until it gets a new kick descriptor, and returns its next available index.
+    pub async fn take_base(&mut self, index: u32) -> Result<u16, Fault> {
+        let setup = self.stop(index).await?;
+        setup.kick = None;
+        Ok(setup.position.next_available)
+    }
+
+    pub async fn set_up(&mut self, message: &mut Message) -> Result<(), Fault> {
+        let state = message.field::<[u32; 2]>(0);
+        let index_of_event = || message.field::<u64>(0).map(|it| u32::from(it as u8));
+        match message.request {
+            wire::SET_VRING_NUM => {
+                let [index, size] = state?;
+                self.ring(index)?.size = size.try_into().unwrap_or(0);
+            }
+            wire::SET_VRING_BASE => {
+                let [index, base] = state?;
+                self.ring(index)?.position = Position::at(base as u16);
+            }
+            wire::SET_VRING_ADDR => {
+                let addresses: RingAddresses = message.field(0)?;
+                self.ring(addresses.index)?.addresses = addresses;
+            }
+            wire::SET_VRING_CALL => {
+                let ring = self.ring(index_of_event()?)?;
+                ring.call = message.descriptors.pop().map(Arc::new);
+                ring.running.iter().for_each(|running| running.set_call(ring.call.clone()));
+            }
+            wire::SET_VRING_KICK => {
+                let index = index_of_event()?;
+                self.stop(index).await?.kick = Some(message.descriptor()?);
+                self.start(index)?;
+            }
+            wire::SET_VRING_ENABLE => {
+                let [index, enable] = state?;
+                // A ring counts as enabled until it has stopped, in case the session is parked first.
+                let ring = if enable != 0 { self.ring(index)? } else { self.stop(index).await? };
+                ring.is_enabled = Some(enable != 0);
+                self.start(index)?;
+            }
+            _ => return Err(Fault::Invalid("it asks for something that was not offered")),
+        }
+        Ok(())
+    }
+
+    fn ring(&mut self, index: u32) -> Result<&mut RingSetup, Fault> {
+        require((index as usize) < MAX_QUEUES, "there is no such queue")?;
+        Ok(self.setups.entry(index as usize).or_default())
+    }
+
+    /// Unless it runs, or the VMM has yet to start or enable it.
+    fn start(&mut self, index: u32) -> Result<(), Fault> {
+        let Some(setup) = self.setups.get_mut(&(index as usize)).filter(|it| it.running.is_none())
+        else {
+            return Ok(());
+        };
+        let is_enabled =
+            setup.is_enabled.unwrap_or(self.features & wire::HAS_PROTOCOL_FEATURES == 0);
+        let Some(kick) = setup.kick.as_ref().filter(|_| is_enabled) else { return Ok(()) };
+        let tracker =
+            self.inflight.as_ref().map(|it| it.of_queue(index as usize, setup.size)).transpose()?;
+        let ring = Ring::new(
+            &self.export.memory.read(),
+            setup.addresses,
+            setup.size,
+            setup.position.clone(),
+            self.features,
+            tracker,
+        )?;
+        *self.export.fault.lock() = None;
+        let writes_through = self.features & blk::FLUSH == 0;
+        setup.running = Some(RunningQueue::start(
+            &self.export,
+            ring,
+            kick.try_clone()?,
+            setup.call.clone(),
+            writes_through,
+        )?);
+        Ok(())
+    }
+
+    /// Returns once each request that was taken from the ring is answered.
+    async fn stop(&mut self, index: u32) -> Result<&mut RingSetup, Fault> {
+        let setup = self.ring(index)?;
+        if let Some(running) = &setup.running {
+            setup.position = Position::at(running.drain().await);
+            let closed = setup.running.take().map(RunningQueue::close);
+            self.closing.extend(closed);
+            for closing in &self.closing {
+                closing.closed().await;
+            }
+            self.closing.clear();
+        }
+        self.ring(index)
+    }
+}
