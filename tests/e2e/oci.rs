@@ -285,7 +285,7 @@ fn layer_that_is_no_tar_is_refused_and_a_container_disk_gives_its_disk() {
     let disk = [vec![0; 1024], noise(1, 3072)].concat();
     for bytes in [&disk[..], &disk[1024..], b"{}"] {
         write_layout(&node, &[layer(&[("file", File(b""))]), bytes.into()]);
-        node.fails("snapshot import layout s", 2, "is no tar file");
+        node.fails("snapshot import layout s", 2, "is not a tar file");
     }
     write_layout(&node, &[layer(&[])]);
     node.fails("snapshot import layout s", 2, "holds no files");

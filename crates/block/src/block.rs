@@ -38,13 +38,14 @@ pub trait Block: Send + Sync + 'static {
 
     fn is_read_only(&self) -> bool;
 
-    /// Whether it filled `buffer`.
+    /// Fills `buffer`, or returns false to decline.
     fn try_read(&self, offset: u64, buffer: &mut [u8]) -> bool {
         self.try_read_in_steps(offset, buffer.len(), buffer, &mut |_| ())
     }
 
-    /// As [`Self::try_read`], for a caller that copies the bytes on while they are in the processor's
-    /// cache. They pass through `step`, each checked before `deliver` gets it. It may decline midway.
+    /// Like [`Self::try_read`], for a caller that copies the data onwards while it is in the
+    /// processor's cache. Each part is read into `step` and verified before `deliver` gets it. It
+    /// may decline midway.
     fn try_read_in_steps(
         &self,
         offset: u64,
@@ -53,32 +54,32 @@ pub trait Block: Send + Sync + 'static {
         deliver: &mut dyn FnMut(&[u8]),
     ) -> bool;
 
-    /// How many of `changes`, from the first on, it has done.
+    /// Applies `changes` in order until it declines one, and returns how many it applied.
     fn try_write(&self, changes: &[Change]) -> usize;
 
-    /// Whether it has flushed. It does so only if that is one short wait for the SSD, so it suits
-    /// a thread that has nothing else to do.
+    /// Flushes if that takes only one short wait for the SSD, and returns whether it did. It
+    /// blocks, so it suits a thread that has nothing else to do.
     fn try_flush(&self) -> bool;
 
     async fn read(&self, offset: u64, len: usize) -> Result<Vec<u8>, IoError>;
 
-    /// Once its future is dropped, nothing of it lands on top of a later write.
+    /// Once the future is dropped, no part of this write can land on top of a later one.
     async fn write(&self, change: Change<'_>) -> Result<(), IoError>;
 
     /// Calls `done`, on any thread, once every write that had returned would survive a power cut.
     fn flush(&self, done: FlushDone);
 
-    /// Describes the start of the range: at least one byte of it, and at most all.
+    /// Describes a prefix of the range that is at least one byte long.
     async fn spans(&self, offset: u64, len: u64) -> Result<Vec<Span>, IoError>;
 }
 
 impl dyn Block {
-    /// Tells this disk from all others that are attached.
+    /// Returns a number that no other attached disk has.
     pub fn id(&self) -> usize {
         std::ptr::from_ref(self).addr()
     }
 
-    /// [`Block::flush`], for async callers.
+    /// Calls [`Block::flush`] and waits for its outcome.
     pub async fn flushed(&self) -> Result<(), IoError> {
         let (done, result) = tokio::sync::oneshot::channel();
         self.flush(Box::new(move |outcome| _ = done.send(outcome)));

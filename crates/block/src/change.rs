@@ -9,7 +9,7 @@ pub struct Change<'a> {
     pub offset: u64,
     pub len: u64,
     pub data: Option<&'a [u8]>,
-    /// Of its first pages, if it starts at one.
+    /// The checksums of the data's first pages, if they are known and the write is page-aligned.
     pub crcs: &'a [u32],
     pub is_discard: bool,
 }
@@ -23,8 +23,8 @@ impl<'a> Change<'a> {
         Self { offset, len, data: None, crcs: &[], is_discard: false }
     }
 
-    /// The same as zeros, unless the backing is a device that can discard. Then the range reads as
-    /// that device leaves it.
+    /// A discard writes zeros, unless the backing is a device that can discard. Then the range
+    /// reads as that device leaves it.
     pub fn discard(offset: u64, len: u64) -> Self {
         Self { is_discard: true, ..Self::zero(offset, len) }
     }
@@ -37,7 +37,7 @@ impl<'a> Change<'a> {
         self.offset..self.offset + self.len
     }
 
-    /// The first `len` bytes, and the rest.
+    /// Splits the change into its first `len` bytes and the rest.
     pub fn split_at(self, len: u64) -> (Self, Self) {
         let (first, rest) = self.data.map(|data| data.split_at(len as usize)).unzip();
         let (first_crcs, rest_crcs) =
@@ -61,7 +61,8 @@ impl<'a> Change<'a> {
 pub struct Checksums(Vec<u32>);
 
 impl Checksums {
-    /// `data` is all of the write that has arrived. It must only grow, until [`Self::clear`].
+    /// Catches up with `data`, all that has arrived so far. It must only grow until
+    /// [`Self::clear`].
     pub fn update(&mut self, data: &[u8]) {
         let whole = &data[..data.len() - data.len() % (CRC_GROUP_PAGES * PAGE)];
         self.0.extend(page_crcs(&whole[self.0.len() * PAGE..]));
@@ -71,7 +72,7 @@ impl Checksums {
         self.0.clear();
     }
 
-    /// `change` must have the data that was followed.
+    /// Adds the checksums to `change`, which must carry the data given to [`Self::update`].
     pub fn attach_to<'a>(&'a self, change: Change<'a>) -> Change<'a> {
         if change.offset.is_multiple_of(PAGE_BYTES) {
             Change { crcs: &self.0, ..change }

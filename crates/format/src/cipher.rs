@@ -12,7 +12,7 @@ use crate::{Error, Hash, Id};
 pub(crate) const AES_GCM_SIV: u8 = 1;
 pub(crate) const TAG_BYTES: usize = 16;
 const MIN_KEY_BYTES: usize = 32;
-/// Random hex has more. No test can tell a guessable file from a random one.
+/// Even random hex has more distinct bytes. This only catches obviously weak keys.
 const MIN_DISTINCT_BYTES: usize = 8;
 
 /// 256 bits that are never printed.
@@ -26,8 +26,8 @@ impl std::fmt::Debug for Secret {
 }
 
 impl Secret {
-    /// The key that a key file stands for, unless it is too short or too uniform to be one.
-    /// Around a key that is text, a byte order mark and white space do not count.
+    /// Derives a key from a key file, unless that is too short or too uniform. In a text file, a
+    /// byte order mark and surrounding white space are ignored.
     pub fn from_key_file(bytes: &[u8]) -> Option<Self> {
         let text = std::str::from_utf8(bytes)
             .map(|text| text.trim_start_matches('\u{feff}').trim_ascii().replace("\r\n", "\n"));
@@ -41,7 +41,7 @@ impl Secret {
             .then(|| Self(blake3::derive_key("mica 1 key file", bytes)))
     }
 
-    /// Names this key within one store, and tells nothing of it.
+    /// Returns a name for this key within one store, which reveals nothing about the key.
     pub fn slot_name(&self, store: Id) -> String {
         Keys::new(0, self).hash(&store.0).to_string()[..16].to_owned()
     }

@@ -2,7 +2,7 @@
 
 use crate::units::PAGE;
 
-/// So many pages are summed side by side, which is several times as fast as one after another.
+/// This many pages are checksummed in parallel, which is several times as fast as one by one.
 pub const CRC_GROUP_PAGES: usize = 8;
 
 type Group = [[u8; PAGE]; CRC_GROUP_PAGES];
@@ -11,7 +11,7 @@ pub fn crc32c(bytes: &[u8]) -> u32 {
     crc_fast::crc32_iscsi(bytes)
 }
 
-/// The CRC of each page of `pages`.
+/// Returns the CRC of each page of `pages`.
 pub fn page_crcs(pages: &[u8]) -> impl Iterator<Item = u32> {
     let (groups, rest) = pages.as_chunks::<PAGE>().0.as_chunks();
     groups.iter().flat_map(group_crcs).chain(rest.iter().map(|page| crc32c(page)))
@@ -39,7 +39,8 @@ mod x86 {
 
     const START: u64 = u32::MAX as u64;
     const HALF: usize = CRC_GROUP_PAGES / 2;
-    /// x^287 and x^223 modulo the polynomial. They carry the two words of a lane 32 bytes on.
+    /// These are x^287 and x^223 modulo the polynomial. They fold a lane's two words forward by 32
+    /// bytes.
     const CARRY: [i64; 2] = [0x3da6_d0cb, 0xba4f_c28e];
 
     pub fn with_one_unit(pages: &Group) -> Option<[u32; CRC_GROUP_PAGES]> {
@@ -69,13 +70,14 @@ mod x86 {
         sums.map(|sum| !(sum as u32))
     }
 
-    /// The multiplier works beside that instruction, and is as fast. It folds every page of the
-    /// second half into 32 bytes that have the same CRC.
+    /// Carry-less multiplication runs in parallel with the CRC instruction, and is as fast. It
+    /// folds every page of the second half into 32 bytes that have the same CRC.
     #[target_feature(enable = "avx2,vpclmulqdq")]
     fn by_instruction_and_multiplier(pages: &Group) -> [u32; CRC_GROUP_PAGES] {
         let carry = _mm256_setr_epi64x(CARRY[0], CARRY[1], CARRY[0], CARRY[1]);
         let mut sums = [START; HALF];
-        // What is to be added to the next 32 bytes, and the last 32 bytes with that added.
+        // `carried` is to be added to the next 32 bytes, and `folded` is the last 32 with that
+        // added.
         let mut carried = [_mm256_setr_epi64x(START as i64, 0, 0, 0); HALF];
         let mut folded = carried;
         for step in 0..PAGE / 32 {

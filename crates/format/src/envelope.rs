@@ -20,7 +20,7 @@ pub struct Features {
 }
 
 impl Features {
-    /// In a store's marker: everything else in the store is sealed.
+    /// In a store's marker, this bit says that everything else in the store is encrypted.
     pub const ENCRYPTED: u32 = 1;
 
     pub fn check_write(self) -> Result<(), Error> {
@@ -45,7 +45,7 @@ impl Enveloped for Slot {
     const MAGIC: [u8; 4] = *b"miKY";
 }
 
-/// Wraps `value` in the clear, bound to `place`: it opens under no other name.
+/// Wraps `value` without encryption. The envelope can be opened only under the same `name`.
 pub fn seal<T: Enveloped>(value: &T, name: &str) -> Vec<u8> {
     seal_with(value, name, Features::default())
 }

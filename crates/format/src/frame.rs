@@ -16,7 +16,7 @@ const HEADER_BYTES: usize = 16;
 const MAX_FRAME_BYTES: usize = HEADER_BYTES + FRAME_PAGES * PAGE + TAG_BYTES;
 const STORED: u8 = 0;
 const ZSTD: u8 = 1;
-/// Part of the format: another level, like another encoder, would rename every chunk.
+/// The level is part of the format: another level or encoder would give every chunk a new name.
 const ZSTD_LEVEL: i32 = 3;
 
 thread_local! {
@@ -91,12 +91,12 @@ impl Codec {
         self.0.as_deref()
     }
 
-    /// Keyed in an encrypted store, so that nobody can test for data that they know.
+    /// In an encrypted store the hash is keyed, so that nobody can test for data that they know.
     pub fn hash(&self, bytes: &[u8]) -> Hash {
         self.keys().map_or_else(|| Hash(*blake3::hash(bytes).as_bytes()), |keys| keys.hash(bytes))
     }
 
-    /// The cipher, the key id and the bytes of the tag.
+    /// Returns the cipher, the key id and the length of the tag.
     pub(crate) fn cipher(&self) -> (u8, u32, usize) {
         self.keys().map_or((0, 0, 0), |keys| (AES_GCM_SIV, keys.id, TAG_BYTES))
     }
@@ -123,7 +123,7 @@ impl Codec {
         Frame { id, pages, bytes }
     }
 
-    /// The pages of `frame`, only if they are the ones that it names.
+    /// Returns the pages of `frame`, after checking them against its id.
     pub fn decode(&self, frame: &FrameRef, bytes: &[u8]) -> Result<Vec<u8>, Error> {
         frame.check()?;
         let mut fields = Fields(bytes);

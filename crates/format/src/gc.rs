@@ -16,8 +16,8 @@ impl Enveloped for RunMarker {
     const MAGIC: [u8; 4] = *b"miGR";
 }
 
-/// Chunks, records or frames, each by the first eight bytes of a hash. Wherever such a list is used, taking
-/// one thing for another errs on the safe side.
+/// A set of chunks, records or frames, each given by the first eight bytes of a hash. Every use of
+/// such a set stays safe if two prefixes collide.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Encode, Decode)]
 pub struct Prefixes(#[n(0)] Vec<u64>);
 

@@ -102,7 +102,7 @@ impl ObjectId {
         (id.key() == key).then_some(id)
     }
 
-    /// The object's place in a root's table. A writer's packs are neighbours there.
+    /// Returns the object's sort key in a root's table, where a writer's packs are adjacent.
     pub fn position(&self) -> u64 {
         const LOW: u64 = 0xffff_ffff;
         match self {

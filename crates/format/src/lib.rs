@@ -1,6 +1,6 @@
 //! How mica's data is laid out in the bucket and on the SSD. Pure encoding: no I/O, no clock.
 //!
-//! `docs/reference/format.md` describes each structure and argues why a crash cannot hurt it.
+//! `docs/reference/format.md` describes each structure and argues why it survives a crash.
 
 pub mod cipher;
 mod crc;

@@ -5,7 +5,7 @@ use minicbor::{Decode, Encode};
 use crate::Id;
 use crate::envelope::Enveloped;
 
-/// Its envelope has the store's features.
+/// The marker's envelope carries the store's features.
 #[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
 pub struct Marker {
     #[n(0)]

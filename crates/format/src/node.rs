@@ -19,7 +19,7 @@ const VERSION: u8 = 1;
 pub struct Extent {
     pub start: u64,
     pub count: u64,
-    /// `None` is zeros.
+    /// `None` means that the pages are zeros.
     pub data: Option<Pages>,
 }
 
@@ -54,7 +54,7 @@ impl Extent {
         })
     }
 
-    /// Grows over `next`, if that continues this extent.
+    /// Extends this extent by `next` if that continues it, and returns whether it did.
     pub fn absorb(&mut self, next: &Self) -> bool {
         let continues = self.end() == next.start
             && self.data.map(|data| Pages { slot: data.slot + self.count as u8, ..data })
@@ -80,10 +80,10 @@ pub struct Child {
 pub struct ObjectUse {
     #[n(0)]
     pub object: ObjectId,
-    /// The root's references into the object, in pages, with those that a newer layer hides.
+    /// How many of the object's pages the root refers to, including those that a newer layer hides.
     #[n(1)]
     pub used_pages: u64,
-    /// The object's own size: a hint.
+    /// The object's size, which is only a hint.
     #[n(2)]
     pub total_pages: u32,
     #[n(3)]
@@ -108,16 +108,16 @@ struct StoredNode {
     uses: Vec<ObjectUse>,
     #[n(3)]
     objects: Vec<ObjectId>,
-    /// Id, pages, index into `objects`, offset, length.
+    /// Each frame's id, pages, index into `objects`, offset and length.
     #[n(4)]
     frames: Vec<(Hash, u8, u16, u32, u32)>,
-    /// Gap since the last run, pages, index into `frames`, slot, lost sectors.
+    /// Each extent's gap since the previous one, pages, index into `frames`, slot and lost sectors.
     #[n(5)]
     runs: Vec<(u64, u64, Option<u16>, u8, u8)>,
 }
 
 impl Node {
-    /// The node as whole pages, ready to become a frame.
+    /// Encodes the node as whole pages, ready to become a frame.
     pub fn encode(&self) -> Vec<u8> {
         let mut stored = StoredNode { version: VERSION, ..StoredNode::default() };
         match self {
@@ -211,13 +211,14 @@ impl StoredNode {
 pub struct Root {
     #[n(0)]
     pub size_bytes: u64,
-    /// Oldest first. A page is what the newest layer that has it says, and zeros if none has.
+    /// The oldest layer comes first. A page comes from the newest layer that has it, or else is
+    /// zeros.
     #[n(1)]
     pub layers: Vec<Layer>,
     /// Every object that the layers use, their own nodes included.
     #[n(2)]
     pub table: Option<FrameRef>,
-    /// The sum of the table's `total_bytes`: a hint.
+    /// The sum of the table's `total_bytes`, which is only a hint.
     #[n(3)]
     pub stored_bytes: u64,
 }
@@ -250,12 +251,13 @@ impl Root {
         self.layers.iter().map(|layer| &layer.top).chain(&self.table).try_for_each(FrameRef::check)
     }
 
-    /// What the boot profiles of a snapshot with this root are kept under. All zeros if it is empty.
+    /// Returns the id under which this root's boot profiles are stored. It is all zeros for an
+    /// empty root.
     pub fn image(&self) -> Id {
         self.table.map_or_else(Id::default, |table| Id(std::array::from_fn(|at| table.id.0[at])))
     }
 
-    /// At least as many bytes as the disk has that are not zero.
+    /// Returns an upper bound on the disk's bytes that are not zero.
     pub fn used_bytes(&self) -> u64 {
         let pages =
             self.layers.iter().fold(0u64, |sum, layer| sum.saturating_add(layer.data_pages));

@@ -55,7 +55,7 @@ impl PackBuilder {
     }
 }
 
-/// The frames of a whole pack, only if every byte of it is intact.
+/// Returns the frames of a whole pack, after checking that every byte of it is intact.
 pub fn directory(codec: &Codec, object: ObjectId, pack: &[u8]) -> Result<Vec<FrameRef>, Error> {
     let short = || Error::Damaged("its directory is missing");
     let (rest, len) = pack.split_at(pack.len().checked_sub(4).ok_or_else(short)?);

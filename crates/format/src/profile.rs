@@ -5,7 +5,7 @@ use minicbor::{Decode, Encode};
 use crate::Hash;
 use crate::envelope::Enveloped;
 
-/// In the order in which a boot reads them.
+/// The entries are in the order in which a boot reads them.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Encode, Decode)]
 pub struct Index(#[n(0)] pub Vec<Entry>);
 

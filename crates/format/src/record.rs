@@ -25,7 +25,7 @@ pub enum RecordKind {
     /// A commit of the root that its writer took from an owner by force.
     #[n(4)]
     Takeover,
-    /// A commit that lets go of the name.
+    /// A commit that releases the name.
     #[n(5)]
     Release,
     /// A commit that deletes the name.
@@ -55,7 +55,7 @@ impl RecordKind {
     }
 }
 
-/// All that a listing tells of a record.
+/// The part of a record that its key carries, and that a listing therefore shows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Encode, Decode)]
 pub struct RecordId {
     #[n(0)]
@@ -134,12 +134,13 @@ pub struct Record {
     /// A commit voids those between that one and itself.
     #[n(3)]
     pub follows: Option<RecordId>,
-    /// Absent from claims and tombstones.
+    /// Claims and tombstones have no contents.
     #[n(4)]
     pub contents: Option<Contents>,
     #[n(5)]
     pub coverage: Coverage,
-    /// The oldest commit that only maintenance lies between, unless it is this one.
+    /// The oldest commit since which there has been only maintenance. `None` means this commit
+    /// itself.
     #[n(6)]
     pub same_since: Option<RecordId>,
 }
@@ -157,8 +158,8 @@ pub struct Coverage {
     /// The writer's packs from this number on may be in flight.
     #[n(1)]
     pub next_pack: u64,
-    /// The guest would see no difference from the commit before. On a claim: its writer only
-    /// compacts, and gives way to anyone.
+    /// Whether the guest would see no difference from the previous commit. On a claim, it means
+    /// that the writer only compacts, and gives way to any other.
     #[n(2)]
     pub maintenance: bool,
 }

@@ -23,8 +23,8 @@ pub const ENTRY_PAGES: u64 = 256;
 
 #[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
 pub struct SegmentHeader {
-    /// Random for each use of the file, and in each of its entries. So neither the bytes of an
-    /// earlier use nor a guest's data, which cannot know it, parse as an entry.
+    /// This is random for each use of the file, and is repeated in each entry. So neither stale
+    /// bytes nor a guest's data, which cannot know it, parse as an entry.
     #[n(0)]
     pub nonce: u64,
     #[n(1)]
@@ -35,7 +35,7 @@ pub struct SegmentHeader {
     pub disk: Id,
     #[n(4)]
     pub epoch: u64,
-    /// The commit that the log lay on when the segment was begun.
+    /// The disk's newest commit when the segment was begun.
     #[n(5)]
     pub base: RecordId,
 }
@@ -66,8 +66,8 @@ pub struct Entry {
     pub synced: u64,
     pub offset: u64,
     pub len: u64,
-    /// Where the payload's first page is in the segment, or `None` for zeros. Each byte keeps
-    /// its place within its page, and the rest of a page is padding.
+    /// Where the payload's first page is in the segment, or `None` for zeros. Each byte keeps its
+    /// offset within its page, and the rest of a page is padding.
     pub payload_at: Option<u32>,
 }
 

@@ -1,8 +1,8 @@
 //! The requests that were read from the kernel but not answered, in memory that outlives the daemon.
 //!
-//! The kernel hands out each request once, so it is read straight into that memory. One that has
-//! to wait moves on into a numbered place. Before a request is answered it is marked as settled,
-//! because a write that was answered must never be done again: a later one may have replaced it.
+//! The kernel hands out each request once, so it is read straight into that memory, the inbox. A
+//! deferred request moves on to a numbered slot. A request is marked as done before it is answered,
+//! because an answered write must never be repeated: a later one may have replaced it.
 
 use std::fs::File;
 use std::io;
@@ -20,7 +20,7 @@ use crate::wire::{Access, MAX_IO_BYTES, NewAttributes, Request};
 
 pub const SLOTS: usize = 1024;
 const INBOX_BYTES: usize = MAX_IO_BYTES + 8192;
-/// So that a write's data starts on a page.
+/// This offset puts a write's data on a page boundary.
 const REQUEST_AT: usize = 4096 - Request::BYTES;
 const ACCESS_AT: usize = 64;
 const OPENS_AT: usize = 128;
@@ -31,15 +31,15 @@ const DONE: u32 = 1 << 31;
 pub type Outcome = Result<(), Errno>;
 
 pub struct Unanswered {
-    /// `None` for the inbox.
+    /// This is `None` for the request in the inbox.
     pub slot: Option<usize>,
     pub request: Request,
     pub payload: Vec<u8>,
-    /// Set if only the answer is missing, or not even that.
+    /// This is set if the request is done. It may even have been answered.
     pub outcome: Option<Outcome>,
 }
 
-/// A request that waits. `request.len` is 0 in a place that is free.
+/// A deferred request. A slot is free if `request.len` is 0.
 #[derive(Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 struct Slot {
@@ -60,11 +60,11 @@ fn decode_mark(mark: u32) -> Option<Outcome> {
     }
 }
 
-/// The request at hand. Its first word is its mark.
+/// Holds the current request. Its first word says whether that is done, and with what outcome.
 pub struct Inbox(MmapMut);
 
 impl Inbox {
-    /// Whether there was a request.
+    /// Reads the next request, and returns whether there was one.
     pub fn receive(&mut self, connection: BorrowedFd) -> Result<bool, Errno> {
         match rustix::io::read(connection, &mut self.0[REQUEST_AT..]) {
             Ok(_) => Ok(true),
@@ -85,7 +85,7 @@ impl Inbox {
         NewAttributes::read_from_prefix(&self.0[REQUEST_AT..]).map(|(it, _)| it).ok()
     }
 
-    /// It is kept here because it has to last as long as the session.
+    /// The file's mode and owner are kept here because they must outlive the daemon too.
     pub fn access(&self) -> Access {
         Access::read_from_prefix(&self.0[ACCESS_AT..]).map(|(it, _)| it).unwrap_or_default()
     }
@@ -94,17 +94,17 @@ impl Inbox {
         self.0[ACCESS_AT..][..size_of::<Access>()].copy_from_slice(access.as_bytes());
     }
 
-    /// How often the file is open, through whichever mount.
+    /// Returns how many times the file is open, through any mount.
     pub fn opens(&self) -> u32 {
         self.counted()[0]
     }
 
-    /// With the request that was counted last.
+    /// Returns the number of opens, and the id of the request that last changed it.
     fn counted(&self) -> [u32; 2] {
         <[u32; 2]>::read_from_prefix(&self.0[OPENS_AT..]).map(|(it, _)| it).unwrap_or_default()
     }
 
-    /// Counts the request at hand once, even if a second process serves it again.
+    /// Counts the current request only once, even if a second process serves it again.
     pub fn count_open(&mut self, change: i32) {
         let ([opens, last], request) = (self.counted(), self.request().unique as u32);
         if request != last {
@@ -123,7 +123,7 @@ impl Inbox {
         self.store(0, 0);
     }
 
-    /// One store, in program order, which is all that a process that is killed has to keep to.
+    /// Stores one word in program order. That is enough ordering to survive a killed process.
     fn store(&mut self, at: usize, word: u32) {
         compiler_fence(SeqCst);
         self.0[at..at + 4].copy_from_slice(&word.to_ne_bytes());
@@ -144,7 +144,7 @@ impl Journal {
         Ok((Self(file), Inbox(map)))
     }
 
-    /// What the last process left.
+    /// Returns the requests that the previous process left unanswered.
     pub fn unanswered(&self, inbox: &Inbox) -> io::Result<Vec<Unanswered>> {
         let mut table = vec![0; SLOTS * SLOT_BYTES];
         self.0.read_exact_at(&mut table, INBOX_BYTES as u64)?;
@@ -187,7 +187,7 @@ impl Journal {
         }
     }
 
-    /// A place lies within one page, so it is written whole or not at all.
+    /// A slot lies within one page, so it is written whole or not at all.
     fn write(&self, number: usize, slot: &Slot) -> io::Result<()> {
         self.0.write_all_at(slot.as_bytes(), (INBOX_BYTES + number * SLOT_BYTES) as u64)
     }

@@ -1,7 +1,7 @@
 //! A FUSE filesystem whose one file is a [`mica_block::Block`].
 //!
-//! A session can be taken up by another process, whenever the first one died, as long as someone
-//! kept its [`Descriptors`] open.
+//! Another process can resume a session, at whatever point the first one died, as long as someone
+//! has kept its [`Descriptors`] open.
 
 mod journal;
 mod metadata;

@@ -12,23 +12,23 @@ use rustix::mount::{
 use crate::journal::Journal;
 use crate::wire::{Access, MAX_IO_BYTES, REGULAR_FILE};
 
-/// All that there is to a session.
+/// These descriptors hold the whole state of a session.
 pub struct Descriptors {
     pub connection: OwnedFd,
     /// The requests that were read but not answered.
     pub journal: OwnedFd,
 }
 
-/// What the top of a mount is.
+/// What the root of the mount is.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Shape {
-    /// Every name in it is the file, which is root's.
+    /// A directory in which every name leads to the file. The file belongs to root.
     Folder,
-    /// The file itself, with its first owner.
+    /// The file itself, with its initial owner.
     File { uid: u32, gid: u32 },
 }
 
-/// A session, and its mount. That is in no namespace, so it ends when its last user lets go.
+/// Creates a session and its mount. The mount is in no namespace, so it ends with its last user.
 pub fn mount(shape: Shape) -> io::Result<(Descriptors, OwnedFd)> {
     let flags = OFlags::RDWR | OFlags::CLOEXEC | OFlags::NONBLOCK;
     let connection = rustix::fs::open("/dev/fuse", flags, Mode::empty())?;

@@ -32,7 +32,7 @@ impl Session {
         !free_slots.is_empty()
     }
 
-    /// Answers the request in the inbox, which returns no data.
+    /// Answers the request in the inbox without data. It is marked as done first.
     pub fn complete_inbox(&self, inbox: &mut Inbox, outcome: Outcome) {
         inbox.mark_done(outcome);
         self.acknowledge(&inbox.request(), outcome);
@@ -50,7 +50,7 @@ impl Session {
     }
 
     pub fn complete_slot(&self, slot: usize, request: Request, outcome: Outcome) {
-        // The page was written before, so this needs no memory and does not fail.
+        // The slot's page was written before, so this needs no memory and does not fail.
         let _ = self.journal.mark_done(slot, request, outcome);
         self.acknowledge(&request, outcome);
         self.free(slot, request);
@@ -71,7 +71,7 @@ impl Session {
         self.reply(request, outcome.map(|()| body));
     }
 
-    /// The kernel refuses an answer that it has had before, or no longer waits for.
+    /// Errors are ignored: the kernel refuses an answer that is repeated or no longer awaited.
     pub fn reply(&self, request: &Request, body: Result<&[u8], Errno>) {
         let (error, body) =
             body.map_or_else(|errno| (-errno.raw_os_error(), &[][..]), |it| (0, it));

@@ -29,10 +29,10 @@ pub const REGULAR_FILE: u32 = 0o100000;
 pub const ROOT: u64 = 1;
 pub const FILE: u64 = 2;
 pub const MAX_IO_BYTES: usize = 256 << 10;
-/// How many requests the kernel may have outstanding without anyone waiting in it.
+/// How many asynchronous requests the kernel may have outstanding.
 const MAX_BACKGROUND: u16 = 1024;
 
-/// What comes before a write's data. Other requests are shorter, or their rest does not matter.
+/// The headers that precede a write's data. Other requests are shorter, or their rest is unused.
 #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub struct Request {
@@ -41,12 +41,12 @@ pub struct Request {
     pub unique: u64,
     pub node: u64,
     _caller: [u32; 4],
-    /// In an INIT: the kernel's major and minor version.
+    /// In an INIT, this holds the kernel's major and minor version instead.
     _handle: u64,
     pub offset: u64,
-    /// In a READ or a WRITE, only the half that comes first.
+    /// A FALLOCATE has a 64-bit length here, and a READ or a WRITE a 32-bit one.
     length: [u8; 8],
-    /// Of a FALLOCATE.
+    /// The flags of a FALLOCATE.
     pub mode: u32,
     _rest: [u32; 3],
 }
@@ -81,7 +81,7 @@ impl Request {
     }
 }
 
-/// Of a file that is the top of its mount. Otherwise all zeros.
+/// The mode and owner of a file that is the root of its mount. In a directory, they are all zeros.
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Access {
@@ -90,7 +90,7 @@ pub struct Access {
     pub gid: u32,
 }
 
-/// A SETATTR, whose rights the kernel has checked.
+/// A SETATTR request. The kernel has already checked the caller's permissions.
 #[derive(FromBytes)]
 #[repr(C)]
 pub struct NewAttributes {
@@ -107,7 +107,7 @@ pub struct NewAttributes {
 }
 
 impl NewAttributes {
-    /// `None` if it would change the size.
+    /// Returns `None` if the request would change the file's size.
     pub fn apply(&self, old: Access, size_bytes: u64) -> Option<Access> {
         const MODE: u32 = 1;
         const UID: u32 = 1 << 1;

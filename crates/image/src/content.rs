@@ -14,18 +14,19 @@ use crate::error::temporary_folder;
 use crate::reader::{PIECE_BYTES, Piece};
 use crate::{Error, Result};
 
-/// So many zeros in a file become a hole.
+/// A run of this many zeros in a file becomes a hole.
 const HOLE_BYTES: u64 = 64 << 10;
 
 pub struct Content {
     pub origin: Origin,
     pub size_bytes: u64,
-    /// What is no hole, in order. All but the end of the file is at whole pages.
+    /// The ranges that are not holes, in order. They are page-aligned, except at the end of the
+    /// file.
     pub data: Vec<Range<u64>>,
 }
 
 pub enum Origin {
-    /// With the device and the inode that it had.
+    /// A file on this machine, with the device and inode numbers that it had when it was scanned.
     Path(PathBuf, (u64, u64)),
     /// The ranges of data follow each other from this offset on, without the holes.
     Spool(Arc<File>, u64),
@@ -68,7 +69,7 @@ impl Content {
         is_same.then_some(file).ok_or(io::Error::other("it changed during the import"))
     }
 
-    /// The first `len` bytes, or all of a shorter file.
+    /// Reads the first `len` bytes, or all of a shorter file.
     pub fn head(&self, len: u64) -> Result<Vec<u8>> {
         let mut head = vec![0; len.min(self.size_bytes) as usize];
         for piece in self.pieces()? {
@@ -80,7 +81,7 @@ impl Content {
         Ok(head)
     }
 
-    /// A sparse copy in a temporary file.
+    /// Makes a sparse copy in a temporary file.
     pub fn to_file(&self) -> Result<File> {
         let file = temporary_file()?;
         file.set_len(self.size_bytes).map_err(Error::spooling)?;
@@ -92,7 +93,7 @@ impl Content {
     }
 }
 
-/// It has no name, so nothing is left of it however the process ends.
+/// The file has no name, so nothing is left of it however the process ends.
 pub fn temporary_file() -> Result<File> {
     tempfile::tempfile_in(temporary_folder()).map_err(Error::spooling)
 }
@@ -111,7 +112,7 @@ impl Spool {
     }
 
     /// Stores a file. `stream` has the bytes of its `regions`, which are in order, and the rest of
-    /// it is zeros. `blame` explains an error of the stream.
+    /// it is zeros. `explain` describes an error of the stream.
     pub fn add(
         &mut self,
         stream: &mut impl Read,

@@ -1,4 +1,4 @@
-//! What a source is, by its first and its last bytes.
+//! Detecting a source's format from its first and last bytes.
 
 use std::path::Path;
 
@@ -12,8 +12,8 @@ const VHD: &[u8] = b"conectix";
 const CPIO: &str = "mkdir tree && cpio -idm -D tree < FILE";
 const RAW_HINT: &str = "If it is a raw disk after all, add --raw.";
 
-/// Disks that would be nonsense if they were taken for raw: where the magic bytes are, what they
-/// are, the format, and the command that converts it.
+/// Disk formats that must not be mistaken for raw. Each row has the offset of the magic bytes,
+/// those bytes, the format's name, and the command that converts it.
 const OTHER_DISKS: &[(usize, &[u8], &str, &str)] = &[
     (0, b"KDMV", "vmdk", CONVERT),
     (0, b"COWD", "vmdk", CONVERT),
@@ -77,7 +77,7 @@ const RAW_DISKS: &[(usize, &[u8])] = &[
     (1024, b"\xe2\xe1\xf5\xe0"),
     (32769, b"CD001"),
 ];
-/// Enough for every format here.
+/// This many bytes are enough to detect every format here.
 pub const HEAD_BYTES: u64 = 68 << 10;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -93,7 +93,7 @@ fn has(head: &[u8], at: usize, magic: &[u8]) -> bool {
 }
 
 impl Format {
-    /// Refuses what mica cannot read, and what is plainly no disk.
+    /// Refuses formats that mica cannot read, and files that are obviously not disks.
     pub fn of(head: &[u8], path: &Path) -> Result<Self> {
         let first_sector = head.get(..SECTOR_BYTES as usize);
         // A tar starts with a file's name, which may look like anything.
@@ -111,11 +111,11 @@ impl Format {
             return Err(convert_first(path, "cpio", CPIO));
         }
         if let Some(what) = no_disk(head) {
-            return Err(Error::usage(path, format!("is {what}, and no disk. {RAW_HINT}")));
+            return Err(Error::usage(path, format!("is {what}, not a disk. {RAW_HINT}")));
         }
         Ok(match () {
             _ if has(head, 0, QCOW2) => Self::Qcow2,
-            // The header is damaged, which the reader will say.
+            // The tar header is damaged, which the tar reader will report.
             _ if has(head, 257, b"ustar") => Self::Tar,
             _ => Self::Raw,
         })
@@ -142,7 +142,7 @@ fn is_binary_cpio(head: &[u8]) -> bool {
     name_len > 1 && head.iter().skip(HEADER_BYTES).position(|&it| it == 0) == Some(name_len - 1)
 }
 
-/// What the file is, if it is plainly no disk.
+/// Describes the file if it is obviously not a disk.
 fn no_disk(head: &[u8]) -> Option<&'static str> {
     let text = head.strip_prefix("\u{feff}".as_bytes()).unwrap_or(head).trim_ascii_start();
     let is_text = || text.iter().all(|byte| !byte.is_ascii_control() || byte.is_ascii_whitespace());
@@ -159,15 +159,15 @@ fn no_disk(head: &[u8]) -> Option<&'static str> {
     }
 }
 
-/// Whether a file that starts so is a disk for certain, in any format.
+/// Whether these first bytes certainly belong to a disk, in any format.
 pub fn is_disk(head: &[u8]) -> bool {
     let others = OTHER_DISKS.iter().map(|&(at, magic, ..)| (at, magic));
     let mut magics = RAW_DISKS.iter().copied().chain(others).chain([(0, QCOW2)]);
     magics.any(|(at, magic)| has(head, at, magic)) && no_disk(head).is_none()
 }
 
-/// The size of the disk in a file of `len` bytes that starts like a raw disk, and ends with `tail`.
-/// Some formats show only there: a fixed VHD is a raw disk and a footer.
+/// Returns the size of the disk in a file of `len` bytes that starts like a raw disk, and ends with
+/// `tail`. Some formats show only there: a fixed VHD is a raw disk and a footer.
 pub fn disk_bytes(tail: &[u8], len: u64, path: &Path) -> Result<u64> {
     const FIXED: &[u8] = &[0, 0, 0, 2];
     if has(tail, 0, b"koly\0\0\0\x04") {
@@ -197,7 +197,7 @@ pub fn disk_bytes(tail: &[u8], len: u64, path: &Path) -> Result<u64> {
     Err(error)
 }
 
-/// `template` with `path` for `FILE`, as a shell would need it.
+/// Replaces `FILE` in `template` with `path`, quoted for a shell.
 pub fn command(template: &str, path: &Path) -> String {
     let text = path.to_string_lossy();
     let is_plain = text.chars().all(|c| c.is_alphanumeric() || "/._-".contains(c));

@@ -15,7 +15,7 @@ pub struct Error {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ErrorKind {
-    /// The source is sound, but cannot be imported like this.
+    /// The source is intact, but cannot be imported with these options.
     Usage,
     NotFound,
     Failed,
@@ -28,18 +28,18 @@ impl ErrorKind {
 }
 
 impl Error {
-    /// `predicate` continues the path.
+    /// The message is the path followed by `predicate`.
     pub(crate) fn usage(path: &Path, predicate: impl Display) -> Self {
         ErrorKind::Usage.error(format!("{} {predicate}", path.display()))
     }
 
     pub(crate) fn has_no_tags(path: &Path) -> Self {
-        Self::usage(path, "is no OCI image, so it has no tags.")
+        Self::usage(path, "is not an OCI image, so it has no tags.")
     }
 
     pub(crate) fn damaged(what: impl Display, cause: impl Display) -> Self {
         ErrorKind::Failed
-            .error(format!("{what} is damaged or cut short ({cause}). Get a sound copy."))
+            .error(format!("{what} is damaged or cut short ({cause}). Get an intact copy."))
     }
 
     pub(crate) fn reading(path: &Path) -> impl FnOnce(io::Error) -> Self {
@@ -50,7 +50,7 @@ impl Error {
         }
     }
 
-    /// An error of the system is one of reading. Any other comes from decoding what was read.
+    /// An OS error means that reading failed. Any other means that the data could not be decoded.
     pub(crate) fn decoding(path: &Path) -> impl FnOnce(io::Error) -> Self {
         move |cause| match cause.raw_os_error() {
             Some(_) => Self::reading(path)(cause),
@@ -71,7 +71,7 @@ pub(crate) fn invalid(cause: &str) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, cause)
 }
 
-/// `/tmp` is often memory.
+/// This prefers `/var/tmp`, because `/tmp` is often kept in memory.
 pub fn temporary_folder() -> std::path::PathBuf {
     let is_usable = |path: &Path| rustix::fs::access(path, rustix::fs::Access::WRITE_OK).is_ok();
     match std::env::var_os("TMPDIR") {

@@ -35,7 +35,7 @@ pub fn open_path(path: &Path, as_raw: bool) -> Result<Opened> {
 /// `path` is for messages.
 pub fn open(mut file: File, path: &Path, as_raw: bool) -> Result<Opened> {
     let footer = if as_raw { Footer::Keep } else { Footer::Detect };
-    // This stays set as long as `stream` is no more than that file's bytes.
+    // This stays set as long as no decompressor has been put in front of the file.
     let mut seekable = file.rewind().and_then(|()| file.try_clone()).ok();
     let mut stream: Stream = Box::new(file);
     for _ in 0..=MAX_COMPRESSIONS {

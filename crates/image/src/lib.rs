@@ -1,7 +1,8 @@
 //! Anything that `snapshot import` takes, as the bytes of a disk.
 //!
-//! A folder, a tar file or an OCI image is first gathered into a tree in memory, and that is written
-//! out as ext4. No path of theirs is ever used on this machine, so none can lead out of the tree.
+//! A folder, a tar file or an OCI image is first gathered into a tree in memory, and that is
+//! written out as ext4. The paths in an archive are never opened on this machine, so none can lead
+//! out of the tree.
 
 mod acl;
 mod content;
@@ -38,7 +39,8 @@ pub struct Image {
     reader: Box<dyn Reader>,
     wanted_bytes: Option<u64>,
     warnings: Vec<String>,
-    /// Whether mica has made the filesystem, so that a file may lie elsewhere than it did last time.
+    /// Whether mica made the filesystem, in which case files may have moved since an earlier
+    /// import.
     pub is_built: bool,
 }
 
@@ -90,12 +92,12 @@ impl Image {
         image.size_bytes().map(|_| image)
     }
 
-    /// What the user should know about the source. Reading pieces may add more.
+    /// Returns what the user should know about the source. Reading pieces may add more.
     pub fn take_warnings(&mut self) -> Vec<String> {
         self.warnings.drain(..).chain(self.reader.take_warning()).collect()
     }
 
-    /// The next piece that is not all zeros.
+    /// Returns the next piece that is not all zeros.
     pub fn next_piece(&mut self) -> Result<Option<Piece>> {
         loop {
             match self.reader.next_piece()? {
@@ -105,7 +107,7 @@ impl Image {
         }
     }
 
-    /// Of the disk. For a pipe or a compressed file it grows with each piece.
+    /// Returns the size of the disk. For a pipe or a compressed file, it grows with each piece.
     pub fn size_bytes(&self) -> Result<u64> {
         let bytes = self.reader.size_bytes();
         match self.wanted_bytes {

@@ -5,13 +5,14 @@ use std::path::{Path, PathBuf};
 use crate::{Error, Result};
 
 pub enum Location {
-    /// With the tag of an image in it.
+    /// A file or a folder, and optionally the tag of an image in it.
     Path(PathBuf, Option<String>),
     Registry(String),
 }
 
 impl Location {
-    /// A name is sent to a registry only if it can be no mistyped path: it has a tag or a port.
+    /// A name is sent to a registry only if it has a tag or a port, and so cannot be a mistyped
+    /// path.
     pub fn of(source: &Path) -> Result<Self> {
         let text = source.to_str().filter(|_| source.symlink_metadata().is_err());
         let Some(text) = text else { return Ok(Self::Path(source.into(), None)) };

@@ -1,4 +1,4 @@
-//! qcow2 images of versions 2 and 3. No file that one names is ever opened.
+//! Reading qcow2 images of versions 2 and 3. Files that an image refers to are never opened.
 
 use std::cell::Cell;
 use std::fs::File;
@@ -11,7 +11,7 @@ use crate::error::invalid;
 use crate::reader::{PIECE_BYTES, Piece, Reader};
 use crate::{Error, Result};
 
-/// QEMU's own limit.
+/// QEMU has the same limit.
 const MAX_L1_BYTES: u64 = 32 << 20;
 const OFFSET_MASK: u64 = 0x00ff_ffff_ffff_fe00;
 const COMPRESSED: u64 = 1 << 62;
@@ -23,7 +23,8 @@ mod feature {
     pub const CORRUPT: u64 = 1 << 1;
     pub const DATA_FILE: u64 = 1 << 2;
     pub const EXTENDED_L2: u64 = 1 << 4;
-    /// With the dirty bit, which concerns only the counts of references, and the compression type.
+    /// Besides the above, mica knows the compression type, and the dirty bit, which concerns only
+    /// reference counts.
     pub const KNOWN: u64 = 0b11111;
 }
 
@@ -35,11 +36,11 @@ pub struct Qcow2 {
     missing_bytes: Cell<u64>,
     size_bytes: u64,
     cluster_bits: u32,
-    /// 2 if clusters have subclusters.
+    /// The 64-bit words in an L2 entry: 2 if clusters have subclusters, and otherwise 1.
     entry_words: usize,
     is_zstd: bool,
     l1: Vec<u64>,
-    /// The table that `offset` lies under, and its number.
+    /// The L2 table that covers `offset`, and its index in the L1 table.
     l2: (Vec<u64>, Option<usize>),
     offset: u64,
 }
@@ -112,7 +113,7 @@ impl Qcow2 {
         1 << self.cluster_bits
     }
 
-    /// How much of the disk one table of the second level describes.
+    /// Returns how much of the disk one L2 table covers.
     fn table_span_bytes(&self) -> u64 {
         self.cluster_bytes() / 8 / self.entry_words as u64 * self.cluster_bytes()
     }
@@ -169,7 +170,7 @@ impl Qcow2 {
         Ok(None)
     }
 
-    /// `into` is zeros so far.
+    /// `into` must be filled with zeros.
     fn read_cluster(&self, entry: &[u64], into: &mut [u8]) -> io::Result<()> {
         let at = entry[0] & OFFSET_MASK;
         match *entry {

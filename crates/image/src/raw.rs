@@ -40,7 +40,7 @@ impl RawFile {
         Ok(Self { path: path.into(), file, size_bytes, offset: 0 })
     }
 
-    /// Moves over a hole, and reads what comes then.
+    /// Skips a hole, and reads the data after it.
     fn read(&mut self) -> io::Result<Vec<u8>> {
         let (mut file, size) = (&self.file, self.size_bytes);
         self.offset = match rustix::fs::seek(file, rustix::fs::SeekFrom::Data(self.offset)) {
@@ -49,7 +49,7 @@ impl RawFile {
                 return Err(io::Error::other("it shrank while it was read"));
             }
             Err(Errno::NXIO) => size,
-            // It cannot tell holes from data.
+            // The filesystem cannot tell holes from data.
             Err(_) => self.offset,
         };
         let mut bytes = vec![0; PIECE_BYTES.min(size - self.offset) as usize];
@@ -71,7 +71,7 @@ impl Reader for RawFile {
 /// A pipe, or the output of a decompressor.
 pub struct RawStream {
     path: PathBuf,
-    /// `None` once it has ended.
+    /// This is `None` once the stream has ended.
     stream: Option<Stream<'static>>,
     footer: Footer,
     /// The last sector that was read. It is held back until it is known not to be a footer.
@@ -111,7 +111,7 @@ impl Reader for RawStream {
     }
 }
 
-/// Moves `offset` past the bytes. Having none is the end.
+/// Advances `offset` past the bytes. No bytes mean the end of the image.
 fn piece_at(offset: &mut u64, bytes: Vec<u8>) -> Option<Piece> {
     let start = *offset;
     *offset += bytes.len() as u64;

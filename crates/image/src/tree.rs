@@ -1,4 +1,4 @@
-//! A filesystem's files, in memory but for their contents. Names are bytes, as Linux has them.
+//! A filesystem's files, in memory except for their contents. Names are bytes, as in Linux.
 
 use std::collections::BTreeMap;
 
@@ -9,9 +9,9 @@ use crate::content::Content;
 const MAX_INODES: usize = 10_000_000;
 const MAX_DEPTH: usize = 512;
 const MAX_NAME_BYTES: usize = 255;
-/// As the kernel has it.
+/// Linux has the same limit.
 const MAX_LINKS_FOLLOWED: u32 = 40;
-/// The time of whatever has none of its own. It is fixed, so that equal trees give equal bytes.
+/// The timestamp of files that have none. It is fixed, so that equal trees give equal bytes.
 pub const EPOCH: i64 = 1_577_836_800;
 
 /// Why an entry cannot go into the tree.
@@ -45,7 +45,7 @@ pub enum Kind {
 #[derive(Clone, Copy)]
 pub struct Entry {
     id: Id,
-    /// The last layer that had it, or something below it.
+    /// The last layer that contained this entry, or anything below it.
     layer: u32,
 }
 
@@ -73,12 +73,12 @@ impl Tree {
         &mut self.inodes[id]
     }
 
-    /// Only a regular file has any.
+    /// Returns `None` for anything but a regular file.
     pub fn content(&self, id: Id) -> Option<&Content> {
         if let Kind::File(content) = &self.inodes[id].kind { Some(content) } else { None }
     }
 
-    /// In the order of their names. Only a folder has any.
+    /// Returns a folder's entries, sorted by name. Any other inode has none.
     pub fn entries(&self, id: Id) -> impl DoubleEndedIterator<Item = (&[u8], Id)> {
         let entries = if let Kind::Folder(it) = &self.inodes[id].kind { Some(it) } else { None };
         entries.into_iter().flatten().map(|(name, entry)| (&name[..], entry.id))
@@ -102,7 +102,8 @@ impl Tree {
         self.layer += 1;
     }
 
-    /// Replaces what has the name. But a folder over a folder changes only its attributes.
+    /// Replaces whatever has the name, except that a folder over a folder changes only its
+    /// attributes.
     pub fn add(&mut self, folder: Id, name: &[u8], inode: Inode) -> Result<Id, Refusal> {
         let id = match (self.find(folder, name), &inode.kind) {
             (Some(old), Kind::Folder(_)) if self.is_folder(old) => {
@@ -128,16 +129,16 @@ impl Tree {
         }
         let layer = self.layer;
         let Kind::Folder(entries) = &mut self.inodes[folder].kind else {
-            return Err("it lies below something that is no folder");
+            return Err("it lies below something that is not a folder");
         };
         entries.insert(name.into(), Entry { id, layer });
         Ok(())
     }
 
-    /// The folder at `path`, which is created if it is missing. Links and `..` lead where they
-    /// would if the tree were the root.
+    /// Returns the folder at `path`, which is created if it is missing. Links and `..` lead where
+    /// they would if the tree were the root.
     pub fn make_folder(&mut self, path: &[u8]) -> Result<Id, Refusal> {
-        self.walk(path, true)?.ok_or("it lies below something that is no folder")
+        self.walk(path, true)?.ok_or("it lies below something that is not a folder")
     }
 
     pub fn find_folder(&mut self, path: &[u8]) -> Result<Option<Id>, Refusal> {

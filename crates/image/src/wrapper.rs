@@ -67,7 +67,7 @@ pub fn open_disk(
     Ok(Some(reader))
 }
 
-/// The files of a tree that has only a few regular files, all in one folder.
+/// Returns the files of a tree that has only a few regular files, all in one folder.
 fn flat_members(tree: &Tree) -> Option<Vec<Member<'_>>> {
     let (mut folder, mut path) = (Tree::TOP, PathBuf::new());
     loop {

@@ -19,10 +19,10 @@ use crate::transport::{Received, SocketTransport};
 use crate::wire::{self, Command, Request, Terms};
 
 const RECEIVE_BYTES: usize = 256 << 10;
-/// Replies are gathered up to here, so that the client can work on them while more are made.
+/// Replies are sent once this much has gathered, so that the client can work while more are made.
 const SEND_BYTES: usize = 16 << 10;
 
-/// Where a conversation stands. With its socket, another process can go on from there.
+/// With this and the socket, another process can resume the connection.
 #[derive(Default, Encode, Decode)]
 pub struct ConnectionState {
     #[n(0)]
@@ -70,7 +70,8 @@ impl Client {
         Ok(client)
     }
 
-    /// Stops serving it, and leaves the socket as it is. `None` if the connection has ended.
+    /// Stops serving the client and leaves its socket open. Returns `None` if the connection has
+    /// ended.
     pub fn hand_over(&self) -> Option<(OwnedFd, ConnectionState)> {
         let connection = self.connection.lock();
         let socket =
@@ -101,13 +102,13 @@ struct Connection {
     terms: Terms,
     outbox: Arc<Outbox>,
     input: Buffer,
-    /// Of the write at the start of `input`.
+    /// The checksums of the write at the start of `input`.
     checksums: Checksums,
     intake: Intake,
     flushes_to_defer: u32,
 }
 
-/// The stream is broken, or is no NBD.
+/// The stream is broken, or does not follow the protocol.
 struct Hangup;
 
 impl Connection {
@@ -142,7 +143,7 @@ impl Connection {
             (Request::BYTES + request.payload_bytes).saturating_sub(self.input.len())
         });
         let long = begun.is_some_and(|request| request.payload_bytes >= RECEIVE_BYTES);
-        // Memory follows the bytes that have come, not those that a header promises.
+        // The buffer grows with the bytes that have arrived, not with those that a header promises.
         let at_most = self.input.len().max(4 * RECEIVE_BYTES);
         let room = self.input.room(if long {
             (missing + Request::BYTES).min(at_most)

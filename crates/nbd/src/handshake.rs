@@ -39,7 +39,7 @@ const ALLOCATION: &[u8] = b"base:allocation";
 /// The replies to one option before its ACK, or the error that answers it.
 type Replies = std::result::Result<Vec<(u32, Vec<u8>)>, u32>;
 
-/// The disk, as a client is told of it.
+/// What the handshake tells a client about the disk.
 #[derive(Clone, Copy)]
 pub struct ExportInfo<'a> {
     pub name: &'a str,
@@ -56,7 +56,7 @@ struct Negotiation<'a> {
     terms: Terms,
 }
 
-/// `None` if the client left without choosing the disk. It answers to its name and to the empty name.
+/// Returns `None` if the client left without choosing the disk. The empty name also chooses it.
 pub async fn negotiate(
     stream: &mut (impl AsyncRead + AsyncWrite + Unpin),
     export: ExportInfo<'_>,

@@ -1,7 +1,7 @@
 //! An NBD server for one [`mica_block::Block`] per socket.
 //!
 //! The handshake runs on tokio. Then the connection moves to one of a fixed pool of queue threads,
-//! which finishes in place every request whose data is local.
+//! which finishes inline every request whose data is local.
 
 mod compat;
 mod connection;

@@ -14,7 +14,7 @@ use tokio::sync::watch;
 use crate::phase::Phase;
 use crate::wire::{Command, Request};
 
-/// Past any of these, the connection takes no further request until some have been answered.
+/// While this much is unsent, the connection takes no further request.
 const MAX_UNSENT_BYTES: usize = 1 << 20;
 
 pub struct Outbox {
@@ -22,7 +22,7 @@ pub struct Outbox {
     pub registration: Registration,
     state: Mutex<State>,
     pub closed: watch::Sender<bool>,
-    /// Tells the server, by being dropped, that nothing more of this connection can reach the disk.
+    /// Dropping this tells the server that the connection can no longer reach the disk.
     _alive: watch::Receiver<Phase>,
 }
 
@@ -34,7 +34,7 @@ struct State {
     next_id: u64,
     intake: Intake,
     interest: EventFlags,
-    /// The socket is another process's now.
+    /// The socket now belongs to another process, so it must not be shut down.
     is_handed_over: bool,
 }
 
@@ -43,7 +43,7 @@ pub enum Intake {
     Open,
     /// Requests wait until the backlog shrinks.
     Paused,
-    /// The client has said goodbye, and waits for its last replies.
+    /// The client has asked to disconnect, and waits for its last replies.
     Ended,
 }
 
@@ -57,13 +57,13 @@ impl State {
     }
 }
 
-/// The memory that a request holds while it waits.
+/// Returns the memory that a request holds while it is deferred.
 fn cost(request: &Request) -> usize {
     if request.command == Command::Read { request.len as usize } else { request.payload_bytes }
 }
 
 impl Outbox {
-    /// A socket is writable at first, so the queue looks at it once without being asked to.
+    /// A new socket is writable, so this makes the queue thread serve it once right away.
     pub const FIRST_INTEREST: EventFlags = EventFlags::OUT;
 
     pub fn new(
@@ -95,7 +95,7 @@ impl Outbox {
         self.state.lock().has_room()
     }
 
-    /// Notes a request that another thread will [`Self::complete`].
+    /// Records a deferred request, and returns the id to pass to [`Self::complete`].
     pub fn defer(&self, request: Request, payload: Arc<[u8]>) -> u64 {
         let mut state = self.state.lock();
         let id = state.next_id;
@@ -117,7 +117,7 @@ impl Outbox {
         self.update_interest(&mut state);
     }
 
-    /// For the queue's thread: sends what waits, and then `replies`, which are left empty.
+    /// Sends the unsent bytes and then `replies`, which it leaves empty. The queue thread calls it.
     pub fn send(&self, replies: &mut Buffer) {
         let mut state = self.state.lock();
         self.send_unsent(&mut state, true);
@@ -130,7 +130,7 @@ impl Outbox {
         }
     }
 
-    /// For the queue's thread, when it has done what it can. Returns whether the connection lives on.
+    /// The queue thread calls this after serving the connection. Returns false if that has ended.
     pub fn set_intake(&self, intake: Intake) -> bool {
         let mut state = self.state.lock();
         state.intake = intake;
@@ -199,7 +199,7 @@ impl Outbox {
     }
 
     fn update_interest(&self, state: &mut State) {
-        // A socket is nearly always writable, so asking for that also gets the queue to look.
+        // A socket is nearly always writable, so asking for that event also wakes the queue thread.
         let needs_queue = match state.intake {
             Intake::Open => false,
             Intake::Paused => state.has_room(),
@@ -207,7 +207,8 @@ impl Outbox {
         };
         let mut interest = EventFlags::empty();
         interest.set(EventFlags::IN, state.intake == Intake::Open);
-        // Over TCP, that is the only sign that a client whose requests all wait has gone.
+        // Over TCP, this is the only sign that a client has gone while all its requests are
+        // deferred.
         interest
             .set(EventFlags::RDHUP, state.intake == Intake::Paused && !state.backlog.has_room());
         interest.set(EventFlags::OUT, needs_queue || !state.unsent.is_empty());

@@ -12,7 +12,7 @@ pub enum Phase {
     Closing,
 }
 
-/// Ends `work` when the server stops, or `grace` later if it is being parked.
+/// Cancels `work` when the server stops, or `grace` later if it is being handed over.
 pub async fn while_serving<T>(
     mut phase: watch::Receiver<Phase>,
     grace: Duration,

@@ -45,7 +45,7 @@ impl std::fmt::Display for Address {
     }
 }
 
-/// Serves until it is closed or parked.
+/// Serves until it is closed or handed over.
 pub struct Server {
     address: Address,
     listener: OwnedFd,
@@ -57,7 +57,7 @@ pub struct Server {
 /// A server's sockets, on their way to another process. Its clients only notice a pause.
 pub struct Handover {
     pub listener: OwnedFd,
-    /// Each with where its conversation stands.
+    /// Each client's socket, with the encoded state of its connection.
     pub clients: Vec<(OwnedFd, Vec<u8>)>,
 }
 
@@ -115,7 +115,7 @@ impl Server {
         Self::serve(queues, listener, address, name, block)
     }
 
-    /// Goes on where another process stopped.
+    /// Resumes the clients that another process has handed over.
     pub fn resume(
         queues: &Arc<Queues>,
         address: &Address,
@@ -129,7 +129,7 @@ impl Server {
         };
         let server = Self::serve(queues, listener, address.clone(), name, block)?;
         for (socket, state) in handover.clients {
-            // A client whose conversation cannot be read is hung up on.
+            // A client whose state cannot be decoded is disconnected.
             if let Ok(state) = minicbor::decode(&state) {
                 let (export, phase) = (server.export.clone(), server.phase.subscribe());
                 tokio::spawn(async move { export.transmit(socket, state, phase).await });
@@ -157,12 +157,12 @@ impl Server {
         Ok(Self { address, listener: copy, export, phase })
     }
 
-    /// With the port that the kernel chose, if 0 was asked for.
+    /// If port 0 was asked for, the address has the port that the kernel chose.
     pub fn address(&self) -> &Address {
         &self.address
     }
 
-    /// Hangs up on all clients. Once it returns, no request of theirs can reach the disk.
+    /// Disconnects all clients. Once this returns, none of their requests can reach the disk.
     pub async fn close(self) {
         self.phase.send_replace(Phase::Closing);
         self.phase.closed().await;
@@ -171,7 +171,7 @@ impl Server {
         }
     }
 
-    /// As [`Self::close`], but nobody is hung up on.
+    /// Like [`Self::close`], but it keeps the clients connected for another process to resume.
     pub async fn hand_over(self) -> Handover {
         self.phase.send_replace(Phase::HandingOver);
         self.phase.closed().await;
@@ -205,7 +205,8 @@ impl Export {
                     }
                     drop(permit);
                 })),
-                // Out of descriptors, most likely. Some will be closed.
+                // The process has most likely run out of descriptors, so wait for some to be
+                // closed.
                 Err(_) => sleep(Duration::from_millis(100)).await,
             }
         }

@@ -2,7 +2,7 @@
 
 use mica_block::{IoError, Op, Span};
 
-/// What clients are told, and what a request may really carry.
+/// Clients are told this limit, but requests up to [`MAX_PAYLOAD_BYTES`] are accepted.
 pub const ADVERTISED_PAYLOAD_BYTES: u32 = 32 << 20;
 pub const MAX_PAYLOAD_BYTES: u32 = 64 << 20;
 /// The one metadata context, `base:allocation`.
@@ -40,7 +40,7 @@ pub enum Command {
     /// Trim or write-zeroes. Neither has a payload.
     Zero,
     BlockStatus,
-    /// Answered with EINVAL.
+    /// An unknown or malformed request, which is answered with EINVAL.
     Invalid,
 }
 
@@ -80,7 +80,7 @@ pub type Header = smallvec::SmallVec<[u8; 32]>;
 impl Request {
     pub const BYTES: usize = 28;
 
-    /// `None` if the stream cannot be followed past it.
+    /// Returns `None` if the header is so malformed that the next one cannot be found.
     pub fn parse(bytes: &[u8; Self::BYTES], terms: Terms) -> Option<Self> {
         let field = |range: std::ops::Range<usize>| {
             bytes[range].iter().fold(0, |value, &byte| value << 8 | u64::from(byte))
@@ -135,7 +135,7 @@ impl Request {
         })
     }
 
-    /// The header as it was sent.
+    /// Returns the header as the client sent it.
     pub fn encode(&self) -> Header {
         let (flags, kind) = (self.flags.to_be_bytes(), self.kind.to_be_bytes());
         let (cookie, offset) = (self.cookie.to_be_bytes(), self.offset.to_be_bytes());
@@ -149,7 +149,8 @@ impl Request {
         ])
     }
 
-    /// What is left of a write with FUA once its data is written. It has the same reply.
+    /// Returns the flush that remains of a FUA write once its data is written. It has the same
+    /// reply.
     pub fn as_flush(&self) -> Self {
         let command = Command::Flush;
         Self { command, offset: 0, len: 0, payload_bytes: 0, flags: 0, kind: FLUSH, ..*self }
@@ -159,7 +160,7 @@ impl Request {
         self.flags & FLAG_FUA != 0
     }
 
-    /// The whole reply to a request that returns no data.
+    /// Returns the whole reply to a request that returns no data.
     pub fn reply(&self, outcome: Result<(), IoError>) -> Header {
         match outcome {
             Ok(()) => self.simple(0),
@@ -182,7 +183,7 @@ impl Request {
         reply
     }
 
-    /// What comes before the data of a read.
+    /// Returns the part of a read's reply that precedes the data.
     pub fn data_header(&self) -> Header {
         if !self.structured {
             return self.simple(0);

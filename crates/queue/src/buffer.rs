@@ -26,7 +26,7 @@ impl Buffer {
         self.start == self.end
     }
 
-    /// `len` bytes behind the data, which become data by [`Self::filled`].
+    /// Returns `len` bytes of space behind the data. [`Self::filled`] makes them part of the data.
     pub fn room(&mut self, len: usize) -> &mut [u8] {
         if self.end + len > self.bytes.len() {
             self.bytes.copy_within(self.start..self.end, 0);
@@ -74,4 +74,12 @@ impl Pool {
             buffers.push(buffer);
         }
     }
+}
+
+#[test]
+fn data_survives_when_room_is_made() {
+    let mut buffer = Buffer::from(b"abcdef".to_vec());
+    buffer.consume(4);
+    buffer.push(b"ghijk");
+    assert_eq!(buffer.data(), b"efghijk");
 }

@@ -14,13 +14,13 @@ use crate::buffer::Pool;
 use crate::thread::{EventSource, Queue};
 
 const MAX_THREADS: usize = 8;
-/// Waking a thread takes longer than serving a request. So while requests come this close
-/// together, the thread looks for the next one instead of sleeping.
+/// Waking a thread takes longer than serving a request. So while requests come this close together,
+/// the thread polls for the next one instead of sleeping.
 const POLL_FOR: Duration = Duration::from_micros(50);
 const QUANTUM_BYTES: usize = 4 << 20;
 const CONTENDED_QUANTUM_BYTES: usize = 64 << 10;
 
-/// Its threads last as long as the process.
+/// The pool of queue threads, which last as long as the process.
 pub struct Queues {
     queues: Vec<Arc<Queue>>,
     next_token: AtomicU64,
@@ -38,7 +38,8 @@ impl Queues {
         })
     }
 
-    /// On the thread that has the fewest. Of several threads, one `disk` never gets all.
+    /// Chooses the least loaded thread. If there are several threads, one `disk` never gets them
+    /// all.
     pub fn register(&self, disk: usize) -> Registration {
         let has_it = |queue: &&Arc<Queue>| queue.disks.lock().contains(&disk);
         let may_spread = self.queues.iter().filter(has_it).count() < (self.queues.len() - 1).max(1);
@@ -50,7 +51,7 @@ impl Queues {
     }
 }
 
-/// A port's place on a thread.
+/// The assignment of one event source to a thread.
 pub struct Registration {
     queue: Arc<Queue>,
     token: u64,
@@ -58,7 +59,7 @@ pub struct Registration {
 }
 
 impl Registration {
-    /// The thread keeps `port` until it ends, or until [`Self::vacate`].
+    /// Starts serving `source`, until it ends or [`Self::deregister`] is called.
     pub fn activate(&self, source: Arc<dyn EventSource>, interest: EventFlags) -> io::Result<()> {
         self.queue.add(self.token, self.disk, source, interest)
     }
@@ -71,17 +72,17 @@ impl Registration {
         Ok(epoll::modify(&self.queue.epoll, fd, EventData::new_u64(self.token), interest)?)
     }
 
-    /// Whether nobody else needs the thread.
+    /// Whether this is the thread's only registration.
     pub fn is_alone(&self) -> bool {
         self.queue.disks.lock().len() == 1
     }
 
-    /// Whether another disk has used the thread of late.
+    /// Whether another disk has used the thread recently.
     pub fn is_contended(&self) -> bool {
         self.queue.is_contended.load(Relaxed)
     }
 
-    /// After this many bytes, or one request if that is longer, the next port has its turn.
+    /// A source yields the thread after this many bytes, or after one request if that is longer.
     pub fn quantum_bytes(&self) -> usize {
         if self.is_contended() { CONTENDED_QUANTUM_BYTES } else { QUANTUM_BYTES }
     }
@@ -90,7 +91,7 @@ impl Registration {
         &self.queue.buffers
     }
 
-    /// Where requests go that cannot be finished in place.
+    /// Returns the runtime for requests that cannot finish inline.
     pub fn runtime(&self) -> &Handle {
         &self.queue.runtime
     }

@@ -1,15 +1,15 @@
-//! Whose turn it is on a thread: each disk gets one in a round, however many ports it has.
+//! Round-robin scheduling: each disk is served once a round, however many sources it has.
 
 use std::time::{Duration, Instant};
 
 use rustix::event::epoll::EventFlags;
 
-/// For how long two disks that have met on a thread are expected to meet again.
+/// A thread counts as contended for this long after it last switched between disks.
 const CONTENDED_FOR: Duration = Duration::from_millis(100);
 
 #[derive(Default)]
 pub struct Scheduler {
-    /// The longest waiting comes first.
+    /// The source that has waited longest comes first.
     ready: Vec<Ready>,
     served: Vec<usize>,
     last_disk: usize,
@@ -41,7 +41,7 @@ impl Scheduler {
         self.last_change.is_some_and(|at| now - at < CONTENDED_FOR)
     }
 
-    /// Serves one port of each disk.
+    /// Serves one source of each disk.
     pub fn run_round(&mut self, mut serve: impl FnMut(u64, EventFlags)) {
         self.served.clear();
         self.ready.retain(|it| {

@@ -24,7 +24,8 @@ const WAKEUP: u64 = u64::MAX;
 pub trait EventSource: Send + Sync + 'static {
     fn fd(&self) -> BorrowedFd<'_>;
 
-    /// Does what `events` allow, and leaves `scratch` empty. Returns whether the port lives on.
+    /// Does the work that `events` allow, and leaves `scratch` empty. Returns false if the source
+    /// has ended and should be removed.
     fn advance(self: Arc<Self>, events: EventFlags, scratch: &mut Buffer) -> bool;
 }
 
@@ -134,7 +135,8 @@ impl Queue {
     }
 
     fn remove(&self, sources: &mut Sources, token: u64) {
-        // Closing would not do, since another process may hold the descriptor too.
+        // Closing the descriptor would not remove it from epoll, since another process may hold it
+        // too.
         sources.remove(&token).iter().for_each(|it| _ = epoll::delete(&self.epoll, it.source.fd()));
     }
 }

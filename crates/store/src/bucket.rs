@@ -1,4 +1,4 @@
-//! All that mica asks of an object store. None of it is conditional.
+//! The operations that mica needs from an object store. None of them is conditional.
 
 use std::ops::Range;
 
@@ -56,11 +56,11 @@ pub struct Listed {
 
 #[derive(Clone, Debug, Default)]
 pub struct ListRequest {
-    /// Ends with `/`.
+    /// The prefix ends with `/`.
     pub prefix: String,
     /// Lists the folders directly under the prefix, instead of all objects below it.
     pub folders: bool,
-    /// A wish: a page may be shorter or longer.
+    /// This is only a hint: a page may be shorter or longer.
     pub limit: usize,
     pub token: Option<String>,
 }
@@ -68,7 +68,7 @@ pub struct ListRequest {
 impl ListRequest {
     pub const PAGE_KEYS: usize = 1000;
 
-    /// The first page of all objects below `prefix`.
+    /// Requests the first page of all objects below `prefix`.
     pub fn all(prefix: &str) -> Self {
         Self { prefix: prefix.into(), folders: false, limit: Self::PAGE_KEYS, token: None }
     }
@@ -79,7 +79,7 @@ impl ListRequest {
 #[derive(Clone, Debug, Default)]
 pub struct Page {
     pub objects: Vec<Listed>,
-    /// Without the prefix and the closing `/`.
+    /// These names have neither the prefix nor the closing `/`.
     pub folders: Vec<String>,
     pub next: Option<String>,
 }
@@ -99,7 +99,7 @@ pub trait Bucket: Send + Sync + 'static {
     async fn stream(&self, key: &str, range: Range<u64>) -> Result<BodyStream, BucketError> {
         Ok(stream::iter([Ok(self.get(key, Some(range)).await?)]).boxed())
     }
-    /// The size of the object.
+    /// Returns the size of the object.
     async fn head(&self, key: &str) -> Result<u64, BucketError>;
     /// As `head`, for a caller that will rely on reading the object later.
     async fn metadata(&self, key: &str) -> Result<Metadata, BucketError> {

@@ -20,7 +20,7 @@ pub enum Work {
 }
 
 pub trait Host: Send + Sync + 'static {
-    /// Milliseconds since 1970.
+    /// Returns the milliseconds since 1970.
     fn wall_ms(&self) -> u64;
     fn random(&self) -> u64;
     /// Starts `job` on another thread.
@@ -51,13 +51,13 @@ impl dyn Host {
         Id((u128::from(self.random()) << 64 | u128::from(self.random())).to_be_bytes())
     }
 
-    /// Between half of `pause` and all of it.
+    /// Returns a random time between half of `pause` and all of it.
     pub fn jitter(&self, pause: Duration) -> Duration {
         pause.mul_f64(0.5 + (self.random() % 1024) as f64 / 2048.0)
     }
 }
 
-/// The machine itself.
+/// The real machine's clock, randomness and threads.
 pub struct SystemHost {
     runtime: Handle,
     background: Arc<Backlog>,
@@ -88,7 +88,7 @@ impl Backlog {
     const NICENESS: i32 = 10;
 
     fn work(&self) {
-        // On Linux this concerns the calling thread alone. Without it, guests are only slower.
+        // On Linux this affects only the calling thread. If it fails, guests are merely slower.
         let _ = rustix::process::nice(Self::NICENESS);
         loop {
             let mut jobs = self.jobs.lock();

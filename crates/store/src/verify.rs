@@ -1,4 +1,4 @@
-//! Checking a name against the bucket itself, past every cache.
+//! Checking a name against the bucket itself, bypassing every cache.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::ops::Range;
@@ -37,7 +37,7 @@ pub struct Verifier {
     read_data: bool,
     /// The size of each object that was checked, or what is wrong with it.
     objects: HashMap<ObjectId, Result<u64, Damage>>,
-    /// Table nodes under which all is sound.
+    /// The table nodes under which no damage was found.
     intact_tables: HashSet<FrameRef>,
     pub checked_bytes: u64,
 }
@@ -125,7 +125,8 @@ impl Verifier {
                 continue;
             }
             match check_origin(&self.store, &Origin { subject: subject.clone(), id: *id }).await {
-                // It expired while it was checked. What was missing then may be written again.
+                // The commit expired during the check. Objects that were missing may be uploaded
+                // again later.
                 Err(Error::Collected(_)) => self.objects.retain(|_, verdict| verdict.is_ok()),
                 checked => problems.extend(checked.map(|()| findings.0)?.into_iter().map(
                     |(pages, cause)| Problem {
@@ -172,7 +173,8 @@ impl Verifier {
         Ok(findings)
     }
 
-    /// The table's rows and nodes. Unless `whole`, it leaves out what was found sound before.
+    /// Reads the table's rows and nodes. Unless `whole`, it skips the subtrees already found
+    /// intact.
     async fn read_table(
         &self,
         root: &Root,
@@ -274,7 +276,7 @@ Err(Damage { key: Some(id.key()), is_total: true, message })
         Ok(())
     }
 
-    /// What is wrong with the frame. It is downloaded only if its object is hurt.
+    /// Returns what is wrong with the frame. It is downloaded only if its object is damaged.
     async fn check_frame(&self, frame: &FrameRef) -> Result<Option<Damage>> {
         match self.objects.get(&frame.object) {
             Some(Ok(size)) if frame.range().end <= *size => Ok(None),
@@ -323,7 +325,7 @@ async fn check_object(
     Ok((id, damage(verdict)?))
 }
 
-/// Reads nodes from the bucket, and notes the objects that they are in.
+/// Reads nodes from the bucket, and records the objects that they are in.
 struct Uncached {
     store: Store,
     nodes: Mutex<HashMap<FrameRef, Arc<Node>>>,

@@ -33,7 +33,7 @@ const DISCARD: u8 = 3;
 const WRITE_ZEROES: u8 = 5;
 const FUA: u32 = 1 << 13;
 
-/// Where in a device's channel the data of a request is.
+/// Returns the offset of a request's data in the character device.
 pub fn data_at(queue_id: u16, tag: u16) -> u64 {
     const IO_BUFFER_OFFSET: u64 = 0x8000_0000;
     const QUEUE_SHIFT: u32 = 41;
@@ -63,7 +63,7 @@ pub struct Info {
     pub id: u32,
     pub _server: [u32; 2],
     pub features: u64,
-    /// The kernel only keeps it.
+    /// The kernel stores this value without interpreting it.
     pub owner: u64,
     pub _rest: [u64; 3],
 }
@@ -75,7 +75,8 @@ pub struct Parameters {
     len: u32,
     kinds: u32,
     attributes: u32,
-    /// Of the logical and the physical sector, and the best and the least good size of a request.
+    /// The base-2 logarithms of the logical and physical sector sizes, and of the optimal and
+    /// minimal request sizes.
     shifts: [u8; 4],
     max_sectors: u32,
     chunk_sectors: u32,
@@ -113,7 +114,7 @@ impl Parameters {
     }
 }
 
-/// Answers the request that has `tag`, and asks for the next one.
+/// Completes the request that has `tag`, and fetches the next one.
 #[derive(IntoBytes, Immutable)]
 #[repr(C)]
 pub struct IoCommand {

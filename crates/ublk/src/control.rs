@@ -17,7 +17,7 @@ const DEPTH: u16 = 128;
 const MAX_IO_BYTES: u32 = 1 << 20;
 const ANY_ID: u32 = u32::MAX;
 
-/// Whether this process can have devices that survive it.
+/// Checks that the driver can keep a device alive while its server restarts.
 pub fn probe() -> io::Result<()> {
     let mut features = 0u64;
     command(abi::GET_FEATURES, ANY_ID, 0, features.as_mut_bytes())?;
@@ -32,7 +32,7 @@ pub fn probe() -> io::Result<()> {
 pub struct Device(pub(crate) Info);
 
 impl Device {
-    /// It has no block device until a [`crate::Server`] starts it.
+    /// Adds a device. It has no block device until a [`crate::Server`] starts it.
     pub fn add(owner: u64, size_bytes: u64, read_only: bool) -> io::Result<Self> {
         Self::add_with_sectors(owner, size_bytes, 512, read_only)
     }
@@ -61,7 +61,7 @@ impl Device {
         set.map(|()| Self(info)).inspect_err(|_| _ = Self(info).delete())
     }
 
-    /// The machine's devices, whoever made them.
+    /// Returns all of the machine's ublk devices, whoever made them.
     pub fn all() -> Vec<Self> {
         let entries = std::fs::read_dir("/sys/class/ublk-char").into_iter().flatten().flatten();
         let id = |entry: std::fs::DirEntry| {
@@ -75,7 +75,7 @@ impl Device {
         command(abi::GET_INFO, id, 0, info.as_mut_bytes()).map(|()| Self(info))
     }
 
-    /// The N of `/dev/ublkbN`.
+    /// Returns the N of `/dev/ublkbN`.
     pub fn id(&self) -> u32 {
         self.0.id
     }
@@ -104,7 +104,7 @@ impl Device {
     }
 }
 
-/// The kernel reads or fills `buffer`, as `operation` has it.
+/// Runs a control command. Depending on `operation`, the kernel reads or fills `buffer`.
 fn command(operation: u32, device: u32, data: u64, buffer: &mut [u8]) -> io::Result<()> {
     let driver = File::options().read(true).write(true).open("/dev/ublk-control")?;
     let mut ring = IoUring::<squeue::Entry128>::builder().build(2)?;

@@ -1,7 +1,7 @@
 //! A [`mica_block::Block`] as a block device of the kernel's ublk driver.
 //!
-//! A device outlives the process that serves it. The kernel holds its requests until another takes
-//! it up, and then sends the unanswered ones again.
+//! A device outlives the process that serves it. The kernel holds its requests until another
+//! process recovers the device, and then sends the unanswered ones again.
 
 mod abi;
 mod control;

@@ -1,4 +1,5 @@
-//! The driver's limit on the number of devices. Before Linux 6.15 it binds root too, and is 64.
+//! The driver's limit on the number of devices. Before Linux 6.15 it applies to root too, and is
+//! 64.
 
 use std::{fs, io};
 

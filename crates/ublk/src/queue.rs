@@ -15,8 +15,8 @@ use zerocopy::IntoBytes;
 
 use crate::abi::{self, Info, IoCommand, Request};
 
-/// A request's data is copied by a read or a write of the channel. That is one more system call
-/// than with a buffer for each tag, but a device holds no memory.
+/// A request's data is copied by reading or writing the character device. That takes one more
+/// system call than a buffer for each tag would, but an idle device holds no memory.
 pub struct Queue {
     pub dispatcher: Dispatcher,
     pub depth: u16,
@@ -48,7 +48,8 @@ impl Queue {
         })
     }
 
-    /// Asks for a request under `tag`, after answering the last one with `result`.
+    /// Returns the command that fetches a request for `tag`, and completes the last one with
+    /// `result`.
     pub fn io_command(&self, tag: u16, result: Option<i32>) -> Entry {
         let operation = if result.is_some() { abi::COMMIT_AND_FETCH } else { abi::FETCH };
         let io_command =
@@ -76,14 +77,14 @@ impl Queue {
         }
     }
 
-    /// Gets the data of a write.
+    /// Copies a write's data from the kernel.
     pub fn copy_in(&self, tag: u16, data: &mut [u8]) -> Result<(), IoError> {
         self.char_device
             .read_exact_at(data, abi::data_at(self.queue_id, tag))
             .map_err(|_| IoError::Failed)
     }
 
-    /// Hands over the data of a read.
+    /// Copies a read's data to the kernel.
     pub fn copy_out(&self, tag: u16, data: &[u8]) -> Result<(), IoError> {
         self.char_device
             .write_all_at(data, abi::data_at(self.queue_id, tag))

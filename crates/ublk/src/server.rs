@@ -23,12 +23,12 @@ pub struct Server {
 }
 
 impl Server {
-    /// Gives a device that was just added its block device.
+    /// Starts a newly added device, which creates its block device.
     pub fn start(rings: &Rings, device: Device, block: Arc<dyn Block>) -> io::Result<Self> {
         Self::serve(rings, device, block, abi::START)
     }
 
-    /// Takes up a device whose server has died.
+    /// Resumes a device whose server has died.
     pub fn recover(rings: &Rings, device: Device, block: Arc<dyn Block>) -> io::Result<Self> {
         let deadline = Instant::now() + RECOVERY_TIMEOUT;
         while let Err(error) = device.send(abi::START_RECOVERY) {
@@ -57,7 +57,7 @@ impl Server {
         Ok(Self { device, closing })
     }
 
-    /// Fails the requests that wait, and deletes the device. Then nothing can reach the disk.
+    /// Fails the deferred requests and deletes the device. Afterwards nothing can reach the disk.
     pub fn remove(self) -> io::Result<()> {
         self.closing.send_replace(true);
         self.device.stop()?;

@@ -1,4 +1,4 @@
-//! What a virtio block device says of itself, and what its requests mean.
+//! The virtio block device: its features, its configuration space and its requests.
 
 use mica_block::{Block, Op, Request};
 use zerocopy::little_endian::{U32, U64};
@@ -30,7 +30,7 @@ const T_DISCARD: u32 = 11;
 const T_WRITE_ZEROES: u32 = 13;
 
 const SECTOR_BYTES: u64 = 512;
-/// With its header and its status, a request then fits the ring that VMMs give by default.
+/// With its header and its status, a request of this many segments fits a VMM's default ring.
 const MAX_SEGMENTS: u32 = 126;
 const MAX_DATA_BYTES: usize = 1 << 31;
 const MAX_ZEROED_SECTORS: u32 = 1 << 21;
@@ -75,20 +75,20 @@ pub fn features(block: &dyn Block) -> u64 {
     geometry | rings | access | FLUSH | DISCARD | WRITE_ZEROES
 }
 
-/// `struct virtio_blk_config`, up to the fields of write-zeroes.
+/// Returns `struct virtio_blk_config`, up to the fields for write-zeroes.
 pub fn config(block: &dyn Block) -> [u8; 60] {
     let mut config = [0; 60];
     let mut put = |at: usize, field: &[u8]| config[at..][..field.len()].copy_from_slice(field);
     put(0, &(block.size_bytes() / SECTOR_BYTES).to_le_bytes());
     put(12, &MAX_SEGMENTS.to_le_bytes());
     put(20, &block.sector_bytes().to_le_bytes());
-    // A physical sector, and the least that is worth writing, are a page.
+    // The physical sector size and the minimum I/O size are both one page.
     let sectors_in_a_page = 4096 / block.sector_bytes();
     put(24, &[sectors_in_a_page.ilog2() as u8, 0, sectors_in_a_page as u8, 0]);
-    // It has a write cache.
+    // The device has a write cache.
     put(32, &[1]);
     put(34, &(MAX_QUEUES as u16).to_le_bytes());
-    // A discard and a write of zeros have one range each. The former is best aligned to a page.
+    // A discard and a write-zeroes have one range each. A discard is best aligned to a page.
     for (at, value) in [
         (36, MAX_ZEROED_SECTORS),
         (40, 1),
@@ -102,7 +102,7 @@ pub fn config(block: &dyn Block) -> [u8; 60] {
     config
 }
 
-/// The name. One that is too long ends in its hash, so that no two disks look alike.
+/// Uses the name as the serial number. A long name is cut and ends in its hash, to stay unique.
 pub fn serial(name: &str) -> Serial {
     let mut serial = Serial::default();
     let text = match name.len() <= serial.len() {

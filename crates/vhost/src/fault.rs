@@ -1,6 +1,6 @@
 //! Errors in what a VMM or its guest sends.
 
-/// What ends a queue, or the conversation with a VMM.
+/// An error that stops a queue, or ends the session with a VMM.
 #[derive(Debug, thiserror::Error)]
 pub enum Fault {
     #[error("{0}")]

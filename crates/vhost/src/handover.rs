@@ -17,7 +17,7 @@ pub struct Handover {
     pub descriptors: Vec<OwnedFd>,
 }
 
-/// A position in [`Parked::descriptors`].
+/// An index into [`Handover::descriptors`].
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct FdIndex(usize);
 

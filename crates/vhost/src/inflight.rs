@@ -28,14 +28,14 @@ fn queue_bytes(queue_size: u16) -> usize {
     entry_at(queue_size).next_multiple_of(64)
 }
 
-/// For all queues.
+/// The in-flight tables of all queues.
 pub struct Inflight {
     mapping: Mapping,
     layout: InflightLayout,
 }
 
 impl Inflight {
-    /// An empty one, and `shape` completed.
+    /// Creates empty tables, and returns their file with `layout` filled in.
     pub fn create(layout: InflightLayout) -> Result<(OwnedFd, InflightLayout), Fault> {
         let len = (usize::from(layout.queues) * queue_bytes(layout.queue_size)) as u64;
         let create = || {
@@ -54,7 +54,7 @@ impl Inflight {
         Ok(Self { mapping: Mapping::map(file, layout.file_offset, layout.len)?, layout })
     }
 
-    /// What it was opened with.
+    /// Returns the arguments of [`Self::open`], for a handover.
     pub fn source(&self) -> (&File, InflightLayout) {
         (self.mapping.file(), self.layout)
     }
@@ -66,7 +66,7 @@ impl Inflight {
     }
 }
 
-/// For one queue.
+/// The in-flight table of one queue.
 pub struct Tracker {
     mapping: Mapping,
     size: u16,
@@ -74,7 +74,7 @@ pub struct Tracker {
 }
 
 impl Tracker {
-    /// The requests that an earlier daemon left unanswered, oldest first.
+    /// Returns the requests that an earlier daemon left unanswered, oldest first.
     pub fn recover(&mut self, used_index: u16) -> Result<Vec<u16>, Fault> {
         if self.mapping.load::<u16>(VERSION_AT)? == 0 {
             self.mapping.store(SIZE_AT, self.size)?;
@@ -82,7 +82,7 @@ impl Tracker {
             self.mapping.store(VERSION_AT, 1u16)?;
         }
         if self.mapping.load::<u16>(USED_INDEX_AT)? != used_index {
-            // It died between showing an answer to the guest and noting that.
+            // The daemon died between showing an answer to the guest and recording that here.
             self.mark_answered(self.mapping.load(LAST_ANSWERED_AT)?, used_index)?;
         }
         let mut left = Vec::new();
@@ -102,7 +102,7 @@ impl Tracker {
         self.mapping.store(entry_at(head), 1u8)
     }
 
-    /// Before the guest can see the answer.
+    /// This must be called before the guest can see the answer.
     pub fn mark_answering(&self, head: u16) -> Result<(), Fault> {
         self.mapping.store(LAST_ANSWERED_AT, head)
     }

@@ -1,8 +1,8 @@
 //! A disk as a virtio block device for a VMM, over vhost-user.
 //!
 //! The VMM's messages (`session`) set up guest memory and rings. Each ring (`ring`) is served on a
-//! queue thread (`queue`). Nothing in guest memory is trusted, and it may change at any time: every
-//! field is read once, and data is copied before the disk sees it.
+//! queue thread (`running`). Nothing in guest memory is trusted, and it may change at any time:
+//! every field is read once, and data is copied before the disk sees it.
 
 mod blk;
 mod compat;

@@ -77,7 +77,7 @@ impl Memory {
         self.0.retain(|(it, _)| (it.guest_address, it.len) != (region.guest_address, region.len));
     }
 
-    /// The area with `address`, and where that is in it.
+    /// Returns the mapping that contains `address`, and the offset within it.
     fn find(&self, address: u64, start_of: fn(&Region) -> u64) -> Result<(&Mapping, usize), Fault> {
         let found = self.0.iter().find_map(|(region, mapping)| {
             let at = address.checked_sub(start_of(region)).filter(|at| *at < region.len)?;
@@ -91,7 +91,8 @@ impl Memory {
         mapping.part(at, len)
     }
 
-    /// Visits each run of these bytes that lies in one region, with where it is among them.
+    /// Splits a range of guest memory at region boundaries, and visits each part with its offsets
+    /// within the range.
     fn visit(
         &self,
         address: u64,
@@ -114,7 +115,7 @@ impl Memory {
     }
 }
 
-/// Buffers of a guest that count as one run of bytes. Each is an address and a length.
+/// A scatter-gather list of guest addresses and lengths, treated as one run of bytes.
 #[derive(Default)]
 pub struct Buffers {
     list: SmallVec<[(u64, u32); 2]>,

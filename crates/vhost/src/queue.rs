@@ -36,7 +36,8 @@ pub struct State {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Intake {
     All,
-    /// The ring is being stopped, and what an earlier daemon took has to be answered first.
+    /// The ring is being stopped, but the requests that an earlier daemon took must still be
+    /// answered.
     Inherited,
     None,
 }

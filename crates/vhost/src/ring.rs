@@ -18,7 +18,7 @@ use crate::wire::RingAddresses;
 pub const INDIRECT_DESCRIPTORS: u64 = 1 << 28;
 pub const EVENT_INDEX: u64 = 1 << 29;
 const MAX_SIZE: u16 = 4096;
-/// It also ends a chain that loops.
+/// This limit also ends a chain that loops.
 const MAX_CHAIN: usize = 1026;
 
 const HAS_NEXT: u16 = 1;
@@ -62,7 +62,7 @@ pub struct Ring {
     has_event_index: bool,
     next_available: Wrapping<u16>,
     next_used: Wrapping<u16>,
-    /// By head. A guest that sends one twice could otherwise have any number in flight.
+    /// Whether each head is in flight. Without it, a guest could repeat a head without bound.
     is_taken: Vec<bool>,
     tracker: Option<Tracker>,
     /// The requests that an earlier daemon took and did not answer. They are served first.
@@ -70,7 +70,7 @@ pub struct Ring {
 }
 
 impl Ring {
-    /// `position` counts only without a `tracker`, which knows better after a crash.
+    /// `position` is used only if there is no `tracker`, which is also right after a crash.
     pub fn new(
         memory: &Memory,
         at: RingAddresses,
@@ -81,7 +81,7 @@ impl Ring {
     ) -> Result<Self, Fault> {
         require(
             size.is_power_of_two() && size <= MAX_SIZE,
-            "a ring's size is no power of two up to 4096",
+            "a ring's size is not a power of two up to 4096",
         )?;
         let count = usize::from(size);
         let used = memory.at_vmm_address(at.used, used_entry_at(count) + 2)?;
@@ -134,7 +134,7 @@ impl Ring {
         Ok(waiting.0 > 0 || !self.inherited.is_empty())
     }
 
-    /// Asks the guest for a kick at its next request. Says whether one came before it could know.
+    /// Asks the guest to kick at its next request. Returns whether one has already arrived.
     pub fn ask_for_kick(&self) -> Result<bool, Fault> {
         if self.has_event_index {
             self.used.store(used_entry_at(self.size.into()), self.next_available.0.to_le())?;
@@ -169,7 +169,7 @@ impl Ring {
             "a request's first descriptor is in use, or not in the ring",
         )?;
         let (mut chain, mut index) = (Chain { head, ..Chain::default() }, head);
-        // Its address and its length.
+        // This is the address and the length of the indirect table, once the chain has entered one.
         let mut table: Option<(u64, u32)> = None;
         for _ in 0..=MAX_CHAIN {
             let (mut descriptor, at) =
@@ -205,7 +205,7 @@ impl Ring {
         Err(Fault::Invalid("a chain of descriptors does not end"))
     }
 
-    /// Says whether the guest wants an interrupt for it.
+    /// Puts the request on the used ring, and returns whether the guest wants an interrupt.
     pub fn answer(&mut self, head: u16, written_bytes: u32) -> Result<bool, Fault> {
         let (index, element) = (self.next_used, [u32::from(head).to_le(), written_bytes.to_le()]);
         self.used.slice()?.write_slice(element.as_bytes(), used_entry_at(self.slot(index)))?;

@@ -26,7 +26,7 @@ pub struct Rings {
     closing: Vec<watch::Sender<bool>>,
 }
 
-/// What the VMM has said of a ring.
+/// How the VMM has configured a ring.
 #[derive(Default)]
 struct RingSetup {
     size: u16,
@@ -34,7 +34,7 @@ struct RingSetup {
     position: Position,
     kick: Option<OwnedFd>,
     call: Option<Arc<OwnedFd>>,
-    /// `None` leaves it to the features.
+    /// Until the VMM sets this, the negotiated features decide.
     is_enabled: Option<bool>,
     running: Option<RunningQueue>,
 }
@@ -138,7 +138,8 @@ impl Rings {
             }
             wire::SET_VRING_ENABLE => {
                 let [index, enable] = state?;
-                // A ring counts as enabled until it has stopped, in case the session is parked first.
+                // A ring counts as enabled until it has stopped, in case the session is handed over
+                // first.
                 let ring = if enable != 0 { self.ring(index)? } else { self.stop(index).await? };
                 ring.is_enabled = Some(enable != 0);
                 self.start(index)?;
@@ -153,7 +154,7 @@ impl Rings {
         Ok(self.setups.entry(index as usize).or_default())
     }
 
-    /// Unless it runs, or the VMM has yet to start or enable it.
+    /// Starts the ring, unless it is running or the VMM has yet to start or enable it.
     fn start(&mut self, index: u32) -> Result<(), Fault> {
         let Some(setup) = self.setups.get_mut(&(index as usize)).filter(|it| it.running.is_none())
         else {

@@ -19,7 +19,7 @@ use crate::transport::{COPY_STEP_BYTES, GuestTransport};
 /// What a request counts against the quantum, besides its data.
 const REQUEST_BYTES: usize = 512;
 
-/// A ring that is being served.
+/// The session's handle to a ring that is being served.
 pub struct RunningQueue {
     queue: Arc<Queue>,
     /// Everything that can reach the disk or the guest holds a receiver.
@@ -54,7 +54,7 @@ impl RunningQueue {
         });
         let running = Self { queue, closing };
         running.set_call(call);
-        // Each kick is an edge, so none has to be read.
+        // The kick is edge-triggered, so its eventfd never has to be read.
         running
             .queue
             .registration
@@ -63,13 +63,13 @@ impl RunningQueue {
         Ok(running)
     }
 
-    /// The guest may have missed an interrupt while there was none, or no daemon.
+    /// Also sends an interrupt, since the guest may have missed one while no descriptor was set.
     pub fn set_call(&self, call: Option<Arc<OwnedFd>>) {
         self.queue.state.lock().call.clone_from(&call);
         call.iter().for_each(signal);
     }
 
-    /// Takes no further request, and answers those that it has. Returns where to go on.
+    /// Stops taking requests, waits for those in flight, and returns the next available index.
     pub async fn drain(&self) -> u16 {
         loop {
             {
@@ -85,7 +85,8 @@ impl RunningQueue {
         }
     }
 
-    /// Drops the requests that wait. Once `closed` of the result returns, none can reach the disk or the guest.
+    /// Cancels the deferred requests. Once `closed` of the returned sender completes, none can
+    /// reach the disk or the guest.
     pub fn close(self) -> watch::Sender<bool> {
         self.queue.state.lock().intake = Intake::None;
         self.queue.registration.deregister();
@@ -93,7 +94,7 @@ impl RunningQueue {
         self.closing
     }
 
-    /// Closes the queue without waiting for the disk, and returns where the next daemon goes on.
+    /// Closes the queue without waiting for the disk, and returns where the next daemon resumes.
     pub async fn hand_over(self) -> Position {
         let state = self.queue.state.clone();
         let closing = self.close();

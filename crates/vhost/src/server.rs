@@ -18,12 +18,13 @@ use crate::handover::Handover;
 use crate::session::{Ended, Session, until_set};
 use crate::wire;
 
-/// For a VMM that is just ending when the next one comes.
+/// How long a new VMM waits for the previous one to disconnect.
 const DISCONNECT_GRACE: Duration = Duration::from_secs(1);
-/// A VMM that does not read its replies is hung up on, so that it cannot hold up a restart.
+/// A VMM that does not read its replies is disconnected after this, so that it cannot block a
+/// restart.
 const HANDOVER_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// Serves until it is closed or parked.
+/// Serves until it is closed or handed over.
 pub struct Server {
     export: Arc<Export>,
     closing: watch::Sender<bool>,
@@ -42,7 +43,7 @@ impl Server {
         Self::resume(queues, listener, name, block, None)
     }
 
-    /// As [`Self::start`], but it first goes on with the session that an earlier daemon parked.
+    /// Like [`Self::start`], but it first resumes the session that an earlier daemon handed over.
     pub fn resume(
         queues: &Arc<Queues>,
         listener: OwnedFd,
@@ -70,17 +71,17 @@ impl Server {
             || self.expects_vmm_until.is_some_and(|it| Instant::now() < it)
     }
 
-    /// For a disk that an earlier daemon served.
+    /// Counts the disk as in use for this long, so that an earlier daemon's VMM can reconnect.
     pub fn expect_vmm(&mut self, within: Duration) {
         self.expects_vmm_until = Some(Instant::now() + within);
     }
 
-    /// What the guest or the VMM last did wrong, until a queue is started again.
+    /// Returns the last error of the guest or the VMM. Starting a queue clears it.
     pub fn fault(&self) -> Option<String> {
         self.export.fault.lock().clone()
     }
 
-    /// Has the VMM read the size again. Says whether no connected one is left with the old one.
+    /// Tells the VMM to read the size again. Returns false if a connected VMM could not be told.
     pub fn announce_size(&self) -> bool {
         self.export.channel.lock().as_ref().is_some_and(wire::announce_config)
             || !self.export.is_connected.load(Relaxed)
@@ -97,7 +98,7 @@ impl Server {
         }
     }
 
-    /// Hangs up on the VMM. Once it returns, no request can reach the disk.
+    /// Disconnects the VMM. Once this returns, no request can reach the disk.
     pub async fn close(self) {
         self.closing.send_replace(true);
         self.closing.closed().await;
@@ -153,7 +154,7 @@ async fn serve(
     }
 }
 
-/// Two guests would ruin a filesystem, so a second VMM is turned away while the first is there.
+/// Two guests would corrupt a filesystem, so a second VMM is refused while the first is connected.
 async fn until_replaced(
     export: &Export,
     first: &UnixStream,
@@ -174,7 +175,7 @@ async fn accept(listener: &UnixListener) -> UnixStream {
     loop {
         match listener.accept().await {
             Ok((socket, _)) => return socket,
-            // Out of descriptors, most likely. Some will be closed.
+            // The process has most likely run out of descriptors, so wait for some to be closed.
             Err(_) => sleep(Duration::from_millis(100)).await,
         }
     }

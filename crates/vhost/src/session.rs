@@ -1,4 +1,4 @@
-//! The conversation with one VMM.
+//! The vhost-user session with one VMM.
 
 use std::io;
 use std::os::fd::OwnedFd;
@@ -29,15 +29,15 @@ pub struct Session {
     rings: Rings,
 }
 
-/// Why a conversation has ended without a fault.
+/// Why a session has ended without a fault.
 #[derive(PartialEq, Eq)]
 pub enum Ended {
     HungUp,
-    /// No message is half answered, so [`Session::park`] may follow.
+    /// No message is half answered, so [`Session::hand_over`] may follow.
     ForHandover,
 }
 
-/// Its body and its descriptor.
+/// A reply's body, and the descriptor to send with it.
 type Reply = (Vec<u8>, Option<OwnedFd>);
 
 fn plain(body: &[u8]) -> Option<Reply> {
@@ -55,7 +55,7 @@ impl Session {
         }
     }
 
-    /// Even if it is cut short, [`Self::end`] has to follow.
+    /// Answers the VMM's messages. [`Self::end`] has to follow, even if this is cancelled.
     pub async fn serve_messages(
         &mut self,
         socket: &UnixStream,
@@ -68,7 +68,8 @@ impl Session {
                 received = self.inbox.receive(socket) => received?,
             };
             let Some(mut message) = received else { return Ok(Ended::HungUp) };
-            // Only stopping a ring waits, for as long as its requests take. That can be repeated.
+            // Only a message that stops a ring waits. It is safe for the next daemon to handle it
+            // again.
             let outcome = tokio::select! {
                 biased;
                 outcome = self.handle(&mut message) => outcome,
@@ -112,7 +113,7 @@ impl Session {
         Ok(Handover { state: serde_json::to_vec(&state)?, descriptors: descriptors.0 })
     }
 
-    /// Makes a new session go on where a parked one stopped, and returns its socket.
+    /// Loads a session that was handed over into this new one, and returns its socket.
     pub fn restore(&mut self, handover: Handover) -> Result<UnixStream, Fault> {
         let state: SessionState =
             serde_json::from_slice(&handover.state).map_err(io::Error::from)?;
@@ -141,7 +142,7 @@ impl Session {
         Ok(UnixStream::from_std(get(state.socket)?.into())?)
     }
 
-    /// What is in flight stays noted, for the VMM's next connection.
+    /// Requests in flight stay in the VMM's table, to be served on its next connection.
     pub async fn end(self) {
         self.rings.close().await;
         *self.export.memory.write() = Arc::default();
@@ -159,7 +160,8 @@ impl Session {
             wire::GET_QUEUE_NUM => return Ok(plain((MAX_QUEUES as u64).as_bytes())),
             wire::GET_MAX_MEM_SLOTS => return Ok(plain((MAX_REGIONS as u64).as_bytes())),
             wire::GET_CONFIG => {
-                // A VMM asks for as much as its own headers know. What is beyond ours reads as zeros.
+                // A VMM asks for the structure's size as it knows it. Fields that mica lacks read
+                // as zeros.
                 let (config, [offset, ..]) = (blk::config(block), message.field::<[u32; 3]>(0)?);
                 for (at, byte) in (offset as usize..).zip(&mut message.body[CONFIG_HEADER_BYTES..])
                 {
@@ -217,7 +219,7 @@ impl Session {
     }
 }
 
-/// It also returns when the server is dropped.
+/// Waits until the flag is set or its sender is dropped.
 pub async fn until_set(flag: &mut watch::Receiver<bool>) {
     let _ = flag.wait_for(|is_set| *is_set).await;
 }

@@ -41,10 +41,10 @@ pub const SET_INFLIGHT_FD: u32 = 32;
 pub const GET_MAX_MEM_SLOTS: u32 = 36;
 pub const ADD_MEM_REG: u32 = 37;
 pub const REM_MEM_REG: u32 = 38;
-/// On the channel to the VMM.
+/// The back end sends this message on its own channel to the VMM.
 const CONFIG_CHANGED: u32 = 2;
 
-/// Among the device's features: there are those below.
+/// This virtio feature says that the back end has protocol features.
 pub const HAS_PROTOCOL_FEATURES: u64 = 1 << 30;
 pub const REPLY_ACK: u64 = 1 << 3;
 const MULTIQUEUE: u64 = 1;
@@ -72,7 +72,7 @@ pub struct Region {
     pub file_offset: u64,
 }
 
-/// Each address is the VMM's.
+/// The addresses are in the VMM's address space, not the guest's.
 #[derive(Clone, Copy, Default, FromBytes, Serialize, Deserialize)]
 #[repr(C)]
 pub struct RingAddresses {
@@ -199,14 +199,14 @@ pub async fn reply(
     Ok(())
 }
 
-/// It looks now and then, since a message that waits makes the socket ready too.
+/// This polls, because waiting for readiness would also wake up for an unread message.
 pub async fn until_hung_up(socket: &UnixStream) {
     while poll(&mut [PollFd::new(socket, PollFlags::RDHUP)], Some(&Timespec::default())) != Ok(1) {
         tokio::time::sleep(Duration::from_millis(10)).await;
     }
 }
 
-/// Says whether it was sent.
+/// Tells the VMM that the configuration has changed, and returns whether that was sent.
 pub fn announce_config(channel: &OwnedFd) -> bool {
     let message = [CONFIG_CHANGED, VERSION, 0];
     rustix::net::send(channel, message.as_bytes(), SendFlags::NOSIGNAL | SendFlags::DONTWAIT)

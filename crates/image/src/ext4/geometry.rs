@@ -75,7 +75,7 @@ impl Geometry {
         start..((group + 1) * GROUP_BLOCKS).min(self.blocks)
     }
 
-    /// In bytes. Inodes are numbered from 1.
+    /// Returns the inode's offset in bytes. Inodes are numbered from 1.
     pub fn inode_offset(&self, number: u32) -> u64 {
         let index = u64::from(number - 1);
         self.inode_table(index / self.inodes_per_group) * BLOCK_BYTES

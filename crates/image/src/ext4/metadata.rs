@@ -41,7 +41,8 @@ pub fn write_journal(volume: &mut Volume) -> Result<Inode, Fault> {
     Ok(inode)
 }
 
-/// Its doubly indirect block lists the reserved blocks, and each of those lists its own backups.
+/// The resize inode's doubly indirect block lists the reserved blocks, and each of those its
+/// backups.
 pub fn write_resize_inode(volume: &mut Volume) -> Result<(), Fault> {
     let size = (DIRECT_POINTERS + POINTERS + POINTERS * POINTERS) * BLOCK_BYTES;
     let (mut inode, mut list) = (Inode { size, ..system_file() }, [0; BLOCK]);

@@ -27,7 +27,7 @@ const GIB: u64 = 1 << 30;
 const MAX_BYTES: u64 = 4 << 40;
 const MAX_FILE_BYTES: u64 = u32::MAX as u64 * BLOCK_BYTES;
 const BYTES_PER_INODE: u64 = 16 << 10;
-/// A kernel or an init needs them, and container images often lack them.
+/// A kernel or an init needs these mount points, and container images often lack them.
 const MOUNT_POINTS: [(&str, u16); 5] =
     [("dev", 0o755), ("proc", 0o555), ("sys", 0o555), ("run", 0o755), ("tmp", 0o1777)];
 const LOST_AND_FOUND: &[u8] = b"lost+found";
@@ -52,7 +52,7 @@ struct Writer<'a> {
     positions: HashMap<Id, usize>,
 }
 
-/// Without a size, it has at least as much room as data.
+/// Without a size, the filesystem gets at least as much free space as it has data.
 pub fn build(mut tree: Tree, size_bytes: Option<u64>) -> Result<File> {
     let lost_and_found = add_standard_folders(&mut tree)
         .map_err(|why| ErrorKind::Failed.error(format!("no filesystem can be made: {why}.")))?;
@@ -218,7 +218,7 @@ impl Writer<'_> {
     }
 }
 
-/// The type as an inode's mode has it, and as a directory entry has it.
+/// Returns the file type as it is encoded in an inode's mode, and in a directory entry.
 fn types(kind: &Kind) -> (FileType, u8) {
     match kind {
         Kind::Folder(_) => (FileType::Directory, file_type::DIR),

@@ -12,7 +12,7 @@ use super::geometry::{BLOCK, BLOCK_BYTES, GROUP_BLOCKS, Geometry, INODE_BYTES};
 use crate::Error;
 use crate::tree::Refusal;
 
-/// The same for all, since every block of metadata has a checksum that depends on it.
+/// Every filesystem gets this UUID, so that the metadata checksums of equal trees are equal.
 pub const UUID: [u8; 16] = 0x6d696361_726f_4f74_a673_5f6578743401_u128.to_be_bytes();
 /// The fields of an inode beyond its first 128 bytes.
 pub const EXTRA_INODE_BYTES: u16 = 32;
@@ -51,7 +51,7 @@ pub fn inode_seed(number: u32) -> u32 {
     csum::inode_seed(seed(), number, 0)
 }
 
-/// All of its times are the time of modification.
+/// All of the inode's timestamps are set to the time of modification.
 pub fn new_inode(file_type: FileType, meta: Meta, links: u32) -> Inode {
     let seconds = meta.mtime.0.clamp(i32::MIN.into(), 3 << 32);
     let (time, extra) = Inode::encode_timestamp(seconds, meta.mtime.1);

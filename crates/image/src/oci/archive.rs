@@ -8,7 +8,7 @@ use super::source::{Files, normalize};
 use crate::stream::Stream;
 use crate::{Error, Result};
 
-/// A tar file with more is no image's archive.
+/// A tar file with more members is not treated as an image archive.
 const MAX_MEMBERS: usize = 100_000;
 
 pub struct Archive<'a> {
@@ -45,7 +45,8 @@ impl<'a> Archive<'a> {
         Ok(archive)
     }
 
-    /// Whether it holds nothing but what an image's archive has before its index or its manifest.
+    /// Whether the archive holds only an image's blobs, as one does that was cut before its
+    /// manifest.
     pub fn has_only_blobs(&self) -> bool {
         let is_blob = |path: &&String| {
             let name = path.strip_prefix("blobs/sha256/").unwrap_or(path).as_bytes();

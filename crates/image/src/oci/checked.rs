@@ -20,7 +20,7 @@ impl<'a> Checked<'a> {
         let (algorithm, hex) = match digest.split_once(':') {
             Some(("sha256", hex)) if hex.len() == 64 && is_hex(hex) => (&SHA256, hex),
             Some(("sha512", hex)) if hex.len() == 128 && is_hex(hex) => (&SHA512, hex),
-            _ => return Err(Error::damaged("the image", format!("{digest:?} is no digest"))),
+            _ => return Err(Error::damaged("the image", format!("{digest:?} is not a digest"))),
         };
         Ok(Self { stream: open()?, hash: Context::new(algorithm), hex: hex.into() })
     }

@@ -21,7 +21,7 @@ struct Entry {
     auth: Option<String>,
 }
 
-/// The login from the first file that has one for the repository.
+/// Returns the login from the first file that has one for the repository.
 pub fn saved(registry: &str, repository: &str) -> Result<RegistryAuth> {
     for path in files() {
         let bytes = match std::fs::read(&path) {
@@ -82,7 +82,7 @@ impl AuthFile {
     }
 }
 
-/// Docker writes URLs such as `https://index.docker.io/v1/`, whose path is no namespace.
+/// Docker writes URLs such as `https://index.docker.io/v1/`, whose path is not a namespace.
 fn host_of(key: &str) -> &str {
     let url = key.strip_prefix("https://").or(key.strip_prefix("http://"));
     match url.and_then(|url| url.split('/').next()).unwrap_or(key) {

@@ -85,7 +85,7 @@ impl Descriptor {
     }
 }
 
-/// Those with the tag, or all if they have the same names. There is at least one.
+/// Returns the images with the tag, or all if they have the same names. The result is never empty.
 pub fn choose_named<T>(
     mut images: Vec<T>,
     tag: Option<&str>,

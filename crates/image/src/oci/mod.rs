@@ -36,7 +36,7 @@ enum Form {
 }
 
 impl Form {
-    /// Returns `None` if the files are no image.
+    /// Returns `None` if the files are not an image.
     fn of(files: &dyn Files) -> Option<Self> {
         if files.has("oci-layout") {
             return Some(Self::Layout);
@@ -71,7 +71,7 @@ pub fn read_folder(
     Form::of(&folder).map(read).transpose()
 }
 
-/// Returns `None` if the tar file is no image's archive.
+/// Returns `None` if the tar file is not an image archive.
 pub fn read_archive(
     file: &File,
     path: &Path,
@@ -85,7 +85,7 @@ pub fn read_archive(
             ImageReader::new(options, warnings)?.read_files(&archive, form, path, tag).map(Some)
         }
         None if archive.has_only_blobs() => {
-            Err(Error::damaged(path.display(), "it has an image's layers, but no sound manifest"))
+            Err(Error::damaged(path.display(), "it has an image's layers, but no valid manifest"))
         }
         None if tag.is_some() => Err(Error::has_no_tags(path)),
         None => Ok(None),
@@ -100,7 +100,7 @@ pub fn pull(reference: &str, options: &Options, warnings: &mut Vec<String>) -> R
     reading.finish()
 }
 
-/// One image on its way into a tree.
+/// Reads one image into a tree.
 struct ImageReader<'a> {
     wanted: WantedPlatform,
     report: &'a dyn Fn(String),

@@ -24,12 +24,12 @@ pub struct WantedPlatform {
 #[derive(PartialEq)]
 struct Cpu {
     architecture: String,
-    /// Major and minor, as in `v8.2`. It is `Err` for a variant that is no version.
+    /// The major and minor version, as in `v8.2`, or `Err` with a variant that is not a version.
     version: Result<(u32, u32), String>,
 }
 
 impl Platform {
-    /// `OS/ARCH[/VARIANT]`, or only the OS or the architecture.
+    /// Parses `OS/ARCH[/VARIANT]`, or only the OS or the architecture.
     fn parse(text: &str) -> Option<Self> {
         let text = text.trim().to_lowercase();
         let (os, architecture, variant) = match text.split('/').collect::<Vec<_>>()[..] {
@@ -104,14 +104,14 @@ impl WantedPlatform {
         let text = asked.unwrap_or("linux");
         let platform = Platform::parse(text).ok_or_else(|| {
             ErrorKind::Usage.error(format!(
-                "{text:?} is no platform. Write OS/ARCH or OS/ARCH/VARIANT, such as linux/arm64."
+                "{text:?} is not a platform. Write OS/ARCH or OS/ARCH/VARIANT, such as linux/arm64."
             ))
         })?;
         Ok(Self { platform, is_asked: asked.is_some() })
     }
 
-    /// The position of the best image of an index. One that names no platform comes after all that
-    /// suit. The only image is taken whatever it is for, unless a platform is asked for.
+    /// Returns the position of the best image of an index. One that names no platform comes after
+    /// all that suit. The only image is taken whatever it is for, unless a platform is asked for.
     pub fn choose(&self, platforms: &[Option<&Platform>]) -> Result<usize> {
         let named = platforms.iter().enumerate().filter_map(|(at, it)| Some((at, (*it)?)));
         // BuildKit lists attestations as images for this platform.

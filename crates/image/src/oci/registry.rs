@@ -44,7 +44,7 @@ struct Download {
     len: u64,
 }
 
-/// A failed request, and how often one that fails so is worth repeating.
+/// A failed request, and how many retries this kind of failure deserves.
 struct Failure {
     retries: u32,
     error: Error,
@@ -74,11 +74,11 @@ impl Backoff {
 }
 
 impl Registry {
-    /// With the manifest or index that `reference` names.
+    /// Also returns the manifest or index that `reference` names.
     pub fn open(reference: &str) -> Result<(Self, Vec<u8>)> {
         let image: Reference = reference.parse().map_err(|cause| {
             ErrorKind::NotFound.error(format!(
-                "{reference:?} is no file, and no image like HOST/NAME:TAG ({cause})."
+                "{reference:?} is neither a file nor an image like HOST/NAME:TAG ({cause})."
             ))
         })?;
         let cannot = |cause: &dyn std::fmt::Display| {

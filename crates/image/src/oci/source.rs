@@ -9,7 +9,7 @@ use crate::{Error, Result};
 
 pub const MANIFEST: &str = "manifest.json";
 
-/// Where an image's blobs are. A digest that it gets is well formed.
+/// The source of an image's blobs. Digests are validated before they get here.
 pub trait Blobs {
     fn blob(&self, blob: &Descriptor) -> Result<Stream<'_>>;
 
@@ -55,7 +55,7 @@ impl Blobs for SkopeoDir<'_> {
     }
 }
 
-/// The path without `.` and `..`, so that it cannot lead out of an image's folder.
+/// Resolves `.` and `..`, so that the path cannot lead out of an image's folder.
 pub fn normalize(path: &str) -> String {
     let mut names = Vec::new();
     for name in path.split('/') {

@@ -51,7 +51,7 @@ pub struct TextAcl {
 }
 
 impl TextAcl {
-    /// Those of the entry, which has become the inode `id`.
+    /// Returns the text ACLs of `entry`, which has become the inode `id`.
     pub fn all_of(entry: &Entry, id: Id, tree: &Tree) -> impl Iterator<Item = Self> {
         ACL_RECORDS.into_iter().filter_map(move |(key, attribute)| {
             let text = String::from_utf8_lossy(entry.record(key)?).into();

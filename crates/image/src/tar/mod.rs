@@ -25,7 +25,7 @@ use crate::{Error, ErrorKind, Result};
 const WHITEOUT: &[u8] = b".wh.";
 const OPAQUE: &[u8] = b".wh..wh..opq";
 const MAX_PATH_BYTES: usize = 4096;
-/// GNU tar's incremental archives store a folder so, with a list of its names as the content.
+/// GNU tar's incremental archives give a folder this type, with a list of its names as the content.
 const DUMPED_FOLDER: u8 = b'D';
 
 /// A tree, and the contents of its files.
@@ -99,7 +99,7 @@ impl Unpacker {
         match is_all_zeros(&mut plain).map_err(damaged)? {
             true => Ok(()),
             false => Err(ErrorKind::Usage.error(format!(
-                "{name} is no tar file, so this is no container image. If it is an artifact that holds a disk, get the file with `oras pull`, and import that."
+                "{name} is not a tar file, so this is not a container image. If it is an artifact that holds a disk, get the file with `oras pull`, and import that."
             ))),
         }
     }
@@ -109,7 +109,7 @@ impl Unpacker {
         let refuse = |path: &[u8], why| {
             let path: String = String::from_utf8_lossy(path).chars().take(200).collect();
             ErrorKind::Failed.error(format!(
-                "{path:?} in {name} cannot be imported: {why}. Pack the image anew."
+                "{path:?} in {name} cannot be imported: {why}. Pack the image again."
             ))
         };
         let (mut reader, mut acls) = (Reader::new(BufReader::new(stream)), Vec::new());
@@ -135,7 +135,7 @@ impl Unpacker {
         })
     }
 
-    /// Returns the inode that has got the entry's attributes. Hard links and whiteouts have none.
+    /// Returns the inode that received the entry's attributes. Hard links and whiteouts have none.
     fn add(
         &mut self,
         entry: &Entry,
@@ -189,7 +189,7 @@ impl Unpacker {
             EntryType::Fifo => Kind::Special(SpecialKind::Fifo),
             _ => return Err("it is of a kind that mica does not know".into()),
         };
-        let (uid, gid) = entry.owner().ok_or("its uid or its gid is no number of 32 bits")?;
+        let (uid, gid) = entry.owner().ok_or("its uid or its gid is not a 32-bit number")?;
         let mode = header.mode().map_err(|_| "its mode does not parse")? as u16 & 0o7777;
         let meta = Meta::new(mode, uid, gid, entry.time().ok_or("its time does not parse")?);
         let inode = Inode { meta, xattrs: attributes::xattrs(entry)?, kind };
@@ -219,7 +219,7 @@ fn is_all_zeros(stream: &mut impl Read) -> io::Result<bool> {
     }
 }
 
-/// The folder and the name. A path that ends at a folder by `.` or `..` has no name.
+/// Splits a path into its folder and its name. A path that ends in `.` or `..` has no name.
 fn split(mut path: &[u8]) -> (&[u8], Option<&[u8]>) {
     while let Some(shorter) = path.strip_suffix(b"/") {
         path = shorter;

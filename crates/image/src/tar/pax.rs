@@ -12,7 +12,7 @@ pub fn decimal(text: &[u8]) -> io::Result<u64> {
     String::from_utf8_lossy(text).parse().map_err(|_| invalid("a record has no number"))
 }
 
-/// Each is `LENGTH KEY=VALUE` and a newline.
+/// Each record is `LENGTH KEY=VALUE` and a newline.
 pub fn parse_records(mut bytes: &[u8]) -> Option<Records> {
     let (mut records, mut sparse_map) = (Records::new(), Vec::new());
     while bytes.first().is_some_and(|&byte| byte != 0) {

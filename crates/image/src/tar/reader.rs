@@ -15,10 +15,10 @@ const MAX_EXTENSION_BYTES: u64 = 1 << 20;
 const MAX_GLOBAL_BYTES: usize = 16 << 10;
 
 pub struct Reader<R> {
-    /// Limited to what is left of the present entry's content.
+    /// The stream, limited to what is left of the current entry's content.
     pub content: Take<R>,
     padding_bytes: u64,
-    /// They apply to all entries that follow.
+    /// These records apply to all entries that follow.
     global: Records,
     /// Whether the block that ends an archive has come.
     pub has_ended: bool,
@@ -26,9 +26,9 @@ pub struct Reader<R> {
 
 pub struct Entry {
     pub header: Header,
-    /// The records that go with it. Long names are among them.
+    /// The entry's pax records, including any long names.
     pub records: Records,
-    /// Which parts of the file the content is.
+    /// The parts of the file that the entry's content holds.
     pub map: Map,
 }
 
@@ -48,7 +48,8 @@ impl Entry {
         self.record("linkpath").map_or_else(short, Vec::from)
     }
 
-    /// The record `key`, or else the header's `field`, which `parse` reads. A blank field is 0.
+    /// Returns the record `key`, or else the header's `field` as `parse` reads it. A blank field is
+    /// 0.
     fn number(
         &self,
         key: &str,
@@ -62,14 +63,14 @@ impl Entry {
         }
     }
 
-    /// The uid and the gid, if both are numbers of 32 bits.
+    /// Returns the uid and the gid, if both are 32-bit numbers.
     pub fn owner(&self) -> Option<(u32, u32)> {
         let id = |key, field, parse| u32::try_from(self.number(key, field, parse).ok()?).ok();
         let fields = self.header.as_old();
         id("uid", &fields.uid, Header::uid).zip(id("gid", &fields.gid, Header::gid))
     }
 
-    /// Seconds and nanoseconds, if they parse.
+    /// Returns the time of modification in seconds and nanoseconds, if it parses.
     pub fn time(&self) -> Option<(i64, u32)> {
         let Some(text) = self.record("mtime") else {
             let seconds = self.number("mtime", &self.header.as_old().mtime, Header::mtime);
@@ -176,7 +177,7 @@ impl<R: Read> Reader<R> {
     }
 }
 
-/// If `block` is one, with the right checksum.
+/// Returns the header if `block` is one and its checksum is right.
 pub fn header_of(block: &[u8]) -> Option<Header> {
     let mut header = Header::new_old();
     *header.as_mut_bytes() = block.try_into().ok()?;

@@ -9,7 +9,7 @@ use super::pax::{Records, decimal};
 use crate::error::invalid;
 
 pub const BLOCK_BYTES: u64 = 512;
-/// It keeps a map within 256 MiB of memory.
+/// This limit keeps a map within 256 MiB of memory.
 const MAX_REGIONS: usize = 1 << 24;
 
 /// The parts of a file that the archive stores. The rest is zeros.
@@ -20,7 +20,7 @@ pub struct Map {
 }
 
 impl Map {
-    /// For a file without holes.
+    /// Returns the map of a file without holes.
     pub fn whole(size_bytes: u64) -> Self {
         Self { size_bytes, regions: std::iter::once(0..size_bytes).collect() }
     }

@@ -1,4 +1,4 @@
-//! A name's restore points, and making it safe to build on one.
+//! Reading the restore points of a name.
 
 use std::collections::BTreeMap;
 
@@ -14,7 +14,7 @@ const RECORDS_IN_FLIGHT: usize = 32;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum When {
     Point(Point),
-    /// The newest commit whose data is as of then or earlier, in milliseconds since 1970.
+    /// The newest commit whose data is from this time or earlier, in milliseconds since 1970.
     Time(u64),
 }
 
@@ -29,7 +29,7 @@ pub struct StoredCommit {
 }
 
 impl Store {
-    /// Every record of the name, newest first, with the time at which the store received it.
+    /// Lists every record of the name, newest first, with the time at which the store received it.
     pub(crate) async fn all_records(
         &self,
         subject: &Subject,
@@ -48,8 +48,8 @@ impl Store {
         Ok((Listing(records.into_iter().map(|(id, _)| id).collect()), received))
     }
 
-    /// The commits in `listing`, newest first, but for those that were deleted since. Those that
-    /// are damaged come apart, with their errors.
+    /// Reads the commits in `listing`, newest first, and skips those that were deleted since.
+    /// Damaged ones are returned separately, with their errors.
     pub(crate) async fn commits(
         &self,
         subject: &Subject,
@@ -81,7 +81,8 @@ impl Store {
         Ok((commits, damaged))
     }
 
-    /// The restore points, newest first. Those of a deleted disk stay until they are collected.
+    /// Returns the restore points, newest first. Those of a deleted disk stay until they are
+    /// collected.
     pub async fn history(&self, subject: &Subject) -> Result<Vec<Head>> {
         let mut heads = self.all_history(subject).await?;
         let uuid = heads[0].contents.uuid;
@@ -98,7 +99,7 @@ impl Store {
         Some(heads).filter(|heads| !heads.is_empty()).ok_or_else(nothing)
     }
 
-    /// Every restore point, and the commits that are damaged.
+    /// Returns every restore point, and the commits that are damaged.
     pub(crate) async fn points(
         &self,
         subject: &Subject,
@@ -120,7 +121,7 @@ impl Store {
         ))
     }
 
-    /// The newest commit, if the disk was neither written nor taken over after `when`.
+    /// Returns the newest commit, if the disk was neither written nor taken over after `when`.
     pub async fn unchanged_since(&self, subject: &Subject, when: When) -> Result<Head> {
         let head = self.summary(subject).await?.head;
         let point = match when {
@@ -133,7 +134,7 @@ impl Store {
         }
     }
 
-    /// The last commit of a name that is deleted.
+    /// Returns the last commit of a deleted name.
     pub async fn last_before_deletion(&self, subject: &Subject) -> Result<Head> {
         let state =
             self.listing(subject).await?.state().ok_or_else(|| Error::NotFound(subject.clone()))?;

@@ -50,7 +50,7 @@ impl Store {
         })
     }
 
-    /// Every name in `space` that has a record.
+    /// Lists every name in `space` that has a record.
     pub async fn subjects(&self, space: Space) -> Result<Vec<Subject>> {
         self.open().await?;
         let folders = self.client.list_folders(space.folder()).await?;
@@ -63,14 +63,14 @@ impl Store {
         Ok([self.subjects(Space::Disk).await?, self.subjects(Space::Snapshot).await?].concat())
     }
 
-    /// The names in `space` that exist and start with `prefix`, in order.
+    /// Describes the names in `space` that exist and start with `prefix`, in order.
     pub async fn summaries(&self, space: Space, prefix: &str) -> Result<Vec<Summary>> {
         let mut subjects = self.subjects(space).await?;
         subjects.retain(|subject| subject.name.as_str().starts_with(prefix));
         let summaries = stream::iter(subjects).map(|subject| async move {
             match self.summary(&subject).await {
                 Err(Error::NotFound(_)) => Ok(None),
-                // One damaged record must not hide all other names. `verify` tells of it.
+                // One damaged record must not hide all other names. `verify` reports it.
                 Err(error) if error.is_damage() => {
                     let head = self
                         .history(&subject)
@@ -101,7 +101,8 @@ impl Store {
         self.release_from_origin(claim, contents, origin).await
     }
 
-    /// Commits a change to a name that nobody holds. If it brings another root, that came from `origin`.
+    /// Commits a change to a name that nobody holds. If it sets another root, `origin` is its
+    /// source.
     pub async fn amend<E: From<Error>>(
         &self,
         subject: &Subject,
@@ -154,7 +155,7 @@ impl Store {
         self.release(claim, contents, Coverage::default()).await
     }
 
-    /// Commits `contents` as the last act of `claim`.
+    /// Commits `contents` and releases `claim`.
     pub async fn release(
         &self,
         claim: Claim,

@@ -1,4 +1,4 @@
-//! Boot profiles in the bucket. They are hints: nothing depends on one being there, or sound.
+//! Boot profiles in the bucket. They are only hints, so a missing or damaged one does no harm.
 
 use std::collections::HashSet;
 use std::time::Duration;
@@ -18,15 +18,16 @@ const MAX_INDEX_BYTES: u32 = 4 << 20;
 #[derive(Clone, Debug)]
 pub struct Profile {
     pub key: String,
-    /// 0 for an image's first.
+    /// An image's first profile is generation 0.
     pub generation: u32,
-    /// Empty if the index is damaged.
+    /// This is empty if the index is damaged.
     pub entries: Vec<Entry>,
     index_bytes: u32,
     saved_ms: u64,
 }
 
-/// The image, the generation, and the length of the index. The newest generation sorts first.
+/// Returns the image, the generation, and the length of the index. The newest generation sorts
+/// first.
 fn parse_key(key: &str) -> Option<(Id, u32, u32)> {
     let (image, name) = key.strip_prefix(FOLDER)?.split_once('/')?;
     let mut numbers =
@@ -35,7 +36,7 @@ fn parse_key(key: &str) -> Option<(Id, u32, u32)> {
 }
 
 impl Profile {
-    /// Each at its offset in the profile. Their `object` means nothing.
+    /// Returns the frames with their offsets in the profile. Their `object` field is meaningless.
     pub fn frames(&self) -> impl Iterator<Item = FrameRef> {
         self.entries.iter().scan(self.index_bytes, |end, &Entry { id, pages, len, .. }| {
             let frame = FrameRef { id, pages, object: ObjectId::Chunk(id), offset: *end, len };
@@ -50,7 +51,7 @@ impl Profile {
 }
 
 impl Store {
-    /// If that is `known`, its index is not downloaded again.
+    /// Finds the image's newest profile. If that is `known`, its index is not downloaded again.
     pub async fn newest_profile(
         &self,
         image: Id,
@@ -109,7 +110,7 @@ impl Store {
     }
 }
 
-/// All but the newest of each image that a disk or a snapshot still has.
+/// Lists the profiles to delete. Only the newest of each image that is still in use is kept.
 pub async fn stale_profiles(store: &Store) -> Result<Vec<Listed>> {
     let (mut profiles, mut images) = (store.client.list_objects(FOLDER).await?, HashSet::new());
     for space in [Space::Disk, Space::Snapshot].into_iter().filter(|_| !profiles.is_empty()) {

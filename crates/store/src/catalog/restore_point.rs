@@ -5,7 +5,7 @@ use mica_format::record::{Record, RecordId};
 use crate::{Error, Head, Result, Store, Subject, When, gc_lists};
 
 impl Store {
-    /// The commit that `when` names. A time never leads to an earlier disk that had the name.
+    /// Finds the commit that `when` names. A time never leads to an earlier disk that had the name.
     pub async fn restore_point(&self, subject: &Subject, when: When) -> Result<Head> {
         self.open().await?;
         let found = match self.search(subject, when).await {
@@ -30,7 +30,7 @@ impl Store {
         found.map(|head| head.id).ok_or_else(|| Error::NoPoint(subject.clone()))
     }
 
-    /// `None` unless it finds a commit that is plainly a restore point.
+    /// The fast path. It returns `None` unless it finds a commit that is certainly a restore point.
     async fn search(&self, subject: &Subject, when: When) -> Result<Option<RecordId>> {
         // The newest commit is on the first page, so a snapshot of a mounted disk lists no history.
         if let When::Point(point) = when
@@ -104,7 +104,7 @@ impl ExponentialSearch {
 mod tests {
     use super::ExponentialSearch;
 
-    /// The answer, and how many probes it took.
+    /// Returns the answer, and how many probes it took.
     fn search(len: usize, guess: usize, first: usize) -> (usize, usize) {
         let (mut search, mut probes) = (ExponentialSearch::new(len, guess), 0);
         while let Some(index) = search.next_probe() {

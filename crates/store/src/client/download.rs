@@ -13,14 +13,14 @@ use super::requests::Client;
 use crate::Result;
 use crate::bucket::BucketError;
 
-/// A GET lags once it has taken this many times what is usual, and the margin on top.
+/// A GET lags once it has taken this many times its expected time, plus the margin.
 const LAG_FACTOR: u32 = 4;
 const LAG_MARGIN: Duration = Duration::from_millis(150);
 
 struct Download<'a> {
     client: &'a Client,
     key: &'a str,
-    /// What `sink` has not got yet.
+    /// The bytes that `sink` has not received yet.
     remaining: Mutex<Range<u64>>,
     sink: &'a (dyn Fn(Bytes) + Sync),
 }
@@ -54,7 +54,7 @@ impl Client {
         }
     }
 
-    /// For a GET that begins now. Those that join it on the link make it slower for good reason.
+    /// Waits until a GET that starts now is late. Other transfers on the link extend its deadline.
     async fn until_lagging(&self) {
         let (began, pace, mut shared_bytes) = (Instant::now(), self.pace(), 0);
         loop {
@@ -69,7 +69,7 @@ impl Client {
 }
 
 impl Download<'_> {
-    /// Goes on from where the best attempt so far has come.
+    /// Requests only the bytes that no other attempt has delivered yet.
     async fn attempt(&self) -> Result<(), BucketError> {
         let (asked, sent) = (self.remaining.lock().clone(), Instant::now());
         if asked.is_empty() {

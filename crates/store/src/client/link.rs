@@ -17,7 +17,7 @@ struct State {
 pub struct Transfer<'a> {
     link: &'a Link,
     bytes: u64,
-    /// The most bytes that were seen in flight beside it, its own included.
+    /// The most bytes that were in flight on the link during this transfer, its own included.
     shared_bytes: u64,
 }
 
@@ -44,7 +44,7 @@ impl Link {
 }
 
 impl Transfer<'_> {
-    /// The time that it may take on top of a round trip. It grows as other transfers begin.
+    /// Returns the time that the transfer may take beyond a round trip. It grows as others begin.
     pub fn allowance(&mut self) -> Duration {
         let state = self.link.0.lock();
         self.shared_bytes = self.shared_bytes.max(state.in_flight_bytes);
@@ -62,7 +62,7 @@ impl Transfer<'_> {
         }
     }
 
-    /// The link is at most as fast as this attempt would have needed, so the next one gets longer.
+    /// A timeout lowers the estimated rate, so the next attempt gets more time.
     pub fn timed_out_after(self, took: Duration) {
         if self.bytes >= Link::MEASURABLE_BYTES {
             let mut state = self.link.0.lock();
@@ -79,5 +79,22 @@ impl Transfer<'_> {
 impl Drop for Transfer<'_> {
     fn drop(&mut self) {
         self.link.0.lock().in_flight_bytes -= self.bytes;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn deadline_grows_with_other_transfers_and_after_a_timeout() {
+        let link = Link::new();
+        let mut transfer = link.begin(1 << 20);
+        let alone = transfer.allowance();
+        transfer.timed_out_after(alone);
+        let mut retry = link.begin(1 << 20);
+        let after_timeout = retry.allowance();
+        let _other = link.begin(1 << 20);
+        assert!(alone < after_timeout && after_timeout < retry.allowance());
     }
 }

@@ -73,7 +73,7 @@ impl Paginator {
         self.request.limit = limit;
     }
 
-    /// The next page, sorted, or `None` after the last.
+    /// Returns the next page, sorted, or `None` after the last.
     pub async fn next(&mut self, client: &Client) -> Result<Option<Page>> {
         if self.is_done {
             return Ok(None);

@@ -6,9 +6,9 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 const LATENCY_SAMPLES: usize = 32;
-/// The first byte of a longer reply may have waited for the rest, in a proxy.
+/// Only replies up to this size measure latency, since a proxy may buffer a longer one.
 const SMALL_BYTES: u64 = 16 << 10;
-/// The rate is that of about the last so many bytes, seconds or GETs, whichever pass first.
+/// The rate is averaged over about this many bytes, seconds or GETs, whichever pass first.
 const MEMORY_BYTES: f64 = 8e6;
 const MEMORY_SECONDS: f64 = 2.0;
 const MEMORY_GETS: f64 = 16.0;
@@ -16,11 +16,11 @@ const MEMORY_GETS: f64 = 16.0;
 const HEDGES_PER_GET: f64 = 0.2;
 const MAX_HEDGES_IN_A_ROW: f64 = 8.0;
 
-/// How the link has done of late.
+/// The link's recent performance.
 #[derive(Clone, Copy, Debug)]
 pub struct Pace {
     pub latency: Duration,
-    /// Of all downloads together.
+    /// The rate of all downloads together.
     pub bytes_per_second: f64,
 }
 
@@ -37,7 +37,7 @@ impl Pace {
 pub struct PaceEstimator {
     latencies: VecDeque<Duration>,
     latency: Duration,
-    /// What has arrived, and for how long anything was on its way. Both fade.
+    /// The bytes received, and the time during which any were in transit. Both decay exponentially.
     bytes: f64,
     seconds: f64,
     last_arrival: Option<Instant>,
@@ -45,7 +45,7 @@ pub struct PaceEstimator {
 }
 
 impl PaceEstimator {
-    /// It starts from a slow link, with little weight.
+    /// The first estimate is a slow link, which a few measurements outweigh.
     pub fn new() -> Self {
         Self {
             latencies: VecDeque::new(),
@@ -64,14 +64,14 @@ impl PaceEstimator {
         }
     }
 
-    /// The reply to a request for `bytes` has begun, after `wait`.
+    /// Records that the reply to a request for `bytes` began after `wait`.
     pub fn record_reply(&mut self, bytes: u64, wait: Duration) {
         if bytes <= SMALL_BYTES || wait < self.latency {
             self.latencies.truncate(LATENCY_SAMPLES - 1);
             self.latencies.push_front(wait);
             let mut sorted = Vec::from(self.latencies.clone());
             sorted.sort_unstable();
-            // Whatever else a request waits for only adds to it.
+            // Queueing only ever adds to the latency, so the lower quartile is used.
             self.latency = sorted[sorted.len() / 4];
         }
         if bytes > 0 {
@@ -80,7 +80,8 @@ impl PaceEstimator {
         }
     }
 
-    /// `bytes` have arrived, of a reply that has been on its way `since`, with `shared_bytes` of all.
+    /// Records the arrival of `bytes` of a reply that began at `since`, while `shared_bytes` were
+    /// in flight.
     pub fn record_arrival(&mut self, bytes: u64, since: Instant, shared_bytes: u64) {
         let (now, pace) = (Instant::now(), self.pace());
         let busy =
@@ -98,7 +99,8 @@ impl PaceEstimator {
         (self.bytes, self.seconds) = ((self.bytes * factor).max(1.0), self.seconds * factor);
     }
 
-    /// A store that is slow for everyone must not get twice the requests.
+    /// Hedged requests are rationed, since a store that is slow for everyone must not get twice as
+    /// many.
     pub fn take_hedge(&mut self) -> bool {
         let is_allowed = self.hedges >= 1.0;
         self.hedges -= f64::from(is_allowed);

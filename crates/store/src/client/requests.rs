@@ -19,9 +19,10 @@ use crate::bucket::{Bucket, BucketError, Metadata};
 use crate::host::Host;
 use crate::{Error, Result};
 
-/// For the whole node. It also bounds the memory that checkpoints hold.
+/// This limit is for the whole node. It also bounds the memory that checkpoints hold.
 const UPLOADS_IN_FLIGHT: usize = 16;
-/// On top of those, for writers that have no upload under way. So none waits behind a busy one.
+/// These extra slots are for writers with no upload under way, so that none waits behind a busy
+/// one.
 const FIRST_UPLOADS_IN_FLIGHT: usize = 8;
 
 /// A connection to one bucket. It knows nothing of what the objects hold. Clones share the link.
@@ -44,7 +45,7 @@ struct Shared {
 
 #[derive(Clone, Copy)]
 struct RetryPolicy {
-    /// No attempt begins this long after the first one began.
+    /// No attempt starts later than this after the first one.
     total: Duration,
     /// What the first attempt may take, besides the time for its bytes. Each timeout doubles it.
     round_trip: Duration,
@@ -70,7 +71,7 @@ impl Client {
         Self { shared: Arc::new(shared), retry: RetryPolicy::BRIEF }
     }
 
-    /// A handle for moving data, which rides out a short outage.
+    /// Returns a client that keeps retrying through a short outage.
     pub fn patient(&self) -> Self {
         Self { retry: RetryPolicy::LONG, ..self.clone() }
     }
@@ -108,7 +109,7 @@ impl Client {
         slot.expect("the semaphores are never closed")
     }
 
-    /// What was asked of the bucket since this handle was made, in the order of [`VERBS`].
+    /// Returns the requests made so far, in the order of [`VERBS`].
     pub fn tallies(&self) -> [Tally; VERBS.len()] {
         self.shared.bucket.read()
     }
@@ -125,12 +126,12 @@ impl Client {
         self.request(key, down, bytes, || bucket.get(key, range.clone())).await
     }
 
-    /// The size of the object, if it exists.
+    /// Returns the size of the object, if it exists.
     pub async fn size_of(&self, key: &str) -> Result<Option<u64>> {
         Ok(self.metadata(key).await?.map(|metadata| metadata.bytes))
     }
 
-    /// `None` if the object does not exist.
+    /// Returns `None` if the object does not exist.
     pub async fn metadata(&self, key: &str) -> Result<Option<Metadata>> {
         match self.request(key, &self.shared.down, 0, || self.shared.bucket.metadata(key)).await {
             Err(Error::Missing(_)) => Ok(None),
@@ -138,7 +139,8 @@ impl Client {
         }
     }
 
-    /// Says whether its first attempt was answered. If not, that one may still land.
+    /// Returns whether the first attempt was answered. If not, that DELETE may still take effect
+    /// later.
     pub async fn remove(&self, key: &str) -> Result<bool> {
         let attempts = AtomicU32::new(0);
         let delete = || {
@@ -190,7 +192,7 @@ impl Client {
     }
 }
 
-/// `None` if the reply did not come in time.
+/// Returns `None` if the reply did not come in time.
 async fn attempt<T>(
     link: &Link,
     bytes: u64,

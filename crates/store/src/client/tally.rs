@@ -11,7 +11,7 @@ use crate::bucket::{BodyStream, Bucket, BucketError, ListRequest, Metadata, Page
 
 pub const VERBS: [&str; 5] = ["put", "get", "head", "list", "delete"];
 
-/// In the order of [`VERBS`].
+/// The variants are in the order of [`VERBS`].
 #[derive(Clone, Copy)]
 enum Verb {
     Put,
@@ -24,7 +24,7 @@ enum Verb {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Tally {
     pub requests: u64,
-    /// Those that failed or were given up. A missing object is an answer.
+    /// The requests that failed or were abandoned. "Not found" is not an error.
     pub errors: u64,
     pub bytes: u64,
 }

@@ -19,7 +19,7 @@ use crate::gc_lists::{self, DOOMED, DROPPED, WEEK, is_run_key};
 use crate::ownership::pin;
 use crate::{Error, Result, Store};
 
-/// How many objects are weighed in one round, which bounds the memory.
+/// How many objects are considered in one round, which bounds the memory.
 const ROUND_OBJECTS: usize = 1 << 18;
 const DELETES_IN_FLIGHT: usize = 32;
 
@@ -36,7 +36,7 @@ pub struct Report {
 struct Collector<'a> {
     store: &'a Store,
     options: &'a Options,
-    /// `None` in a dry run.
+    /// This is `None` in a dry run.
     run: Option<&'a Run>,
     now_ms: u64,
     lists: u64,
@@ -52,7 +52,8 @@ impl Store {
         } else {
             Some(Run::begin(self, holder, options.force).await?)
         };
-        // The store's clock, where there is one to go by, since it dates the objects too.
+        // The store's clock dates the objects, so it is used if it is known and not ahead of the
+        // node's.
         let now_ms = run
             .as_ref()
             .map_or_else(|| self.host().wall_ms(), |run| run.began_ms.min(self.host().wall_ms()));
@@ -153,7 +154,8 @@ impl Collector<'_> {
         has_passed(age, object.modified_ms, self.now_ms)
     }
 
-    /// The next round's objects that are past the grace, and whether they are the last.
+    /// Lists the next round's objects that are past the grace period, and says if they are the
+    /// last.
     async fn list_candidates(&mut self, listing: &mut ObjectListing) -> Result<(Candidates, bool)> {
         let mut objects = Vec::new();
         while objects.len() < ROUND_OBJECTS {
@@ -173,7 +175,8 @@ impl Collector<'_> {
         Ok((Candidates::new(objects), false))
     }
 
-    /// Marks, announces what is left, marks again, and deletes what is still left.
+    /// Marks, publishes the unmarked chunks as doomed, marks again, and deletes what is still
+    /// unmarked.
     async fn sweep(
         &mut self,
         marking: &mut Marking<'_>,
@@ -221,7 +224,7 @@ impl Collector<'_> {
         gc_lists::put_list(self.store, &key, &list).await.map(|()| Some(key))
     }
 
-    /// Whether every attempt was answered.
+    /// Returns whether every attempt was answered.
     async fn delete(&self, keys: impl IntoIterator<Item = String, IntoIter: Send>) -> Result<bool> {
         let (mut keys, mut all_answered) = (keys.into_iter().peekable(), true);
         while self.run.is_some() && keys.peek().is_some() {
@@ -237,7 +240,7 @@ impl Collector<'_> {
 
 /// Everything under `chunks/` and `packs/`, a page at a time.
 struct ObjectListing {
-    /// The last is under way.
+    /// The last of these is the one being read.
     listings: Vec<Paginator>,
 }
 

@@ -1,4 +1,4 @@
-//! Finding out which objects something needs. It reads records and tables, and never a map.
+//! The mark phase, which finds the objects in use. It reads records and tables, and never a map.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -17,7 +17,7 @@ use crate::{Error, Result, Store, Subject};
 pub const NAMES_IN_FLIGHT: usize = 8;
 const READS_IN_FLIGHT: usize = 32;
 
-/// Objects that may be garbage, in the order of their places in a table.
+/// Objects that may be garbage, sorted by [`ObjectId::position`].
 pub struct Candidates {
     objects: Vec<Candidate>,
 }
@@ -53,7 +53,7 @@ impl Candidates {
     }
 }
 
-/// What marking needs of a record.
+/// The parts of a record that marking needs.
 #[derive(Clone, Copy)]
 struct References {
     table: Option<FrameRef>,
@@ -61,7 +61,7 @@ struct References {
     follows: Option<RecordId>,
 }
 
-/// A root, and the commit that it belongs to if GC may not go on without it.
+/// A root's table to mark from. If `commit` is set, GC stops when the table cannot be read.
 struct MarkRoot {
     table: FrameRef,
     commit: Option<(Subject, RecordId)>,
@@ -69,13 +69,13 @@ struct MarkRoot {
 
 pub struct Marking<'a> {
     store: &'a Store,
-    /// Records that a dry run takes for deleted, by their keys.
+    /// The keys of the records that a dry run treats as deleted.
     ignored: &'a HashSet<String>,
     /// Records never change, so each is read once in a run.
     records: parking_lot::Mutex<HashMap<String, References>>,
-    /// The table nodes that have been marked into the present candidates.
+    /// The table nodes that have already been applied to the current candidates.
     visited: HashSet<FrameRef>,
-    /// For each writer that may still commit, its lowest number that is in flight.
+    /// For each writer that may still commit, the lowest pack number that may be in flight.
     in_flight: HashMap<WriterId, u64>,
 }
 
@@ -98,9 +98,9 @@ impl<'a> Marking<'a> {
         self.in_flight.get(&writer).is_some_and(|&lowest| number >= lowest)
     }
 
-    /// Spares whatever a record, a pin or a writer at work needs now. Returns the spent intents.
+    /// Marks what any record, pin or active writer needs now. Returns the obsolete intents.
     pub async fn mark(&mut self, candidates: &mut Candidates) -> Result<Vec<Listed>> {
-        // Before the records, so that the claim of each intent's writer is among them.
+        // Intents are listed before records, so that the claim of each intent's writer is seen.
         let intents = self.store.client.list_objects(INTENTS).await?;
         let subjects = self.store.all_subjects().await?;
         let reads: Vec<_> = subjects.into_iter().map(|subject| self.read_name(subject)).collect();
@@ -128,7 +128,8 @@ impl<'a> Marking<'a> {
         Ok(obsolete.into_iter().map(|(_, intent)| intent).collect())
     }
 
-    /// The name's roots, and its writers that may still commit.
+    /// Returns the name's roots, and its writers that may still commit, each with its next pack
+    /// number.
     async fn read_name(&self, subject: Subject) -> Result<(Vec<MarkRoot>, Vec<(WriterId, u64)>)> {
         let (listing, _) = self.store.all_records(&subject).await?;
         let has_root = |id: &&RecordId| {
@@ -182,7 +183,7 @@ impl<'a> Marking<'a> {
         Ok(roots)
     }
 
-    /// `None` if the record is gone.
+    /// Returns `None` if the record is gone.
     async fn references(&self, key: String) -> Result<Option<References>> {
         if self.ignored.contains(&key) {
             return Ok(None);
@@ -205,8 +206,8 @@ impl<'a> Marking<'a> {
         Ok(Some(references))
     }
 
-    /// A pending record, a pin or a void commit may have come too late for its root, and so may a
-    /// commit that was dropped before. Any other root that cannot be read stops the run.
+    /// A pending record, a pin, a void commit or a dropped commit may have been written after its
+    /// root was collected. Any other root that cannot be read stops the run.
     async fn mark_root(
         &mut self,
         table: FrameRef,

@@ -12,12 +12,13 @@ use crate::{Error, Listing, Result, Store, Subject};
 
 #[derive(Clone, Copy)]
 pub struct Options {
-    /// Younger objects stay. It is a second guard: the protocol is safe without it.
+    /// Younger objects are kept. This is a second safeguard: the protocol is safe without it.
     pub grace: Duration,
-    /// For the names that have no setting of their own.
+    /// This applies to the names that have no setting of their own.
     pub retention: Retention,
     pub retention_of: fn(&Contents) -> Option<Retention>,
-    /// For a commit that each flush makes: the time for which one of them is enough.
+    /// For a disk that commits at every flush, returns the interval in which to keep only one
+    /// commit.
     pub spacing_of: fn(&Contents) -> Option<Duration>,
     pub dry_run: bool,
     /// Replaces another node's run, and deletes superseded commits that are damaged, whatever their age.
@@ -34,11 +35,11 @@ struct Records<'a> {
 
 pub(super) struct Stale {
     pub records: Vec<RecordId>,
-    /// Commits among them, and claims whose writers one of those voided.
+    /// The commits among `records`, and the claims of the writers that those commits voided.
     pub dropped: Vec<RecordId>,
 }
 
-/// The records of `subject` to delete.
+/// Chooses the records of `subject` to delete.
 pub(super) async fn stale_records(
     store: &Store,
     subject: &Subject,
@@ -53,7 +54,7 @@ pub(super) async fn stale_records(
     let records =
         Records { listing: &listing, received_ms: &received_ms, commits: &commits, now_ms };
     let mut stale = records.expired_commits(options);
-    // One that is damaged stays for as long as a sound copy of it might be put back.
+    // A damaged commit is retained like any other, in case an intact copy of it is restored.
     let superseded_ms = listing.state().map_or(now_ms, |state| received_ms[&state.point()]);
     let newest = commits.iter().find_map(|commit| commit.record.contents.as_ref());
     let retention = newest.and_then(options.retention_of).unwrap_or(options.retention);
@@ -74,9 +75,9 @@ pub(super) async fn stale_records(
     Ok(Stale { records: stale, dropped })
 }
 
-/// The oldest commit that someone who is claiming the name may start from.
+/// Returns the oldest commit that someone who is claiming the name may start from.
 ///
-/// A listing can show a commit and miss the claim that was made before it. The second cannot.
+/// One listing can show a commit and miss a claim that was made before it. A second one cannot.
 async fn claimed_from(store: &Store, subject: &Subject, first: &Listing) -> Result<Option<Point>> {
     let (second, _) = store.all_records(subject).await?;
     let epoch = first.state().map_or(0, |state| state.epoch);
@@ -99,7 +100,7 @@ async fn claimed_from(store: &Store, subject: &Subject, first: &Listing) -> Resu
 }
 
 impl Records<'_> {
-    /// When a record came, by the clock that is further on: its writer's or the store's.
+    /// Returns the later of the times that the commit's writer and the store gave it.
     fn time_ms(&self, commit: &StoredCommit) -> u64 {
         commit.record.time_ms.max(self.received_ms.get(&commit.id.point()).copied().unwrap_or(0))
     }
@@ -108,8 +109,8 @@ impl Records<'_> {
         self.received_ms.get(&id.point()).is_some_and(|&ms| has_passed(WEEK, ms, self.now_ms))
     }
 
-    /// Whether `commit` has to stay to void what a replaced owner still sends, and the commit
-    /// before it for a rescue of that owner's log.
+    /// Whether `commit` must stay in order to void what a replaced owner still sends. The commit
+    /// before it then stays too, for a rescue of that owner's log.
     fn fences_someone(&self, commit: &StoredCommit) -> bool {
         commit.id.kind == RecordKind::Takeover && !self.is_a_week_old(&commit.id)
     }
@@ -190,13 +191,13 @@ impl Records<'_> {
         expired
     }
 
-    /// When `commit` stopped being the state. If the commit that followed it is collected, the
-    /// periods up to the next one that is left are still its own, which errs towards keeping.
+    /// Returns when `commit` stopped being the state. If its successor was collected, it is
+    /// credited with the time up to the next remaining commit, which errs towards keeping it.
     fn until_ms(&self, commit: &StoredCommit, next: &StoredCommit) -> u64 {
         self.time_ms(next).max(commit.record.time_ms)
     }
 
-    /// Claims, withdrawals and pending records that can have no effect any more.
+    /// Returns the claims, withdrawals and pending records that no longer have any effect.
     fn obsolete_non_commits(&self) -> impl Iterator<Item = RecordId> {
         let listing = self.listing;
         let state_epoch = listing.state().map_or(0, |state| state.epoch);
@@ -207,7 +208,8 @@ impl Records<'_> {
             match record.kind {
                 RecordKind::Pending => !listing.is_pending(record),
                 RecordKind::Claim => is_over && self.is_a_week_old(record),
-                // It goes after its claim, which would otherwise be open again.
+                // A withdrawal is deleted only after its claim, which would otherwise be open
+                // again.
                 RecordKind::Withdrawal => self.is_a_week_old(record) && is_alone(),
                 _ => false,
             }

@@ -4,12 +4,12 @@ use std::time::Duration;
 
 const HOUR_MS: u64 = 3_600_000;
 
-/// A commit stays if any rule wants it.
+/// A commit is kept if any of these rules keeps it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Retention {
-    /// Every commit, for this long after the next one was made.
+    /// Every commit is kept for this long after the next one was made.
     pub all: Duration,
-    /// The last commit of each of this many hours, days and weeks, counted back from now in UTC.
+    /// The last commit is kept of each of this many hours, days and weeks, counted back in UTC.
     pub hourly: u32,
     pub daily: u32,
     pub weekly: u32,
@@ -24,7 +24,7 @@ impl Retention {
     pub fn keeps(&self, from_ms: u64, until_ms: u64, is_last: bool, now_ms: u64) -> bool {
         let ends_a_period = |(count, period_ms): (u32, u64)| {
             let (from, until) = (from_ms / period_ms, until_ms / period_ms);
-            // It stands for every period that ended while it was the state.
+            // The commit represents every period that ended while it was the state.
             let newest =
                 if is_last { Some(until) } else { until.checked_sub(1).filter(|_| from < until) };
             count > 0
@@ -37,7 +37,8 @@ impl Retention {
     }
 }
 
-/// Whether a commit was the state only in the middle of one stretch of `spacing`, and that some time ago.
+/// Whether a commit is no longer recent, and was replaced within the interval of `spacing` in which
+/// it was made.
 pub(super) fn is_thinned_out(from_ms: u64, until_ms: u64, spacing: Duration, now_ms: u64) -> bool {
     const RECENT_MS: u64 = 10 * 60_000;
     let spacing_ms = (spacing.as_millis() as u64).max(1);

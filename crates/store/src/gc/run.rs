@@ -1,4 +1,4 @@
-//! Being the one collector.
+//! The marker that lets only one collector run at a time.
 
 use std::time::Duration;
 
@@ -15,7 +15,7 @@ const ATTEMPTS: u32 = 4;
 
 pub struct Run {
     pub number: u64,
-    /// When it began, by the store's clock.
+    /// When the run began, by the store's clock.
     pub began_ms: u64,
     key: String,
 }
@@ -31,7 +31,7 @@ impl Run {
             let Err(error) = run.announce(store, holder, force).await else { return Ok(run) };
             run.end(store).await;
             attempt += 1;
-            // Two that began at once see each other, and both step back.
+            // Two runs that began at once see each other, and both back off.
             if !matches!(error, Error::Collecting(_)) || attempt == ATTEMPTS {
                 return Err(error);
             }
@@ -100,7 +100,7 @@ async fn list_markers(store: &Store) -> Result<Vec<Listed>> {
     Ok(markers)
 }
 
-/// `None` if the marker is gone.
+/// Returns `None` if the marker is gone.
 async fn holder_of(store: &Store, key: &str) -> Result<Option<Holder>> {
     let bytes = match store.get(key, None).await {
         Err(Error::Missing(_)) => return Ok(None),

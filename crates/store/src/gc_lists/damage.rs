@@ -12,7 +12,7 @@ use crate::{Error, Result, Store};
 const CHECKS_IN_FLIGHT: usize = 32;
 
 impl Store {
-    /// Keeps later writers from taking the object for a copy of their data.
+    /// Keeps later writers from deduplicating their data against the object.
     pub async fn report_damaged(&self, object: ObjectId) {
         if let ObjectId::Chunk(chunk) = object
             && let Err(error) = self.client.put(&damaged_key(&chunk), Default::default()).await
@@ -21,7 +21,8 @@ impl Store {
         }
     }
 
-    /// Those of a root's objects that are gone, cut short, archived, or were reported as damaged.
+    /// Finds those of a root's objects that are missing, truncated, archived or reported as
+    /// damaged.
     pub async fn damaged_among(&self, rows: Vec<ObjectUse>) -> Result<HashSet<ObjectId>> {
         let marks: HashSet<_> =
             self.client.list_objects(DOOMED).await?.into_iter().map(|it| it.key).collect();
@@ -41,7 +42,7 @@ impl Store {
     }
 }
 
-/// The keys of the marks whose chunks are whole again, or gone.
+/// Returns the keys of the marks whose chunks have been repaired or deleted.
 pub async fn obsolete_damage_marks(store: &Store) -> Result<Vec<String>> {
     let mut obsolete = Vec::new();
     for mark in store.client.list_objects(DOOMED).await? {

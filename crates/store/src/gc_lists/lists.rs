@@ -1,4 +1,4 @@
-//! The lists by which writers and the collector keep out of each other's way.
+//! The lists of doomed chunks, dropped commits and intents.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -27,7 +27,7 @@ const LISTS_IN_FLIGHT: usize = 16;
 pub enum Reservation {
     /// It uploads the chunk unless that exists.
     Granted,
-    /// It uploads the chunk in any case, which mends every disk that uses it.
+    /// It uploads the chunk in any case, which repairs every disk that uses it.
     Damaged,
     /// It puts the frames into a pack.
     Doomed,
@@ -45,7 +45,7 @@ pub fn parse_intent_key(key: &str) -> Option<(WriterId, u64)> {
     }
 }
 
-/// Whether `key` is a run's number, or that and a part's, under `folder`.
+/// Whether `key` is `folder` followed by a run's number, and optionally a list's number.
 pub fn is_run_key(folder: &str, key: &str) -> bool {
     key.strip_prefix(folder).is_some_and(|name| {
         name.split('-').all(|part| part.len() == 16 && u64::from_str_radix(part, 16).is_ok())
@@ -61,7 +61,7 @@ pub async fn put_list(store: &Store, key: &str, list: &Prefixes) -> Result<()> {
     store.client.put(key, store.codec().seal(list, key).into()).await
 }
 
-/// `None` if it is gone.
+/// Returns `None` if the list is gone.
 pub async fn get_list(store: &Store, key: &str) -> Result<Option<Prefixes>> {
     match store.get(key, None).await {
         Err(Error::Missing(_)) => Ok(None),
@@ -69,14 +69,14 @@ pub async fn get_list(store: &Store, key: &str) -> Result<Option<Prefixes>> {
     }
 }
 
-/// The commits that collectors have given up. A list that is damaged is passed over, since
-/// it guards only against a PUT that lands late.
+/// Reads the commits that collectors have dropped. A damaged list is skipped, since it only guards
+/// against a PUT that lands late.
 pub async fn dropped(store: &Store) -> Result<Dropped<'_>> {
     let lists = read_lists(store, DROPPED, &store.client.list_objects(DROPPED).await?).await?;
     Ok(Dropped { store, lists: lists.into_iter().flatten().collect() })
 }
 
-/// The lists among `listed`, with `None` for one that is damaged.
+/// Reads the lists among `listed`, and gives `None` for one that is damaged.
 async fn read_lists(
     store: &Store,
     folder: &'static str,
@@ -104,8 +104,8 @@ async fn read_lists(
     Ok(lists)
 }
 
-/// Announces that a writer will use these chunks, and says for each whether it may. It writes
-/// first and looks second, as the collector does, so at least one of the two sees the other.
+/// Announces that a writer will use these chunks, and says for each whether it may. It writes first
+/// and lists second, as the collector does, so at least one of the two sees the other.
 pub async fn reserve_chunks(
     store: &Store,
     intent: &str,
@@ -140,7 +140,7 @@ pub struct Dropped<'a> {
 }
 
 impl Dropped<'_> {
-    /// A claim in a list stands for all that its writer may still send.
+    /// A claim in a list also covers every record that its writer may still send.
     pub fn has(&self, subject: &Subject, commit: &RecordId) -> bool {
         let claim = RecordId { sequence: 0, kind: RecordKind::Claim, ..*commit };
         let prefixes = [commit, &claim].map(|id| record_prefix(self.store, subject, id));

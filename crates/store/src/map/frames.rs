@@ -15,11 +15,11 @@ pub const MAX_DEPTH: usize = 16;
 /// Where the map's nodes come from, and where new frames may be kept.
 #[async_trait]
 pub trait Frames: Send + Sync {
-    /// The node, if it is in memory.
+    /// Returns the node if it is in memory.
     fn cached_node(&self, frame: &FrameRef) -> Option<Arc<Node>>;
-    /// The nodes `wanted`, in order. Those `nearby` are likely to be wanted next.
+    /// Loads the nodes `wanted`, in order. Those `nearby` are likely to be wanted next.
     async fn load_nodes(&self, wanted: &[FrameRef], nearby: &[FrameRef]) -> Result<Vec<Arc<Node>>>;
-    /// A root that is being staged has no use for this node any more.
+    /// Reports that the root being staged no longer uses this node.
     fn note_replaced(&self, _node: &FrameRef) {}
     /// Offers the pages of a frame that was just written. It may wait for the SSD.
     fn keep(&self, id: &Hash, pages: &[u8]);

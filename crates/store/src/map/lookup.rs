@@ -30,8 +30,8 @@ pub struct Missing {
 type Visit<'a> = dyn FnMut(Extent) -> Result<(), Stop> + 'a;
 type Lookup<'a> = dyn Fn(&FrameRef) -> Option<Arc<Node>> + 'a;
 
-/// Visits, in order, what the newest layer that has a page says of it. Pages that no layer has
-/// are skipped. It neither waits nor allocates.
+/// Visits the extents in `pages` in order, each from the newest layer that has it. Pages that no
+/// layer has are skipped. It neither waits nor allocates.
 pub fn walk(
     layers: &[Layer],
     pages: Range<u64>,
@@ -85,7 +85,7 @@ fn walk_tree(
     }
 }
 
-/// The first `limit` extents of [`walk`], fetching nodes as they are needed.
+/// Returns the first `limit` extents of [`walk`], fetching nodes as they are needed.
 pub async fn extents(
     frames: &dyn Frames,
     layers: &[Layer],
@@ -96,7 +96,8 @@ pub async fn extents(
     stopped.map_or(Ok(found), |(_, error)| Err(error))
 }
 
-/// As [`extents`], up to a node that cannot be had. With the error come the pages that it hides.
+/// Like [`extents`], but it also returns what it found before an unreadable node, and the pages
+/// that lie under that node.
 pub async fn extents_until_error(
     frames: &dyn Frames,
     layers: &[Layer],
@@ -104,7 +105,7 @@ pub async fn extents_until_error(
     limit: usize,
 ) -> (Vec<Extent>, Option<(Range<u64>, Error)>) {
     let mut found: Vec<Extent> = Vec::new();
-    // Holds what one step needs, however soon the shared cache forgets it.
+    // This keeps the nodes of one step, even if the shared cache evicts them at once.
     let mut held = HashMap::new();
     loop {
         let from = found.last().map_or(pages.start, Extent::end);
@@ -135,12 +136,12 @@ pub async fn extents_until_error(
     }
 }
 
-/// Every node of the layers, a level at a time.
+/// Returns every node of the layers, a level at a time.
 pub async fn nodes(frames: &dyn Frames, layers: &[Layer]) -> Result<Vec<FrameRef>> {
     nodes_under(frames, layers.iter().map(|layer| layer.top).collect()).await
 }
 
-/// Every node of the trees that have these `tops`.
+/// Returns every node of the trees that have these `tops`.
 pub async fn nodes_under(frames: &dyn Frames, tops: Vec<FrameRef>) -> Result<Vec<FrameRef>> {
     const AT_ONCE: usize = 256;
     let (mut all, mut read) = (tops, 0);

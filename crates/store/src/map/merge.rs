@@ -25,7 +25,7 @@ struct LayerSize {
 impl LayerSize {
     const MAX_LAYERS: usize = 8;
     const BYTES_PER_EXTENT: u64 = 24;
-    /// Less than this is not worth another step in every lookup.
+    /// A merge that rewrites less than this is always cheaper than another layer in every lookup.
     const TRIVIAL_BYTES: u64 = 64 << 10;
 
     fn add(&mut self, other: Self) {
@@ -43,7 +43,7 @@ impl LayerSize {
         cost_bytes <= Self::TRIVIAL_BYTES.max(moved_bytes / 16) || self.extents * 4 >= lower.extents
     }
 
-    /// How many of the oldest `layers` stay as they are.
+    /// Returns how many of the oldest `layers` stay as they are.
     fn layers_to_keep(mut self, layers: &[Layer]) -> usize {
         for (index, layer) in layers.iter().enumerate().rev() {
             let lower = Self {
@@ -71,7 +71,8 @@ impl LayerSize {
     }
 }
 
-/// The root after `changes`, which are sorted and disjoint. `fold` merges every layer into one.
+/// Returns the root after `changes`, which are sorted and disjoint. `fold` merges every layer into
+/// one.
 pub async fn apply(
     root: &Root,
     changes: Vec<Extent>,
@@ -118,7 +119,7 @@ fn grown(old: Option<&Layer>, top: FrameRef, delta: &UsageDelta) -> Layer {
     }
 }
 
-/// The same disk, with none of its nodes in `objects`.
+/// Returns a root with the same contents, but with none of its nodes in `objects`.
 pub async fn evacuate(
     root: &Root,
     objects: &BTreeSet<ObjectId>,
@@ -193,5 +194,20 @@ impl Changes for Overlay {
 
     fn leaf(extents: Vec<Extent>) -> Node {
         Node::Extents(extents)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::LayerSize;
+
+    #[test]
+    fn few_scattered_writes_are_not_merged_into_a_large_layer() {
+        let size = |extents, data_pages| LayerSize { extents, data_pages, zero_pages: 0 };
+        let large = size(1 << 20, 1 << 24);
+        assert!(!size(1000, 1000).pays_to_merge_into(large));
+        for changes in [size(1, 1), size(1000, 1 << 16), size(1 << 18, 1)] {
+            assert!(changes.pays_to_merge_into(large), "{changes:?}");
+        }
     }
 }

@@ -19,7 +19,7 @@ pub trait NodeSink: Send {
     async fn load(&mut self, frames: &[FrameRef]) -> Result<Vec<Arc<Node>>>;
     async fn store(&mut self, node: Node) -> Result<FrameRef>;
     fn note_replaced(&self, node: &FrameRef);
-    /// The pages and bytes of an object that was written along with the new nodes.
+    /// Returns the pages and bytes of an object that was written along with the new nodes.
     fn size_of(&self, object: &ObjectId) -> (u32, u32);
 }
 
@@ -72,7 +72,7 @@ pub trait Changes: Send + Sized {
     fn is_empty(&self) -> bool;
     /// Takes the changes below `key`.
     fn split_off_below(&mut self, key: u64) -> Self;
-    /// The entries of a leaf after these changes.
+    /// Returns the entries of a leaf after these changes.
     fn apply_to(self, entries: &[Self::Entry]) -> Vec<Self::Entry>;
     fn key(entry: &Self::Entry) -> u64;
     fn entries(leaf: &Node) -> Option<&[Self::Entry]>;
@@ -85,7 +85,7 @@ pub struct Rewrite<'a> {
 }
 
 impl Rewrite<'_> {
-    /// The top of the tree after `changes`, or `None` if nothing is left of it.
+    /// Returns the top of the tree after `changes`, or `None` if nothing is left of it.
     pub async fn tree<C: Changes>(
         &mut self,
         top: Option<FrameRef>,
@@ -107,7 +107,7 @@ impl Rewrite<'_> {
         Ok(level.pop().map(|child| child.node))
     }
 
-    /// The nodes that take the place of `node`.
+    /// Returns the nodes that replace `node`.
     fn subtree<'s, C: Changes + 's>(
         &'s mut self,
         frame: FrameRef,
@@ -189,7 +189,7 @@ impl Rewrite<'_> {
         self.sink.note_replaced(frame);
     }
 
-    /// Writes again every node under `top` that lies in one of `objects`, and those above it.
+    /// Rewrites every node under `top` that lies in one of `objects`, and the ancestors of those.
     pub async fn evacuate(
         &mut self,
         top: FrameRef,

@@ -25,7 +25,7 @@ pub async fn rows(frames: &dyn Frames, root: &Root) -> Result<Vec<ObjectUse>> {
     Ok(rows)
 }
 
-/// The table does not count its own nodes. Whoever reads it has seen where they are.
+/// The table has no rows for its own nodes, since whoever reads it learns where they are.
 pub async fn update(
     root: Root,
     used_pages: BTreeMap<ObjectId, i64>,
@@ -72,7 +72,8 @@ impl Changes for UseChanges {
                 row.used_pages.checked_add_signed(change).is_some(),
                 "a use was never counted"
             );
-            // Were a count ever wrong, the object would stay for good rather than go too soon.
+            // If a count were ever wrong, this would keep the object for ever rather than delete it
+            // early.
             row.used_pages = row.used_pages.checked_add_signed(change).unwrap_or(u64::MAX / 2);
         }
         rows.into_values().filter(|row| row.used_pages > 0).collect()

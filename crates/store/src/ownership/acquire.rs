@@ -1,6 +1,6 @@
 //! Becoming the one writer of a name.
 //!
-//! Each side writes first and looks second, so of two rivals at least one sees the other.
+//! Each side writes first and lists second, so of two rivals at least one sees the other.
 
 use std::time::Duration;
 
@@ -12,7 +12,7 @@ use tokio::time::sleep;
 use crate::{Claim, Error, Head, Listing, Result, Store, Subject};
 
 const ATTEMPTS: u32 = 12;
-/// How often a forced claim looks whether another one, which it found under way, gets through.
+/// How many times a forced claim checks whether another takeover that is under way has succeeded.
 const TAKEOVER_CHECKS: u32 = 5;
 const TAKEOVER_PAUSE: Duration = Duration::from_millis(25);
 
@@ -47,10 +47,10 @@ struct Contender<'a> {
     replaceable: Vec<WriterId>,
 }
 
-/// What a claim that met no rival starts from.
+/// The starting point of a claim that has won.
 struct Start {
     head: Option<Head>,
-    /// Someone who was replaced may still send a commit.
+    /// Whether a writer was replaced, which may still send a commit.
     replaces: bool,
 }
 
@@ -89,7 +89,8 @@ impl Store {
             let (record, _) = self.record(subject, &hold).await?;
             let is_unused = match hold.kind {
                 RecordKind::Claim => !record.coverage.maintenance,
-                // It is the commit with which a claim replaces another, before any guest writes.
+                // This matches the commit with which one claim replaces another, before any guest
+                // has written.
                 _ => record.coverage.maintenance && hold.sequence == 1,
             };
             replaceable
@@ -135,7 +136,8 @@ impl Contender<'_> {
         Err(Error::Contended(subject.clone()))
     }
 
-    /// A claim over an owner is someone's takeover. If that gets through, this one has lost the race.
+    /// A claim above the owner's is another node's takeover. If that succeeds, this one has lost
+    /// the race.
     async fn choose_replaceable(&mut self, mut listing: Listing) -> Result<Listing> {
         let (first_state, is_contested) = (listing.state(), listing.holds().count() > 1);
         for check in 0..if is_contested { TAKEOVER_CHECKS } else { 0 } {
@@ -187,7 +189,7 @@ impl Contender<'_> {
         }
     }
 
-    /// Announces the claim and looks for rivals. `None` if it has to give way.
+    /// Writes the claim and lists its rivals. Returns `None` if it has to give way.
     async fn contend(&self, claim: &mut Claim, likely: Option<RecordId>) -> Result<Option<Start>> {
         // Records never change, so the one that will most likely be the state is read meanwhile.
         let read_ahead = async { self.store.head_at(self.subject, likely?).await.ok() };
@@ -234,7 +236,7 @@ impl Contender<'_> {
             return Ok(Claimed { claim, head: start.head });
         };
         let coverage = Coverage { maintenance: true, ..Coverage::default() };
-        // Only an owner that was forced out has a log, for whose rescue GC keeps a takeover.
+        // Only an owner that was forced out has a log to rescue, and GC keeps a takeover for that.
         let kind =
             if self.purpose == Purpose::Force { RecordKind::Takeover } else { RecordKind::Commit };
         let takeover = claim.prepare(self.store, kind, Some(head.contents), coverage);

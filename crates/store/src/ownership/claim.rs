@@ -11,7 +11,7 @@ use super::origin::{Origin, check_origin, has_lost};
 use crate::gc_lists::WEEK;
 use crate::{Error, Head, Listing, Result, Store, Subject};
 
-/// How often, and how long apart, a writer looks whether a rival's claim has been withdrawn.
+/// How many times an ownership check is repeated, in case a rival withdraws its claim.
 const OWNERSHIP_CHECKS: u32 = 8;
 const FIRST_CHECK_PAUSE: Duration = Duration::from_millis(50);
 
@@ -30,13 +30,13 @@ pub struct Claim {
     /// The commit that the next one follows.
     #[n(4)]
     base: Option<RecordId>,
-    /// See [`Head::same_since`]; of `base`.
+    /// The [`Head::same_since`] of the `base` commit.
     #[n(5)]
     same_since: Option<RecordId>,
 }
 
-/// A record whose bytes are settled. Kept on the SSD before it is sent, it can be finished after
-/// a crash without its key ever having two contents.
+/// A record whose bytes are fixed. It is saved on the SSD before it is sent, so that it can be sent
+/// again after a crash without its key ever having two contents.
 #[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
 pub struct PreparedCommit {
     #[n(0)]
@@ -114,7 +114,7 @@ impl Claim {
         self.last.writer
     }
 
-    /// Settles this writer's next record. It must be finished before another is noted.
+    /// Prepares this writer's next record. It must be finished before another is prepared.
     pub fn prepare(
         &self,
         store: &Store,
@@ -125,7 +125,7 @@ impl Claim {
         self.prepare_as_of(store, kind, contents, coverage, store.host().wall_ms())
     }
 
-    /// As [`Self::note`], for contents that are the disk as it was at `time_ms`.
+    /// As [`Self::prepare`], for contents that are the disk as it was at `time_ms`.
     pub fn prepare_as_of(
         &self,
         store: &Store,
@@ -160,7 +160,7 @@ impl Claim {
         PreparedCommit { id, bytes: store.codec().seal(&record, &self.subject.key(&id)), record }
     }
 
-    /// Sends a record without looking for rivals. That is enough where no data hangs on it.
+    /// Sends a record without an ownership check. That is enough if no data depends on the record.
     pub async fn send(&mut self, store: &Store, prepared: &PreparedCommit) -> Result<()> {
         store.client.put(&self.subject.key(&prepared.id), prepared.bytes.clone().into()).await?;
         self.last = prepared.id;
@@ -204,7 +204,8 @@ impl Claim {
         Ok(Commit { head, log_sequence: prepared.record.coverage.log_sequence })
     }
 
-    /// Checks that this writer still holds the name. `noted` may have been sent or not.
+    /// The ownership check: this writer must still hold the name. `prepared` may or may not be
+    /// sent.
     ///
     /// The error is [`Error::Fenced`] if another writer has come, and [`Error::Moved`] if the store
     /// has lost this writer's last record.
@@ -237,7 +238,7 @@ impl Claim {
         Err(Error::Fenced(self.subject.clone()))
     }
 
-    /// One cheap request that shows whether the store still has this writer's last record.
+    /// Checks with one cheap request that the store still has this writer's last record.
     pub async fn check_last_record(&self, store: &Store) -> Result<()> {
         match store.client.size_of(&self.subject.key(&self.last)).await? {
             Some(_) => Ok(()),
@@ -245,8 +246,8 @@ impl Claim {
         }
     }
 
-    /// Fails if this writer's last record is gone with nothing in its place, as it is once an older
-    /// copy of the bucket has been put back.
+    /// Fails if this writer's last record is gone and has no successor, which happens when the
+    /// bucket is restored from an older copy.
     async fn check_not_rolled_back(&self, store: &Store, listing: &Listing) -> Result<()> {
         let is_successor = |record: &RecordId| match record.writer == self.writer() {
             true => record.sequence >= self.last.sequence,
@@ -260,7 +261,7 @@ impl Claim {
         Err(Error::Moved { subject: self.subject.clone(), to })
     }
 
-    /// This writer's newest record, unless another writer has committed since.
+    /// Returns this writer's newest record, unless another writer has committed since.
     pub async fn newest_record(&self, store: &Store) -> Result<Option<RecordId>> {
         // One listing may miss both a record that is written and one that is deleted while it runs.
         for _ in 0..2 {
@@ -280,7 +281,7 @@ impl Claim {
         record.sequence <= prepared.map_or(self.last, |prepared| prepared.id).sequence
     }
 
-    /// Commits `contents` and lets go of the name, or deletes it if there are none.
+    /// Commits `contents` and releases the name, or deletes it if there are none.
     pub async fn finish(
         mut self,
         store: &Store,
@@ -294,7 +295,7 @@ impl Claim {
         Ok(Head::of(prepared.id, prepared.record))
     }
 
-    /// Gives up a claim under which no commit was sent but a takeover that counts.
+    /// Gives up the claim. No commit may have been sent under it, except a takeover that counts.
     pub async fn withdraw(self, store: &Store) -> Result<()> {
         if let Some(takeover) = self.base.filter(|base| base.writer == self.writer()) {
             let contents = store.head_at(&self.subject, takeover).await?.contents;

@@ -15,8 +15,8 @@ pub struct Origin {
     pub id: RecordId,
 }
 
-/// Checks that no collector has given up `origin`. To be called once a pending record or a
-/// pin holds its root: a collector that gives it up later is then sure to see that.
+/// Checks that no collector has dropped `origin`. Call it after writing a pending record or a pin
+/// with its root: a collector that drops it later is then sure to see that.
 pub async fn check_origin(store: &Store, origin: &Origin) -> Result<()> {
     let Origin { subject, id } = origin;
     if store.listing(subject).await?.state() == Some(*id) {

@@ -13,7 +13,7 @@ use crate::{Head, Result, Store, Subject};
 pub(crate) const FOLDER: &str = "pins/";
 const RELEASED: &str = "released";
 
-/// It lasts a week from its last renewal.
+/// A pin expires a week after its last renewal.
 #[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
 pub struct Pin {
     #[n(0)]
@@ -26,7 +26,7 @@ pub struct Pin {
     node: Id,
 }
 
-/// A key under `pins/`: the pin, and the generation or `None` for its release.
+/// Parses a key under `pins/` into the pin's id and its generation, which is `None` for a release.
 pub(crate) fn parse_key(key: &str) -> Option<(WriterId, Option<u64>)> {
     let (id, name) = key.strip_prefix(FOLDER)?.split_once('/')?;
     let id = WriterId(u64::from_str_radix(id, 16).ok()?);
@@ -45,7 +45,7 @@ fn key(id: WriterId, generation: Option<u64>) -> String {
 impl Pin {
     pub const RENEW_EVERY: Duration = Duration::from_secs(24 * 3600);
 
-    /// Keeps the collector from `head`, which is a commit of `subject`.
+    /// Keeps the collector from deleting the objects of `head`, which is a commit of `subject`.
     pub async fn create(
         store: &Store,
         holder: &Holder,
@@ -65,19 +65,21 @@ impl Pin {
         }
     }
 
-    /// In a root that was copied, it becomes another pin that is overdue for renewal.
+    /// If the pin was copied from another node, this makes it a new pin that is overdue for
+    /// renewal.
     pub fn adopt(&mut self, node: Id, random: u64) {
         if self.node != node {
             *self = Self { id: WriterId(random), generation: 0, renewed_ms: 0, node };
         }
     }
 
-    /// The renewed pin. It fails if this one has lapsed and the commit is collected.
+    /// Returns the renewed pin. It fails if this one has expired and the commit was collected.
     pub async fn renew(&self, store: &Store, subject: &Subject, head: &Head) -> Result<Self> {
         let renewed =
             Self { generation: self.generation + 1, renewed_ms: store.host().wall_ms(), ..*self };
         renewed.put(store, head).await?;
-        // Within half its life no collector takes a pin for lapsed, whatever the clocks say.
+        // In the first half of its life, no collector considers a pin expired, even with a skewed
+        // clock.
         let is_fresh =
             store.host().wall_ms().saturating_sub(self.renewed_ms) < WEEK.as_millis() as u64 / 2;
         if !is_fresh {
@@ -86,7 +88,7 @@ impl Pin {
         Ok(renewed)
     }
 
-    /// Its bytes depend on nothing that changes, so a renewal can be sent again after a crash.
+    /// The bytes depend on nothing that changes, so a renewal can be sent again after a crash.
     async fn put(&self, store: &Store, head: &Head) -> Result<()> {
         let codec = &store.open().await?.codec;
         let (holder, contents) =

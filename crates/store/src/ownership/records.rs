@@ -19,17 +19,17 @@ const MIN_OLDER_RECORDS: u64 = 8;
 pub struct Listing(pub Vec<RecordId>);
 
 impl Listing {
-    /// The newest commit, which may be a tombstone.
+    /// Returns the newest commit, which may be a tombstone.
     pub fn state(&self) -> Option<RecordId> {
         self.0.iter().copied().find(|record| record.kind.is_commit())
     }
 
-    /// The newest commit, unless the name was never used or is deleted.
+    /// Returns the newest commit, unless the name was never used or is deleted.
     pub fn live_state(&self) -> Option<RecordId> {
         self.state().filter(|state| state.kind != RecordKind::Tombstone)
     }
 
-    /// The claims above the state's epoch that are not withdrawn, newest first.
+    /// Returns the claims above the state's epoch that are not withdrawn, newest first.
     pub(crate) fn open_claims(&self) -> impl Iterator<Item = RecordId> + '_ {
         let floor = self.state().map_or(0, |state| state.epoch);
         let claims = self.0.iter().copied().filter(|record| record.kind == RecordKind::Claim);
@@ -46,7 +46,7 @@ impl Listing {
             && self.state().is_none_or(|state| state.point() < record.point())
     }
 
-    /// The records by which the name is held. The first one's writer is the likeliest owner.
+    /// Returns the records that hold the name. The first one's writer is the most likely owner.
     pub fn holds(&self) -> impl Iterator<Item = RecordId> + '_ {
         self.state().filter(|state| state.kind.keeps_hold()).into_iter().chain(self.open_claims())
     }
@@ -83,7 +83,7 @@ pub struct Head {
 }
 
 impl Head {
-    /// `None` if the record has no root.
+    /// Returns `None` if the record has no root.
     pub fn of(id: RecordId, record: Record) -> Option<Self> {
         Some(Self {
             id,
@@ -95,7 +95,8 @@ impl Head {
 }
 
 impl Store {
-    /// A name with one record or none may be in a bucket that was emptied, so then it checks that.
+    /// Lists the name's newest records. With at most one, it also checks that the bucket was not
+    /// emptied.
     pub async fn listing(&self, subject: &Subject) -> Result<Listing> {
         Ok(self.listing_with_older(subject).await?.0)
     }
@@ -150,10 +151,30 @@ impl Store {
         decode(&self.get(key, None).await?).map_err(Error::format(key))
     }
 
-    /// The commit `id`, for a caller that may build on it.
+    /// Reads the commit `id`, and checks that this version may build on it.
     pub async fn head_at(&self, subject: &Subject, id: RecordId) -> Result<Head> {
         let (record, features) = self.record(subject, &id).await?;
         features.check_write().map_err(Error::format(&subject.to_string()))?;
         Head::of(id, record).ok_or_else(|| Error::NotFound(subject.clone()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use RecordKind::{Claim, Commit, Release, Withdrawal};
+
+    use super::*;
+
+    /// Takes each record's epoch and kind, newest first, and returns the epochs that hold the name.
+    fn holders(records: &[(u64, RecordKind)]) -> Vec<u64> {
+        let id = |&(epoch, kind)| RecordId { epoch, sequence: 0, writer: WriterId(epoch), kind };
+        Listing(records.iter().map(id).collect()).holds().map(|hold| hold.epoch).collect()
+    }
+
+    #[test]
+    fn name_is_held_by_its_last_committer_and_by_later_open_claims() {
+        assert_eq!(holders(&[(2, Claim), (1, Commit), (1, Claim)]), [1, 2]);
+        assert_eq!(holders(&[(3, Withdrawal), (3, Claim), (2, Claim), (1, Release)]), [2]);
+        assert!(holders(&[(2, Release), (1, Claim)]).is_empty());
     }
 }

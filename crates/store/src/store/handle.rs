@@ -67,8 +67,8 @@ impl Store {
         }
     }
 
-    /// A handle that counts in `holds` the claims and GC runs which it may have announced, and is
-    /// not known to have ended.
+    /// Returns a handle that counts in `holds` its claims and GC runs that may still be in the
+    /// store.
     pub fn counting_holds(&self, holds: &Arc<AtomicUsize>) -> Self {
         Self { holds: Some(holds.clone()), ..self.clone() }
     }
@@ -116,7 +116,7 @@ impl Store {
         self.shared.key.as_ref()
     }
 
-    /// For a caller that has seen [`Self::open`] succeed, as every listing of records does.
+    /// Panics unless [`Self::open`] has succeeded. Every listing of records opens the store.
     pub fn codec(&self) -> &Codec {
         &self.shared.opened.get().expect("the store was opened").codec
     }
@@ -156,8 +156,8 @@ impl Store {
         self.client.size_of(&key).await?.map(drop).ok_or_else(|| Error::NoStore(self.url().into()))
     }
 
-    /// Checks that the store is still there, and that `allows` its features for a change to it.
-    /// It may have been made anew since it was opened, under a key.
+    /// Checks that `allows` accepts the store's features, and that the store is still there. Since
+    /// it was opened, it may have been recreated with encryption.
     pub(crate) async fn check_changeable(
         &self,
         allows: fn(Features) -> Result<(), mica_format::Error>,
@@ -167,7 +167,7 @@ impl Store {
         self.check_present().await
     }
 
-    /// A frame's pages, straight from the bucket.
+    /// Downloads and decodes a frame, bypassing every cache.
     pub(crate) async fn frame(&self, frame: &FrameRef) -> Result<Vec<u8>> {
         let key = frame.object.key();
         let bytes = self.get(&key, Some(frame.range())).await?;

@@ -10,7 +10,7 @@ use crate::{Error, Result, Store};
 pub struct KeyInfo {
     pub id: String,
     pub added_ms: u64,
-    /// This handle opened the store with it.
+    /// Whether this handle opened the store with this key.
     pub in_use: bool,
 }
 
@@ -43,7 +43,7 @@ impl Store {
         Ok(key.slot_name(master.store))
     }
 
-    /// One of the `known` keys must go on opening the store.
+    /// Removes a key, provided that another of the `known` keys still opens the store.
     pub async fn remove_key(&self, id: &str, known: &[Secret]) -> Result<()> {
         let (master, keys) = (self.master().await?, self.keys().await?);
         if !keys.iter().any(|key| key.id == id) {

@@ -13,10 +13,10 @@ use crate::{Error, Result};
 
 const FOLDER: &str = "format/";
 const PROPOSAL_SUFFIX: &str = ".offer";
-/// An older offer is from a `store init` that died.
+/// An older proposal was left by an initialisation that died.
 const PROPOSAL_LIFETIME_MS: u64 = 60_000;
 
-/// What the marker says.
+/// What opening a store has learned from its marker.
 pub struct Opened {
     pub id: Id,
     pub features: Features,
@@ -24,8 +24,9 @@ pub struct Opened {
     pub(crate) master: Option<MasterKey>,
 }
 
-/// Writes an offer first and looks second, so of two rivals at least one sees the other and
-/// withdraws. Only then comes the marker, so nobody ever opens a store that is withdrawn.
+/// Tries to create the marker, and returns whether it did. It writes a proposal first and lists
+/// second, so of two rivals at least one sees the other and withdraws. The marker is written only
+/// after that, so nobody ever opens a store that is later withdrawn.
 pub async fn propose(client: &Client, secret: Option<&Secret>) -> Result<bool> {
     let store = client.host().new_id();
     let proposal = format!("{FOLDER}{store}{PROPOSAL_SUFFIX}");
@@ -44,7 +45,7 @@ pub async fn propose(client: &Client, secret: Option<&Secret>) -> Result<bool> {
             }
             None => is_marker(&other.key),
         };
-        // One listing may miss both a rival's marker and the offer that it removed after that.
+        // One listing may miss both a rival's marker and the proposal that it removed after that.
         if listed.iter().any(is_rival) || !marker_keys(client).await?.is_empty() {
             return Ok(false);
         }
@@ -91,7 +92,7 @@ pub async fn read(
         (None, None) => None,
         (Some(id), Some(key)) => Some(MasterKey::from_slot(client, marker.store, id, key).await?),
         (Some(_), None) => return Err(Error::NoKey(client.url().into())),
-        // Or else whoever runs the bucket could swap the marker, and be sent plain text.
+        // Otherwise whoever runs the bucket could swap the marker, and be sent plain text.
         (None, Some(_)) => return Err(Error::NotEncrypted(client.url().into())),
     };
     let codec = master

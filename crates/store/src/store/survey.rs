@@ -1,4 +1,4 @@
-//! Looking at the store as a whole: what it holds, and whether it behaves as mica needs.
+//! Measuring what the store holds, and testing that it behaves as mica needs.
 
 use std::collections::BTreeMap;
 
@@ -22,7 +22,7 @@ const FOLDERS: [&str; 10] = [
     "format",
 ];
 const PROBE_ROUNDS: u64 = 8;
-/// Neither ascending nor descending, so that a store which lists by age fails the probe.
+/// The keys are written out of order, so that a store which lists by age fails the probe.
 const PROBE_KEYS: [u8; 12] = [7, 2, 10, 4, 0, 9, 5, 11, 1, 8, 3, 6];
 const PROBE_PAGE_KEYS: usize = 4;
 
@@ -33,7 +33,7 @@ pub struct Usage {
 }
 
 impl Store {
-    /// By folder. It lists every object.
+    /// Returns the usage of each top-level folder. It lists every object.
     pub async fn usage(&self) -> Result<BTreeMap<&'static str, Usage>> {
         self.open().await?;
         let measure = async |folder: &'static str| {
@@ -57,7 +57,7 @@ impl Store {
     pub async fn probe_listing(&self) -> Result<()> {
         let folder = self.probe_folder();
         let keys = PROBE_KEYS.map(|number| format!("{folder}{number:02}"));
-        // One alone goes first, so that a wrong endpoint or key costs one request.
+        // The first PUT goes alone, so that a wrong endpoint or key costs only one request.
         self.client.put(&keys[0], Bytes::new()).await?;
         let check = async {
             let puts =

@@ -31,7 +31,8 @@ impl Batch {
     /// A chunk with less data than this goes into a pack, since objects cost per request.
     pub const CHUNK_OBJECT_MIN_PAGES: usize = 256;
 
-    /// The chunk that starts at `first_page`. `data` may end early, at a page boundary.
+    /// Makes a batch of the chunk that starts at `first_page`. `data` may end early, at a page
+    /// boundary.
     pub fn chunk(first_page: u64, data: Vec<u8>) -> Self {
         debug_assert!(first_page.is_multiple_of(CHUNK_PAGES));
         let pages = (first_page..).take(data.len() / PAGE).map(|page| (page, 0)).collect();

@@ -1,4 +1,4 @@
-//! Giving frames a place in an object, and uploading the objects.
+//! Assigning frames to objects, and uploading the objects.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
@@ -54,7 +54,7 @@ pub(super) struct Objects {
     uploads: JoinSet<Result<()>>,
     /// The pages and bytes of each object since the last [`Self::flush`].
     sizes: BTreeMap<ObjectId, (u32, u32)>,
-    /// Those of the chunks that were reserved last which need no upload.
+    /// The most recently reserved chunks that are already in the store.
     existing: HashSet<Hash>,
     /// Nodes that cannot be fetched yet.
     unsent_nodes: HashMap<Hash, Arc<Node>>,
@@ -76,7 +76,7 @@ impl Objects {
         }
         let intent = intent_key(self.numbers.writer, self.numbers.take());
         let reservations = gc_lists::reserve_chunks(&self.store, &intent, &chunks).await?;
-        // Only now that the chunks are reserved does one that exists stay.
+        // A chunk that exists is safe from the collector only now that it is reserved.
         let this = &*self;
         let look_up = |(&chunk, &reservation): (&Hash, &Reservation)| async move {
             let object = ObjectId::Chunk(chunk);
@@ -101,7 +101,7 @@ impl Objects {
         Ok(())
     }
 
-    /// Where each of the batch's frames is, once everything is flushed. Its chunk must be reserved.
+    /// Returns where each frame will be after [`Self::flush`]. The batch's chunk must be reserved.
     pub async fn place(&mut self, batch: &mut Encoded) -> Result<Vec<FrameRef>> {
         let mut placed = Vec::with_capacity(batch.frames.len());
         let Some((hash, bytes)) = batch.chunk.take() else {
@@ -123,7 +123,8 @@ impl Objects {
         Ok(placed)
     }
 
-    /// Keeps the nodes that come next out of a large pack, which one of them could keep alive.
+    /// Closes a large pack of data, so that a single live map node cannot keep it from being
+    /// collected.
     pub async fn end_data(&mut self) -> Result<()> {
         match &self.pack {
             Some(pack) if pack.bytes_so_far() >= MIXED_PACK_BYTES => self.close_pack().await,

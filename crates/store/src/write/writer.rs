@@ -42,7 +42,7 @@ impl Writer {
         Self { store, frames, observer: None, root: base, encoding, unreserved, changes, objects }
     }
 
-    /// Shows each frame of data to `observer`, with the number of its first page.
+    /// Calls `observer` with each data frame's first page number, id and pages.
     pub fn with_observer(
         self,
         observer: impl Fn(u64, &Hash, &[u8]) + Send + Sync + 'static,
@@ -54,7 +54,7 @@ impl Writer {
         self.changes.push(Extent::zeros(pages));
     }
 
-    /// Gives pages what a frame of the base root holds.
+    /// Maps pages to frames that the base root already has.
     pub fn map_extents(&mut self, extents: impl IntoIterator<Item = Extent>) {
         self.changes.extend(extents);
     }
@@ -72,7 +72,7 @@ impl Writer {
         Ok(())
     }
 
-    /// The new root, once everything that it needs is in the store.
+    /// Returns the new root, once everything that it needs is in the store.
     pub async fn finish(mut self, size_bytes: u64) -> Result<Root> {
         self.apply(false).await?;
         Ok(Root { size_bytes, ..self.root })
