@@ -3,20 +3,20 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 
-use mica_node::access::{Location, read_key_file};
-use mica_node::api::types::{Launch, Status, StoreInfo, UseStore};
+use mica_api::client::Client;
+use mica_api::types::{Launch, Status, StoreInfo, UseStore};
+use mica_api::{Error, Result};
+use mica_bucket::{Location, read_key_file};
 use mica_node::config::{Config, Limits};
 use mica_node::root::Root;
-use mica_node::{Error, Result};
 
 use crate::args::Global;
-use crate::client::Client;
 use crate::launch;
 use crate::output::Output;
 
 pub struct Context {
     pub root: Root,
-    /// With the flags and the environment laid over it.
+    /// The config file, overridden by the flags and the environment.
     pub config: Config,
     /// The files that flags or the environment asked for.
     pub config_path: Option<PathBuf>,
@@ -65,12 +65,12 @@ impl Context {
         Launch { config: self.config_path.clone(), key_file: self.key_path.clone(), limits }
     }
 
-    /// The daemon, if one runs.
+    /// Connects to the daemon, if one runs.
     pub async fn running(&self) -> Result<Option<(Client, Status)>> {
-        Client::connect(&self.root).await
+        launch::connect(&self.root).await
     }
 
-    /// The daemon, which is started if none runs, on the store that was asked for.
+    /// Connects to the daemon, which is started if none runs, and moved to the store that was asked for.
     pub async fn daemon(&self) -> Result<Client> {
         self.daemon_with(Limits::default()).await
     }
@@ -78,7 +78,7 @@ impl Context {
     pub async fn daemon_with(&self, limits: Limits) -> Result<Client> {
         let (client, status) = match self.running().await? {
             Some(running) => running,
-            None => launch::start(self, &self.launch(limits)).await?,
+            None => launch::start(&self.root, &self.config, &self.launch(limits)).await?,
         };
         let store = self.config.store.as_ref().unwrap_or(&status.store);
         if *store != status.store || self.config.access.key.is_some_and(|key| !status.has_key(key))

@@ -1,72 +1,83 @@
-//! Starting the daemon in the background, and waiting for it to end.
+//! Finding the daemon, starting it in the background, and waiting for it to end.
 
 use std::process::{Child, ExitStatus, Stdio};
 use std::time::Duration;
 
-use mica_node::api::types::{Launch, ServiceInfo, Status};
+use mica_api::client::{CLI_USER_AGENT, Client};
+use mica_api::types::{Launch, ServiceInfo, Status};
+use mica_api::{Error, ErrorKind, Result};
+use mica_node::config::Config;
+use mica_node::keeper;
 use mica_node::root::Root;
 use mica_node::service::{Invocation, systemd};
-use mica_node::{Error, ErrorKind, Result, keeper};
 use tokio::time::{Instant, sleep};
 
-use crate::ERROR_PREFIX;
-use crate::client::Client;
-use crate::context::Context;
+use crate::output::ERROR_PREFIX;
 
+/// A background daemon exits with this code if another process holds its root. It is `EX_TEMPFAIL`.
+pub const EXIT_ROOT_IS_HELD: i32 = 75;
 const POLL: Duration = Duration::from_millis(3);
 /// After a power cut, a daemon checks what is unsynced in its logs before it answers.
 const PATIENCE: Duration = Duration::from_secs(300);
-/// For a daemon that only someone else can start, and that may be restarting.
+/// How long to wait for a daemon that only someone else can start, in case it is restarting.
 const FOREIGN_PATIENCE: Duration = Duration::from_secs(7);
 
-pub async fn start(context: &Context, launch: &Launch) -> Result<(Client, Status)> {
-    if context.root.is_foreign() {
-        return wait_for_daemon(context, FOREIGN_PATIENCE).await.map_err(|_| {
-            let root = context.root.path().display();
+/// Returns `None` if no daemon listens.
+pub async fn connect(root: &Root) -> Result<Option<(Client, Status)>> {
+    let socket = root.socket();
+    match tokio::net::UnixStream::connect(&socket).await.map(drop) {
+        Ok(()) => Client::connect(socket, CLI_USER_AGENT).await,
+        Err(error) if error.kind() == std::io::ErrorKind::PermissionDenied => Err(root.forbidden()),
+        Err(_) => Ok(None),
+    }
+}
+
+pub async fn start(root: &Root, config: &Config, launch: &Launch) -> Result<(Client, Status)> {
+    if root.is_foreign() {
+        return wait_for_daemon(root, FOREIGN_PATIENCE).await.map_err(|_| {
+            let root = root.path().display();
             ErrorKind::Failed.error(format!(
-                "no daemon runs for the root {root}. Have its owner run `mica service start`."
+                "no daemon runs for the state directory {root}. Have its owner run `mica service start`."
             ))
         });
     }
     // During a shutdown systemd starts nothing, and a paused mount still needs a daemon.
-    if systemd::serves(&context.root) && !systemd::is_shutting_down().await {
+    if systemd::serves(root) && !systemd::is_shutting_down().await {
         systemd::systemctl(&["start", systemd::SERVICE]).await?;
-        return wait_for_daemon(context, PATIENCE).await;
+        return wait_for_daemon(root, PATIENCE).await;
     }
     let deadline = Instant::now() + PATIENCE;
-    let (mut child, mut log_start) = spawn(context, launch)?;
+    let (mut child, mut log_start) = spawn(root, config, launch)?;
     while Instant::now() < deadline {
-        if let Some((client, status)) = context.running().await? {
+        if let Some((client, status)) = connect(root).await? {
             if status.pid != child.id() {
-                // Another command was quicker. Left alone, ours would take over if that one stopped soon.
+                // Another command started a daemon first. Ours is waiting for the root, and would
+                // take over if that one stopped soon.
                 let _ = child.kill();
             }
             return Ok((client, status));
         }
         if let Ok(Some(exit)) = child.try_wait() {
-            let error = last_words(&context.root, log_start, exit);
-            if error.kind != ErrorKind::Conflict
-                || !error.message.starts_with("a daemon already runs")
-            {
-                return Err(error);
+            if exit.code() != Some(EXIT_ROOT_IS_HELD) {
+                return Err(exit_error(root, log_start, exit));
             }
-            // That one is still starting, or still stopping.
-            (child, log_start) = spawn(context, launch)?;
+            // Another daemon is still starting, or still stopping.
+            (child, log_start) = spawn(root, config, launch)?;
         }
         sleep(POLL).await;
     }
     Err(no_answer())
 }
 
-/// The daemon that runs, or the one that is about to replace one that died.
-pub async fn running_or_revived(context: &Context) -> Result<Option<(Client, Status)>> {
-    let running = context.running().await?;
-    if running.is_some() || !keeper::may_revive(&context.root) {
+/// Connects to the daemon that runs, or to the one that is about to replace one that died.
+pub async fn running_or_revived(root: &Root) -> Result<Option<(Client, Status)>> {
+    let running = connect(root).await?;
+    if running.is_some() || !keeper::may_revive(root) {
         return Ok(running);
     }
-    match wait_for_daemon(context, FOREIGN_PATIENCE).await {
-        Err(_) if context.root.is_starting() => wait_for_daemon(context, PATIENCE).await.map(Some),
-        Err(_) => context.running().await,
+    match wait_for_daemon(root, FOREIGN_PATIENCE).await {
+        Err(_) if root.is_starting() => wait_for_daemon(root, PATIENCE).await.map(Some),
+        Err(_) => connect(root).await,
         Ok(revived) => Ok(Some(revived)),
     }
 }
@@ -75,10 +86,10 @@ fn no_answer() -> Error {
     ErrorKind::Failed.error("the daemon does not answer. See `mica service logs`.")
 }
 
-async fn wait_for_daemon(context: &Context, patience: Duration) -> Result<(Client, Status)> {
+async fn wait_for_daemon(root: &Root, patience: Duration) -> Result<(Client, Status)> {
     let deadline = Instant::now() + patience;
     while Instant::now() < deadline {
-        if let Some(running) = context.running().await? {
+        if let Some(running) = connect(root).await? {
             return Ok(running);
         }
         sleep(POLL).await;
@@ -87,10 +98,10 @@ async fn wait_for_daemon(context: &Context, patience: Duration) -> Result<(Clien
 }
 
 /// Returns the daemon that serves after `old` has handed over to the process `successor`.
-pub async fn wait_for_successor(context: &Context, old: u32, successor: u32) -> Result<u32> {
+pub async fn wait_for_successor(root: &Root, old: u32, successor: u32) -> Result<u32> {
     let deadline = Instant::now() + PATIENCE;
     while Instant::now() < deadline {
-        let (client, status) = wait_for_daemon(context, PATIENCE).await?;
+        let (client, status) = wait_for_daemon(root, PATIENCE).await?;
         if status.pid != old {
             return Ok(status.pid);
         }
@@ -104,9 +115,8 @@ pub async fn wait_for_successor(context: &Context, old: u32, successor: u32) -> 
     Err(no_answer())
 }
 
-/// The child, and where its words begin in the log.
-fn spawn(context: &Context, launch: &Launch) -> Result<(Child, u64)> {
-    let (root, config) = (&context.root, &context.config);
+/// Returns the daemon, and the offset in the log at which its output begins.
+fn spawn(root: &Root, config: &Config, launch: &Launch) -> Result<(Child, u64)> {
     root.prepare()?;
     let spawn = || {
         let log = root.open_daemon_log()?;
@@ -114,33 +124,33 @@ fn spawn(context: &Context, launch: &Launch) -> Result<(Child, u64)> {
         let environment = config.access.environment().clone();
         let invocation = Invocation::new(root, config.store.as_deref(), launch, environment);
         let mut command = invocation.command(&std::env::current_exe()?);
-        // Whatever service this command belongs to, the daemon is none of it.
+        // If this command runs within some systemd service, the daemon is not part of that.
         command.env_remove("NOTIFY_SOCKET");
         Ok((command.stdin(Stdio::null()).stderr(log).spawn()?, log_start))
     };
     spawn().map_err(Error::file("start the daemon in", root.path()))
 }
 
-/// The error with which a daemon exited.
-fn last_words(root: &Root, log_start: u64, exit: ExitStatus) -> Error {
+/// Recovers the error with which a daemon exited, from its exit code and its log.
+fn exit_error(root: &Root, log_start: u64, exit: ExitStatus) -> Error {
     let log = std::fs::read(root.daemon_log()).unwrap_or_default();
-    let words = String::from_utf8_lossy(log.get(log_start as usize..).unwrap_or_default());
+    let output = String::from_utf8_lossy(log.get(log_start as usize..).unwrap_or_default());
     let kinds = [ErrorKind::Usage, ErrorKind::NotFound, ErrorKind::Conflict];
     let kind = kinds
         .into_iter()
         .find(|kind| exit.code() == Some(kind.exit_code().into()))
         .unwrap_or(ErrorKind::Failed);
-    match words.lines().rev().find_map(|line| line.strip_prefix(ERROR_PREFIX)) {
+    match output.lines().rev().find_map(|line| line.strip_prefix(ERROR_PREFIX)) {
         Some(message) => kind.error(message),
         None => kind.error(format!("the daemon ended with {exit}. See `mica service logs`.")),
     }
 }
 
-/// Returns once the daemon `pid` has let go of the root.
-pub async fn wait_for_exit(context: &Context, pid: u32) -> Result<()> {
+/// Returns once the daemon `pid` has released the root.
+pub async fn wait_for_exit(root: &Root, pid: u32) -> Result<()> {
     let deadline = Instant::now() + PATIENCE;
-    while context.root.try_lock()?.is_none()
-        && context.running().await?.is_none_or(|(_, status)| status.pid == pid)
+    while root.try_lock()?.is_none()
+        && connect(root).await?.is_none_or(|(_, status)| status.pid == pid)
     {
         if Instant::now() > deadline {
             return Err(ErrorKind::Failed

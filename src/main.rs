@@ -1,7 +1,6 @@
 //! The `mica` command. Nearly all that it does is a request to the daemon.
 
 mod args;
-mod client;
 mod commands;
 mod context;
 mod launch;
@@ -9,15 +8,11 @@ mod output;
 mod raw;
 mod rootfs;
 
-use std::io::Write;
 use std::process::ExitCode;
 
 use clap::Parser;
-use mica_node::ErrorKind;
+use mica_api::ErrorKind;
 use tokio::runtime::Builder;
-
-/// Starts the line of an error, here and in the daemon's log.
-const ERROR_PREFIX: &str = "error: ";
 
 fn main() -> ExitCode {
     let args = args::Args::parse();
@@ -41,14 +36,14 @@ fn main() -> ExitCode {
     };
     outcome.map_or_else(
         |error| {
-            let _ = std::io::stderr().write_all(format!("{ERROR_PREFIX}{error}\n").as_bytes());
+            output::error(&error);
             ExitCode::from(error.kind.exit_code())
         },
         |()| ExitCode::SUCCESS,
     )
 }
 
-/// Left to itself, glibc keeps a checkpoint's largest buffers for each thread that has ever had one.
+/// By default glibc keeps a checkpoint's largest buffers for each thread that has ever had one.
 fn give_back_large_buffers() {
     // SAFETY: these only set two numbers, and no other thread runs yet.
     #[cfg(target_env = "gnu")]

@@ -5,8 +5,11 @@ use std::io::{IsTerminal, Write};
 
 use comfy_table::{Table, presets};
 use indicatif::{ProgressBar, ProgressStyle};
-use mica_node::{ErrorKind, Result};
+use mica_api::{Error, ErrorKind, Result};
 use serde::Serialize;
+
+/// Starts the line of an error, on standard error and so also in the daemon's log.
+pub const ERROR_PREFIX: &str = "error: ";
 
 pub struct Output {
     pub json: bool,
@@ -41,7 +44,7 @@ impl Output {
     }
 }
 
-/// A reader that has gone, such as `head`, is no error.
+/// It is not an error if the reader has gone, as `head` does.
 pub fn print(bytes: &[u8]) -> Result<()> {
     match std::io::stdout().write_all(bytes) {
         Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => {
@@ -55,6 +58,11 @@ pub fn note(text: &str) {
     let _ = writeln!(std::io::stderr(), "{text}");
 }
 
+/// Writes the line in one call, since several daemons may share one log.
+pub fn error(error: &Error) {
+    let _ = std::io::stderr().write_all(format!("{ERROR_PREFIX}{error}\n").as_bytes());
+}
+
 pub fn warn(text: impl Display) {
     note(&format!("warning: {text}"));
 }
@@ -63,7 +71,7 @@ pub fn table<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> Str
     ragged_table(rows.into_iter().map(Vec::from))
 }
 
-/// For when the number of columns is not fixed.
+/// Makes a table whose number of columns is known only at run time.
 pub fn ragged_table(rows: impl IntoIterator<Item = Vec<String>>) -> String {
     let mut table = Table::new();
     table.load_style(presets::NOTHING).add_rows(rows);
@@ -71,7 +79,7 @@ pub fn ragged_table(rows: impl IntoIterator<Item = Vec<String>>) -> String {
     table.trim_fmt()
 }
 
-/// A table under a row of titles, or `empty` if there are no rows.
+/// Makes a table under a row of titles, or `empty` if there are no rows.
 pub fn titled<const N: usize>(titles: [&str; N], rows: Vec<[String; N]>, empty: &str) -> String {
     if rows.is_empty() {
         empty.into()
@@ -84,7 +92,7 @@ pub fn count_disks(count: usize) -> String {
     format!("{count} disk{}", if count == 1 { "" } else { "s" })
 }
 
-/// An RFC 3339 time in UTC, to the second.
+/// Shortens an RFC 3339 time in UTC to whole seconds.
 pub fn short_time(time: &str) -> String {
     format!("{} UTC", time.get(..19).unwrap_or(time).replace('T', " "))
 }

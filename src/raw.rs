@@ -6,7 +6,8 @@ use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
-use mica_node::{Error, ErrorKind, Result, is_zero};
+use mica_api::{Error, ErrorKind, Result};
+use mica_node::is_zero;
 use tempfile::NamedTempFile;
 
 const PAGE: usize = 4096;
@@ -20,7 +21,7 @@ pub struct RawTarget {
 
 impl RawTarget {
     pub fn create(path: &Path) -> Result<Self> {
-        // Through a link, so that the link stays.
+        // If the path is a symbolic link, its target is replaced and the link stays.
         let path = std::fs::canonicalize(path)
             .or_else(|_| std::path::absolute(path))
             .map_err(Error::file("write", path))?;

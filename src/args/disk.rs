@@ -4,9 +4,9 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{ArgGroup, Subcommand, ValueEnum};
-use mica_node::api::types;
+use mica_api::Name;
+use mica_api::types::{self, Filesystem};
 use mica_node::units::{parse_size, parse_time};
-use mica_node::{Filesystem, Name};
 
 use super::WarmArgs;
 

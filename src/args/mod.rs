@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use clap::{Parser, Subcommand};
 pub use disk::*;
-use mica_node::Name;
+use mica_api::Name;
 use mica_node::settings::parse_interval;
 use mica_node::units::parse_time;
 pub use node::*;

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Subcommand;
-use mica_node::Name;
+use mica_api::Name;
 use mica_node::bill::parse_price;
 use mica_node::config::{Limits, parse_log_limit};
 use mica_node::settings::parse_interval;

@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use clap::Subcommand;
-use mica_node::Name;
+use mica_api::Name;
 
 #[derive(Subcommand)]
 pub enum RootfsCommand {

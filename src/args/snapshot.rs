@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use clap::Subcommand;
-use mica_node::Name;
+use mica_api::Name;
 use mica_node::units::parse_size;
 
 #[derive(Subcommand)]

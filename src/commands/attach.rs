@@ -2,11 +2,11 @@
 
 use std::time::{Duration, Instant};
 
-use mica_node::api::types::{Attach, Attached, Frontend, Info};
-use mica_node::{ErrorKind, Result};
+use mica_api::client::Client;
+use mica_api::types::{Attach, Attached, Frontend, Info};
+use mica_api::{ErrorKind, Result};
 
 use crate::args::AttachArgs;
-use crate::client::Client;
 use crate::context::Context;
 use crate::output::{note, table};
 
@@ -16,7 +16,7 @@ pub async fn attach(context: &Context, client: &Client, args: AttachArgs) -> Res
     let name = args.name;
     if args.keep_device {
         context.output.confirm(&format!(
-            "drop the unsaved writes to disk \"{name}\", if it has stopped because its log and its device no longer fit together"
+            "drop the unsaved writes to disk \"{name}\", if it has stopped because its log and its device have diverged"
         ))?;
     }
     let is_vhost = args.frontend == crate::args::Frontend::VhostUser;
@@ -77,10 +77,10 @@ fn absolute_address(listen: String, is_vhost: bool) -> String {
 fn describe(Attached { name, frontend, path, uri, reason, mknod }: &Attached) -> String {
     let at =
         uri.clone().or(path.as_ref().map(|path| path.display().to_string())).unwrap_or_default();
-    let look = ["  Look at it".into(), format!("qemu-img info '{at}'")];
+    let inspect = ["  Inspect it".into(), format!("qemu-img info '{at}'")];
     let (how, first_use) = match frontend {
-        Frontend::Nbd => ("over NBD", look),
-        Frontend::File => ("as a file", look),
+        Frontend::Nbd => ("over NBD", inspect),
+        Frontend::File => ("as a file", inspect),
         Frontend::VhostUser => (
             "over vhost-user",
             [
@@ -109,7 +109,7 @@ fn describe(Attached { name, frontend, path, uri, reason, mknod }: &Attached) ->
     let uses = table([
         first_use,
         ["  Give it to a VM".into(), format!("qemu-system-x86_64 {plug} ...")],
-        ["  Let go of it".into(), format!("mica disk detach {name}")],
+        ["  Detach it".into(), format!("mica disk detach {name}")],
     ]);
     let also = mknod.as_ref().map_or(String::new(), |path| format!("\n  {}", path.display()));
     format!("Disk \"{name}\" is attached {how}{why}:\n\n  {at}{also}\n\n{uses}")

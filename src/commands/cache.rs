@@ -1,12 +1,12 @@
 //! `cache`, `disk warm` and `snapshot warm`.
 
-use mica_node::api::cache::{CacheInfo, Pin, Unpin, Warm, Warming};
+use mica_api::client::Client;
+use mica_api::types::{CacheInfo, Pin, Unpin, Warm, Warming};
+use mica_api::{ErrorKind, Result};
 use mica_node::units::format_size;
-use mica_node::{ErrorKind, Result};
 use reqwest::Method;
 
 use crate::args::{CacheCommand, WarmArgs};
-use crate::client::Client;
 use crate::context::Context;
 use crate::output::{progress, titled};
 

@@ -3,14 +3,14 @@
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use mica_node::api::stats::{ListedClass, MAX_RULES_BYTES, Rules};
-use mica_node::{Error, ErrorKind, Result};
+use mica_api::client::Client;
+use mica_api::types::{ListedClass, MAX_RULES_BYTES, Rules};
+use mica_api::{Error, ErrorKind, Result};
 
-use crate::client::Client;
 use crate::context::Context;
 use crate::output::{titled, warn};
 
-/// One byte more than is allowed, so that the daemon refuses a longer file.
+/// Reads one byte more than is allowed, so that the daemon refuses a longer file.
 fn read_rules(path: &Path) -> Result<String> {
     let mut bytes = Vec::new();
     let read = std::fs::File::open(path)

@@ -1,12 +1,13 @@
 //! `daemon`, and the hidden commands that the daemon runs.
 
+use mica_api::{ErrorKind, Result};
 use mica_node::daemon::Start;
 use mica_node::service::succession::Line;
 use mica_node::service::systemd;
-use mica_node::{ErrorKind, Result};
 
 use crate::args::{DaemonArgs, Global};
 use crate::context::{self, Context};
+use crate::{launch, output};
 
 pub async fn run(global: Global, args: DaemonArgs) -> Result<()> {
     // A process that was started through /proc has the name `exe`.
@@ -16,7 +17,7 @@ pub async fn run(global: Global, args: DaemonArgs) -> Result<()> {
         let Some(failed) = Line::inherited()?.await_successor(successor) else { return Ok(()) };
         failed_restart = Some(failed);
     } else if args.background {
-        // So that closing the terminal, or a Ctrl-C in it, does not reach the disks.
+        // In its own session, the daemon survives a Ctrl-C and the closing of the terminal.
         let _ = rustix::process::setsid();
     }
     let log = tracing_subscriber::fmt()
@@ -44,7 +45,14 @@ pub async fn run(global: Global, args: DaemonArgs) -> Result<()> {
             Start { background: args.background, predecessor: line.as_ref(), failed_restart };
         mica_node::daemon::run(context.root, context.config, launch, start).await
     };
-    serve.await.inspect_err(|error| line.iter().for_each(|line| line.report(Err(error))))
+    let Err(error) = serve.await else { return Ok(()) };
+    line.iter().for_each(|line| line.report(Err(&error)));
+    if args.background && error.kind == ErrorKind::Held {
+        // The command that started this daemon then waits for the other one, or tries again.
+        output::error(&error);
+        std::process::exit(launch::EXIT_ROOT_IS_HELD);
+    }
+    Err(error)
 }
 
 pub fn keeper(global: &Global, node: &str, inode: u64) -> Result<()> {

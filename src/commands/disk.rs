@@ -1,22 +1,22 @@
 //! `disk`.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
 
-use mica_node::api::types::{
+use mica_api::client::Client;
+use mica_api::types::{
     Committed, CreateDisk, Deleted, Detach, DiskStatus, Info, Rescue, Resize, RestorePoint,
     Rollback, Status,
 };
+use mica_api::{Name, Result};
 use mica_node::units::format_size;
-use mica_node::{Name, Result};
 use reqwest::Method;
 
 use super::attach::attach;
 use super::mount;
+use super::upload::uploading;
 use crate::args::{CreateArgs, DiskCommand};
-use crate::client::Client;
 use crate::context::Context;
-use crate::output::{note, progress, short_time, table, titled, warn};
+use crate::output::{note, short_time, table, titled, warn};
 
 pub async fn run(context: &Context, command: DiskCommand) -> Result<()> {
     let (client, output) = (context.daemon().await?, &context.output);
@@ -71,7 +71,7 @@ pub async fn run(context: &Context, command: DiskCommand) -> Result<()> {
             output.print(&points, |points| history(points))
         }
         DiskCommand::Rollback { name, to } => {
-            output.confirm(&format!("set disk \"{name}\" back to {to}"))?;
+            output.confirm(&format!("roll disk \"{name}\" back to {to}"))?;
             let info: Info =
                 client.post(&format!("disks/{name}/rollback"), &Rollback { to }).await?;
             output.print(&info, |info| {
@@ -99,7 +99,7 @@ async fn detach(context: &Context, client: &Client, name: &Name, discard: bool) 
             "Disk \"{name}\" is detached, and its device lacks whatever was unsaved. Check its filesystem."
         ),
         false if done.on_device => {
-            format!("Disk \"{name}\" is detached, and its device stands alone.")
+            format!("Disk \"{name}\" is detached, and its device has all of its data.")
         }
         false => format!("Disk \"{name}\" is detached, at point {}.", done.point),
     })
@@ -115,9 +115,9 @@ async fn rescue(context: &Context, client: &Client, name: &Name, new_name: &Name
             "The log had failed, so some ranges may hold older data. Check the new disk; the log stays until `disk detach --discard`.",
         );
     }
-    context
-        .output
-        .print(&info, |_| format!("Disk \"{new_name}\" has all that this node had of \"{name}\"."))
+    context.output.print(&info, |_| {
+        format!("Rescued this node's copy of disk \"{name}\" as disk \"{new_name}\".")
+    })
 }
 
 /// `verb` is `sync` or `persist`.
@@ -126,8 +126,8 @@ async fn save(context: &Context, client: &Client, name: &Name, verb: &str) -> Re
         uploading(client, name, client.post(&format!("disks/{name}/{verb}"), &())).await?;
     done.warning.iter().for_each(warn);
     context.output.print(&done, |done| match done.on_device {
-        true => format!("The device has all of disk \"{name}\"."),
-        false => format!("The store has all of disk \"{name}\", at point {}.", done.point),
+        true => format!("Disk \"{name}\" is saved to its device."),
+        false => format!("Disk \"{name}\" is saved to the store, at point {}.", done.point),
     })
 }
 
@@ -165,35 +165,10 @@ impl From<CreateArgs> for CreateDisk {
     }
 }
 
-/// Where its guest finds an attached disk.
+/// Says where its guest finds an attached disk.
 pub fn location(disk: &DiskStatus) -> Option<String> {
     let path = disk.uri.clone().or(disk.path.as_ref().map(|path| path.display().to_string()))?;
     Some(disk.mountpoint.as_ref().map_or(path.clone(), |dir| format!("{path} on {dir}")))
-}
-
-/// Shows how far the disk's upload is while `work` runs.
-pub async fn uploading<T>(
-    client: &Client,
-    name: &Name,
-    work: impl Future<Output = Result<T>>,
-) -> Result<T> {
-    let watch = async {
-        let mut bar = None;
-        loop {
-            tokio::time::sleep(Duration::from_millis(250)).await;
-            let disks =
-                client.get::<Status>("status").await.map(|status| status.disks).unwrap_or_default();
-            if let Some(disk) = disks.iter().find(|disk| disk.name == name.as_str()) {
-                let bar = bar.get_or_insert_with(|| progress("Uploading", 0));
-                bar.set_length(disk.unsaved_bytes);
-                bar.set_position(disk.staged_bytes.min(disk.unsaved_bytes));
-            }
-        }
-    };
-    tokio::select! {
-        done = work => done,
-        never = watch => never,
-    }
 }
 
 fn pairs(pairs: &BTreeMap<String, String>) -> String {

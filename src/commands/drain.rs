@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use mica_node::api::types::{Committed, Drain, Drained, Status};
+use mica_api::types::{Committed, Drain, Drained, Status};
+use mica_api::{ErrorKind, Result};
 use mica_node::units::format_size;
-use mica_node::{ErrorKind, Result};
 
 use crate::context::Context;
 use crate::output::{busy, count_disks, titled, warn};
@@ -42,7 +42,7 @@ pub async fn run(context: &Context, deadline: Option<Duration>) -> Result<()> {
     match drained.ok {
         true => Ok(()),
         false => Err(ErrorKind::Failed.error(format!(
-            "still attached or held: {}. Keep this node's root, and drain it again.",
+            "still attached or held: {}. Keep this node's state directory, and drain it again.",
             names.join(", ")
         ))),
     }

@@ -3,9 +3,11 @@
 mod attach;
 mod cache;
 mod classes;
+mod control;
 mod daemon;
 mod disk;
 mod drain;
+mod maintenance;
 mod mount;
 mod service;
 mod setup;
@@ -14,11 +16,11 @@ mod stats;
 mod status;
 mod store;
 mod top;
-mod upkeep;
+mod upload;
 
 use clap::CommandFactory;
-use mica_node::api::types::{Collect, Verify};
-use mica_node::{Error, Result};
+use mica_api::types::{Collect, Verify};
+use mica_api::{Error, Result};
 
 use crate::args::{Args, Command, NodeCommand};
 use crate::context::Context;
@@ -35,17 +37,20 @@ pub async fn run(args: Args) -> Result<()> {
         Command::Snapshot(command) => snapshot::run(&context()?, command).await,
         Command::Rootfs(command) => crate::rootfs::run(args.global, command).await,
         Command::Store(command) => store::run(&context()?, command).await,
-        Command::Key(command) => upkeep::key(&context()?, command).await,
+        Command::Key(command) => maintenance::key(&context()?, command).await,
         Command::Gc { grace, keep, dry_run, force } => {
             let [grace_ms, keep_ms] =
                 [grace, keep].map(|time| time.map(|time| time.as_millis() as u64));
-            upkeep::gc(&context()?, Collect { grace_ms, keep_ms, dry_run, force }).await
+            maintenance::gc(&context()?, Collect { grace_ms, keep_ms, dry_run, force }).await
         }
         Command::Verify { name, data } => {
-            upkeep::verify(&context()?, Verify { name: name.map(|name| name.to_string()), data })
-                .await
+            maintenance::verify(
+                &context()?,
+                Verify { name: name.map(|name| name.to_string()), data },
+            )
+            .await
         }
-        Command::Doctor => upkeep::doctor(&context()?).await,
+        Command::Doctor => maintenance::doctor(&context()?).await,
         Command::Cache(command) => cache::run(&context()?, command).await,
         Command::Service(command) => service::run(&context()?, command).await,
         Command::Daemon(daemon) => daemon::run(args.global, daemon).await,

@@ -2,12 +2,12 @@
 
 use std::path::{Path, PathBuf};
 
-use mica_node::api::types::{Mount, Mounted, Status, Unmount, Unmounted};
-use mica_node::{Error, ErrorKind, Name, Result};
+use mica_api::client::Client;
+use mica_api::types::{Mount, Mounted, Status, Unmount, Unmounted};
+use mica_api::{Error, ErrorKind, Name, Result};
 
-use super::disk::uploading;
+use super::upload::uploading;
 use crate::args::MountArgs;
-use crate::client::Client;
 use crate::context::Context;
 use crate::output::{busy, note, warn};
 
@@ -16,7 +16,7 @@ fn absolute(dir: &Path) -> Result<PathBuf> {
     let absolute = std::path::absolute(dir).ok().filter(|dir| dir.to_str().is_some());
     absolute.ok_or_else(|| {
         ErrorKind::Usage
-            .error(format!("{dir:?} is empty or not valid Unicode. Choose another folder."))
+            .error(format!("{dir:?} is empty or not valid Unicode. Choose another directory."))
     })
 }
 
@@ -28,12 +28,12 @@ pub async fn mount(context: &Context, client: &Client, args: MountArgs) -> Resul
     mounted.notes.iter().for_each(|text| note(text));
     context.output.print(&mounted, |Mounted { dir, fs, formatted, persistent, .. }| {
         let new = if *formatted { "a new " } else { "" };
-        let returns = if *persistent { " It returns after a reboot." } else { "" };
-        format!("Disk \"{name}\" is mounted on {}, with {new}{fs}.{returns}", dir.display())
+        let at_boot = if *persistent { " It will be mounted again after a reboot." } else { "" };
+        format!("Disk \"{name}\" is mounted on {}, with {new}{fs}.{at_boot}", dir.display())
     })
 }
 
-/// What could be a disk's name is taken for one, unless there is no such disk.
+/// A target that is a valid name is taken as a disk, unless there is no such disk.
 pub async fn unmount(context: &Context, client: &Client, target: &Path) -> Result<()> {
     let by_name = async |name: &Name| {
         uploading(client, name, client.post::<Unmounted>(&format!("disks/{name}/unmount"), &()))
@@ -58,13 +58,15 @@ pub async fn unmount(context: &Context, client: &Client, target: &Path) -> Resul
     done.warning.iter().for_each(warn);
     if let Some(dir) = done.dir.as_ref().filter(|_| done.locked) {
         note(&format!(
-            "{} refuses writes while it is bare. `chattr -i` unlocks it.",
+            "{} stays immutable, so that nothing is written there without the disk. `chattr -i` undoes that.",
             dir.display()
         ));
     }
     context.output.print(&done, |done| match (&done.name, &done.point) {
         (Some(name), _) if done.on_device => {
-            format!("Disk \"{name}\" is unmounted and detached, and its device stands alone.")
+            format!(
+                "Disk \"{name}\" is unmounted and detached, and its device has all of its data."
+            )
         }
         (Some(name), _) if done.deleted => {
             format!("Disk \"{name}\" was ephemeral, and is unmounted and deleted.")
@@ -77,9 +79,9 @@ pub async fn unmount(context: &Context, client: &Client, target: &Path) -> Resul
     })
 }
 
-/// The folder's real path, and the disk that is mounted on it.
+/// Returns the folder's real path, and the disk that is mounted on it.
 async fn mounted_on(client: &Client, dir: &Path) -> Result<(PathBuf, Option<Name>)> {
-    // A filesystem that has shut itself down does not even say that it is a folder.
+    // A filesystem that has shut itself down fails every lookup, so its path is used as given.
     let dir = absolute(dir)?;
     let dir = match dir.canonicalize() {
         Err(cause) if cause.kind() == std::io::ErrorKind::NotFound => {
@@ -104,6 +106,6 @@ async fn check_unambiguous(client: &Client, name: &Name) -> Result<()> {
         return Ok(());
     }
     Err(ErrorKind::Usage.error(format!(
-        "\"{name}\" may be a disk, and is also the folder on which disk \"{other}\" is mounted. Write ./{name} for the folder, or run this in another folder for the disk."
+        "\"{name}\" may be a disk, and is also the directory on which disk \"{other}\" is mounted. Write ./{name} for the directory, or run this in another directory for the disk."
     )))
 }

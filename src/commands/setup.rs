@@ -1,12 +1,12 @@
 //! `service setup` and `service uninstall`.
 
-use mica_node::api::types::{ServiceInfo, Stop};
+use mica_api::types::{ServiceInfo, Stop};
+use mica_api::{ErrorKind, Result};
 use mica_node::config::{Config, Limits};
 use mica_node::service::setup::{self, Installation};
-use mica_node::{ErrorKind, Result};
 use serde_json::json;
 
-use super::service;
+use super::control;
 use crate::context::Context;
 use crate::launch;
 use crate::output::note;
@@ -38,7 +38,7 @@ pub async fn setup(context: &Context, limits: Limits) -> Result<()> {
     })
 }
 
-/// The config that the service gets. It is tested as the service will see it, with no environment.
+/// Returns the config that the service gets. It is tested as the service will see it, with no environment.
 async fn tested_config(context: &Context, limits: Limits) -> Result<Config> {
     let (root, mut config) = (&context.root, context.config.clone());
     let known = root.node_file()?.and_then(|file| file.store);
@@ -49,7 +49,8 @@ async fn tested_config(context: &Context, limits: Limits) -> Result<Config> {
     };
     config.limits = limits.or(config.limits);
     config.key_file = context.key_path.clone().or(config.key_file);
-    config.access = config.access.for_service(&store.parse()?)?;
+    let environment = |name: &str| std::env::var(name).ok().filter(|it| !it.trim().is_empty());
+    config.access = config.access.for_service(&store.parse()?, &environment)?;
     let written = Config::decode(config.to_toml()?.as_bytes(), "/".as_ref());
     let mut access = written.map_err(|cause| ErrorKind::Usage.error(cause))?.access;
     access.key = config.access.key;
@@ -67,13 +68,13 @@ async fn tested_config(context: &Context, limits: Limits) -> Result<Config> {
 
 /// Makes the installed program the root's daemon. Guests only notice a pause.
 async fn take_over(context: &Context) -> Result<u32> {
-    if let Some((client, _)) = launch::running_or_revived(context).await? {
+    if let Some((client, _)) = launch::running_or_revived(&context.root).await? {
         if client.get::<ServiceInfo>("service").await?.supervised {
-            return service::restart(context, Limits::default()).await;
+            return control::restart(context, Limits::default()).await;
         }
-        service::stop(context, &client, Stop { force: true, pause: true }).await?;
+        control::stop(context, &client, Stop { force: true, pause: true }).await?;
     }
-    Ok(launch::start(context, &Default::default()).await?.1.pid)
+    Ok(launch::start(&context.root, &context.config, &Default::default()).await?.1.pid)
 }
 
 pub async fn uninstall(context: &Context) -> Result<()> {

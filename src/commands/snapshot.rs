@@ -4,17 +4,18 @@ use std::convert::Infallible;
 use std::path::Path;
 
 use futures::{StreamExt, stream};
+use mica_api::client::Client;
+use mica_api::image::{self, Piece};
+use mica_api::types::{CreateSnapshot, ImportOptions, Info};
+use mica_api::{Error, ErrorKind, Name, Result};
 use mica_image::{Image, Options};
-use mica_node::api::image::{self, Piece};
-use mica_node::api::types::{CreateSnapshot, ImportOptions, Info};
 use mica_node::units::format_size;
-use mica_node::{Error, ErrorKind, Name, Result};
 use reqwest::{Body, Method};
 use serde_json::json;
 
 use super::disk;
+use super::upload::uploading;
 use crate::args::{ImportArgs, SnapshotCommand};
-use crate::client::Client;
 use crate::context::Context;
 use crate::output::{progress, short_time, spinner, titled, warn};
 use crate::raw::{RawStream, RawTarget};
@@ -29,7 +30,7 @@ pub async fn run(context: &Context, command: SnapshotCommand) -> Result<()> {
             let (client, request) =
                 (context.daemon().await?, CreateSnapshot { disk: disk.to_string(), last_commit });
             let info: Info =
-                disk::uploading(&client, &disk, client.put(&format!("snapshots/{name}"), &request))
+                uploading(&client, &disk, client.put(&format!("snapshots/{name}"), &request))
                     .await?;
             context
                 .output
@@ -87,7 +88,7 @@ async fn open_image(ImportArgs { source, size, platform, raw, .. }: ImportArgs) 
 
 async fn import(context: &Context, args: ImportArgs) -> Result<()> {
     let (name, base, client) = (args.name.clone(), args.base.clone(), context.daemon().await?);
-    // Before the work of reading the image.
+    // The names are checked first, because reading the image may take long.
     if client.get::<Info>(&format!("snapshots/{name}")).await.is_ok() {
         return Err(ErrorKind::Conflict.error(format!(
             "snapshot \"{name}\" already exists. Choose another name, or delete it first."

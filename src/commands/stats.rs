@@ -1,10 +1,10 @@
 //! `disk stats`.
 
-use mica_node::api::stats::{COUNTERS, Figures, Stats};
+use mica_api::client::Client;
+use mica_api::types::{COUNTERS, Figures, Stats};
+use mica_api::{Name, Result};
 use mica_node::units::format_size;
-use mica_node::{Name, Result};
 
-use crate::client::Client;
 use crate::context::Context;
 use crate::output::ragged_table;
 
@@ -24,7 +24,7 @@ pub async fn run(
     context.output.print(&stats, if csv { as_csv } else { as_table })
 }
 
-/// The total and then each class, with its name and its named figures.
+/// Returns the figures of the total, and then those of each class, under their names.
 fn series(stats: &Stats) -> Vec<(String, Vec<(&'static str, u64)>)> {
     let values = |it: &Figures| {
         let room = [

@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use mica_node::api::types::{Health, Status};
+use mica_api::types::{Health, Status};
+use mica_api::{ErrorKind, Result};
 use mica_node::units::format_size;
-use mica_node::{ErrorKind, Result};
 use serde::Serialize;
 
 use crate::context::Context;
@@ -18,7 +18,7 @@ struct Checked {
     status: Option<Status>,
 }
 
-/// A monitor is to report a daemon that its disks have lost, and not to start one.
+/// If disks are attached and no daemon runs, it reports that instead of starting one.
 pub async fn check(context: &Context, max_lag: Option<Duration>) -> Result<()> {
     let checked = if context.root.has_disks() && context.running().await?.is_none() {
         let problems =

@@ -1,8 +1,7 @@
 //! `store`.
 
-use mica_node::Result;
-use mica_node::api::types::StoreUsage;
-use mica_node::bill::{Bill, Prices};
+use mica_api::Result;
+use mica_api::types::{Bill, Prices, StoreUsage};
 use mica_node::units::format_size;
 use reqwest::Method;
 
@@ -41,7 +40,7 @@ async fn init(context: &Context) -> Result<()> {
         context.use_store(&client, &info.store).await?;
     }
     if !is_roots()? {
-        note("This root stays with its present store while it has disks attached.");
+        note("This state directory stays with its present store while it has disks attached.");
     }
     context.output.print(&info, |info| match info.created {
         true => format!("Created the store {}.", info.store),

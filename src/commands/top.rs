@@ -3,8 +3,8 @@
 use std::io::{IsTerminal, Read, stdin, stdout};
 use std::time::Duration;
 
-use mica_node::Result;
-use mica_node::api::activity::{Activity, DiskActivity};
+use mica_api::Result;
+use mica_api::types::{Activity, DiskActivity};
 use mica_node::units::format_size;
 use rustix::termios::{self, LocalModes, OptionalActions, Termios};
 use serde::Serialize;
@@ -31,21 +31,21 @@ struct View {
 struct DiskView {
     name: String,
     state: String,
-    read: Side,
-    write: Side,
+    read: Direction,
+    write: Direction,
     read_hit_percent: Option<f64>,
     unsaved_bytes: u64,
     unsaved_age_seconds: u64,
 }
 
 #[derive(Serialize)]
-struct Side {
+struct Direction {
     iops: f64,
     byte_rate: f64,
     mean_latency_us: Option<f64>,
 }
 
-/// A total that has shrunk has begun again.
+/// A total that has shrunk was reset, so all of its value is new.
 fn growth(before: u64, now: u64) -> f64 {
     now.checked_sub(before).unwrap_or(now) as f64
 }
@@ -78,13 +78,13 @@ impl View {
 
     fn text(&self) -> String {
         let size = |bytes: f64| format_size(bytes as u64);
-        let side = |it: &Side| {
+        let direction = |it: &Direction| {
             let latency = it.mean_latency_us.map_or("-".into(), |us| format!("{:.2}", us / 1e3));
             [format!("{:.0}", it.iops), size(it.byte_rate), latency]
         };
         let row = |it: &DiskView| {
             let ([reads, read, read_ms], [writes, written, write_ms]) =
-                (side(&it.read), side(&it.write));
+                (direction(&it.read), direction(&it.write));
             let hits = it.read_hit_percent.map_or("-".into(), |percent| format!("{percent:.0}%"));
             let (unsaved, age) =
                 (format_size(it.unsaved_bytes), format!("{}s", it.unsaved_age_seconds));
@@ -125,7 +125,7 @@ impl DiskView {
         let requests =
             |op: &str| grown(&|it| it.latencies.get(op).map_or(0, |it| it.buckets.iter().sum()));
         let each = |amount: f64, op: &str| Some(amount / requests(op)).filter(|it| it.is_finite());
-        let side = |op: &str, bytes: &str| Side {
+        let direction = |op: &str, bytes: &str| Direction {
             iops: requests(op) / seconds,
             byte_rate: grown(&|it| it.count(bytes)) / seconds,
             mean_latency_us: each(
@@ -136,8 +136,8 @@ impl DiskView {
         Self {
             name: now.name.clone(),
             state: now.state.clone(),
-            read: side("read", "client_read_bytes"),
-            write: side("write", "client_written_bytes"),
+            read: direction("read", "client_read_bytes"),
+            write: direction("write", "client_written_bytes"),
             read_hit_percent: each(100.0 * grown(&|it| it.count("read_hits")), "read")
                 .map(|it| it.min(100.0)),
             unsaved_bytes: now.unsaved_bytes,
@@ -146,7 +146,7 @@ impl DiskView {
     }
 }
 
-/// The terminal's second screen, with keys that count at once. Dropping it puts all back.
+/// The terminal's alternate screen, with unbuffered input. Dropping it restores the terminal.
 struct Screen(Option<Termios>);
 
 impl Screen {
@@ -178,7 +178,7 @@ impl Drop for Screen {
     }
 }
 
-/// Returns at q, or at a signal that would otherwise leave the terminal as it is.
+/// Returns when q is pressed, or on a signal that would otherwise leave the terminal unrestored.
 async fn until_quit() {
     let (pressed, quit) = tokio::sync::oneshot::channel();
     std::thread::spawn(move || {
@@ -216,7 +216,7 @@ pub async fn run(context: &Context, interval: Duration, count: Option<u64>) -> R
             tokio::time::sleep(interval).await;
             match client.get::<Activity>("activity").await {
                 Ok(now) => {
-                    // After a restart, every total has begun again.
+                    // After a restart, every total starts from zero.
                     screen.draw(
                         &View::between(
                             Some(&before).filter(|it| it.uptime_ms < now.uptime_ms),

@@ -9,11 +9,13 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::time::{Duration, Instant};
 
+use mica_api::{Error, ErrorKind, Result};
 use mica_node::units::format_size;
-use mica_node::{Error, ErrorKind, Result};
 use serde::Serialize;
 
-use super::{Backend, Made, Method, provision, release, snapshot_name, word};
+use super::backends::{provision, release};
+use super::paths::snapshot_name;
+use super::report::{Backend, Method, Provisioned, word};
 use crate::args::{BenchArgs, Global};
 use crate::context::{self, Context};
 use crate::output::{Output, titled, warn};
@@ -33,9 +35,9 @@ struct Row {
     p50_ms: f64,
     p95_ms: f64,
     max_ms: f64,
-    /// How often each was used.
+    /// How often each method was used.
     methods: BTreeMap<Method, u32>,
-    /// Of the used bytes of DIR's filesystem, and for lazy forks of the root's.
+    /// How much fuller DIR's filesystem has become. For lazy forks, the root's counts too.
     growth_bytes: i64,
     apparent_bytes: u64,
 }
@@ -97,13 +99,13 @@ pub async fn run(global: &Global, output: &Output, args: BenchArgs) -> Result<()
 
 impl Bench<'_> {
     async fn measure(&self, backend: Backend, source: &Path) -> Result<Row> {
-        let mut places = vec![self.folder.to_owned()];
+        let mut folders = vec![self.folder.to_owned()];
         if backend == Backend::Lazy || !source.exists() {
-            // Starting the daemon is no part of a provision.
+            // The daemon is started now, so that its start is not measured.
             Context::new(self.global.clone())?.daemon().await?;
-            places.push(context::root(self.global)?.path().into());
+            folders.push(context::root(self.global)?.path().into());
         }
-        let before = used_bytes(&places).await;
+        let before = used_bytes(&folders).await;
         let (sender, made) = tokio::sync::oneshot::channel();
         let (global, source, dests) = (self.global.clone(), source.to_owned(), self.dests());
         let (parallel, is_interrupted) = (self.args.parallel, self.is_interrupted.clone());
@@ -113,7 +115,7 @@ impl Bench<'_> {
                 .ok()
         });
         let made = made.await.unwrap_or_default();
-        let growth_bytes = used_bytes(&places).await - before;
+        let growth_bytes = used_bytes(&folders).await - before;
         for dest in self.dests().iter().filter(|dest| dest.symlink_metadata().is_ok()) {
             release(self.global, dest).await.map(drop).unwrap_or_else(warn);
         }
@@ -129,7 +131,7 @@ impl Bench<'_> {
     }
 }
 
-/// Each with its milliseconds. A thread ends at its first error.
+/// Returns each outcome with the milliseconds that it took. A thread stops at its first error.
 fn provision_all(
     global: &Global,
     source: &Path,
@@ -137,7 +139,7 @@ fn provision_all(
     backend: Backend,
     parallel: u32,
     is_interrupted: &AtomicBool,
-) -> Vec<Result<(Made, f64)>> {
+) -> Vec<Result<(Provisioned, f64)>> {
     let next = AtomicU32::new(0);
     let work = async || {
         let mut outcomes: Vec<Result<_>> = Vec::new();
@@ -161,22 +163,22 @@ fn provision_all(
     })
 }
 
-/// Of the filesystems that `places` are on, once they have come to rest.
-async fn used_bytes(places: &[PathBuf]) -> i64 {
-    let look = || {
+/// Adds up the used bytes of the filesystems that `folders` are on, once those have stopped changing.
+async fn used_bytes(folders: &[PathBuf]) -> i64 {
+    let measure = || {
         let mut seen = BTreeSet::new();
-        let folders = places.iter().filter_map(|place| File::open(place).ok());
+        let opened = folders.iter().filter_map(|folder| File::open(folder).ok());
         let distinct =
-            folders.filter(|folder| folder.metadata().is_ok_and(|it| seen.insert(it.dev())));
+            opened.filter(|folder| folder.metadata().is_ok_and(|it| seen.insert(it.dev())));
         let stats = distinct.filter_map(|folder| {
             rustix::fs::syncfs(&folder).and_then(|()| rustix::fs::fstatvfs(&folder)).ok()
         });
         stats.map(|it| ((it.f_blocks - it.f_bfree) * it.f_frsize) as i64).sum()
     };
-    let mut last = look();
+    let mut last = measure();
     for _ in 0..20 {
         tokio::time::sleep(Duration::from_millis(50)).await;
-        if std::mem::replace(&mut last, look()) == last {
+        if std::mem::replace(&mut last, measure()) == last {
             break;
         }
     }
@@ -184,7 +186,7 @@ async fn used_bytes(places: &[PathBuf]) -> i64 {
 }
 
 impl Row {
-    fn of(rootfs_backend: Backend, mut made: Vec<(Made, f64)>, growth_bytes: i64) -> Self {
+    fn of(rootfs_backend: Backend, mut made: Vec<(Provisioned, f64)>, growth_bytes: i64) -> Self {
         made.sort_by(|a, b| a.1.total_cmp(&b.1));
         let (count, mut methods) = (made.len(), BTreeMap::new());
         made.iter().for_each(|(made, _)| *methods.entry(made.method).or_default() += 1);

@@ -7,7 +7,7 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt, PermissionsExt};
 use std::path::Path;
 
-use mica_node::{Error, ErrorKind, Result};
+use mica_api::{Error, ErrorKind, Result};
 use rustix::fs::{
     AtFlags, CWD, Mode, OFlags, SeekFrom, copy_file_range, fstatfs, ioctl_ficlone, linkat, seek,
     sendfile,
@@ -15,13 +15,20 @@ use rustix::fs::{
 use rustix::io::Errno;
 use tempfile::TempPath;
 
-use super::{Backend, Made, Method, mark, taken};
+use super::mark;
+use super::paths::taken;
+use super::report::{Backend, Method, Provisioned};
 use crate::args::Global;
 
 const BUFFER_BYTES: usize = 128 << 10;
 const BTRFS_MAGIC: u32 = 0x9123_683e;
 
-pub fn provision(global: &Global, source: &Path, dest: &Path, backend: Backend) -> Result<Made> {
+pub fn provision(
+    global: &Global,
+    source: &Path,
+    dest: &Path,
+    backend: Backend,
+) -> Result<Provisioned> {
     let (from, size_bytes) = open_source(source)?;
     let version = || from.metadata().map(|it| (it.mode(), it.len(), it.mtime(), it.mtime_nsec()));
     let before = version().map_err(Error::file("read", source))?;
@@ -45,7 +52,7 @@ pub fn provision(global: &Global, source: &Path, dest: &Path, backend: Backend) 
                 )));
             }
             Err(reason) => pair
-                .copy_somehow(reason)
+                .copy_with_fallback(reason)
                 .map(|(method, reason)| (method, Some(reason)))
                 .map_err(failed)?,
         },
@@ -58,10 +65,10 @@ pub fn provision(global: &Global, source: &Path, dest: &Path, backend: Backend) 
         io::ErrorKind::AlreadyExists => taken(dest),
         _ => Error::file("create", dest)(cause),
     })?;
-    Ok(Made { method, fallback_reason, size_bytes })
+    Ok(Provisioned { method, fallback_reason, size_bytes })
 }
 
-/// With its size.
+/// Also returns its size.
 fn open_source(path: &Path) -> Result<(File, u64)> {
     let kind = path.metadata().map_err(Error::file("read", path))?.file_type();
     if !kind.is_file() && !kind.is_block_device() {
@@ -77,7 +84,7 @@ fn open_source(path: &Path) -> Result<(File, u64)> {
     open().map_err(Error::file("read", path))
 }
 
-/// A file without a name. On a filesystem that has none such, it has a hidden one.
+/// A file without a name. On a filesystem without `O_TMPFILE`, it has a hidden name instead.
 struct Draft {
     file: File,
     path: Option<TempPath>,
@@ -125,7 +132,7 @@ fn is_unsupported(error: &io::Error) -> bool {
 }
 
 impl Pair<'_> {
-    /// Or why not.
+    /// The error is a clause that says why a reflink is not possible.
     fn reflink(&self) -> Result<(), String> {
         ioctl_ficlone(self.to, self.from).map_err(|errno| match errno {
             Errno::XDEV => "the source and the destination are on different filesystems, which reflink cannot cross".into(),
@@ -134,8 +141,8 @@ impl Pair<'_> {
         })
     }
 
-    /// Adds to the `reason` if it falls back once more.
-    fn copy_somehow(&self, reason: String) -> io::Result<(Method, String)> {
+    /// Copies in the kernel, or else through a buffer. It adds to the `reason` in that case.
+    fn copy_with_fallback(&self, reason: String) -> io::Result<(Method, String)> {
         let in_kernel = self.copy_data(|at, len| {
             Ok(copy_file_range(self.from, Some(&mut { at }), self.to, Some(&mut { at }), len)?)
         });
@@ -195,7 +202,7 @@ impl Pair<'_> {
     fn data_from(&self, at: u64) -> Option<Range<u64>> {
         let start = match seek(self.from, SeekFrom::Data(at)) {
             Err(Errno::NXIO) => return None,
-            // It cannot tell holes from data.
+            // The filesystem cannot tell holes from data, so all of the rest counts as data.
             start => start.unwrap_or(at),
         };
         let end = seek(self.from, SeekFrom::Hole(start)).ok().filter(|&end| end > start);

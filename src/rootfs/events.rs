@@ -6,11 +6,12 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::time::UNIX_EPOCH;
 
-use mica_node::api::types::time;
-use mica_node::{Error, ErrorKind, Result};
+use mica_api::types::time;
+use mica_api::{Error, ErrorKind, Result};
 use serde::Serialize;
 
-use super::{Report, real_path};
+use super::paths::real_path;
+use super::report::Report;
 use crate::output::warn;
 
 pub struct Events(Option<File>);
@@ -26,7 +27,8 @@ struct Event<'a> {
 }
 
 impl Events {
-    /// Before the operation, so that none goes unrecorded. The file must be none of the `images`.
+    /// Opens the file before the operation, so that none goes unrecorded. It must not be one of the
+    /// `images`.
     pub fn open(path: Option<&Path>, images: &[&Path]) -> Result<Self> {
         let Some(path) = path else { return Ok(Self(None)) };
         let identity = |path: &Path| path.metadata().map(|it| (it.dev(), it.ino())).ok();
@@ -48,7 +50,7 @@ impl Events {
         })
     }
 
-    /// A line is there whole or not at all. The operation stands either way.
+    /// Appends a whole line or nothing. A failure is only a warning, since the operation is done.
     pub fn append(&self, operation: &str, report: &Report, error: Option<&Error>) {
         let Some(mut file) = self.0.as_ref() else { return };
         let now_ms = UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64;

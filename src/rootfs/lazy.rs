@@ -1,21 +1,23 @@
-//! A lazy DEST: a symbolic link to the file of an ephemeral fork. The fork remembers the link's path.
+//! The lazy backend. The image is a symbolic link to the file of an ephemeral fork. The fork remembers the link's path.
 
 use std::fs;
 use std::hash::{BuildHasher, RandomState};
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
-use mica_node::api::types::{
-    Attach, Attached, Committed, CreateDisk, Detach, DiskStatus, Frontend, Link, Status,
+use mica_api::client::Client;
+use mica_api::types::{
+    Attach, Attached, Committed, CreateDisk, Detach, DiskStatus, Frontend, Info, Link, Status,
 };
+use mica_api::{Error, ErrorKind, Name, Result};
+use mica_node::files_folder;
 use mica_node::units::format_size;
-use mica_node::{Error, ErrorKind, Name, Result, files_folder};
 use serde::Serialize;
 
 use super::events::Events;
-use super::{Made, Method, Report, real_path, taken};
+use super::paths::{real_path, taken};
+use super::report::{Method, Provisioned, Report};
 use crate::args::Global;
-use crate::client::Client;
 use crate::context::Context;
 use crate::output::titled;
 
@@ -25,13 +27,13 @@ const NAME_PREFIX: &str = "rootfs-";
 struct Fork {
     name: String,
     dest: PathBuf,
-    /// No link in DEST's folder leads to it.
+    /// Whether no link in the destination's folder leads to the fork.
     leaked: bool,
     ephemeral: bool,
     written_bytes: u64,
 }
 
-pub async fn provision(global: &Global, snapshot: &Name, dest: &Path) -> Result<Made> {
+pub async fn provision(global: &Global, snapshot: &Name, dest: &Path) -> Result<Provisioned> {
     let path = real_path(dest).map_err(Error::file("create", dest))?;
     if path.to_str().is_none() {
         return Err(
@@ -51,12 +53,21 @@ pub async fn provision(global: &Global, snapshot: &Name, dest: &Path) -> Result<
         ..Attach::default()
     };
     let attached = client.post::<Attached>(&format!("disks/{name}/attach"), &request).await;
-    let attached = attached.map_err(|error| match error.kind {
-        ErrorKind::NotFound if error.message.starts_with("snapshot") => error.kind.error(format!(
-            "{error} For an image file, check its path, or make a snapshot of it with `mica snapshot import`."
-        )),
-        _ => error,
-    })?;
+    let attached = match attached {
+        // The store itself may be what is missing. If it can be listed, it is the snapshot.
+        Err(error)
+            if error.kind == ErrorKind::NotFound
+                && client
+                    .get::<Vec<Info>>(&format!("snapshots?prefix={snapshot}"))
+                    .await
+                    .is_ok() =>
+        {
+            return Err(error.kind.error(format!(
+                "{error} For an image file, check its path, or make a snapshot of it with `mica snapshot import`."
+            )));
+        }
+        attached => attached?,
+    };
     let file = attached.path.unwrap_or_default();
     let link = || {
         let size_bytes =
@@ -69,7 +80,9 @@ pub async fn provision(global: &Global, snapshot: &Name, dest: &Path) -> Result<
         })
     };
     match link() {
-        Ok(size_bytes) => Ok(Made { method: Method::Lazy, fallback_reason: None, size_bytes }),
+        Ok(size_bytes) => {
+            Ok(Provisioned { method: Method::Lazy, fallback_reason: None, size_bytes })
+        }
         Err(error) => detach(&client, &name).await.and(Err(error)),
     }
 }
@@ -91,7 +104,7 @@ fn forks(status: &Status) -> Vec<Fork> {
         let is_hidden = || {
             fs::read_link(&path).is_err_and(|it| it.kind() == std::io::ErrorKind::PermissionDenied)
         };
-        // In this order, since its maker ends only after it has made the link.
+        // The process is checked before the link, because it exits only after making the link.
         let link = if is_being_made() || leads_there(&path) || is_hidden() {
             Some(path.clone())
         } else {
@@ -109,7 +122,7 @@ fn forks(status: &Status) -> Vec<Fork> {
     status.disks.iter().filter_map(fork).collect()
 }
 
-/// Says whether the link `dest` is one that `provision` made. It may have been moved since.
+/// Releases the link `dest` if `provision` made it, and says whether it did. It may have been moved.
 pub async fn release(global: &Global, dest: &Path) -> Result<bool> {
     let target = fs::read_link(dest).map_err(Error::file("release", dest))?;
     let Some(name) =
@@ -182,7 +195,7 @@ pub async fn list(context: &Context) -> Result<()> {
     })
 }
 
-/// One that is in use does not keep the others from being released.
+/// A fork that is in use does not keep the others from being released.
 pub async fn release_leaked(context: &Context, events: &Events) -> Result<()> {
     let client = context.daemon().await?;
     let mut leaked = forks(&client.get("status").await?);

@@ -8,10 +8,10 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::UNIX_EPOCH;
 
-use mica_node::{Error, Result};
+use mica_api::{Error, Result};
 use rustix::fs::{XattrFlags, fsetxattr, lgetxattr};
 
-use super::{Method, word};
+use super::report::{Method, word};
 use crate::args::Global;
 use crate::context;
 
@@ -48,7 +48,7 @@ pub fn put(global: &Global, file: &File, method: Method) -> Result<()> {
     written.map_err(Error::file("write", &path))
 }
 
-/// Returns how the file was made, or `None` if it is not marked, and stays.
+/// Returns how the file was made. A file without the mark is left alone, and gives `None`.
 pub fn remove_if_marked(global: &Global, dest: &Path) -> Result<Option<Method>> {
     let found = dest.symlink_metadata().map_err(Error::file("release", dest))?;
     let (in_root, mut value) = (path_in_root(global, &found).unwrap_or_default(), [0; 128]);

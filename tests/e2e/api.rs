@@ -54,6 +54,33 @@ fn errors_have_their_codes_and_a_key_makes_a_retry_safe() {
 }
 
 #[test]
+fn remedy_names_routes_and_fields_to_a_program_and_commands_and_flags_to_a_person() {
+    let (node, other) = folder_pair();
+    other.attach("d --create --size 1M").write(0, b"unsaved");
+    node.fails("disk attach d --frontend nbd", 4, "attach it with --force");
+    node.fails("disk show nothing", 3, "`mica disk ls`");
+    node.fails("disk attach d --frontend loop --listen 1234", 2, "Leave out --listen");
+    let check = |message: &Value, words: &str| {
+        let message = message.as_str().unwrap();
+        assert!(message.contains(words), "{message}");
+        assert!(!message.contains(" --") && !message.contains("`mica"), "{message}");
+    };
+    for (line, body, words) in [
+        ("POST /v1/disks/d/attach", json!({"frontend": "nbd"}), r#""force": true"#),
+        ("GET /v1/disks/nothing", Value::Null, "GET /v1/disks"),
+        ("POST /v1/disks/d/attach", json!({"frontend": "loop", "listen": "1234"}), r#""listen""#),
+    ] {
+        check(&node.api(line, &[], body).body["message"], words);
+    }
+
+    node.attach("d --force");
+    other.fails("disk sync d", 4, "`mica disk detach d --discard`");
+    let last_error = |status: Value| status["disks"][0]["last_error"].clone();
+    assert!(last_error(other.run("status")).as_str().unwrap().contains("`mica disk rescue d --as"));
+    check(&last_error(other.api("GET /v1/status", &[], Value::Null).body), r#""discard": true"#);
+}
+
+#[test]
 fn long_work_shows_its_progress_and_events_tell_what_happened() {
     let server = S3Server::minio();
     let proxy = Proxy::new(&server);
@@ -101,7 +128,7 @@ fn long_work_shows_its_progress_and_events_tell_what_happened() {
 
     other.attach("d --force");
     node.fails("disk sync d", 4, "another node");
-    assert!(next("fenced", "d")["error"].as_str().unwrap().contains("Rescue them"));
+    assert!(next("fenced", "d")["error"].as_str().unwrap().contains("/v1/disks/d/rescue"));
     node.run("disk detach d");
     next("detached", "d");
     node.run("service restart");

@@ -146,7 +146,7 @@ fn block_device_is_held_alone_and_its_filesystem_mounts_before_and_after() {
         node.sh(&format!("if mount {device} bare || flock -sn {device} true; then exit 1; fi; echo cached >>mnt/file; sync mnt/file"));
         node.run("service restart");
         node.sh("echo restarted >>mnt/file; fstrim mnt");
-        assert!(node.try_run("disk unmount d").stdout.contains("its device stands alone"));
+        assert!(node.try_run("disk unmount d").stdout.contains("its device has all of its data"));
         assert_eq!(
             node.sh(&format!(
                 "e2fsck -fn {device} >/dev/null 2>&1; mount {device} bare; cat bare/file"

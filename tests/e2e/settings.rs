@@ -32,7 +32,7 @@ fn cache_folder_serves_one_root() {
     let shared = first.path("shared");
     second.sh(&format!("ln -s '{}' link", shared.display()));
     let start = format!("service start --cache-dir {}", shared.display());
-    let refusal = format!("belongs to the root {}", first.root.display());
+    let refusal = format!("belongs to the state directory {}", first.root.display());
 
     first.run(&start);
     second.fails(&start, 4, &refusal);

@@ -3,22 +3,22 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use axum::middleware;
 use futures::future::OptionFuture;
+use mica_api::types::{FailedRestart, Launch};
+use mica_api::{Error, ErrorKind, Result};
 use parking_lot::Mutex;
 use rustix::process::{Resource, Rlimit, Signal};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 
-use crate::api::types::{FailedRestart, Launch};
-use crate::api::{Ending, Peer, Service, router};
 use crate::config::Config;
+use crate::failure::{Audience, Failure};
 use crate::node::{Node, Prepared};
-use crate::root::{Root, RootLock, read_json};
+use crate::root::{Root, RootLock, SOCKETS, read_json};
+use crate::server::{self, Control, Ending, Server, StartedWith, metrics};
 use crate::service::succession::Line;
 use crate::service::systemd;
-use crate::volume::{keep_releasing, plugin};
-use crate::{Error, ErrorKind, Result, metrics};
+use crate::shutdown;
 
 /// A daemon that was just killed, or a `store init`, holds the lock for a moment.
 const LOCK_PATIENCE: Duration = Duration::from_secs(1);
@@ -30,21 +30,23 @@ const RESTART_GRACE: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
 pub struct Start<'a> {
-    /// Nobody watches over this daemon, so its keeper does. It goes on under the limits of one that
-    /// did not stop in order.
+    /// Whether the daemon has no supervisor, so that its keeper restarts it. Such a daemon also
+    /// takes over the limits of a predecessor that crashed.
     pub background: bool,
     /// The daemon that this one is to replace.
     pub predecessor: Option<&'a Line>,
     pub failed_restart: Option<FailedRestart>,
 }
 
-/// Keeps memory reclaim from making this process wait for its own devices. Threads inherit that, so
-/// it comes before the first one. `doctor` says if it is not permitted.
+/// Keeps memory reclaim from making this process wait for its own devices. Threads inherit the
+/// setting, so call this before starting any. `doctor` reports if it is not permitted.
 pub fn become_io_flusher() {
     let _ = rustix::process::configure_io_flusher_behavior(true);
 }
 
 /// Runs until it is told to stop. The caller must then exit, which is what frees the root.
+///
+/// It fails with [`ErrorKind::Held`] only if another process holds the root.
 pub async fn run(root: Root, config: Config, mut launch: Launch, start: Start<'_>) -> Result<()> {
     raise_file_limit();
     let starting = root.lock_start()?;
@@ -55,7 +57,7 @@ pub async fn run(root: Root, config: Config, mut launch: Launch, start: Start<'_
     let limits_file = root.path().join("limits.json");
     if start.background
         && let Ok(Some(last)) = read_json(&limits_file).inspect_err(|error| {
-            tracing::error!("the last daemon's limits are not kept: {error}");
+            tracing::error!("the previous daemon's limits are not kept: {error}");
         })
     {
         launch.limits = launch.limits.or(last);
@@ -66,36 +68,38 @@ pub async fn run(root: Root, config: Config, mut launch: Launch, start: Start<'_
     };
     let (mut terminate, mut interrupt) =
         (listen(SignalKind::terminate())?, listen(SignalKind::interrupt())?);
-    // A file size limit then fails a write, as a full filesystem does, and kills nothing.
+    // With this signal handled, a limit on file sizes fails a write instead of killing the daemon.
     let _file_too_large = listen(SignalKind::from_raw(Signal::XFSZ.as_raw()))?;
 
     let environment = config.access.environment().clone();
     let metrics_address = launch.limits.metrics.or(config.limits.metrics);
-    let prepared = Prepared::new(&root, config, launch.limits.clone(), lock.is_none()).await?;
+    let for_cli = |failure: Failure| failure.to_error(Audience::CommandLine);
+    let prepared = Prepared::new(&root, config, launch.limits.clone(), lock.is_none()).await;
+    let prepared = prepared.map_err(for_cli)?;
     let lock = match lock {
         Some(lock) => lock,
         None => {
-            start.predecessor.inspect(|line| line.await_turn());
+            start.predecessor.inspect(|line| line.await_handover());
             self::lock(&root, SUCCESSOR_LOCK_PATIENCE).await?
         }
     };
     let metrics = match OptionFuture::from(metrics_address.map(metrics::listen)).await.transpose() {
-        // Guests wait, and no other daemon would serve them.
+        // Serving the disks matters more than the metrics, and no other daemon would do it.
         Err(error) if root.has_disks() && start.predecessor.is_none() => {
             tracing::error!("{error}");
             None
         }
         listener => listener?,
     };
-    let node = Node::open(prepared, lock).await?;
+    let node = Arc::new(Node::open(prepared, lock).await.map_err(for_cli)?);
     let socket = root.socket();
     let bind = || {
         let listener = mica_nbd::bind_private(&socket.path)?;
-        node.devices.group.open_up(root.path(), crate::attachment::SOCKETS)?;
-        node.devices.group.share(&socket.path, 0o060).map(|()| listener)
+        node.group.allow_traversal(root.path(), SOCKETS)?;
+        node.group.share(&socket.path, 0o060).map(|()| listener)
     };
     let listener = bind().map_err(Error::file("listen on", &socket.path))?;
-    let status = node.status().await;
+    let status = node.reports.status(Audience::CommandLine).await;
     let disks = status.disks.len();
     tracing::info!("node {} serves {} with {disks} disks attached", status.node, status.store);
     let limits = serde_json::to_vec(&launch.limits).map_err(Into::into);
@@ -104,52 +108,47 @@ pub async fn run(root: Root, config: Config, mut launch: Launch, start: Start<'_
     }
 
     let (end, mut endings) = mpsc::channel(1);
-    let service = Arc::new(Service {
-        node,
-        launch: Mutex::new((launch, environment)),
+    let control = Control {
+        started_with: Mutex::new(StartedWith { launch, environment }),
         revives: start.background && !systemd::is_parent(),
         failed_restart: start.failed_restart,
+        metrics_address: metrics.as_ref().and_then(|listener| listener.local_addr().ok()),
         end,
-        ending: Default::default(),
-        operations: Default::default(),
-        metrics: metrics.as_ref().and_then(|listener| listener.local_addr().ok()),
-    });
+        is_ending: Default::default(),
+    };
+    let server = Arc::new(Server { node: node.clone(), control, operations: Default::default() });
     if let Some(listener) = metrics {
-        tokio::spawn(metrics::serve(listener, service.clone()));
+        tokio::spawn(metrics::serve(listener, node.reports.clone()));
     }
-    let releasing = service.clone();
-    tokio::spawn(async move { keep_releasing(&releasing.node).await });
-    service.note_launch().await;
+    let releasing = node.clone();
+    tokio::spawn(async move { releasing.volumes.mounted.keep_releasing().await });
+    server.control.update_revival(&node).await;
     systemd::report_ready();
     start.predecessor.inspect(|line| line.report(Ok(())));
     drop(starting);
 
     let (stopping, stopped) = tokio::sync::oneshot::channel::<()>();
-    let routes = router(service.clone())
-        .layer(middleware::from_fn(plugin::watch_for_hang_up))
-        .into_make_service_with_connect_info::<Peer>();
-    let api = axum::serve(listener, routes).with_graceful_shutdown(async { drop(stopped.await) });
-    let api = tokio::spawn(api.into_future());
+    let api = tokio::spawn(server::serve(listener, server.clone(), async { drop(stopped.await) }));
     let ending = tokio::select! {
         Some(ending) = endings.recv() => ending,
         _ = terminate.recv() => after_signal().await,
         _ = interrupt.recv() => Ending::Stop,
     };
     let _ = (std::fs::remove_file(&socket.path), std::fs::remove_file(&limits_file));
-    let _ = service.ending.set(());
+    let _ = server.control.is_ending.set(());
     drop(stopping);
     let grace = if matches!(ending, Ending::Succession(_)) { RESTART_GRACE } else { STOP_GRACE };
     let _ = tokio::time::timeout(grace, api).await;
-    // Other threads may still write, so the lock has to last as long as the process.
-    std::mem::forget(service.clone());
+    // Other threads may still write, so the root's lock has to last as long as the process.
+    std::mem::forget(node.clone());
     match ending {
-        Ending::Stop => service.node.stop().await,
-        Ending::Pause => service.node.pause().await,
-        Ending::Shutdown => service.node.wind_down().await,
+        Ending::Stop => shutdown::stop(&node).await,
+        Ending::Pause => shutdown::pause(&node).await,
+        Ending::PowerOff => shutdown::power_off(&node).await,
         Ending::Succession(successor) => {
             tracing::info!("handing over to process {}", successor.pid());
-            let own = service.invocation().await;
-            service.node.pause().await;
+            let own = server.control.invocation(&node).await;
+            shutdown::pause(&node).await;
             return Err(successor.hand_over(&own));
         }
     }
@@ -160,7 +159,7 @@ pub async fn run(root: Root, config: Config, mut launch: Launch, start: Start<'_
 /// systemd sends the same signal for a stop, a restart and a shutdown.
 async fn after_signal() -> Ending {
     match systemd::is_parent() {
-        true if systemd::is_shutting_down().await => Ending::Shutdown,
+        true if systemd::is_shutting_down().await => Ending::PowerOff,
         true => Ending::Pause,
         false => Ending::Stop,
     }
@@ -175,10 +174,10 @@ async fn lock(root: &Root, patience: Duration) -> Result<RootLock> {
         tokio::time::sleep(Duration::from_millis(1)).await;
     }
     let path = root.path().display();
-    Err(ErrorKind::Conflict.error(format!("a daemon already runs for the root {path}. Stop it with `mica service stop`, or use another --root.")))
+    Err(ErrorKind::Held.error(format!("a daemon already runs for the state directory {path}. Stop it with `mica service stop`, or use another --root.")))
 }
 
-/// Every segment of every log is an open file.
+/// The usual limit is too low, because every segment of every log is an open file.
 fn raise_file_limit() {
     let limit = rustix::process::getrlimit(Resource::Nofile);
     let _ =

@@ -2,40 +2,46 @@
 
 use std::os::unix::fs::MetadataExt;
 
-use crate::access::Options;
-use crate::api::types::{Check, Frontend};
-use crate::device::{self, Label};
-use crate::mount::filesystem::Filesystem;
-use crate::node::Node;
+use mica_api::types::{Check, Filesystem, Frontend};
+use mica_bucket::Options;
+use mica_engine::units::format_size;
+use mica_linux::programs;
+use mica_store::Store;
+
+use crate::endpoints::probe;
+use crate::failure::{Audience, Failure, Result};
+use crate::published::devices::Label;
 use crate::root::Root;
-use crate::stores::{Choice, system_host};
-use crate::units::format_size;
-use crate::{Result, programs};
+use crate::storage::{StoreChoice, system_host};
 
 const MIN_FREE_BYTES: u64 = 256 << 20;
-/// The first with all the system calls that loop devices and mounts are made with here.
+/// The first kernel with all the system calls that mica uses for loop devices and mounts.
 const MIN_KERNEL: (u32, u32) = (5, 8);
 
-pub async fn doctor(root: &Root, url: Option<&str>, options: Options) -> Result<Vec<Check>> {
-    let choice = Choice::new(root, url, options)?;
+/// Runs the checks in the calling process, on the store that a daemon would choose.
+pub async fn doctor(
+    root: &Root,
+    url: Option<&str>,
+    options: Options,
+) -> mica_api::Result<Vec<Check>> {
+    let to = Audience::CommandLine;
+    let choice = StoreChoice::new(root, url, options).map_err(|failure| failure.to_error(to))?;
     root.prepare()?;
     let opened = async {
         let (store, _) = choice.open(&system_host()?, root.has_disks()).await?;
         store.open().await?;
-        Ok::<_, crate::Error>(store)
+        Ok::<_, Failure>(store)
     };
-    Ok(check_all(root, opened.await).await)
+    Ok(check_all(root, opened.await, to).await)
 }
 
-impl Node {
-    pub(crate) async fn doctor(&self) -> Vec<Check> {
-        let store = self.engine().await.store().clone();
-        let opened = store.check_present().await.map(|()| store).map_err(Into::into);
-        check_all(&self.root, opened).await
-    }
+/// Runs the checks in the daemon, on its own store.
+pub async fn check_node(root: &Root, store: Store, to: Audience) -> Vec<Check> {
+    let opened = store.check_present().await.map(|()| store).map_err(Into::into);
+    check_all(root, opened, to).await
 }
 
-async fn check_all(root: &Root, store: Result<mica_store::Store>) -> Vec<Check> {
+async fn check_all(root: &Root, store: Result<Store>, to: Audience) -> Vec<Check> {
     let mut checks = vec![
         Check::advice("kernel", kernel()),
         Check::advice(
@@ -52,7 +58,7 @@ async fn check_all(root: &Root, store: Result<mica_store::Store>) -> Vec<Check> 
         Check::new("free space", free_space(root)),
     ];
     match store {
-        Err(error) => checks.push(Check::new("store", Err(error.message))),
+        Err(error) => checks.push(Check::new("store", Err(error.message(to).into()))),
         Ok(store) => {
             checks.push(Check::new("store", Ok(format!("{} opens.", store.url()))));
             let probed = store
@@ -79,7 +85,7 @@ fn kernel() -> Result<String, String> {
 }
 
 async fn driver(frontend: Frontend, consequence: &str) -> Result<String, String> {
-    match device::probe(frontend).await {
+    match probe(frontend).await {
         Ok(()) => Ok("block devices can be made with it.".into()),
         Err(obstacle) if !rustix::process::geteuid().is_root() => {
             Err(format!("{obstacle}. Run this with sudo, or use NBD."))
@@ -111,29 +117,31 @@ fn mkfs() -> Result<String, String> {
 
 fn filesystem(root: &Root) -> Check {
     const NAME: &str = "filesystem";
-    let remedy = "Put the root on a local SSD, with --root.";
+    let remedy = "Put the state directory on a local SSD, with --root.";
     if root.path().metadata().is_ok_and(|it| Label::of_number(it.dev()).is_some()) {
-        return Check::new(NAME, Err(format!("the root is on a mica disk. {remedy}")));
+        return Check::new(NAME, Err(format!("the state directory is on a mica disk. {remedy}")));
     }
     let magic = rustix::fs::statfs(root.path()).map_or(0, |stats| stats.f_type as u32);
     let is = |kinds: &[libc::c_long]| kinds.iter().any(|&kind| kind as u32 == magic);
     let outcome = if is(&[libc::TMPFS_MAGIC]) {
-        Err(format!("the root is in memory, so a reboot loses what is unsaved. {remedy}"))
+        Err(format!(
+            "the state directory is in memory, so a reboot loses what is unsaved. {remedy}"
+        ))
     } else if is(&[libc::NFS_SUPER_MAGIC, libc::FUSE_SUPER_MAGIC, libc::OVERLAYFS_SUPER_MAGIC]) {
         Err(format!(
-            "the root is on NFS, FUSE or an overlay, which is slow and may not last. {remedy}"
+            "the state directory is on NFS, FUSE or an overlay, which is slow and may not be durable. {remedy}"
         ))
     } else {
-        Ok("the root is on a local filesystem.".into())
+        Ok("the state directory is on a local filesystem.".into())
     };
     Check::advice(NAME, outcome)
 }
 
 fn free_space(root: &Root) -> Result<String, String> {
     let stats = rustix::fs::statvfs(root.path())
-        .map_err(|error| format!("the root cannot be examined: {error}."))?;
+        .map_err(|error| format!("the state directory cannot be examined: {error}."))?;
     let free_bytes = stats.f_bavail * stats.f_frsize;
-    let found = format!("the root's filesystem has {} free.", format_size(free_bytes));
+    let found = format!("the state directory's filesystem has {} free.", format_size(free_bytes));
     if free_bytes >= MIN_FREE_BYTES {
         Ok(found)
     } else {

@@ -1,38 +1,49 @@
-//! The daemon: one node's root, its engine and front ends, and the API that the CLI speaks.
+//! The daemon: one node's root, its engine and front ends, and the server of its API.
+//!
+//! The modules are listed in layers, and none uses a later layer. `locks` states the order
+//! in which their locks are taken.
 
-pub mod access;
-pub mod api;
-mod attach;
-mod attachment;
+// The node's files and processes.
 pub mod bill;
-mod caller;
 pub mod config;
-pub mod daemon;
-mod device;
-mod disks;
-mod doctor;
-mod drain;
-mod ending;
-mod error;
 mod failure;
 pub mod helper;
 pub mod keeper;
-mod metrics;
-mod mknod;
-mod mount;
-mod node;
-mod offers;
-mod programs;
+mod locks;
+mod published;
 pub mod root;
 pub mod service;
-mod stores;
-mod upkeep;
-mod volume;
 
-pub use device::file::folder_of as files_folder;
+// The parts that own the cache, the engine and the front ends.
+mod cache;
+mod endpoints;
+mod storage;
+
+// The parts that carry out operations.
+mod attachments;
+mod catalog;
+mod doctor;
+mod filesystems;
+mod keys;
+mod maintenance;
+mod mounts;
+mod reports;
+mod volumes;
+
+// The node, which joins the parts, and what acts on all of it.
+mod drain;
+mod node;
+mod shutdown;
+
+// The API's server, and the process that runs it.
+pub mod daemon;
+mod server;
+
+mod compat;
+
+pub use compat::*;
 pub use doctor::doctor;
-pub use error::{Error, ErrorKind, Result};
 pub use mica_engine::{settings, units};
-pub use mica_format::{Name, is_zero};
-pub use mount::filesystem::Filesystem;
-pub use stores::init_store;
+pub use mica_format::is_zero;
+pub use published::files::folder_of as files_folder;
+pub use storage::init_store;

@@ -1,58 +1,30 @@
 //! The settings that a flag, the environment and the config file can each give a daemon.
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, ToSocketAddrs};
-use std::path::PathBuf;
-use std::time::Duration;
 
+use mica_api::types::Limits;
 use mica_engine::units::{format_time, parse_size};
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
 
 const MIN_LOG_BYTES: u64 = 1 << 20;
 const METRICS_PORT: u16 = 9464;
 
-/// The daemon's node-wide settings. `None` leaves one to the next source.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-pub struct Limits {
-    pub cache_size: Option<u64>,
-    pub cache_dir: Option<PathBuf>,
-    pub cache_line: Option<u64>,
-    pub log_limit: Option<u64>,
-    pub checkpoint_interval: Option<Duration>,
-    /// Where Prometheus finds `/metrics`.
-    pub metrics: Option<SocketAddr>,
-}
-
-impl Limits {
-    pub fn or(self, other: Self) -> Self {
-        Self {
-            cache_size: self.cache_size.or(other.cache_size),
-            cache_dir: self.cache_dir.or(other.cache_dir),
-            cache_line: self.cache_line.or(other.cache_line),
-            log_limit: self.log_limit.or(other.log_limit),
-            checkpoint_interval: self.checkpoint_interval.or(other.checkpoint_interval),
-            metrics: self.metrics.or(other.metrics),
-        }
-    }
-
-    /// Each as text, under the name of its flag, which is also its key in the config.
-    pub(crate) fn by_key(&self) -> [(&'static str, Option<String>); 6] {
-        [
-            ("cache-size", self.cache_size.map(|bytes| bytes.to_string())),
-            ("cache-dir", self.cache_dir.as_ref().map(|dir| dir.display().to_string())),
-            ("cache-line", self.cache_line.map(|bytes| bytes.to_string())),
-            ("log-limit", self.log_limit.map(|bytes| bytes.to_string())),
-            ("checkpoint-interval", self.checkpoint_interval.map(format_time)),
-            ("metrics", self.metrics.map(|address| address.to_string())),
-        ]
-    }
+/// Returns each limit as text, under the name of its flag, which is also its key in the config.
+pub(crate) fn limits_by_key(limits: &Limits) -> [(&'static str, Option<String>); 6] {
+    [
+        ("cache-size", limits.cache_size.map(|bytes| bytes.to_string())),
+        ("cache-dir", limits.cache_dir.as_ref().map(|dir| dir.display().to_string())),
+        ("cache-line", limits.cache_line.map(|bytes| bytes.to_string())),
+        ("log-limit", limits.log_limit.map(|bytes| bytes.to_string())),
+        ("checkpoint-interval", limits.checkpoint_interval.map(format_time)),
+        ("metrics", limits.metrics.map(|address| address.to_string())),
+    ]
 }
 
 pub fn parse_cache_line(text: &str) -> Result<u64, String> {
     mica_engine::Cache::parse_line(text)
 }
 
-/// A host, a port, or both. The host defaults to loopback.
+/// Parses a host, a port, or both. The host defaults to loopback.
 pub(crate) fn parse_address(text: &str, default_port: u16) -> Option<SocketAddr> {
     let host_alone = text.parse::<IpAddr>().ok().map(|host| (host, default_port).into());
     let port_alone =

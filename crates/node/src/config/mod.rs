@@ -5,19 +5,18 @@ mod limits;
 mod tests;
 
 use std::collections::BTreeSet;
-use std::io::Read;
 use std::path::{Path, PathBuf};
 
-pub(crate) use limits::parse_address;
-pub use limits::{Limits, parse_cache_line, parse_log_limit, parse_metrics};
+pub(crate) use limits::{limits_by_key, parse_address};
+pub use limits::{parse_cache_line, parse_log_limit, parse_metrics};
+pub use mica_api::types::Limits;
+use mica_api::{Error, ErrorKind, Result};
+use mica_bucket::{Options, decode_text, is_setting, names_file, read_small_file};
 use mica_engine::settings::parse_interval;
 use mica_engine::units::parse_size;
 
-use crate::access::{Options, is_setting, names_file};
 use crate::bill::{Prices, parse_price};
-use crate::{Error, ErrorKind, Result};
 
-const MAX_BYTES: u64 = 1 << 20;
 const KEYS: [&str; 5] = ["group", "mount-roots", "store", "key-file", "instance-metadata"];
 /// The section for the variables that have no key of their own.
 const ENVIRONMENT: &str = "environment.";
@@ -44,20 +43,17 @@ pub struct Config {
     pub access: Options,
     pub group: Option<String>,
     pub prices: Prices,
-    /// Below which the group's members may mount.
+    /// The folders below which the group's members may mount.
     pub mount_roots: Option<Vec<PathBuf>>,
 }
 
 impl Config {
     pub fn load(path: &Path) -> Result<Self> {
-        let mut bytes = Vec::new();
-        let read = std::fs::File::open(path)
-            .and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes));
-        read.map_err(Error::file("read the config file", path))?;
+        let bytes = read_small_file(path).map_err(Error::file("read the config file", path))?;
         let parsed = Self::decode(&bytes, path.parent().unwrap_or(path));
         let mut config = parsed
             .map_err(|cause| ErrorKind::Usage.error(format!("{}: {cause}", path.display())))?;
-        config.access.config_file = Some(path.into());
+        config.access.set_config_file(path);
         Ok(config)
     }
 
@@ -114,7 +110,7 @@ impl Config {
         Ok(config)
     }
 
-    /// A file that [`Self::load`] reads as this config.
+    /// Returns the text of a file that [`Self::load`] reads as this config.
     pub fn to_toml(&self) -> Result<String> {
         let text = |path: &PathBuf| path.display().to_string();
         let own = [
@@ -133,7 +129,7 @@ impl Config {
             self.mount_roots.as_ref().map(|roots| roots.iter().map(text).collect::<Vec<_>>());
         let values = own
             .into_iter()
-            .chain(self.limits.by_key())
+            .chain(limits_by_key(&self.limits))
             .chain(variables)
             .chain(
                 self.prices
@@ -210,7 +206,7 @@ fn parse_folders(value: &toml::Value) -> Option<Vec<PathBuf>> {
 
 fn known_keys() -> impl Iterator<Item = &'static str> {
     KEYS.into_iter()
-        .chain(Limits::default().by_key().map(|(key, _)| key))
+        .chain(limits_by_key(&Limits::default()).map(|(key, _)| key))
         .chain(VARIABLES.map(|(key, _)| key))
         .chain(Prices::default().by_key().map(|(key, _)| key))
 }
@@ -238,21 +234,4 @@ fn flatten(table: toml::Table) -> Vec<(String, toml::Value)> {
         value => vec![(key, value)],
     };
     table.into_iter().flat_map(section).collect()
-}
-
-/// Text as editors save it: UTF-8 or UTF-16, with or without a byte order mark, and any line ends.
-pub(crate) fn decode_text(bytes: &[u8]) -> Result<String, String> {
-    if bytes.len() as u64 > MAX_BYTES {
-        return Err("it is larger than 1 MiB, so it is hardly a config file.".into());
-    }
-    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        String::from_utf16(&rest.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>()).ok()
-    };
-    let text = match bytes {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8(rest.to_vec()).ok(),
-    };
-    let text = text.ok_or("it is not Unicode text. Save it as UTF-8.")?;
-    Ok(text.replace("\r\n", "\n").replace('\r', "\n"))
 }

@@ -1,3 +1,5 @@
+use std::collections::BTreeMap;
+
 use super::*;
 
 fn parse(bytes: &[u8]) -> Result<Config, String> {
@@ -49,4 +51,82 @@ fn syntax_error_names_the_line_but_not_its_text() {
 #[test]
 fn deep_nesting_is_refused() {
     assert!(parse(format!("store = {}", "[".repeat(100_000)).as_bytes()).is_err());
+}
+
+const ACCESS_KEY: &str = "AWS_ACCESS_KEY_ID=id AWS_SECRET_ACCESS_KEY=secret";
+
+fn variables(line: &str) -> BTreeMap<String, String> {
+    let pairs = line.split_whitespace().filter_map(|pair| pair.split_once('='));
+    pairs.map(|(name, value)| (name.into(), value.into())).collect()
+}
+
+/// The variables that the service reads from its config, after a setup in this environment.
+fn saved(store: &str, line: &str) -> Result<BTreeMap<String, String>> {
+    let all = variables(&format!(
+        "AWS_CONFIG_FILE=/dev/null AWS_SHARED_CREDENTIALS_FILE=/dev/null {line}"
+    ));
+    let given = Options::default().under_variables(all.clone());
+    let access = given.for_service(&store.parse()?, &|name| all.get(name).cloned())?;
+    let text = Config { access, ..Config::default() }.to_toml()?;
+    Ok(Config::decode(text.as_bytes(), "/".as_ref()).unwrap().access.variables)
+}
+
+#[test]
+fn service_gets_every_setting_that_its_store_was_tested_with() {
+    let s3 = "AWS_SERVER_SIDE_ENCRYPTION=aws:kms AWS_SSE_KMS_KEY_ID=k AWS_REQUEST_PAYER=true \
+            AWS_VIRTUAL_HOSTED_STYLE_REQUEST=true AWS_CA_BUNDLE=/ca.pem";
+    for (store, line) in [
+        ("s3://b", &*format!("{ACCESS_KEY} {s3}")),
+        (
+            "s3://b",
+            "AWS_WEB_IDENTITY_TOKEN_FILE=/token AWS_ROLE_ARN=arn AWS_ENDPOINT_URL_STS=https://sts",
+        ),
+        ("gs://b", "GOOGLE_APPLICATION_CREDENTIALS=/key.json SSL_CERT_FILE=/ca.pem"),
+        ("az://b", "AZURE_CLIENT_ID=c AZURE_TENANT_ID=t AZURE_FEDERATED_TOKEN_FILE=/token"),
+    ] {
+        assert_eq!(saved(store, line).unwrap(), variables(line));
+    }
+}
+
+#[test]
+fn proxy_for_the_endpoints_scheme_is_saved() {
+    let plain = "AWS_ENDPOINT_URL=http://s3";
+    for (line, expected) in [
+        (
+            "HTTP_PROXY=a https_proxy=b no_proxy=c".into(),
+            "AWS_PROXY_URL=b AWS_PROXY_EXCLUDES=c".into(),
+        ),
+        (format!("{plain} HTTP_PROXY=a HTTPS_PROXY=b"), format!("{plain} AWS_PROXY_URL=a")),
+        (
+            format!("{plain} HTTPS_PROXY=b"),
+            format!("{plain} AWS_PROXY_URL=b AWS_PROXY_EXCLUDES=s3"),
+        ),
+    ] {
+        let found = saved("s3://b", &format!("{ACCESS_KEY} {line}")).unwrap();
+        assert_eq!(found, variables(&format!("{ACCESS_KEY} {expected}")));
+    }
+}
+
+#[test]
+fn what_the_service_cannot_keep_is_named() {
+    let dir = tempfile::tempdir().unwrap();
+    let profile = |name: &str, text: &str| {
+        let path = dir.path().join(name);
+        std::fs::write(&path, format!("[default]\n{text}")).unwrap();
+        format!("AWS_CONFIG_FILE={}", path.display())
+    };
+    for (line, words) in [
+        (format!("{ACCESS_KEY} AWS_SESSION_TOKEN=t"), "temporary token"),
+        (
+            profile("a", "aws_access_key_id=a\naws_secret_access_key=b\naws_session_token=t"),
+            "temporary token",
+        ),
+        (profile("b", "sso_account_id = 1"), "SSO"),
+        (profile("c", "credential_process = true"), "others than root"),
+        ("AWS_CONTAINER_CREDENTIALS_FULL_URI=http://127.0.0.1".into(), "container"),
+        (format!("{ACCESS_KEY} SSL_CERT_DIR=/home/me/certs"), "SSL_CERT_DIR"),
+    ] {
+        let error = saved("s3://b", &line).unwrap_err();
+        assert!(error.message.contains(words), "{error}");
+    }
 }

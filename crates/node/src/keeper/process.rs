@@ -6,44 +6,43 @@ use std::os::unix::fs::MetadataExt;
 use std::process::{Child, Stdio};
 use std::time::Duration;
 
+use mica_linux::programs::OWN_PROGRAM;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::{SocketFlags, accept_with};
 
-use super::wire::{self, Message};
-use super::{Kept, SOCKET};
-use crate::device;
+use super::wire::{self, Kept, Message, SOCKET};
+use crate::published::{devices, files};
 use crate::root::Root;
-use crate::service::{Invocation, OWN_PROGRAM};
+use crate::service::Invocation;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
 const LONGEST_PAUSE: Duration = Duration::from_secs(4);
 
 #[derive(Default)]
-struct Holdings {
+struct State {
     kept: Kept,
     revive: Option<Invocation>,
     revived: Option<Child>,
 }
 
-/// Listens on standard input, which is the socket with the number `inode`.
+/// Runs the keeper. Standard input is its listening socket, whose file has the number `inode`. It
+/// exits once another keeper's socket has replaced that file.
 pub fn run(root: &Root, node: &str, inode: u64) -> io::Result<()> {
     let _ = (rustix::process::setsid(), rustix::thread::set_name(c"mica-keeper"));
     let listener = io::stdin().as_fd().try_clone_to_owned()?;
-    let mut holdings = Holdings::default();
+    let mut state = State::default();
     loop {
-        holdings.serve(&accept_with(&listener, SocketFlags::CLOEXEC)?);
+        state.serve(&accept_with(&listener, SocketFlags::CLOEXEC)?);
         let mut pause = FIRST_PAUSE;
         loop {
             match std::fs::metadata(root.path().join(SOCKET)) {
-                Ok(socket) if socket.ino() == inode && !holdings.kept.is_empty() => {
-                    holdings.revive(root)
-                }
+                Ok(socket) if socket.ino() == inode && !state.kept.is_empty() => state.revive(root),
                 Ok(_) => return Ok(()),
                 Err(error) if error.kind() == io::ErrorKind::NotFound && !root.has_disks() => {
                     // The root is gone, so no daemon will come. Errors are better than a hang.
-                    drop(holdings);
-                    device::sweep(node, &[]);
-                    device::file::sweep(node, &[]);
+                    drop(state);
+                    devices::sweep(node, &[]);
+                    files::sweep(node, &[]);
                     return Ok(());
                 }
                 Err(_) => return Ok(()),
@@ -57,7 +56,7 @@ pub fn run(root: &Root, node: &str, inode: u64) -> io::Result<()> {
     }
 }
 
-impl Holdings {
+impl State {
     /// Returns when the daemon has gone.
     fn serve(&mut self, daemon: &OwnedFd) {
         while let Ok((message, descriptors)) = wire::receive(daemon) {
@@ -74,7 +73,7 @@ impl Holdings {
         }
     }
 
-    /// This program is the release that the dead daemon was, whatever is installed by now.
+    /// Starts a daemon from the keeper's own program, which is the same release as the dead daemon.
     fn revive(&mut self, root: &Root) {
         let is_starting = |child: &mut Child| matches!(child.try_wait(), Ok(None));
         if let Some(invocation) = &self.revive

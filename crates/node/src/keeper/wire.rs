@@ -1,9 +1,13 @@
 //! What a daemon and a keeper say to each other. They may be of different releases.
 
-use std::io::{self, IoSlice, IoSliceMut};
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{self, IoSlice, IoSliceMut, Write};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::fs::FileExt;
 
+use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::io::retry_on_intr;
 use rustix::net::{
     AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
@@ -13,15 +17,20 @@ use serde::{Deserialize, Serialize};
 
 use crate::service::Invocation;
 
-/// Under one key. A keeper of release 1 takes no more.
+pub const SOCKET: &str = "keeper.sock";
+/// The most descriptors under one key. A keeper of release 1 takes no more.
 pub const MAX_DESCRIPTORS: usize = 4;
 const MAX_BYTES: usize = 128 << 10;
 
-/// The keeper answers each with `Done`, and `List` first with a `Keep` for all that it has.
+/// The descriptors that a keeper holds, by key.
+pub type Kept = BTreeMap<String, Vec<OwnedFd>>;
+
+/// The keeper answers each message with `Done`. Before that, it answers `List` with one `Keep` for
+/// each key that it holds.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Message {
-    /// Comes with the descriptors.
+    /// The descriptors to hold are attached to this message.
     Keep(String),
     Forget(String),
     List,
@@ -58,4 +67,16 @@ pub fn receive(socket: &OwnedFd) -> io::Result<(Message, Vec<OwnedFd>)> {
         }
     }
     Ok((serde_json::from_slice(&bytes[..received.bytes])?, descriptors))
+}
+
+/// Puts bytes into a file in memory, since descriptors are all that a keeper holds.
+pub fn state_file(bytes: &[u8]) -> io::Result<OwnedFd> {
+    let mut file = File::from(memfd_create("mica-state", MemfdFlags::CLOEXEC)?);
+    file.write_all(bytes).map(|()| file.into())
+}
+
+pub fn read_state_file(file: OwnedFd) -> io::Result<Vec<u8>> {
+    let file = File::from(file);
+    let mut bytes = vec![0; file.metadata()?.len() as usize];
+    file.read_exact_at(&mut bytes, 0).map(|()| bytes)
 }

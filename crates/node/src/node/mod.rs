@@ -1,124 +1,180 @@
-//! A running node: its engine, the servers in front of its disks, and the turns that operations take.
+//! A running node. It only builds its parts, lowest layer first, and holds them together.
 
-mod cache_lock;
-mod class_file;
-mod open;
-mod status;
-mod store;
+mod prepared;
 
-use std::collections::{BTreeMap, HashMap, VecDeque};
-use std::path::{Path, PathBuf};
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::time::Duration;
 
-use cache_lock::CacheLock;
-use class_file::ClassFile;
-use mica_engine::files::SystemFiles;
-use mica_engine::{Cache, Engine, EngineOptions};
-use mica_format::Name;
-use mica_format::cipher::Secret;
+use mica_api::ErrorKind;
+use mica_api::types::Prices;
 use mica_format::record::Holder;
+use mica_linux::accounts::Group;
+use mica_queue::Queues;
 use mica_store::host::Host;
-use mica_store::{Store, Subject};
-pub use open::Prepared;
-use parking_lot::Mutex;
-pub(crate) use status::describe_interrupted;
-use tokio::sync::{Notify, OwnedMutexGuard, RwLock, RwLockReadGuard};
+pub use prepared::Prepared;
 
-use crate::Result;
-use crate::api::types::Committed;
-use crate::bill::Prices;
-use crate::device::Devices;
-use crate::offers::Offer;
-use crate::root::{NodeFile, Root, RootLock};
+use crate::attachments::Attachments;
+use crate::cache::CacheAdmin;
+use crate::catalog::Catalog;
+use crate::endpoints::{Endpoints, Resources};
+use crate::failure::{Failure, Result};
+use crate::filesystems::Filesystems;
+use crate::keeper::{Keeper, Kept};
+use crate::keys::Keys;
+use crate::mounts::Mounts;
+use crate::published;
+use crate::reports::Reports;
+use crate::root::{Root, RootLock};
+use crate::storage::{EngineSettings, Storage, still_in_use};
+use crate::volumes::{KnownVolumes, MountedVolumes, Volumes};
+
+/// How long a start waits for the names that interrupted operations still hold to be released.
+const RELEASE_PATIENCE: Duration = Duration::from_secs(2);
 
 pub struct Node {
-    pub(crate) root: Root,
-    lock: RootLock,
-    file: Mutex<NodeFile>,
-    parts: Parts,
-    /// Every operation holds it for reading, so the store changes only while none runs.
-    engine: RwLock<Engine>,
-    pub(crate) devices: Devices,
-    /// An error for a disk that is attached but could not be offered.
-    pub(crate) offers: Mutex<BTreeMap<Name, Result<Offer>>>,
-    pub(crate) mount_roots: Vec<PathBuf>,
-    pub(crate) prices: Prices,
-    /// Told when a volume could not be let go of.
-    pub(crate) volume_owed: Notify,
-    /// The keys that callers have shown to exist, besides the daemon's own.
-    pub(crate) known_keys: Mutex<Vec<Secret>>,
-    /// The last ephemeral disks that were detached, so that a repeated detach succeeds.
-    pub(crate) departed: Mutex<VecDeque<Committed>>,
-    turns: Mutex<HashMap<Turn, Weak<tokio::sync::Mutex<()>>>>,
-}
-
-/// What operations take turns for. Whoever needs several takes them in this order.
-#[derive(Clone, PartialEq, Eq, Hash)]
-pub(crate) enum Turn {
-    Volume(Name),
-    /// A disk's mount unit.
-    Unit(Name),
-    Name(Subject),
-}
-
-/// What an engine is made of, besides its store.
-struct Parts {
-    host: Arc<dyn Host>,
-    cache: Arc<Cache>,
-    cache_dir: PathBuf,
-    _cache_lock: CacheLock,
-    class_file: Arc<ClassFile>,
-    holder: Holder,
-    log_limit_bytes: u64,
-    checkpoint_interval: Duration,
-}
-
-impl Parts {
-    async fn engine(&self, root: &Root, store: Store) -> Result<Engine> {
-        let options = EngineOptions {
-            store,
-            files: Arc::new(SystemFiles),
-            cache: self.cache.clone(),
-            dir: root.disks(),
-            holder: self.holder.clone(),
-            log_limit_bytes: self.log_limit_bytes,
-            checkpoint_interval: self.checkpoint_interval,
-        };
-        Ok(Engine::open(options).await?)
-    }
+    pub root: Root,
+    pub host: Arc<dyn Host>,
+    /// Its members may use the API.
+    pub group: Group,
+    pub prices: Prices,
+    pub keeper: Arc<Keeper>,
+    pub cache: CacheAdmin,
+    pub storage: Arc<Storage>,
+    pub endpoints: Arc<Endpoints>,
+    pub keys: Keys,
+    pub filesystems: Arc<Filesystems>,
+    pub catalog: Arc<Catalog>,
+    pub reports: Arc<Reports>,
+    pub attachments: Arc<Attachments>,
+    pub mounts: Arc<Mounts>,
+    pub volumes: Volumes,
 }
 
 impl Node {
-    pub(crate) async fn engine(&self) -> RwLockReadGuard<'_, Engine> {
-        self.engine.read().await
+    /// Serves the disks that were attached when the previous daemon ended.
+    pub async fn open(prepared: Prepared, lock: RootLock) -> Result<Self> {
+        let is_successor = prepared.is_successor;
+        let (node, kept) = Self::build(prepared, lock).await?;
+        let disks = node.storage.engine().await.disks();
+        if let Err(error) = node.endpoints.resume(disks, kept, is_successor).await {
+            // Its threads are serving already, so the root's lock has to last as long as the process.
+            std::mem::forget(node);
+            return Err(error);
+        }
+        // Guests are served by now. Whoever started this daemon expects the names to be free.
+        node.storage.engine().await.await_interrupted_operations(RELEASE_PATIENCE).await;
+        Ok(node)
     }
 
-    /// Operations on one name take turns.
-    pub(crate) async fn turn(&self, subject: Subject) -> OwnedMutexGuard<()> {
-        self.take_turn(Turn::Name(subject)).await
-    }
-
-    pub(crate) async fn take_turn(&self, wanted: Turn) -> OwnedMutexGuard<()> {
-        let turn = {
-            let mut turns = self.turns.lock();
-            turns.retain(|_, turn| turn.strong_count() > 0);
-            let turn = turns.get(&wanted).and_then(Weak::upgrade).unwrap_or_default();
-            turns.insert(wanted, Arc::downgrade(&turn));
-            turn
+    /// Also returns the descriptors that the previous daemon's keeper holds.
+    async fn build(prepared: Prepared, lock: RootLock) -> Result<(Self, Kept)> {
+        let Prepared { root, host, group, cache, known_store, .. } = prepared;
+        let mut file = root.identify(&lock, host.new_id().to_string())?;
+        // The old daemon may have attached a disk since the store was chosen.
+        if root.has_disks() && file.store.as_ref().is_some_and(|old| old.id != known_store.id) {
+            return Err(still_in_use(&"another store"));
+        }
+        let host_name = rustix::system::uname().nodename().to_string_lossy().into();
+        let settings = EngineSettings {
+            cache: cache.cache(),
+            holder: Holder { node: file.id()?, host: host_name },
+            log_limit_bytes: prepared.log_limit_bytes,
+            checkpoint_interval: prepared.checkpoint_interval,
         };
-        turn.lock_owned().await
-    }
+        file.store = Some(known_store);
+        root.save(&lock, &file)?;
+        cache.restore_classes(&lock);
 
-    pub(crate) fn cache(&self) -> Arc<Cache> {
-        self.parts.cache.clone()
-    }
+        let cannot = |what: &'static str| {
+            move |error| Failure::new(ErrorKind::Failed, format!("cannot {what}: {error}."))
+        };
+        let node_id = file.node.clone();
+        let queues = Queues::start(&tokio::runtime::Handle::current());
+        let queues = Arc::new(queues.map_err(cannot("start the queue threads"))?);
+        let (keeper, kept) =
+            Keeper::open(&root, &node_id).map_err(cannot("reach the previous daemon's keeper"))?;
+        let storage =
+            Storage::open(root.clone(), lock, file, host.clone(), settings, prepared.store);
+        let storage = Arc::new(storage.await?);
+        if prepared.is_successor {
+            // A disk that has a device must open, or else the old daemon goes on serving it.
+            let engine = storage.engine().await;
+            for name in published::devices::find(&node_id).iter().flat_map(|found| &found.disk) {
+                engine.disk(name)?;
+            }
+        }
 
-    pub(crate) fn class_file(&self) -> Arc<ClassFile> {
-        self.parts.class_file.clone()
-    }
-
-    pub(crate) fn cache_dir(&self) -> &Path {
-        &self.parts.cache_dir
+        let endpoints = Arc::new(Endpoints::new(Resources {
+            root: root.clone(),
+            node_id,
+            group,
+            host: host.clone(),
+            queues,
+            keeper: keeper.clone(),
+        }));
+        let filesystems = Arc::new(Filesystems::new(root.clone(), host.clone(), endpoints.clone()));
+        let catalog = Arc::new(Catalog {
+            storage: storage.clone(),
+            endpoints: endpoints.clone(),
+            filesystems: filesystems.clone(),
+        });
+        let reports = Arc::new(Reports {
+            root: root.clone(),
+            cache: cache.cache(),
+            storage: storage.clone(),
+            endpoints: endpoints.clone(),
+            filesystems: filesystems.clone(),
+        });
+        let attachments = Arc::new(Attachments {
+            storage: storage.clone(),
+            endpoints: endpoints.clone(),
+            filesystems: filesystems.clone(),
+            catalog: catalog.clone(),
+            deleted: Default::default(),
+        });
+        let mounts = Arc::new(Mounts {
+            root: root.clone(),
+            allowed_roots: prepared.mount_roots,
+            storage: storage.clone(),
+            endpoints: endpoints.clone(),
+            filesystems: filesystems.clone(),
+            attachments: attachments.clone(),
+        });
+        let volumes = Volumes {
+            root: root.clone(),
+            storage: storage.clone(),
+            catalog: catalog.clone(),
+            mounts: mounts.clone(),
+            reports: reports.clone(),
+            known: KnownVolumes(root.clone()),
+            mounted: MountedVolumes {
+                root: root.clone(),
+                endpoints: endpoints.clone(),
+                filesystems: filesystems.clone(),
+                attachments: attachments.clone(),
+                mounts: mounts.clone(),
+                reports: reports.clone(),
+                locks: Default::default(),
+                may_be_unused: Default::default(),
+            },
+        };
+        let node = Self {
+            keys: Keys::new(root.clone(), storage.clone()),
+            prices: prepared.prices,
+            root,
+            host,
+            group,
+            keeper,
+            cache,
+            storage,
+            endpoints,
+            filesystems,
+            catalog,
+            reports,
+            attachments,
+            mounts,
+            volumes,
+        };
+        Ok((node, kept))
     }
 }

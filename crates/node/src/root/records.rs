@@ -1,30 +1,34 @@
-//! Small files that a power cut leaves whole.
+//! Small files that are replaced atomically and durably.
 
 use std::fs::{self, File};
 use std::io::{ErrorKind as IoKind, Write};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
+use mica_api::{Error, ErrorKind, Result};
 use mica_format::Name;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::{Error, ErrorKind, Result};
-
 /// A folder of the root with one JSON file for each disk that it concerns.
-pub(crate) struct Folder(pub(super) PathBuf);
+pub(crate) struct RecordFolder(pub(super) PathBuf);
 
-impl Folder {
-    pub fn path_of(&self, name: &Name) -> PathBuf {
+impl RecordFolder {
+    fn path_of(&self, name: &Name) -> PathBuf {
         self.0.join(name.as_str())
     }
 
-    /// `None` if the disk has no file here.
+    /// Whether the disk has a file here, even a damaged one.
+    pub fn has(&self, name: &Name) -> bool {
+        self.path_of(name).exists()
+    }
+
+    /// Returns `None` if the disk has no file here.
     pub fn read<T: DeserializeOwned>(&self, name: &Name) -> Result<Option<T>> {
         read_json(&self.path_of(name))
     }
 
-    /// As [`Self::read`], for a caller that must go on. A file that cannot be read is reported in
+    /// Reads a file for a caller that must go on. One that cannot be read is reported in
     /// the daemon's log, and counts as missing.
     pub fn load<T: DeserializeOwned>(&self, name: &Name) -> Option<T> {
         self.read(name).inspect_err(|error| tracing::error!("{error}")).ok()?
@@ -54,7 +58,7 @@ impl Folder {
         }
     }
 
-    /// A power cut does not undo it.
+    /// Deletes the disk's file durably.
     pub fn remove(&self, name: &Name) {
         if fs::remove_file(self.path_of(name)).is_ok() {
             let _ = File::open(&self.0).and_then(|folder| folder.sync_all());
@@ -62,7 +66,7 @@ impl Folder {
     }
 }
 
-/// `None` if the file is missing.
+/// Returns `None` if the file is missing.
 pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
     let bytes = match fs::read(path) {
         Err(error) if error.kind() == IoKind::NotFound => return Ok(None),
@@ -87,4 +91,9 @@ pub(crate) fn write_private(path: &Path, bytes: &[u8]) -> std::io::Result<()> {
     file.sync_all()?;
     fs::rename(&new, path)?;
     File::open(folder)?.sync_all()
+}
+
+/// Returns 16 hex digits that stand for `bytes` in a file or its name.
+pub(crate) fn short_hash(bytes: &[u8]) -> String {
+    blake3::hash(bytes).to_hex()[..16].to_owned()
 }

@@ -5,22 +5,26 @@ use std::io;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
-use super::systemd::{self, SERVICE, TIMERS, systemctl};
-use crate::caller::DEFAULT_GROUP;
-use crate::config::Config;
-use crate::mount::record::Record;
-use crate::root::{Root, SYSTEM_CONFIG, write_private};
-use crate::{Error, ErrorKind, Result, programs};
+use mica_api::{Error, ErrorKind, Result};
+use mica_linux::accounts::DEFAULT_GROUP;
+use mica_linux::programs::{self, OWN_PROGRAM};
+use serde::de::IgnoredAny;
 
-/// Where a program is put that was run from somewhere a user could change it.
+use super::systemd::{self, SERVICE, TIMERS, systemctl};
+use crate::config::Config;
+use crate::root::{Root, SYSTEM_CONFIG, write_private};
+
+/// The service runs a copy of mica from here, if others than root could change the original.
 const LOCAL_PROGRAM: &str = "/usr/local/bin/mica";
 
 /// The files that setup has replaced, as they were.
 #[derive(Default)]
-pub struct Installation(Vec<(PathBuf, Option<Saved>)>);
+pub struct Installation(Vec<(PathBuf, Option<OldFile>)>);
 
-/// A file's bytes and its mode.
-type Saved = (Vec<u8>, u32);
+struct OldFile {
+    bytes: Vec<u8>,
+    mode: u32,
+}
 
 pub fn check_host(root: &Root) -> Result<()> {
     if !rustix::process::geteuid().is_root() {
@@ -33,7 +37,7 @@ pub fn check_host(root: &Root) -> Result<()> {
     }
     match systemd::installed_root().filter(|installed| installed != root.path()) {
         Some(other) => Err(ErrorKind::Conflict.error(format!(
-            "the service is installed for the root {}. Use that root, or uninstall it there first.",
+            "the service is installed for the state directory {}. Use that state directory, or uninstall it there first.",
             other.display()
         ))),
         None => Ok(()),
@@ -56,14 +60,13 @@ impl Installation {
         let program = self.place_program()?;
         let [program, root] = [&program, root.path()].map(|path| path.display().to_string());
         if root.contains(char::is_control) {
-            return Err(
-                ErrorKind::Usage.error("a unit cannot name this root. Choose another with --root.")
-            );
+            return Err(ErrorKind::Usage
+                .error("a unit cannot name this state directory. Choose another with --root."));
         }
         for (path, text) in systemd::render(&program, &root) {
             self.replace(&path, text.as_bytes(), 0o644)?;
         }
-        if config.group.is_none() && uzers::get_group_by_name(DEFAULT_GROUP).is_none() {
+        if config.group.is_none() && mica_linux::accounts::group_id(DEFAULT_GROUP).is_none() {
             programs::run("groupadd", ["--system", DEFAULT_GROUP]).await?;
         }
         reload().await?;
@@ -83,13 +86,14 @@ impl Installation {
         {
             return Ok(own);
         }
-        let bytes = fs::read(super::OWN_PROGRAM).map_err(Error::file("read", &own))?;
+        let bytes = fs::read(OWN_PROGRAM).map_err(Error::file("read", &own))?;
         self.replace(LOCAL_PROGRAM.as_ref(), &bytes, 0o755).map(|()| LOCAL_PROGRAM.into())
     }
 
     fn replace(&mut self, path: &Path, bytes: &[u8], mode: u32) -> Result<()> {
         let old = fs::read(path).ok().zip(path.metadata().ok().map(|it| it.mode() & 0o7777));
-        if old.as_ref().is_some_and(|old| old.0 == bytes && old.1 == mode) {
+        let old = old.map(|(bytes, mode)| OldFile { bytes, mode });
+        if old.as_ref().is_some_and(|old| old.bytes == bytes && old.mode == mode) {
             return Ok(());
         }
         self.0.push((path.into(), old));
@@ -109,7 +113,7 @@ impl Installation {
         }
         for (path, old) in self.0.into_iter().rev() {
             let _ = old
-                .map_or_else(|| fs::remove_file(&path), |(bytes, mode)| write(&path, &bytes, mode));
+                .map_or_else(|| fs::remove_file(&path), |old| write(&path, &old.bytes, old.mode));
         }
         let _ = reload().await;
     }
@@ -123,14 +127,15 @@ fn write(path: &Path, bytes: &[u8], mode: u32) -> io::Result<()> {
 }
 
 async fn reload() -> Result<()> {
-    // A machine without udev probes nothing.
+    // This fails on a machine without udev, which needs no rule.
     let _ = programs::run("udevadm", ["control", "--reload"]).await;
     systemctl(&["daemon-reload"]).await.map(drop)
 }
 
-/// The root, the config and the group stay.
+/// Removes the service. The root, the config and the group stay.
 pub async fn uninstall(root: &Root) -> Result<()> {
-    let mounts: Vec<_> = Record::all(root).into_iter().map(|(name, _)| name.to_string()).collect();
+    let records = root.mounts().all::<IgnoredAny>();
+    let mounts: Vec<_> = records.iter().map(|(name, _)| name.as_str()).collect();
     if !mounts.is_empty() {
         return Err(ErrorKind::Conflict
             .error(format!("disks have mounts here: {}. Unmount them first.", mounts.join(", "))));

@@ -14,12 +14,14 @@ use std::path::Path;
 use std::process::{Child, Stdio};
 use std::time::Duration;
 
+use mica_api::types::FailedRestart;
+use mica_api::{Error, ErrorKind, Result};
+use mica_linux::programs::OWN_PROGRAM;
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
 
-use super::{Invocation, OWN_PROGRAM, systemd};
-use crate::api::types::FailedRestart;
+use super::invocation::Invocation;
+use super::systemd;
 use crate::root::Root;
-use crate::{Error, ErrorKind, Result};
 
 const CHECK_PATIENCE: Duration = Duration::from_secs(60);
 const START_PATIENCE: Duration = Duration::from_secs(180);
@@ -30,7 +32,7 @@ pub(crate) struct Successor {
     line: UnixStream,
 }
 
-/// A byte at a time, since the next report is for another process.
+/// Reads one byte at a time, because the next report is for another process and must stay unread.
 fn read_report(mut line: &UnixStream, patience: Duration) -> io::Result<Result<()>> {
     line.set_read_timeout(Some(patience))?;
     let (mut bytes, mut byte) = (Vec::new(), [0]);
@@ -41,7 +43,7 @@ fn read_report(mut line: &UnixStream, patience: Duration) -> io::Result<Result<(
     Ok(serde_json::from_slice(&bytes)?)
 }
 
-fn silence(cause: io::Error) -> Error {
+fn no_report(cause: io::Error) -> Error {
     ErrorKind::Failed.error(match cause.kind() {
         io::ErrorKind::WouldBlock => "it does not answer.",
         _ => "it ended at once. See `mica service logs`.",
@@ -53,7 +55,7 @@ fn still_serving(error: Error) -> Error {
 }
 
 impl Successor {
-    /// It waits for the successor's checks.
+    /// Starts the new daemon, and waits for the outcome of its checks.
     pub fn start(root: &Root, program: &Path, invocation: &Invocation) -> Result<Self> {
         let spawn = || {
             let (line, theirs) = UnixStream::pair()?;
@@ -69,7 +71,7 @@ impl Successor {
         };
         let mut successor = spawn().map_err(Error::file("run", program)).map_err(still_serving)?;
         match read_report(&successor.line, CHECK_PATIENCE)
-            .unwrap_or_else(|cause| Err(silence(cause)))
+            .unwrap_or_else(|cause| Err(no_report(cause)))
         {
             Ok(()) => Ok(successor),
             Err(error) => {
@@ -92,7 +94,7 @@ impl Successor {
     }
 }
 
-/// The line to the other daemon, which is standard input.
+/// The socket between an old daemon and its successor. Each inherits it as standard input.
 pub struct Line(UnixStream);
 
 impl Line {
@@ -105,16 +107,17 @@ impl Line {
         let _ = writeln!(&self.0, "{}", serde_json::to_string(&outcome).unwrap_or_default());
     }
 
-    /// Returns when the old daemon lets go, or has died.
-    pub(crate) fn await_turn(&self) {
+    /// Reports that the checks have passed, and waits until the old daemon hands over or dies.
+    pub(crate) fn await_handover(&self) {
         self.report(Ok(()));
         let _ = (&self.0).read(&mut [0]);
     }
 
-    /// For the stand-by: `None` once the successor serves, and otherwise once it is gone.
+    /// Waits, in the stand-by, until the successor serves. If it fails instead, this kills it and
+    /// returns why.
     pub fn await_successor(self, pid: u32) -> Option<FailedRestart> {
         let error = read_report(&self.0, START_PATIENCE)
-            .unwrap_or_else(|cause| Err(silence(cause)))
+            .unwrap_or_else(|cause| Err(no_report(cause)))
             .err()?;
         if let Some(child) = Pid::from_raw(pid as i32) {
             let _ = (kill_process(child, Signal::KILL), waitpid(Some(child), WaitOptions::empty()));

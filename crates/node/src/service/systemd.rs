@@ -2,19 +2,18 @@
 
 use std::path::{Path, PathBuf};
 
+use mica_api::Result;
 use mica_format::Name;
+use mica_linux::programs;
 use sd_notify::NotifyState;
 
-use crate::root::Root;
-use crate::{Result, programs};
+pub use crate::root::installed::{installed_program, installed_root};
+use crate::root::{Root, escape_for_uri, installed};
 
 pub const SERVICE: &str = "mica.service";
 pub(super) const TIMERS: [&str; 2] = ["mica-gc.timer", "mica-verify.timer"];
 const UNITS: &str = "/etc/systemd/system";
 const RULES: &str = "/etc/udev/rules.d";
-/// Comments that tell mica what it installed, so that it need not parse systemd's quoting.
-const ROOT_NOTE: &str = "# root: ";
-const PROGRAM_NOTE: &str = "# program: ";
 
 /// Each file of the service, and its template.
 const FILES: [(&str, &str, &str); 7] = [
@@ -38,7 +37,7 @@ pub(super) fn paths() -> impl Iterator<Item = PathBuf> {
         .chain(PLUGIN_FILES.map(PathBuf::from))
 }
 
-/// The service's files. Neither path may hold a control character.
+/// Returns the service's files with their contents. Neither path may hold a control character.
 pub(super) fn render(program: &str, root: &str) -> Vec<(PathBuf, String)> {
     let quote = |text: &str| {
         format!("\"{}\"", text.replace('\\', "\\\\").replace('"', "\\\"").replace('%', "%%"))
@@ -49,31 +48,17 @@ pub(super) fn render(program: &str, root: &str) -> Vec<(PathBuf, String)> {
             Some((before, after)) => format!("{before}{command}{after}\n"),
             None => format!("{}\n", line.replace("@ROOT@", &quote(root))),
         };
-        let notes = format!("{ROOT_NOTE}\"{root}\"\n{PROGRAM_NOTE}\"{program}\"\n");
+        let comments = installed::comments(root, program);
         let head = "# Written by `mica service setup`, which replaces it.\n";
-        format!("{head}{notes}{}", template.lines().map(line).collect::<String>())
+        format!("{head}{comments}{}", template.lines().map(line).collect::<String>())
     };
     let socket = format!("{root}/mica.sock");
     let podman = format!(
-        "[engine]\n# A volume is let go of only when the store has everything.\nvolume_plugin_timeout = 3600\n\n[engine.volume_plugins]\nmica = {}\n",
+        "[engine]\n# A volume is released only when the store has everything.\nvolume_plugin_timeout = 3600\n\n[engine.volume_plugins]\nmica = {}\n",
         toml::Value::from(&*socket)
     );
-    let plugins = [format!("unix://{}\n", crate::attachment::escape(&socket)), podman];
+    let plugins = [format!("unix://{}\n", escape_for_uri(&socket)), podman];
     paths().zip(FILES.map(|(_, _, template)| fill(template)).into_iter().chain(plugins)).collect()
-}
-
-fn note(prefix: &str) -> Option<PathBuf> {
-    let unit = std::fs::read_to_string(Path::new(UNITS).join(SERVICE)).ok()?;
-    let quoted = unit.lines().find_map(|line| line.strip_prefix(prefix))?;
-    Some(quoted.strip_prefix('"')?.strip_suffix('"')?.into())
-}
-
-pub fn installed_root() -> Option<PathBuf> {
-    note(ROOT_NOTE)
-}
-
-pub fn installed_program() -> Option<PathBuf> {
-    note(PROGRAM_NOTE)
 }
 
 pub fn is_running() -> bool {
@@ -95,7 +80,7 @@ pub(crate) fn report_ready() {
 }
 
 pub async fn systemctl(arguments: &[&str]) -> Result<String> {
-    programs::run("systemctl", arguments).await
+    Ok(programs::run("systemctl", arguments).await?)
 }
 
 pub async fn is_shutting_down() -> bool {
@@ -116,7 +101,7 @@ pub(crate) async fn enable_mount(name: &Name) -> Result<()> {
     Ok(())
 }
 
-/// A unit that is left does no harm, since it has no record to go by.
+/// Failures are ignored. A unit that stays enabled finds no mount record, and does nothing.
 pub(crate) async fn disable_mount(name: &Name, stop: bool) {
     let unit = mount_unit(name);
     let _ = systemctl(&["disable", "--no-reload", &unit]).await;

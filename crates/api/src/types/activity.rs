@@ -1,0 +1,57 @@
+//! The running totals of a node, from which `mica top` and Prometheus work out rates.
+
+use std::collections::BTreeMap;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Activity {
+    pub uptime_ms: u64,
+    pub log_bytes: u64,
+    pub ephemeral_log_bytes: u64,
+    pub log_limit: u64,
+    pub cache_bytes: u64,
+    pub cache_limit: u64,
+    /// The keys are `put`, `get`, `head`, `list` and `delete`.
+    pub store: BTreeMap<String, StoreRequests>,
+    /// The upper bounds of a latency's buckets. One more bucket has none.
+    pub latency_bounds_us: Vec<u64>,
+    pub disks: Vec<DiskActivity>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct StoreRequests {
+    pub requests: u64,
+    /// The requests that failed, or were abandoned.
+    pub errors: u64,
+    pub bytes: u64,
+}
+
+/// A disk's totals since it was attached or the daemon started, whichever was later.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct DiskActivity {
+    pub name: String,
+    pub state: String,
+    pub size: u64,
+    pub unsaved_bytes: u64,
+    pub unsaved_age_ms: u64,
+    /// The requests that waited for its `iops` or `bandwidth`.
+    pub throttled: u64,
+    /// The counters have the same names as in the disk's statistics.
+    pub counts: BTreeMap<String, u64>,
+    /// The keys are `read`, `write`, `discard` and `flush`.
+    pub latencies: BTreeMap<String, Latency>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Latency {
+    pub buckets: Vec<u64>,
+    pub total_ns: u64,
+}
+
+impl DiskActivity {
+    pub fn count(&self, name: &str) -> u64 {
+        self.counts.get(name).copied().unwrap_or(0)
+    }
+}

@@ -1,0 +1,156 @@
+//! Attaching and mounting.
+
+use std::path::{Path, PathBuf};
+
+use mica_format::Name;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{CreateDisk, Frontend, Link};
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Attach {
+    pub frontend: Frontend,
+    pub listen: Option<String>,
+    pub read_only: bool,
+    /// Takes the disk from its owner. The writes that the owner has not uploaded are lost from the disk.
+    pub force: bool,
+    pub expect_point: Option<String>,
+    /// How many downloads at once fetch the boot profile. With 0, it is not fetched.
+    pub prefetch: Option<u8>,
+    /// Creates the disk unless it exists.
+    pub create: Option<CreateDisk>,
+    /// Makes the disk of `create` live on this node only. A detach deletes it.
+    pub ephemeral: bool,
+    pub link: Option<Link>,
+    /// Drops the log's writes if the disk's device and its log have diverged.
+    pub keep_device: bool,
+    /// Applies the log's writes to the device even if the two have diverged.
+    pub keep_log: bool,
+    /// Where to make another device node for the block device. A detach removes it.
+    pub mknod: Option<PathBuf>,
+    /// The owner of that device node, as `USER[:GROUP]`.
+    pub owner: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Attached {
+    pub name: String,
+    pub frontend: Frontend,
+    /// The device, file or socket. It is null for NBD over TCP.
+    pub path: Option<PathBuf>,
+    /// The URI for NBD clients.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub uri: Option<String>,
+    /// Why no better front end was chosen.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reason: Option<String>,
+    /// The device node that `mknod` asked for.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub mknod: Option<PathBuf>,
+}
+
+impl Attached {
+    pub fn new(name: &Name, frontend: Frontend, path: Option<PathBuf>) -> Self {
+        Self { name: name.to_string(), frontend, path, uri: None, reason: None, mknod: None }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Filesystem {
+    #[default]
+    Ext4,
+    Xfs,
+    Btrfs,
+}
+
+impl Filesystem {
+    pub const ALL: [Self; 3] = [Self::Ext4, Self::Xfs, Self::Btrfs];
+}
+
+impl std::fmt::Display for Filesystem {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(["ext4", "xfs", "btrfs"][*self as usize])
+    }
+}
+
+impl std::str::FromStr for Filesystem {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let found =
+            Self::ALL.into_iter().find(|it| it.to_string().eq_ignore_ascii_case(text.trim()));
+        found.ok_or_else(|| "choose ext4, xfs or btrfs".into())
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Mount {
+    pub dir: PathBuf,
+    pub fs: Option<Filesystem>,
+    /// The owner of the filesystem's top folder, as `USER[:GROUP]`.
+    pub owner: Option<String>,
+    #[serde(default)]
+    pub no_persist: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Mounted {
+    pub name: String,
+    pub frontend: Frontend,
+    /// The block device.
+    pub path: PathBuf,
+    pub dir: PathBuf,
+    pub fs: String,
+    /// Whether the filesystem was made just now.
+    pub formatted: bool,
+    /// Whether the mount returns after a reboot.
+    pub persistent: bool,
+    pub notes: Vec<String>,
+}
+
+impl Mounted {
+    pub fn new(name: &Name, frontend: Frontend, device: &Path, dir: &Path, fs: &str) -> Self {
+        Self {
+            name: name.to_string(),
+            frontend,
+            path: device.into(),
+            dir: dir.into(),
+            fs: fs.into(),
+            formatted: false,
+            persistent: false,
+            notes: Vec::new(),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Unmount {
+    /// The mount point, by a path without symbolic links.
+    pub dir: PathBuf,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+pub struct Unmounted {
+    /// The disk, or null if nothing was mounted on the folder.
+    pub name: Option<String>,
+    pub dir: Option<PathBuf>,
+    pub point: Option<String>,
+    /// Whether the disk was ephemeral, and is gone.
+    pub deleted: bool,
+    /// Whether a device is its backing.
+    pub on_device: bool,
+    /// Whether the empty mount point stays immutable.
+    pub locked: bool,
+    pub warning: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Detach {
+    pub discard: bool,
+}

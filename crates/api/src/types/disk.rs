@@ -1,0 +1,147 @@
+//! Disks and snapshots.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use mica_format::Name;
+use mica_format::record::RecordId;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::DiskStatus;
+
+/// A disk or a snapshot.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Info {
+    pub name: String,
+    pub size: u64,
+    /// The id of the node that holds it.
+    pub owner: Option<String>,
+    pub owner_host: Option<String>,
+    pub uuid: String,
+    pub parent: Option<String>,
+    pub created: String,
+    /// The newest commit, and its time.
+    pub point: String,
+    pub time: String,
+    /// An upper bound on the bytes that are not zero.
+    pub used_bytes: u64,
+    /// The size of the objects that it uses, which it may share with others.
+    pub stored_bytes: u64,
+    pub settings: BTreeMap<String, String>,
+    pub labels: BTreeMap<String, String>,
+    /// The local device that backs the disk, if the store does not.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub device: Option<String>,
+    /// Set if it is attached on this node.
+    pub attachment: Option<DiskStatus>,
+    /// After a resize, it says what is left to do before the guest has the room. After a rollback
+    /// to a point or a time, it says which commit was taken.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub note: Option<String>,
+}
+
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Filter {
+    /// Lists only the names that start with this.
+    pub prefix: String,
+    /// Lists only those with this label, given as `KEY=VALUE`.
+    pub label: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct CreateDisk {
+    pub size: Option<u64>,
+    pub from_snapshot: Option<String>,
+    pub from_disk: Option<String>,
+    /// A block device or a file of this node, whose data stays in place.
+    pub device: Option<PathBuf>,
+    pub mode: Option<String>,
+    /// The same keys and values that the disk's `settings` route takes.
+    pub settings: BTreeMap<String, String>,
+    pub labels: BTreeMap<String, String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct CreateSnapshot {
+    pub disk: String,
+    #[serde(default)]
+    pub last_commit: bool,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct ImportOptions {
+    /// A snapshot whose data is not uploaded again.
+    pub base: Option<String>,
+    /// Whether to look for equal pages all over the base, and not only at the same offset.
+    pub rearranged: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Committed {
+    pub name: String,
+    pub point: String,
+    /// Set if some of the disk was found unreadable, or if a discard left it attached elsewhere.
+    pub warning: Option<String>,
+    /// Whether the disk was ephemeral, and is gone. Its point is then `0-0`.
+    pub deleted: bool,
+    /// Whether a device is its backing. Its point is then `0-0`.
+    pub on_device: bool,
+}
+
+impl Committed {
+    pub fn new(name: &Name, record: RecordId) -> Self {
+        Self {
+            name: name.to_string(),
+            point: record.point().to_string(),
+            warning: None,
+            deleted: false,
+            on_device: false,
+        }
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Resize {
+    pub size: u64,
+}
+
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct History {
+    /// Also lists the points of deleted disks that had the name.
+    pub all: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct RestorePoint {
+    pub point: String,
+    pub time: String,
+    pub size: u64,
+    pub used_bytes: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Rollback {
+    /// A snapshot, a point or a time.
+    pub to: String,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Rescue {
+    #[serde(rename = "as")]
+    pub new_name: String,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Deleted {
+    pub name: String,
+    pub deleted: bool,
+}

@@ -1,0 +1,32 @@
+//! What the API takes and returns. `--json` prints the same values.
+//!
+//! The doc comments of these types become the descriptions in the OpenAPI document.
+
+mod activity;
+mod attachment;
+mod cache;
+mod disk;
+mod frontend;
+mod node;
+mod operation;
+mod stats;
+mod status;
+mod store;
+
+pub use activity::*;
+pub use attachment::*;
+pub use cache::*;
+pub use disk::*;
+pub use frontend::*;
+pub use node::*;
+pub use operation::*;
+pub use stats::*;
+pub use status::*;
+pub use store::*;
+
+/// Formats milliseconds since 1970 as an RFC 3339 time.
+pub fn time(ms: u64) -> String {
+    let time = jiff::Timestamp::from_millisecond(ms.try_into().unwrap_or(i64::MAX))
+        .unwrap_or(jiff::Timestamp::MAX);
+    format!("{time:.3}")
+}

@@ -1,0 +1,161 @@
+//! The store as a whole, and the checks of `doctor`.
+
+use std::collections::BTreeMap;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Collect {
+    pub grace_ms: Option<u64>,
+    pub keep_ms: Option<u64>,
+    pub dry_run: bool,
+    pub force: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Collected {
+    pub dry_run: bool,
+    pub freed_bytes: u64,
+    pub deleted_objects: u64,
+    pub deleted_records: u64,
+    pub kept_bytes: u64,
+    pub kept_objects: u64,
+    pub compacted_disks: u64,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Verify {
+    pub name: Option<String>,
+    pub data: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Verified {
+    pub ok: bool,
+    /// How many disks and snapshots were checked, and their objects.
+    pub names: u64,
+    pub objects: u64,
+    pub bytes: u64,
+    pub problems: Vec<Problem>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Problem {
+    /// `disk` or `snapshot`.
+    pub kind: String,
+    pub name: String,
+    pub point: Option<String>,
+    /// The range that cannot be read, if there is one and it is known.
+    pub offset: Option<u64>,
+    pub length: Option<u64>,
+    pub cause: String,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct StoreUsage {
+    pub store: String,
+    pub objects: u64,
+    pub bytes: u64,
+    pub folders: BTreeMap<String, Amount>,
+    pub monthly_bill: Bill,
+}
+
+/// Prices in any one currency. One that is left out comes from the config, or else is that of S3
+/// Standard in US dollars.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Prices {
+    #[schemars(range(min = 0, max = 1e9))]
+    pub storage_per_gb_month: Option<f64>,
+    /// A LIST costs as much.
+    #[schemars(range(min = 0, max = 1e9))]
+    pub per_1000_puts: Option<f64>,
+    /// A HEAD costs as much.
+    #[schemars(range(min = 0, max = 1e9))]
+    pub per_1000_gets: Option<f64>,
+    #[schemars(range(min = 0, max = 1e9))]
+    pub download_per_gb: Option<f64>,
+}
+
+/// An estimate for one month.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Bill {
+    pub total: f64,
+    /// The cost of keeping the whole store at its present size.
+    pub storage: f64,
+    /// The requests and the downloads are those of this node alone, projected from the last
+    /// `sample_seconds`.
+    pub requests: f64,
+    pub downloads: f64,
+    pub sample_seconds: u64,
+    pub prices: Prices,
+}
+
+impl Prices {
+    /// Returns each price with its key in the config.
+    pub fn by_key(&mut self) -> [(&'static str, &mut Option<f64>); 4] {
+        [
+            ("prices.storage-per-gb-month", &mut self.storage_per_gb_month),
+            ("prices.per-1000-puts", &mut self.per_1000_puts),
+            ("prices.per-1000-gets", &mut self.per_1000_gets),
+            ("prices.download-per-gb", &mut self.download_per_gb),
+        ]
+    }
+
+    pub fn or(mut self, mut other: Self) -> Self {
+        for ((_, own), (_, other)) in self.by_key().into_iter().zip(other.by_key()) {
+            *own = own.or(*other);
+        }
+        self
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Amount {
+    pub objects: u64,
+    pub bytes: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Key {
+    pub id: String,
+    pub added: String,
+    /// Whether the daemon was started with this key.
+    pub in_use: bool,
+}
+
+#[derive(Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct AddKey {
+    /// The key that the caller has derived from a key file.
+    pub key: [u8; 32],
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Check {
+    pub check: String,
+    pub ok: bool,
+    /// Whether mica works, but not as well as it could.
+    pub warning: bool,
+    /// What was found, with the remedy if something is wrong.
+    pub detail: String,
+}
+
+impl Check {
+    pub fn new(check: &str, outcome: Result<String, String>) -> Self {
+        Self {
+            check: check.into(),
+            ok: outcome.is_ok(),
+            warning: false,
+            detail: outcome.unwrap_or_else(|remedy| remedy),
+        }
+    }
+
+    /// Makes a check whose failure is only a warning.
+    pub fn advice(check: &str, outcome: Result<String, String>) -> Self {
+        Self { ok: true, warning: outcome.is_err(), ..Self::new(check, outcome) }
+    }
+}

@@ -1,0 +1,307 @@
+//! Attaching, saving and detaching disks, in the engine and at their endpoints together.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use mica_api::ErrorKind;
+use mica_api::types::{Attach, Attached, Committed};
+use mica_engine::{AttachOptions, Block, Condition, Disk, Engine, Event, Survivor};
+use mica_format::Name;
+use mica_linux::accounts::Caller;
+use mica_store::Subject;
+use parking_lot::Mutex;
+
+use crate::catalog::Catalog;
+use crate::catalog::request::{check_caller, initial_settings, parse_when};
+use crate::endpoints::{Attachment, Endpoints, FrontendChoice, requested_node};
+use crate::failure::{Failure, Result};
+use crate::filesystems::Filesystems;
+use crate::storage::{Locked, Storage};
+
+/// How long a repeated attach waits to learn whether the disk is still this node's.
+const OWNERSHIP_CHECK_WAIT: Duration = Duration::from_secs(1);
+const DEFAULT_PREFETCH: usize = 4;
+const REMEMBERED_DELETIONS: usize = 1024;
+
+pub struct Attachments {
+    pub storage: Arc<Storage>,
+    pub endpoints: Arc<Endpoints>,
+    pub filesystems: Arc<Filesystems>,
+    pub catalog: Arc<Catalog>,
+    pub deleted: DeletedDisks,
+}
+
+/// The replies to the latest detaches of ephemeral disks. Nothing else is left of such a disk, and
+/// a repeated detach has to succeed.
+#[derive(Default)]
+pub struct DeletedDisks(Mutex<VecDeque<Committed>>);
+
+impl DeletedDisks {
+    fn add(&self, reply: Committed) {
+        let mut replies = self.0.lock();
+        replies.truncate(REMEMBERED_DELETIONS);
+        replies.push_front(reply);
+    }
+
+    fn find(&self, name: &Name) -> Option<Committed> {
+        self.0.lock().iter().find(|it| it.name == name.as_str()).cloned()
+    }
+}
+
+impl Attachments {
+    pub async fn attach(&self, name: &Name, request: &Attach, caller: &Caller) -> Result<Attached> {
+        request.create.iter().try_for_each(|create| check_caller(create, caller))?;
+        let choice = FrontendChoice::of(request, caller)?;
+        let device_node = requested_node(request, caller).await?;
+        let engine = self.storage.lock_disk(name).await;
+        let was_attached = !matches!(engine.disk(name), Ok(None));
+        let attached = self.attach_locked(&engine, name, request, &choice).await?;
+        let Some(node) = device_node else { return Ok(attached) };
+        let mknod = Some(node.path.clone());
+        let added = self.endpoints.add_device_node(name, node).await;
+        if added.is_err() && !was_attached {
+            self.detach_locked(&engine, name, false).await?;
+        }
+        added.map(|()| Attached { mknod, ..attached })
+    }
+
+    pub async fn attach_locked(
+        &self,
+        engine: &Locked<'_>,
+        name: &Name,
+        request: &Attach,
+        choice: &FrontendChoice,
+    ) -> Result<Attached> {
+        let expect = request.expect_point.as_deref().map(parse_when).transpose()?;
+        // A front end that cannot work is refused before the claim, which may be a takeover.
+        let attachment = self.endpoints.plan(name, choice).await?.encode();
+        engine.resume_device_disk(name, survivor(request)?).await?;
+        if let Some(disk) = engine.disk(name)? {
+            check_backing(engine, name, request)?;
+            let _ = tokio::time::timeout(OWNERSHIP_CHECK_WAIT, disk.look()).await;
+            let status = disk.status();
+            if status.condition != Condition::Fenced || status.unsaved_bytes > 0 {
+                return self.attach_again(&disk, request, choice).await;
+            }
+            // The disk was fenced with nothing to rescue, so it is attached afresh.
+            self.filesystems.close_endpoint(name).await?;
+            disk.detach(false).await?;
+        }
+        self.endpoints.forget_device_node(name).await;
+        let prefetch = request.prefetch.map_or(DEFAULT_PREFETCH, usize::from);
+        let Attach { read_only, force, .. } = *request;
+        let options = AttachOptions { read_only, force, expect, prefetch, attachment };
+        let disk = match &request.create {
+            _ if request.ephemeral => self.attach_ephemeral(engine, name, request, options).await?,
+            Some(create) => {
+                match self.catalog.create_locked(engine, name, create, prefetch).await? {
+                    Ok(_) | Err(mica_engine::Error::Store(mica_store::Error::Exists(_))) => {
+                        check_backing(engine, name, request)?
+                    }
+                    Err(error) => return Err(error.into()),
+                }
+                engine.attach(name, options).await?
+            }
+            None => engine.attach(name, options).await?,
+        };
+        let opened = self.endpoints.open(&disk, choice).await;
+        match opened {
+            Ok(_) => engine.announce(name, Event::Attached),
+            Err(_) => _ = disk.detach(false).await?,
+        }
+        opened
+    }
+
+    async fn attach_ephemeral(
+        &self,
+        engine: &Engine,
+        name: &Name,
+        request: &Attach,
+        options: AttachOptions,
+    ) -> Result<Arc<Disk>> {
+        let is_plain = !options.read_only && !options.force && options.expect.is_none();
+        let create = request.create.as_ref().filter(|_| is_plain).ok_or_else(|| {
+            Failure::worded(ErrorKind::Usage, |to| {
+                let [ephemeral, create, read_only, force, expect] =
+                    ["ephemeral", "create", "read-only", "force", "expect-point"].map(|it| to.option(it));
+                format!("{ephemeral} needs {create}, and goes with none of {read_only}, {force} and {expect}.")
+            })
+        })?;
+        // An ephemeral disk would hide a disk of its name in the store. The check is skipped for a
+        // disk with a link, whose name is random and whose caller cannot wait for the store.
+        let subject = Subject::disk(name);
+        if request.link.is_none() && engine.store().listing(&subject).await?.live_state().is_some()
+        {
+            return Err(mica_store::Error::Exists(subject).into());
+        }
+        let source = self.catalog.clean_source(engine, create).await?;
+        Ok(engine.attach_ephemeral(name, &source, &initial_settings(create), options).await?)
+    }
+
+    /// Answers a request for a disk that is attached already.
+    async fn attach_again(
+        &self,
+        disk: &Arc<Disk>,
+        request: &Attach,
+        choice: &FrontendChoice,
+    ) -> Result<Attached> {
+        disk.check_running()?;
+        let (name, endpoint) = (disk.name(), self.endpoints.describe(disk.name()));
+        let differs = disk.is_read_only() != request.read_only
+            || (request.ephemeral && !disk.is_ephemeral())
+            || (request.create.is_some() && !request.ephemeral && disk.is_ephemeral())
+            || (endpoint.is_some() && !choice.is_met_by(&Attachment::of(disk)?));
+        match endpoint {
+            _ if differs && disk.is_ephemeral() => {
+                Err(mica_engine::Error::AttachedEphemeral(name.clone()).into())
+            }
+            _ if differs => Err(Failure::new(
+                ErrorKind::Conflict,
+                format!("disk \"{name}\" is attached here with other options. Detach it first."),
+            )),
+            Some(attached) => Ok(attached),
+            None => self.endpoints.open(disk, choice).await,
+        }
+    }
+
+    /// Returns when the backing has everything that was written so far.
+    pub async fn sync(&self, name: &Name) -> Result<Committed> {
+        let engine = self.storage.engine().await;
+        let Some(disk) = engine.disk(name)? else {
+            let newest = Committed::new(name, engine.newest_commit(name).await?.id);
+            return Ok(Committed { on_device: engine.is_on_device(name), ..newest });
+        };
+        disk.check_running()?;
+        self.filesystems.flush(name).await?;
+        let synced = Committed::new(name, disk.sync().await?.id);
+        Ok(Committed { warning: disk.damage(), on_device: disk.is_on_device(), ..synced })
+    }
+
+    /// Makes an ephemeral disk an ordinary one, and returns when the store has everything.
+    pub async fn persist(&self, name: &Name) -> Result<Committed> {
+        let engine = self.storage.lock_disk(name).await;
+        if let Some(disk) = engine.disk(name)? {
+            disk.persist().await?;
+        }
+        drop(engine);
+        self.sync(name).await
+    }
+
+    /// Returns when the backing has everything. If that fails, the disk stays attached.
+    pub async fn detach(&self, name: &Name, discard: bool) -> Result<Committed> {
+        let unit = self.filesystems.lock_unit(name).await;
+        let engine = self.storage.lock_disk(name).await;
+        let detached = self.detach_locked(&engine, name, discard).await?;
+        drop(engine);
+        self.filesystems.forget(name, &unit).await;
+        Ok(detached)
+    }
+
+    pub async fn detach_locked(
+        &self,
+        engine: &Locked<'_>,
+        name: &Name,
+        discard: bool,
+    ) -> Result<Committed> {
+        if discard {
+            engine.discard_unopened(name).await?;
+        } else {
+            match engine.resume_device_disk(name, None).await {
+                Err(mica_engine::Error::Diverged { unsaved_bytes: None, .. }) => {
+                    self.filesystems.check_unmounted(name)?;
+                    engine.discard_unopened(name).await?
+                }
+                resumed => resumed?,
+            }
+        }
+        let Some(disk) = engine.disk(name)? else {
+            return self.detach_absent(engine, name, discard).await;
+        };
+        self.filesystems.check_unmounted(name)?;
+        // Most of the data is saved first, so that clients are disconnected only for a detach that
+        // is likely to work.
+        let deleted = disk.is_ephemeral();
+        if !discard && !deleted && disk.check_running().is_ok() && disk.status().unsaved_bytes > 0 {
+            disk.sync().await?;
+        }
+        // A write that waits for room in the log would keep the endpoint from closing.
+        let _failing_blocked_writes = disk.fail_waiting_writes();
+        self.filesystems.close_endpoint(name).await?;
+        let detached = disk.detach(discard).await;
+        if detached.is_err() {
+            self.endpoints.reopen(&disk).await;
+        }
+        let detached = Committed {
+            warning: disk.damage(),
+            deleted,
+            on_device: disk.is_on_device(),
+            ..Committed::new(name, detached?)
+        };
+        self.endpoints.forget_device_node(name).await;
+        if deleted {
+            self.deleted.add(detached.clone());
+        }
+        Ok(detached)
+    }
+
+    /// Detaches a disk of which this node has nothing but, perhaps, a claim in the store. A discard
+    /// has nothing to drop then, and only reports the disk's state.
+    async fn detach_absent(
+        &self,
+        engine: &Engine,
+        name: &Name,
+        discard: bool,
+    ) -> Result<Committed> {
+        let on_device = engine.is_on_device(name);
+        let found = if discard && !on_device {
+            let summary = engine.store().summary(&Subject::disk(name)).await;
+            summary.map(|it| (it.head, it.held)).map_err(Into::into)
+        } else {
+            engine.let_go(name).await.map(|head| (head, None))
+        };
+        let (head, held) = match (found, self.deleted.find(name)) {
+            (Err(mica_engine::Error::Store(mica_store::Error::NotFound(_))), Some(reply)) => {
+                return Ok(reply);
+            }
+            (found, _) => found?,
+        };
+        let warning =
+            held.filter(|(holder, _)| holder.node != engine.holder().node).map(|(holder, _)| {
+                format!("disk \"{name}\" stays attached on node {} ({}).", holder.host, holder.node)
+            });
+        Ok(Committed { on_device, warning, ..Committed::new(name, head.id) })
+    }
+}
+
+/// Returns which of the two to keep if the disk's device and its log have diverged.
+fn survivor(request: &Attach) -> Result<Option<Survivor>> {
+    let usage = |message: fn([String; 3]) -> String| {
+        let options = ["keep-device", "keep-log", "read-only"];
+        Err(Failure::worded(ErrorKind::Usage, |to| message(options.map(|it| to.option(it)))))
+    };
+    match (request.keep_device, request.keep_log) {
+        (false, false) => Ok(None),
+        (true, true) => usage(|[device, log, _]| format!("choose one of {device} and {log}.")),
+        _ if request.read_only => usage(|[device, log, read_only]| {
+            format!("{device} and {log} do not go with {read_only}.")
+        }),
+        (true, false) => Ok(Some(Survivor::Device)),
+        (false, true) => Ok(Some(Survivor::Log)),
+    }
+}
+
+/// An existing disk satisfies a request to create one only if it has the same backing.
+fn check_backing(engine: &Engine, name: &Name, request: &Attach) -> Result<()> {
+    match &request.create {
+        Some(create) if !engine.has_backing(name, create.device.as_deref()) => {
+            Err(Failure::worded(ErrorKind::Conflict, |to| {
+                let create = to.option("create");
+                format!(
+                    "disk \"{name}\" already exists, with another backing. Choose another name, or leave out {create}."
+                )
+            }))
+        }
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,246 @@
+//! Creating, changing and deleting disks and snapshots, one operation at a time for each name.
+
+pub mod request;
+pub mod summary;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use mica_api::ErrorKind;
+use mica_api::image::{Piece, Reader};
+use mica_api::types::{CreateDisk, ImportOptions, RestorePoint, time};
+use mica_engine::settings::Edit;
+use mica_engine::{Engine, ImportBase, Source};
+use mica_format::Name;
+use mica_store::{Head, Subject, Summary, When};
+use request::parse_when;
+
+use crate::endpoints::Endpoints;
+use crate::failure::{Failure, Result};
+use crate::filesystems::Filesystems;
+use crate::storage::{Locked, Storage};
+
+/// How long an edit of an attached disk waits to be committed. It applies on this node either way.
+const EDIT_COMMIT_WAIT: Duration = Duration::from_secs(3);
+
+pub struct Catalog {
+    pub storage: Arc<Storage>,
+    pub endpoints: Arc<Endpoints>,
+    pub filesystems: Arc<Filesystems>,
+}
+
+/// A disk or a snapshot as an operation has left it.
+pub struct Changed {
+    pub summary: Summary,
+    /// What else the user should know about the outcome.
+    pub note: Option<String>,
+}
+
+impl Changed {
+    fn unheld(subject: Subject, head: Head) -> Self {
+        Self { summary: Summary { subject, head, held: None }, note: None }
+    }
+}
+
+impl Catalog {
+    pub async fn create_disk(&self, name: &Name, request: &CreateDisk) -> Result<Changed> {
+        let engine = self.storage.lock_disk(name).await;
+        let head = self.create_locked(&engine, name, request, 0).await??;
+        Ok(Changed::unheld(Subject::disk(name), head))
+    }
+
+    /// The outer error is about the request or its source. The inner one is the engine's own, so
+    /// that the caller can tell when the disk exists already.
+    pub async fn create_locked(
+        &self,
+        engine: &Locked<'_>,
+        name: &Name,
+        request: &CreateDisk,
+        prefetch: usize,
+    ) -> Result<mica_engine::Result<Head>> {
+        let settings = request::initial_settings(request);
+        Ok(match request {
+            CreateDisk {
+                device: Some(path),
+                size: None,
+                from_snapshot: None,
+                from_disk: None,
+                ..
+            } if path.is_absolute() => engine.create_device_disk(name, path, &settings).await,
+            _ => {
+                let source = self.clean_source(engine, request).await?;
+                engine.create_disk_to_attach(name, &source, &settings, prefetch).await
+            }
+        })
+    }
+
+    /// Returns the request's source. If that is a disk which is mounted here, it is committed with
+    /// its filesystem clean, and that commit is the source.
+    pub async fn clean_source(&self, engine: &Engine, request: &CreateDisk) -> Result<Source> {
+        let source = request::source(request)?;
+        let Source::Disk(name, None) = source else { return Ok(source) };
+        let head = self.filesystems.commit_frozen(engine.disk(&name)?).await?;
+        Ok(Source::Disk(name, head.map(|head| When::Point(head.id.point()))))
+    }
+
+    pub async fn create_snapshot(
+        &self,
+        disk: &Name,
+        name: &Name,
+        last_commit: bool,
+    ) -> Result<Changed> {
+        let engine = self.storage.lock(&[Subject::snapshot(name)]).await;
+        let frozen = match last_commit {
+            true => None,
+            false => self.filesystems.commit_frozen(engine.disk(disk)?).await?,
+        };
+        let head = match frozen {
+            Some(head) => {
+                engine.create_snapshot_at(disk, name, When::Point(head.id.point())).await?
+            }
+            None => engine.create_snapshot(disk, name, last_commit).await?,
+        };
+        Ok(Changed::unheld(Subject::snapshot(name), head))
+    }
+
+    pub async fn import(
+        &self,
+        name: &Name,
+        options: ImportOptions,
+        image: &mut Reader,
+    ) -> Result<Changed> {
+        let snapshot = options.base.as_deref().map(str::parse).transpose()?;
+        let base =
+            snapshot.map(|snapshot| ImportBase { snapshot, is_rearranged: options.rearranged });
+        let engine = self.storage.lock(&[Subject::snapshot(name)]).await;
+        let mut import = engine.import(name, base.as_ref()).await?;
+        let received = async {
+            loop {
+                match image.next().await? {
+                    Piece::Data { offset, bytes } => import.write(offset, &bytes).await?,
+                    Piece::End { size } => return Ok::<_, Failure>(size),
+                }
+            }
+        };
+        let head = match received.await {
+            Ok(size) => import.finish(size).await?,
+            Err(error) => return Err(import.abandon(error).await),
+        };
+        Ok(Changed::unheld(Subject::snapshot(name), head))
+    }
+
+    pub async fn delete(&self, subject: &Subject) -> Result<()> {
+        Ok(self.storage.lock(std::slice::from_ref(subject)).await.delete(subject).await?)
+    }
+
+    pub async fn edit(&self, name: &Name, edit: Edit) -> Result<Changed> {
+        // An attached disk is edited without the lock of its name, so that a limit can be lifted
+        // while a detach holds that lock and waits.
+        let attached = self.storage.engine().await.disk(name)?;
+        let disk = match attached {
+            Some(disk) => disk,
+            None => {
+                let engine = self.storage.lock_disk(name).await;
+                let Some(attached_meanwhile) = engine.disk(name)? else {
+                    engine.edit_disk(name, edit).await?;
+                    let summary = summary::find(&engine, &Subject::disk(name)).await?;
+                    return Ok(Changed { summary, note: None });
+                };
+                attached_meanwhile
+            }
+        };
+        let is_resize = matches!(edit, Edit::Resize(_));
+        disk.edit(edit).await?;
+        let mut note = None;
+        if is_resize {
+            let _locked = self.storage.lock_disk(name).await;
+            note = self.filesystems.grow(&disk).await;
+        }
+        // A device's settings need no commit. But in a mode whose writes wait for the device, the
+        // log has to be written out first.
+        if !disk.is_on_device() || disk.mode().waits() {
+            let syncing = disk.clone();
+            let sync = tokio::spawn(async move { syncing.sync().await });
+            if !matches!(tokio::time::timeout(EDIT_COMMIT_WAIT, sync).await, Ok(Ok(Ok(_)))) {
+                disk.check_running()?;
+            }
+        }
+        Ok(Changed { summary: summary::of_attached(&*self.storage.engine().await, &disk), note })
+    }
+
+    pub async fn history(&self, name: &Name, all: bool) -> Result<Vec<RestorePoint>> {
+        self.storage.engine().await.check_lasting(name)?;
+        let (store, subject) = (self.storage.store().await, Subject::disk(name));
+        let history =
+            if all { store.all_history(&subject).await? } else { store.history(&subject).await? };
+        let describe = |Head { id, time_ms, contents, .. }: &Head| RestorePoint {
+            point: id.point().to_string(),
+            time: time(*time_ms),
+            size: contents.root.size_bytes,
+            used_bytes: contents.root.used_bytes(),
+        };
+        Ok(history.iter().map(describe).collect())
+    }
+
+    /// `to` is a snapshot, a point or a time.
+    pub async fn roll_back(&self, name: &Name, to: &str) -> Result<Changed> {
+        let engine = self.storage.lock_disk(name).await;
+        let (source, note) = match rollback_source(&engine, name, to).await? {
+            Source::Disk(_, Some(when)) => {
+                engine.check_lasting(name)?;
+                let head = engine.store().restore_point(&Subject::disk(name), when).await?;
+                let (point, time) = (head.id.point(), time(head.time_ms));
+                let note = format!("It has the data of point {point}, which is as of {time}.");
+                (Source::Disk(name.clone(), Some(When::Point(point))), Some(note))
+            }
+            source => (source, None),
+        };
+        let head = engine.roll_back(name, &source).await?;
+        Ok(Changed { note, ..Changed::unheld(Subject::disk(name), head) })
+    }
+
+    pub async fn undelete(&self, name: &Name) -> Result<Changed> {
+        let head = self.storage.lock_disk(name).await.undelete(name).await?;
+        Ok(Changed::unheld(Subject::disk(name), head))
+    }
+
+    pub async fn rescue(&self, name: &Name, new: &Name) -> Result<Changed> {
+        if name == new {
+            return Err(Failure::worded(ErrorKind::Usage, |to| {
+                let option = to.option("as");
+                format!("the rescued disk needs a name of its own. Choose another with {option}.")
+            }));
+        }
+        let engine = self.storage.lock(&[Subject::disk(name), Subject::disk(new)]).await;
+        self.filesystems.check_unmounted(name)?;
+        let head = engine.rescue(name, new).await?;
+        if engine.disk(name)?.is_none() {
+            self.endpoints.force_close(name).await;
+        }
+        Ok(Changed::unheld(Subject::disk(new), head))
+    }
+}
+
+/// A point such as `2-1` is also a valid name, so the store decides which of the two is meant.
+async fn rollback_source(engine: &Engine, name: &Name, to: &str) -> Result<Source> {
+    let store = engine.store();
+    Ok(match (parse_when(to), to.parse::<Name>()) {
+        (Ok(when), Ok(snapshot))
+            if store.listing(&Subject::snapshot(&snapshot)).await?.live_state().is_some() =>
+        {
+            if store.restore_point(&Subject::disk(name), when).await.is_ok() {
+                return Err(Failure::new(
+                    ErrorKind::Usage,
+                    format!("{to} is both a snapshot and a point. Write snapshot:{to} or @{to}."),
+                ));
+            }
+            Source::Snapshot(snapshot)
+        }
+        (Ok(when), _) => Source::Disk(name.clone(), Some(when)),
+        (_, Ok(snapshot)) => Source::Snapshot(snapshot),
+        _ => match to.strip_prefix("snapshot:") {
+            Some(snapshot) => Source::Snapshot(snapshot.parse()?),
+            None => Source::Disk(name.clone(), Some(parse_when(to.trim_start_matches('@'))?)),
+        },
+    })
+}

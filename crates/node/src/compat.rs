@@ -1,0 +1,32 @@
+//! The paths under which release 1 exported what now lives in `mica-api` and `mica-bucket`.
+
+pub use mica_api::types::Filesystem;
+pub use mica_api::{Error, ErrorKind, Name, Result};
+
+pub mod access {
+    pub use mica_bucket::{Cloud, Location, Options, read_key_file};
+}
+
+pub mod api {
+    pub use mica_api::image;
+
+    pub mod activity {
+        pub use mica_api::types::{Activity, DiskActivity, Latency, StoreRequests};
+    }
+
+    pub mod cache {
+        pub use mica_api::types::{CacheInfo, Pin, Unpin, Warm, Warmed, Warming};
+    }
+
+    pub mod stats {
+        pub use mica_api::types::{
+            COUNTERS, Class, ClassFigures, Figures, MAX_RULES_BYTES, Rules, Stats,
+        };
+    }
+
+    pub mod types {
+        pub use mica_api::types::*;
+
+        pub type UseStore = mica_api::types::UseStore<mica_bucket::Options>;
+    }
+}

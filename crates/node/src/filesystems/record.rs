@@ -1,0 +1,28 @@
+//! The file `mounts/<name>`, which says where a disk belongs until it is unmounted on purpose.
+
+use std::path::{Path, PathBuf};
+
+use mica_engine::{Block, Disk};
+use mica_linux::accounts::Caller;
+use serde::{Deserialize, Serialize};
+
+use crate::endpoints::Attachment;
+use crate::failure::Result;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct MountRecord {
+    /// The path has no symbolic link.
+    pub dir: PathBuf,
+    pub persist: bool,
+    /// This caller's rights apply when the disk is mounted again.
+    pub caller: Caller,
+    pub read_only: bool,
+    pub attachment: Attachment,
+}
+
+impl MountRecord {
+    pub fn new(disk: &Disk, dir: &Path, persist: bool, caller: Caller) -> Result<Self> {
+        let (read_only, attachment) = (disk.is_read_only(), Attachment::of(disk)?);
+        Ok(Self { dir: dir.into(), persist, caller, read_only, attachment })
+    }
+}

@@ -1,0 +1,57 @@
+//! The node's running totals, in the API's terms.
+
+use std::collections::BTreeMap;
+
+use mica_api::types::{Activity, DiskActivity, Latency, StoreRequests};
+use mica_engine::stats::{COUNTERS, LATENCY_BOUNDS_US, OPERATIONS};
+use mica_engine::{CacheUsage, Condition, DiskStatus, Engine};
+use mica_store::{Tally, VERBS};
+
+pub fn state_name(condition: Condition) -> String {
+    let name = match condition {
+        Condition::Attached => "attached",
+        Condition::Behind => "behind",
+        Condition::Fenced => "fenced",
+        Condition::Failed => "failed",
+    };
+    name.into()
+}
+
+fn by_name<T, const N: usize>(names: [&str; N], values: [T; N]) -> BTreeMap<String, T> {
+    names.map(String::from).into_iter().zip(values).collect()
+}
+
+/// Makes no request to the store and does not scan the cache, so it is cheap enough to poll.
+pub fn activity(engine: &Engine, cache: CacheUsage) -> Activity {
+    let ([log_bytes, ephemeral_log_bytes], log_limit) = engine.log_usage();
+    let mut totals: BTreeMap<_, _> =
+        engine.disks().iter().map(|disk| (disk.name().clone(), disk.activity())).collect();
+    let describe = |status: DiskStatus| {
+        let totals = totals.remove(&status.name).unwrap_or_default();
+        let latencies =
+            totals.timings.map(|it| Latency { buckets: it.buckets.into(), total_ns: it.total_ns });
+        DiskActivity {
+            name: status.name.to_string(),
+            state: state_name(status.condition),
+            size: status.size_bytes,
+            unsaved_bytes: status.unsaved_bytes,
+            unsaved_age_ms: status.unsaved_age.as_millis() as u64,
+            throttled: totals.throttled,
+            counts: by_name(COUNTERS, totals.counts),
+            latencies: by_name(OPERATIONS, latencies),
+        }
+    };
+    let requests =
+        |it: Tally| StoreRequests { requests: it.requests, errors: it.errors, bytes: it.bytes };
+    Activity {
+        uptime_ms: engine.uptime().as_millis() as u64,
+        log_bytes,
+        ephemeral_log_bytes,
+        log_limit,
+        cache_bytes: cache.used_bytes,
+        cache_limit: cache.limit_bytes,
+        store: by_name(VERBS, engine.store().tallies().map(requests)),
+        latency_bounds_us: LATENCY_BOUNDS_US.into(),
+        disks: engine.statuses().into_iter().map(describe).collect(),
+    }
+}

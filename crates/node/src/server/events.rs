@@ -1,0 +1,133 @@
+//! The stream of what happens to the node's disks.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use axum::body::Body;
+use mica_api::types::{Event, EventKind, time};
+use mica_engine::{Condition, DiskStatus, Event as EngineEvent};
+use mica_format::Name;
+use tokio::sync::mpsc;
+
+use super::call::Call;
+use super::streams::lines;
+use crate::reports::last_error;
+
+/// The statuses are polled, because a disk falls behind merely as time passes, without an event.
+const POLL: Duration = Duration::from_millis(250);
+
+/// Each method returns `None` when the stream has to end.
+struct Listener {
+    call: Call,
+    sender: mpsc::Sender<Event>,
+    is_initial: bool,
+    /// The last event that was sent for each disk that is behind, fenced or failed.
+    troubles: BTreeMap<Name, EventKind>,
+}
+
+/// The stream ends with the daemon, or when its reader is so slow that events would be lost.
+pub fn stream(call: Call) -> Body {
+    let (sender, events) = mpsc::channel(16);
+    tokio::spawn(async move {
+        let (server, gone) = (call.server.clone(), sender.clone());
+        tokio::select! {
+            _ = Listener { call, sender, is_initial: true, troubles: BTreeMap::new() }.listen() => {}
+            () = gone.closed() => {}
+            _ = server.control.is_ending.wait() => {}
+        }
+    });
+    lines(events)
+}
+
+impl Listener {
+    async fn listen(mut self) -> Option<()> {
+        let mut events = self.call.storage.engine().await.listen();
+        for status in self.statuses().await {
+            self.send(&status.name, EventKind::Attached, None, None).await?;
+            self.check(status).await?;
+        }
+        self.is_initial = false;
+        let mut polls = tokio::time::interval(POLL);
+        polls.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
+        loop {
+            tokio::select! {
+                biased;
+                event = events.recv() => self.forward(event.ok()?).await?,
+                _ = polls.tick() => for status in self.statuses().await {
+                    self.check(status).await?;
+                },
+            }
+        }
+    }
+
+    async fn statuses(&self) -> Vec<DiskStatus> {
+        self.call.storage.engine().await.statuses()
+    }
+
+    async fn forward(&mut self, (name, event): (Name, EngineEvent)) -> Option<()> {
+        let (kind, point) = match event {
+            EngineEvent::Attached => (EventKind::Attached, None),
+            EngineEvent::Committed(point) => (EventKind::Committed, point.map(|it| it.to_string())),
+            EngineEvent::Fenced => {
+                let engine = self.call.storage.engine().await;
+                let disk = engine.disk(&name).ok().flatten();
+                let error =
+                    disk.and_then(|it| last_error(&engine, &it.status(), self.call.audience));
+                drop(engine);
+                return self.set_trouble(&name, Some(EventKind::Fenced), error).await;
+            }
+            EngineEvent::Detached => {
+                self.troubles.remove(&name);
+                (EventKind::Detached, None)
+            }
+        };
+        self.send(&name, kind, point, None).await
+    }
+
+    async fn check(&mut self, status: DiskStatus) -> Option<()> {
+        let engine = self.call.storage.engine().await;
+        let disk = engine.disk(&status.name).ok().flatten();
+        let is_leaving = disk.is_none_or(|disk| disk.check_running().is_err());
+        let error = last_error(&engine, &status, self.call.audience);
+        drop(engine);
+        let trouble = match status.condition {
+            Condition::Attached => None,
+            // A detach that has only its last record to send is not worth an event.
+            Condition::Behind if is_leaving && status.unsaved_bytes == 0 => return Some(()),
+            Condition::Behind => Some(EventKind::Behind),
+            Condition::Fenced => Some(EventKind::Fenced),
+            Condition::Failed => Some(EventKind::Failed),
+        };
+        self.set_trouble(&status.name, trouble, error).await
+    }
+
+    /// Sends an event if the disk's trouble has changed.
+    async fn set_trouble(
+        &mut self,
+        name: &Name,
+        trouble: Option<EventKind>,
+        error: Option<String>,
+    ) -> Option<()> {
+        let before = match trouble {
+            Some(trouble) => self.troubles.insert(name.clone(), trouble),
+            None => self.troubles.remove(name),
+        };
+        match trouble {
+            _ if before == trouble => Some(()),
+            Some(trouble) => self.send(name, trouble, None, error).await,
+            None => self.send(name, EventKind::CaughtUp, None, None).await,
+        }
+    }
+
+    async fn send(
+        &self,
+        name: &Name,
+        event: EventKind,
+        point: Option<String>,
+        error: Option<String>,
+    ) -> Option<()> {
+        let (disk, time, initial) =
+            (name.to_string(), time(self.call.host.wall_ms()), self.is_initial);
+        self.sender.send(Event { event, disk, time, initial, point, error }).await.ok()
+    }
+}

@@ -1,0 +1,40 @@
+//! The TCP port on which Prometheus scrapes the node. Anyone may reach it, so it serves only metrics.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use axum::Router;
+use axum::http::header;
+use axum::routing::get;
+use mica_api::daemon::metrics::{CONTENT_TYPE, render};
+use mica_api::{ErrorKind, Result};
+use tokio::net::TcpListener;
+
+use crate::reports::Reports;
+
+/// The previous daemon may hold the port for a moment longer.
+const BIND_PATIENCE: Duration = Duration::from_millis(500);
+
+pub async fn listen(address: SocketAddr) -> Result<TcpListener> {
+    let deadline = Instant::now() + BIND_PATIENCE;
+    loop {
+        match TcpListener::bind(address).await {
+            Err(_) if Instant::now() < deadline => {
+                tokio::time::sleep(Duration::from_millis(2)).await
+            }
+            bound => {
+                return bound.map_err(|cause| {
+                    ErrorKind::Refused.error(format!("cannot serve metrics on {address}: {cause}. Give --metrics another address."))
+                });
+            }
+        }
+    }
+}
+
+pub async fn serve(listener: TcpListener, reports: Arc<Reports>) {
+    let scrape = move || async move {
+        ([(header::CONTENT_TYPE, CONTENT_TYPE)], render(reports.activity().await))
+    };
+    let _ = axum::serve(listener, Router::new().route("/metrics", get(scrape))).await;
+}

@@ -1,0 +1,18 @@
+//! The API's server: HTTP and JSON on the control socket, under `/v1`. `routes.rs` lists all of it.
+
+mod call;
+mod control;
+mod events;
+pub mod metrics;
+mod openapi;
+mod operations;
+mod progress;
+mod router;
+mod routes;
+mod streams;
+mod table;
+mod volume_plugin;
+
+pub use call::Server;
+pub use control::{Control, Ending, StartedWith};
+pub use router::serve;

@@ -1,0 +1,149 @@
+//! The engine and its store, and the locks under which operations use them.
+
+mod choice;
+
+use std::ops::Deref;
+use std::sync::Arc;
+use std::time::Duration;
+
+pub use choice::{StoreChoice, init_store, still_in_use, system_host};
+use mica_api::types::StoreInfo;
+use mica_bucket::Options;
+use mica_engine::files::SystemFiles;
+use mica_engine::{Cache, Engine, EngineOptions};
+use mica_format::Name;
+use mica_format::record::Holder;
+use mica_store::host::Host;
+use mica_store::{Store, Subject};
+use parking_lot::Mutex;
+use tokio::sync::{RwLock, RwLockReadGuard};
+
+use crate::failure::Result;
+use crate::locks::{Guard, LockMap};
+use crate::root::{KnownStore, NodeFile, Root, RootLock};
+
+/// How long a change of the store waits for running operations to end.
+const SWITCH_PATIENCE: Duration = Duration::from_secs(2);
+
+pub struct Storage {
+    root: Root,
+    root_lock: RootLock,
+    host: Arc<dyn Host>,
+    settings: EngineSettings,
+    node_file: Mutex<NodeFile>,
+    names: LockMap<Subject>,
+    /// Every operation holds this for reading, so the store changes only while none runs.
+    engine: RwLock<Engine>,
+}
+
+/// What stays the same when the node opens an engine on another store.
+pub struct EngineSettings {
+    pub cache: Arc<Cache>,
+    pub holder: Holder,
+    pub log_limit_bytes: u64,
+    pub checkpoint_interval: Duration,
+}
+
+/// The engine, held together with the locks of some names. No other operation on those names runs.
+pub struct Locked<'a> {
+    engine: RwLockReadGuard<'a, Engine>,
+    _names: Vec<Guard>,
+}
+
+impl Deref for Locked<'_> {
+    type Target = Engine;
+
+    fn deref(&self) -> &Engine {
+        &self.engine
+    }
+}
+
+impl EngineSettings {
+    async fn open(&self, root: &Root, store: Store) -> Result<Engine> {
+        let options = EngineOptions {
+            store,
+            files: Arc::new(SystemFiles),
+            cache: self.cache.clone(),
+            dir: root.disks(),
+            holder: self.holder.clone(),
+            log_limit_bytes: self.log_limit_bytes,
+            checkpoint_interval: self.checkpoint_interval,
+        };
+        Ok(Engine::open(options).await?)
+    }
+}
+
+impl Storage {
+    /// Opens the engine, which resumes the disks in the root.
+    pub async fn open(
+        root: Root,
+        root_lock: RootLock,
+        node_file: NodeFile,
+        host: Arc<dyn Host>,
+        settings: EngineSettings,
+        store: Store,
+    ) -> Result<Self> {
+        let engine = RwLock::new(settings.open(&root, store).await?);
+        let (node_file, names) = (Mutex::new(node_file), LockMap::default());
+        Ok(Self { root, root_lock, host, settings, node_file, names, engine })
+    }
+
+    /// Returns the engine without locking any name. See [`crate::locks`] for the order.
+    pub async fn engine(&self) -> RwLockReadGuard<'_, Engine> {
+        self.engine.read().await
+    }
+
+    /// Waits until no other operation runs on any of the names.
+    pub async fn lock(&self, subjects: &[Subject]) -> Locked<'_> {
+        let mut subjects = subjects.to_vec();
+        subjects.sort();
+        subjects.dedup();
+        let mut names = Vec::new();
+        for subject in subjects {
+            names.push(self.names.lock(subject).await);
+        }
+        Locked { engine: self.engine().await, _names: names }
+    }
+
+    pub async fn lock_disk(&self, name: &Name) -> Locked<'_> {
+        self.lock(&[Subject::disk(name)]).await
+    }
+
+    /// Returns the present store. It holds no lock, so the node may move to another meanwhile.
+    pub async fn store(&self) -> Store {
+        self.engine().await.store().clone()
+    }
+
+    pub fn known_store(&self) -> Option<KnownStore> {
+        self.node_file.lock().store.clone()
+    }
+
+    /// Moves the node to another store, which it may `create`. It fails while a disk is attached or
+    /// an operation runs.
+    pub async fn switch(&self, url: &str, options: Options, create: bool) -> Result<StoreInfo> {
+        let old = self.store().await;
+        if self.root.has_disks() {
+            return Err(if url == old.url() && options.key.is_some() {
+                mica_store::Error::NotEncrypted(url.into()).into()
+            } else {
+                still_in_use(&old.url())
+            });
+        }
+        let choice = StoreChoice::new(&self.root, Some(url), options)?;
+        let created = create && choice.init(&choice.store(&self.host, None)?).await?;
+        let (store, known) = choice.open(&self.host, false).await?;
+        let info = StoreInfo { store: store.url().into(), id: known.id.clone(), created };
+        let engine = tokio::time::timeout(SWITCH_PATIENCE, self.engine.write()).await;
+        let Some(mut engine) = engine.ok().filter(|_| !self.root.has_disks()) else {
+            return Err(still_in_use(&old.url()));
+        };
+        // The engine opens first, because the node file must never name a store that is not in use.
+        let opened = self.settings.open(&self.root, store).await?;
+        let mut file = self.node_file.lock().clone();
+        file.store = Some(known);
+        self.root.save(&self.root_lock, &file)?;
+        *self.node_file.lock() = file;
+        *engine = opened;
+        Ok(info)
+    }
+}
