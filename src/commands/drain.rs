@@ -42,7 +42,7 @@ pub async fn run(context: &Context, deadline: Option<Duration>) -> Result<()> {
     match drained.ok {
         true => Ok(()),
         false => Err(ErrorKind::Failed.error(format!(
-            "still attached or held: {}. Keep this node's state directory, and drain it again.",
+            "still attached: {}. Keep this node's state directory, and drain it again.",
             names.join(", ")
         ))),
     }
