@@ -54,7 +54,7 @@ impl<'a> ErrorReply<'a> {
         let in_header =
             || header(headers, "x-ms-error-code").or(header(headers, "x-minio-error-code"));
         let code = in_body
-            .and_then(|body| body.code.or(body.error?.code))
+            .and_then(|body| body.code.or_else(|| body.error?.code))
             .or_else(|| in_header().map(String::from));
         Self { status, headers, code: code.filter(|code| is_word(code)), now }
     }
@@ -200,6 +200,15 @@ mod tests {
         let body = format!("<?xml version='1.0'?><Error><Code>{code}</Code><Key>k</Key></Error>");
         let now = httpdate::parse_http_date(NOW).unwrap();
         ErrorReply::new(StatusCode::from_u16(status).unwrap(), headers, body.as_bytes(), now)
+    }
+
+    #[test]
+    fn code_is_found_at_the_top_of_the_body_or_nested() {
+        let none = HeaderMap::new();
+        assert_eq!(failure(400, "SlowDown", &none).detail(), "HTTP 400 SlowDown");
+        let sts = b"<ErrorResponse><Error><Code>Throttling</Code></Error></ErrorResponse>";
+        let nested = ErrorReply::new(StatusCode::BAD_REQUEST, &none, sts, SystemTime::UNIX_EPOCH);
+        assert_eq!(nested.detail(), "HTTP 400 Throttling");
     }
 
     #[test]
