@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use mica_api::Error;
 use mica_api::types::{Limits, Prices};
+use mica_api::{Error, ErrorKind};
 use mica_engine::files::SystemFiles;
 use mica_engine::settings::DEFAULT_INTERVAL;
 use mica_engine::{Cache, Engine};
@@ -17,6 +17,7 @@ use mica_store::host::Host;
 use crate::cache::CacheAdmin;
 use crate::config::Config;
 use crate::failure::Result;
+use crate::filesystems::MountRecord;
 use crate::root::{KnownStore, Root};
 use crate::storage::{StoreChoice, system_host};
 
@@ -47,7 +48,17 @@ impl Prepared {
         let (host, limits) = (system_host()?, limits.or(config.limits));
         let group = Group::find(config.group.as_deref())?;
         let choice = StoreChoice::new(root, config.store.as_deref(), config.access)?;
-        let (store, known_store) = choice.open(&host, root.has_disks()).await?;
+        let (store, known_store) = match choice.open(&host, root.has_disks()).await {
+            // At boot no disk is attached yet, but the mounts' units need a daemon to wait with.
+            Err(error)
+                if error.kind == ErrorKind::Unavailable
+                    && choice.is_last_store()
+                    && has_mounts(root) =>
+            {
+                choice.open(&host, true).await?
+            }
+            opened => opened?,
+        };
         if is_successor {
             check_disk_folders(root)?;
         }
@@ -72,6 +83,10 @@ impl Prepared {
             is_successor,
         })
     }
+}
+
+fn has_mounts(root: &Root) -> bool {
+    !root.mounts().all::<MountRecord>().is_empty()
 }
 
 /// Checks that this release can read the state of every attached disk.

@@ -125,6 +125,11 @@ impl StoreChoice {
         }
     }
 
+    /// Whether this is the store that the root last used.
+    pub fn is_last_store(&self) -> bool {
+        self.known.as_ref().is_some_and(|known| known.location == self.location)
+    }
+
     /// A key that is wrong is refused now if the store answers soon, and shows in `status` otherwise.
     async fn check_key(&self, store: &Store) -> Result<()> {
         use mica_store::Error::{NoKey, NotEncrypted, WrongKey};
