@@ -53,18 +53,23 @@ pub fn resolve(given: &Options) -> Result<(Identity, Options)> {
     let ignores_endpoints = (given.get("AWS_IGNORE_CONFIGURED_ENDPOINT_URLS"))
         .or(profile.get("ignore_configured_endpoint_urls"))
         .is_some_and(|value| value.eq_ignore_ascii_case("true"));
-    let endpoint = |service| profile.endpoint(service).filter(|_| !ignores_endpoints);
-    options.set_default("AWS_ENDPOINT_URL", endpoint("s3").as_deref());
+    let endpoint = |service| if ignores_endpoints { Ok(None) } else { profile.endpoint(service) };
+    if !has(&"AWS_ENDPOINT_URL") {
+        options.set_default("AWS_ENDPOINT_URL", endpoint("s3")?.as_deref());
+    }
 
     let profile_has = |key| profile.get(key).is_some();
     let identity = if has_keys {
         Identity::Keys
     } else if has_web_identity && !profile_has("role_arn") {
         let for_all_services = given.environment().get("AWS_ENDPOINT_URL").cloned();
-        options
-            .set_default("AWS_ENDPOINT_URL_STS", for_all_services.or(endpoint("sts")).as_deref());
+        let sts = for_all_services.map_or_else(|| endpoint("sts"), |url| Ok(Some(url)))?;
+        options.set_default("AWS_ENDPOINT_URL_STS", sts.as_deref());
         Identity::WebToken
-    } else if profile_has("role_arn") || profile_has("sso_account_id") {
+    } else if profile_has("role_arn")
+        || profile_has("sso_account_id")
+        || (profile_has("credential_process") && !profile.has_key_in_credentials_file)
+    {
         Identity::Profile(Box::new(profile))
     } else if profile_has("aws_access_key_id") || profile_has("aws_secret_access_key") {
         for name in CREDENTIALS {
@@ -72,12 +77,62 @@ pub fn resolve(given: &Options) -> Result<(Identity, Options)> {
             options.set_default(name, profile.get(&name.to_ascii_lowercase()));
         }
         Identity::Keys
-    } else if profile_has("credential_process") {
-        Identity::Profile(Box::new(profile))
     } else if CONTAINER_URIS.iter().any(has) {
         Identity::Container
     } else {
         Identity::Instance
     };
     Ok((identity, options))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const KEY: &str = "[default]\naws_access_key_id = a\naws_secret_access_key = b\n";
+
+    /// A file without a text is a folder, which even root cannot read.
+    fn resolved(
+        files: [Option<&str>; 2],
+        variables: &[(&str, &str)],
+    ) -> Result<(Identity, Options)> {
+        let dir = tempfile::tempdir().unwrap();
+        let mut all: Vec<_> =
+            variables.iter().map(|&(name, it)| (name.into(), it.into())).collect();
+        for (name, text) in
+            ["AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE"].into_iter().zip(files)
+        {
+            let path = dir.path().join(name);
+            text.map_or_else(|| std::fs::create_dir(&path), |it| std::fs::write(&path, it))
+                .unwrap();
+            all.push((name.into(), path.display().to_string()));
+        }
+        resolve(&Options::default().under_variables(all))
+    }
+
+    #[test]
+    fn process_beats_a_key_in_the_config_file_but_not_one_in_the_credentials_file() {
+        let config = format!("{KEY}credential_process = true");
+        assert!(matches!(resolved([Some(&config), Some("")], &[]), Ok((Identity::Profile(_), _))));
+        assert!(matches!(resolved([Some(&config), Some(KEY)], &[]), Ok((Identity::Keys, _))));
+    }
+
+    #[test]
+    fn file_that_exists_but_cannot_be_read_is_reported() {
+        for files in [[None, Some(KEY)], [Some(KEY), None]] {
+            assert!(resolved(files, &[]).is_err_and(|error| error.message.contains("cannot read")));
+        }
+    }
+
+    #[test]
+    fn endpoints_in_the_environment_can_be_ignored_too() {
+        for name in ["AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"] {
+            for (ignore, expected) in [("false", Some("http://s3")), ("True", None)] {
+                let variables =
+                    [(name, "http://s3"), ("AWS_IGNORE_CONFIGURED_ENDPOINT_URLS", ignore)];
+                let (_, options) = resolved([Some(KEY), Some("")], &variables).unwrap();
+                assert_eq!(options.get("AWS_ENDPOINT_URL"), expected);
+            }
+        }
+    }
 }

@@ -71,6 +71,10 @@ impl Options {
             (name, value)
         };
         let mut environment: BTreeMap<_, _> = ours.map(clean).collect();
+        let ignores_endpoints = environment.get("AWS_IGNORE_CONFIGURED_ENDPOINT_URLS");
+        if ignores_endpoints.is_some_and(|value| value.eq_ignore_ascii_case("true")) {
+            environment.retain(|name, _| !name.starts_with("AWS_ENDPOINT_URL"));
+        }
         for (usual, aliases) in [
             ("AWS_ENDPOINT_URL", ["AWS_ENDPOINT_URL", "AWS_ENDPOINT"]),
             ("AWS_REGION", ["AWS_REGION", "AWS_DEFAULT_REGION"]),

@@ -8,7 +8,7 @@ use aws_runtime::env_config::file::{EnvConfigFileKind, EnvConfigFiles};
 use aws_types::os_shim_internal::{Env, Fs};
 use futures::FutureExt;
 use mica_api::{Error, ErrorKind, Result};
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 use tracing::Dispatch;
 
 use crate::files::{decode_text, read_small_file};
@@ -25,7 +25,12 @@ pub struct Profile {
     pub files: EnvConfigFiles,
     /// The files that exist, each with the variable that would name it.
     pub paths: Vec<(&'static str, PathBuf)>,
+    /// Whether the credentials file has a key for the profile. Unlike a key in the config file,
+    /// that one wins over a `credential_process`.
+    pub has_key_in_credentials_file: bool,
     sections: ProfileSet,
+    /// The names of the `[services NAME]` sections.
+    services: Vec<String>,
 }
 
 impl Profile {
@@ -34,17 +39,21 @@ impl Profile {
         let named = options.get("AWS_PROFILE").or(options.get("AWS_DEFAULT_PROFILE"));
         let name = identifier(named.unwrap_or("default"));
         let (mut files, mut paths) = (EnvConfigFiles::builder(), Vec::new());
+        let (mut has_key_in_credentials_file, mut services) = (false, Vec::new());
         for (kind, variable, file_name) in FILES {
             let default = || Some(std::env::home_dir()?.join(".aws").join(file_name));
             let path = options.get(variable).map(PathBuf::from).or_else(default);
             let mut text = String::new();
-            if let Some(path) = path
-                && let Ok(bytes) = read_small_file(&path)
-            {
+            if let Some(path) = path.filter(|path| path.exists()) {
+                let bytes = read_small_file(&path).map_err(Error::file("read", &path))?;
                 text = normalize(&decode_text(&bytes).map_err(unusable(&path))?, kind);
                 // Each file is parsed alone first, so that an error can name its file.
                 let alone = EnvConfigFiles::builder().with_contents(kind, &text).build();
-                parse(&alone, &name).map_err(unusable(&path))?;
+                let alone = parse(&alone, &name).map_err(unusable(&path))?;
+                match kind {
+                    EnvConfigFileKind::Config => services = services_in(&text),
+                    _ => has_key_in_credentials_file = alone.get("aws_access_key_id").is_some(),
+                }
                 paths.push((variable, path));
             }
             files = files.with_contents(kind, text);
@@ -57,7 +66,7 @@ impl Profile {
                     "the AWS profile {named:?} is in neither ~/.aws/credentials nor ~/.aws/config. Check AWS_PROFILE."
                 )))
             }
-            _ => Ok(Self { files, paths, sections }),
+            _ => Ok(Self { files, paths, has_key_in_credentials_file, sections, services }),
         }
     }
 
@@ -71,10 +80,18 @@ impl Profile {
     }
 
     /// The endpoint under the profile's `services`, or else its `endpoint_url`.
-    pub fn endpoint(&self, service: &str) -> Option<String> {
+    pub fn endpoint(&self, service: &str) -> Result<Option<String>> {
+        if let Some(name) = self.get("services")
+            && !self.services.iter().any(|known| known == name)
+        {
+            let name = percent_decode_str(name).decode_utf8_lossy();
+            return Err(ErrorKind::Failed.error(format!(
+                "the AWS profile names the services {name:?}, but the config file has no such section. Add it, or correct the name."
+            )));
+        }
         let (setting, env) = (EnvConfigValue::new().profile("endpoint_url"), Env::from_slice(&[]));
         let setting = setting.service_id(service);
-        setting.load(&env, Some(&self.sections)).map(|(url, _)| unquote(&url).into())
+        Ok(setting.load(&env, Some(&self.sections)).map(|(url, _)| unquote(&url).into()))
     }
 
     /// The value of `key` in this profile, or in one that it takes its credentials from.
@@ -101,6 +118,11 @@ fn parse(files: &EnvConfigFiles, name: &str) -> Result<ProfileSet, String> {
         let cause = cause.split_whitespace().collect::<Vec<_>>().join(" ");
         format!("{cause}. Write each line as [section] or key = value.")
     })
+}
+
+fn services_in(normalized: &str) -> Vec<String> {
+    let name = |line: &str| Some(line.strip_prefix("[services ")?.strip_suffix(']')?.into());
+    normalized.lines().filter_map(name).collect()
 }
 
 fn unquote(text: &str) -> &str {
@@ -132,24 +154,36 @@ fn normalize(text: &str, kind: EnvConfigFileKind) -> String {
         }
         key_indent = Some(indent);
         match content.split_once(['=', ':']) {
-            Some((key, name)) if key.trim().eq_ignore_ascii_case("source_profile") => {
+            Some((key, name)) if names_section(key.trim()) => {
                 format!("{key}={}", identifier(name.split(" #").next().unwrap_or(name)))
             }
             Some((key, value)) => format!("{key}={value}"),
             None => content.into(),
         }
     };
-    text.lines().map(rewrite).collect::<Vec<_>>().join("\n")
+    let lines: Vec<_> = text.lines().map(rewrite).collect();
+    // In the config file, `[work]` stands for `[profile work]` only if there is no such section.
+    let resolve_bare = |line: &String| {
+        let prefixed = line.strip_prefix("[bare ").map(|rest| format!("[profile {rest}"));
+        prefixed.filter(|prefixed| !lines.contains(prefixed)).unwrap_or(line.clone())
+    };
+    lines.iter().map(resolve_bare).collect::<Vec<_>>().join("\n")
 }
 
-/// Either file may name a profile with or without the word `profile`.
+fn names_section(key: &str) -> bool {
+    ["source_profile", "services"].iter().any(|known| key.eq_ignore_ascii_case(known))
+}
+
+/// Either file may name a profile with or without the word `profile`. In the config file, a section
+/// without it gets the prefix `bare`, which `aws-config` ignores.
 fn section(title: &str, kind: EnvConfigFileKind) -> String {
-    let name = match title.split_once([' ', '\t']) {
-        Some(("profile", name)) => name,
-        Some(("services" | "sso-session", _)) => return format!("[{title}]"),
-        _ => title,
+    let (prefix, name) = match title.split_once([' ', '\t']) {
+        Some(("profile", name)) => ("profile ", name),
+        Some(("services", name)) => return format!("[services {}]", identifier(name)),
+        Some(("sso-session", _)) => return format!("[{title}]"),
+        _ => ("bare ", title),
     };
-    let prefix = if matches!(kind, EnvConfigFileKind::Config) { "profile " } else { "" };
+    let prefix = if matches!(kind, EnvConfigFileKind::Config) { prefix } else { "" };
     format!("[{prefix}{}]", identifier(name))
 }
 
@@ -159,8 +193,15 @@ mod tests {
 
     fn profile(config: &str, name: &str) -> Result<Profile, String> {
         let kind = EnvConfigFileKind::Config;
-        let files = EnvConfigFiles::builder().with_contents(kind, normalize(config, kind)).build();
-        Ok(Profile { sections: parse(&files, &identifier(name))?, files, paths: Vec::new() })
+        let text = normalize(config, kind);
+        let files = EnvConfigFiles::builder().with_contents(kind, &text).build();
+        Ok(Profile {
+            sections: parse(&files, &identifier(name))?,
+            files,
+            paths: Vec::new(),
+            has_key_in_credentials_file: false,
+            services: services_in(&text),
+        })
     }
 
     #[test]
@@ -170,6 +211,8 @@ mod tests {
             ("[profile \"my work\"]\nregion = r", "my work"),
             ("[profile 'büro']\nRegion=r # near", "büro"),
             (" [ work ]\n  # note\n  output = json\n  region: r", "work"),
+            ("[profile a]\nregion = r\n[a]\nregion = stray", "a"),
+            ("[a]\nregion = stray\n[profile a]\nregion = r", "a"),
             ("[profile a]\ns3 =\n  region = other\nregion = \"r\"", "a"),
         ] {
             assert_eq!(profile(config, name).unwrap().get("region"), Some("r"), "{config}");
@@ -180,8 +223,22 @@ mod tests {
     fn services_section_beats_the_profiles_endpoint() {
         let config = "[default]\nendpoint_url = http://all\nservices = m\n[services m]\ns3 =\n  endpoint_url = http://s3";
         let profile = profile(config, "default").unwrap();
-        assert_eq!(profile.endpoint("s3").as_deref(), Some("http://s3"));
-        assert_eq!(profile.endpoint("sts").as_deref(), Some("http://all"));
+        assert_eq!(profile.endpoint("s3").unwrap().as_deref(), Some("http://s3"));
+        assert_eq!(profile.endpoint("sts").unwrap().as_deref(), Some("http://all"));
+    }
+
+    #[test]
+    fn services_section_is_found_by_any_spelling_and_has_to_exist() {
+        let endpoint = |named: &str, title: &str| {
+            let config = format!(
+                "[default]\nservices = {named}\n[services {title}]\ns3 =\n  endpoint_url = http://s3"
+            );
+            profile(&config, "default").unwrap().endpoint("s3")
+        };
+        for (named, title) in [("my svc", "\"my svc\""), ("\"m\"", "m")] {
+            assert_eq!(endpoint(named, title).unwrap().as_deref(), Some("http://s3"));
+        }
+        assert!(endpoint("a typo", "m").unwrap_err().message.contains("\"a typo\""));
     }
 
     #[test]
