@@ -223,7 +223,14 @@ impl Attachments {
         // is likely to work.
         let deleted = disk.is_ephemeral();
         if !discard && !deleted && disk.check_running().is_ok() && disk.status().unsaved_bytes > 0 {
-            disk.sync().await?;
+            // If a device has lost writes, every sync fails although it saves the log. The detach
+            // itself reports that loss, and only once.
+            let is_saved_on_device = || disk.is_on_device() && disk.status().unsaved_bytes == 0;
+            if let Err(error) = disk.sync().await
+                && !is_saved_on_device()
+            {
+                return Err(error.into());
+            }
         }
         // A write that waits for room in the log would keep the endpoint from closing.
         let _failing_blocked_writes = disk.fail_waiting_writes();
