@@ -12,7 +12,7 @@ use object_store::local::LocalFileSystem;
 use object_store::path::Path;
 use object_store::{GetOptions, ListResult, ObjectStore, ObjectStoreExt};
 
-use mica_store::bucket::{Bucket, BucketError, ListRequest, Listed, Metadata, Page, Pieces};
+use mica_store::bucket::{BodyStream, Bucket, BucketError, ListRequest, Listed, Metadata, Page};
 
 use crate::http::{Archived, LastPage, find, root_cause};
 use crate::replies::not_an_object_store;
@@ -125,7 +125,7 @@ impl Bucket for Adapter {
         }
     }
 
-    async fn stream(&self, key: &str, range: Range<u64>) -> Result<Pieces, BucketError> {
+    async fn stream(&self, key: &str, range: Range<u64>) -> Result<BodyStream, BucketError> {
         let options = GetOptions::new().with_range(Some(range.clone()));
         let whole = match self.pages {
             // A file is read best in one piece.

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use mica_store::bucket::{Bucket, BucketError, ListRequest, Metadata, Page, Pieces};
+use mica_store::bucket::{BodyStream, Bucket, BucketError, ListRequest, Metadata, Page};
 use mica_store::host::Host;
 use parking_lot::Mutex;
 
@@ -74,7 +74,7 @@ impl Bucket for Rotating {
         self.send(|client| async move { client.get(key, range.clone()).await }).await
     }
 
-    async fn stream(&self, key: &str, range: Range<u64>) -> Result<Pieces, BucketError> {
+    async fn stream(&self, key: &str, range: Range<u64>) -> Result<BodyStream, BucketError> {
         let range = &range;
         self.send(|client| async move { client.stream(key, range.clone()).await }).await
     }
