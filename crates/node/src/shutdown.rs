@@ -24,7 +24,7 @@ pub async fn stop(node: &Node) {
     };
     join_all(disks.iter().map(|disk| close(disk))).await;
     node.keeper.set_revival(None);
-    node.endpoints.park().await;
+    node.endpoints.hand_over().await;
     join_all(disks.iter().map(|disk| disk.shut_down())).await;
 }
 
@@ -40,7 +40,7 @@ pub async fn pause(node: &Node) {
         }
     }
     node.keeper.set_revival(None);
-    node.endpoints.park().await;
+    node.endpoints.hand_over().await;
 }
 
 /// Prepares for the machine's shutdown: saves every disk, and leaves no device that could hang.

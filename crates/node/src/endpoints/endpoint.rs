@@ -63,7 +63,7 @@ pub trait Endpoint: Send + Sync {
     async fn close(&self, was_released: bool);
 
     /// Gives the keeper whatever it still lacks for the next daemon to resume the endpoint.
-    async fn park(&self) {}
+    async fn hand_over(&self) {}
 
     /// Called once a new daemon serves, when the previous daemon's guests may reconnect.
     fn expect_guest(&self) {}

@@ -203,8 +203,8 @@ impl Endpoints {
     }
 
     /// Pauses the guests, and leaves the endpoints with the keeper for the next daemon.
-    pub async fn park(&self) {
-        join_all(self.all().iter().map(|endpoint| endpoint.park())).await;
+    pub async fn hand_over(&self) {
+        join_all(self.all().iter().map(|endpoint| endpoint.hand_over())).await;
     }
 
     /// Gives each disk an endpoint: the one that the previous daemon left, or else a new one.

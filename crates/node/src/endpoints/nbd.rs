@@ -8,7 +8,7 @@ use async_trait::async_trait;
 use mica_api::types::{Attached, Frontend};
 use mica_engine::Disk;
 use mica_format::Name;
-use mica_nbd::{Address, Parked, Server};
+use mica_nbd::{Address, Handover, Server};
 use parking_lot::Mutex;
 
 use super::attachment::Attachment;
@@ -57,7 +57,7 @@ impl NbdEndpoint {
         listen.await.map_err(|cause| sockets::cannot_listen(&address, cause))
     }
 
-    /// Returns `None` if the previous daemon parked no server for the disk.
+    /// Returns `None` if the previous daemon handed over no server for the disk.
     pub fn resume(
         resources: &Arc<Resources>,
         disk: &Arc<Disk>,
@@ -72,11 +72,11 @@ impl NbdEndpoint {
             read_state_file(state).map(|state| (socket, state))
         };
         let clients = kept.extract_if(.., |key, _| key.starts_with(&prefix)).map(client);
-        let parked = Parked { listener, clients: clients.collect::<io::Result<_>>()? };
+        let handover = Handover { listener, clients: clients.collect::<io::Result<_>>()? };
         let address = Attachment::of(disk).and_then(|it| address_of(resources, name, &it));
         let address = address.map_err(io::Error::other)?;
         let server =
-            Server::resume(&resources.queues, &address, name.as_str(), disk.clone(), parked)?;
+            Server::resume(&resources.queues, &address, name.as_str(), disk.clone(), handover)?;
         Ok(Some(Self::new(resources, name, server)))
     }
 
@@ -89,7 +89,7 @@ impl NbdEndpoint {
         }
     }
 
-    fn keep(&self, Parked { listener, clients }: Parked) -> io::Result<()> {
+    fn keep(&self, Handover { listener, clients }: Handover) -> io::Result<()> {
         let (keeper, key) = (&self.resources.keeper, key(&self.name));
         keeper.keep(&key, vec![listener])?;
         clients.into_iter().enumerate().try_for_each(|(number, (socket, state))| {
@@ -129,9 +129,9 @@ impl Endpoint for NbdEndpoint {
         server.close().await;
     }
 
-    async fn park(&self) {
+    async fn hand_over(&self) {
         let Some(server) = self.server.lock().take() else { return };
-        if let Err(error) = self.keep(server.park().await) {
+        if let Err(error) = self.keep(server.hand_over().await) {
             tracing::error!("NBD clients will have to connect again: {error}");
         }
     }

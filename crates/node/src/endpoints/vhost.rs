@@ -17,7 +17,7 @@ use mica_api::ErrorKind;
 use mica_api::types::{Attached, Frontend};
 use mica_engine::Disk;
 use mica_format::Name;
-use mica_vhost::{Parked, Server};
+use mica_vhost::{Handover, Server};
 use parking_lot::Mutex;
 
 use super::attachment::Attachment;
@@ -85,7 +85,7 @@ impl VhostEndpoint {
         }
         let mut descriptors = descriptors.into_iter();
         let state = descriptors.next().map(read_state_file).transpose()?;
-        let session = state.map(|state| Parked { state, descriptors: descriptors.collect() });
+        let session = state.map(|state| Handover { state, descriptors: descriptors.collect() });
         // The root may have been moved, or the socket's file deleted.
         let listener = UnixListener::from(listener);
         let is_reachable = listener.local_addr()?.as_pathname() == Some(&path)
@@ -99,7 +99,7 @@ impl VhostEndpoint {
         disk: &Arc<Disk>,
         path: &Path,
         listener: UnixListener,
-        session: Option<Parked>,
+        session: Option<Handover>,
     ) -> io::Result<Self> {
         let (name, listener) = (disk.name(), OwnedFd::from(listener));
         let serve = || {
@@ -113,7 +113,7 @@ impl VhostEndpoint {
     }
 
     /// Gives the keeper a file with the session's state, and then the session's descriptors.
-    fn keep_session(&self, session: Parked) -> io::Result<()> {
+    fn keep_session(&self, session: Handover) -> io::Result<()> {
         let state = state_file(&session.state)?;
         let mut descriptors = std::iter::once(state).chain(session.descriptors).peekable();
         let mut part = 0;
@@ -174,9 +174,9 @@ impl Endpoint for VhostEndpoint {
     }
 
     /// The server stays in place, so that a detach which is under way still finds it in use.
-    async fn park(&self) {
-        let Some(parking) = self.server.lock().as_ref().map(Server::park) else { return };
-        if let Some(session) = parking.await
+    async fn hand_over(&self) {
+        let Some(handing_over) = self.server.lock().as_ref().map(Server::hand_over) else { return };
+        if let Some(session) = handing_over.await
             && let Err(error) = self.keep_session(session)
         {
             tracing::error!("the VMM of disk \"{}\" has to connect again: {error}", self.name);
