@@ -69,6 +69,12 @@ pub trait Block: Send + Sync + 'static {
     /// Calls `done`, on any thread, once every write that had returned would survive a power cut.
     fn flush(&self, done: FlushDone);
 
+    /// Flushes on behalf of a FUA write. If the guest's next flush is owed an error for earlier writes
+    /// that were lost, this must leave that error for it.
+    fn flush_for_fua(&self, done: FlushDone) {
+        self.flush(done);
+    }
+
     /// Describes a prefix of the range that is at least one byte long.
     async fn spans(&self, offset: u64, len: u64) -> Result<Vec<Span>, IoError>;
 }
@@ -81,8 +87,12 @@ impl dyn Block {
 
     /// Calls [`Block::flush`] and waits for its outcome.
     pub async fn flushed(&self) -> Result<(), IoError> {
-        let (done, result) = tokio::sync::oneshot::channel();
-        self.flush(Box::new(move |outcome| _ = done.send(outcome)));
-        result.await.unwrap_or(Err(IoError::Failed))
+        wait_for_flush(|done| self.flush(done)).await
     }
+}
+
+pub async fn wait_for_flush(start: impl FnOnce(FlushDone)) -> Result<(), IoError> {
+    let (done, result) = tokio::sync::oneshot::channel();
+    start(Box::new(move |outcome| _ = done.send(outcome)));
+    result.await.unwrap_or(Err(IoError::Failed))
 }

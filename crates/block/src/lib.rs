@@ -13,5 +13,6 @@ mod dispatch;
 pub use block::{Block, FlushDone, IoError, Span};
 pub use change::{Change, Checksums};
 pub use dispatch::{
-    Backlog, Batch, Deferred, Dispatcher, InlineRead, MemoryLimit, Op, Request, Transport,
+    Backlog, Batch, Deferred, Dispatcher, FlushKind, InlineRead, MemoryLimit, Op, Request,
+    Transport,
 };

@@ -73,7 +73,7 @@ impl Request {
             FSYNC => return Ok(mica_block::Request::FLUSH),
             _ => return Err(Errno::OPNOTSUPP),
         };
-        Ok(mica_block::Request { op, offset: self.offset, len, fua: false })
+        Ok(mica_block::Request { op, offset: self.offset, len, flush: None })
     }
 
     pub fn payload_bytes(&self) -> usize {

@@ -1,6 +1,6 @@
 //! The messages of NBD's transmission phase.
 
-use mica_block::{IoError, Op, Span};
+use mica_block::{FlushKind, IoError, Op, Span};
 
 /// Clients are told this limit, but requests up to [`MAX_PAYLOAD_BYTES`] are accepted.
 pub const ADVERTISED_PAYLOAD_BYTES: u32 = 32 << 20;
@@ -131,7 +131,7 @@ impl Request {
             op,
             offset: self.offset,
             len: self.len.into(),
-            fua: self.wants_flush(),
+            flush: self.wants_flush().then_some(FlushKind::Fua),
         })
     }
 

@@ -1,6 +1,6 @@
 //! The kernel's interface, from `linux/ublk_cmd.h`.
 
-use mica_block::Op;
+use mica_block::{FlushKind, Op};
 use rustix::ioctl::opcode::{read, read_write};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
@@ -152,8 +152,8 @@ impl Request {
             WRITE_ZEROES => Op::Zero,
             _ => return None,
         };
-        let (offset, fua) = (self.first_sector * 512, self.operation & FUA != 0);
-        Some(mica_block::Request { op, offset, len: self.len(), fua })
+        let flush = (self.operation & FUA != 0).then_some(FlushKind::Fua);
+        Some(mica_block::Request { op, offset: self.first_sector * 512, len: self.len(), flush })
     }
 
     pub fn data_bytes(&self) -> usize {

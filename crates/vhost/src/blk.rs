@@ -1,6 +1,6 @@
 //! The virtio block device: its features, its configuration space and its requests.
 
-use mica_block::{Block, Op, Request};
+use mica_block::{Block, FlushKind, Op, Request};
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
@@ -114,12 +114,12 @@ pub fn serial(name: &str) -> Serial {
 }
 
 impl Command {
-    /// With `fua`, every change is flushed before it completes.
+    /// With `writes_through`, every change is flushed before it completes.
     pub fn parse(
         chain: &Chain,
         memory: &Memory,
         block: &dyn Block,
-        fua: bool,
+        writes_through: bool,
     ) -> Result<Self, Status> {
         let check = |holds: bool| if holds { Ok(()) } else { Err(Status::Failed) };
         let Chain { readable, writable, .. } = chain;
@@ -137,7 +137,12 @@ impl Command {
                 len.is_multiple_of(SECTOR_BYTES)
                     && offset.saturating_add(len) <= block.size_bytes(),
             )?;
-            Ok(Self::Io(Request { op, offset, len, fua }))
+            Ok(Self::Io(Request {
+                op,
+                offset,
+                len,
+                flush: writes_through.then_some(FlushKind::Full),
+            }))
         };
         match header.kind.get() {
             T_IN => check(given == 0).and(io(Op::Read, header.sector, wanted as u64)),

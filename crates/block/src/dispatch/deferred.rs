@@ -8,7 +8,8 @@ use tokio::runtime::Handle;
 use tokio::sync::watch;
 
 use super::limits::MemoryLimit;
-use super::request::{Op, Request};
+use super::request::{FlushKind, Op, Request};
+use crate::block::wait_for_flush;
 use crate::{Block, Change, IoError, Span};
 
 /// A front end's side of one deferred request. Its methods may be called on any thread, and the last
@@ -71,7 +72,8 @@ impl Dispatcher {
     /// A flush is never cancelled, and completes on the thread that synced, which saves a hop.
     pub fn defer(&self, request: Request, mut deferred: impl Deferred) {
         if request.op == Op::Flush {
-            return self.block.flush(Box::new(move |outcome| deferred.complete(outcome)));
+            let kind = request.flush.unwrap_or(FlushKind::Full);
+            return kind.start(self.block(), Box::new(move |outcome| deferred.complete(outcome)));
         }
         let (block, limit, mut closing) =
             (self.block.clone(), self.limit.clone(), self.closing.clone());
@@ -119,7 +121,10 @@ async fn run(
             deferred.deliver_spans(&spans);
         }
     }
-    if request.fua && request.changes_disk() { block.flushed().await } else { Ok(()) }
+    match request.flush.filter(|_| request.changes_disk()) {
+        Some(kind) => wait_for_flush(|done| kind.start(&*block, done)).await,
+        None => Ok(()),
+    }
 }
 
 fn steps(len: usize, is_limited: bool) -> impl Iterator<Item = Range<usize>> {

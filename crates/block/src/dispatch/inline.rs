@@ -8,7 +8,7 @@ use std::ops::Range;
 use smallvec::SmallVec;
 
 use super::deferred::{Deferred, Dispatcher};
-use super::request::{Op, Request};
+use super::request::{FlushKind, Op, Request};
 use crate::{Block, Change, IoError};
 
 const MAX_BATCH_WRITES: usize = 32;
@@ -117,7 +117,7 @@ impl<'a, T: Transport> Batch<'a, T> {
                 failed => transport.complete(tag, failed),
             },
             Op::Zero | Op::Discard => self.writes.push((tag, request)),
-            Op::Flush => flush(dispatcher, transport, tag, true),
+            Op::Flush => flush(dispatcher, transport, tag, FlushKind::Full, true),
             Op::BlockStatus => defer(dispatcher, transport, tag, request),
         }
     }
@@ -134,8 +134,8 @@ impl<'a, T: Transport> Batch<'a, T> {
         for (index, (tag, request)) in self.writes.drain(..).enumerate() {
             if index >= done {
                 defer(dispatcher, transport, tag, request);
-            } else if request.fua {
-                flush(dispatcher, transport, tag, is_single);
+            } else if let Some(kind) = request.flush {
+                flush(dispatcher, transport, tag, kind, is_single);
             } else {
                 transport.complete(tag, Ok(()));
             }
@@ -157,11 +157,17 @@ impl<'a, T: Transport> Batch<'a, T> {
 }
 
 /// A client that only waits for this flush is spared the hop to another thread.
-fn flush<T: Transport>(dispatcher: &Dispatcher, transport: &mut T, tag: T::Tag, is_single: bool) {
+fn flush<T: Transport>(
+    dispatcher: &Dispatcher,
+    transport: &mut T,
+    tag: T::Tag,
+    kind: FlushKind,
+    is_single: bool,
+) {
     if is_single && transport.is_idle() && dispatcher.block().try_flush() {
         transport.complete_flush(tag);
     } else {
-        defer(dispatcher, transport, tag, Request::FLUSH);
+        defer(dispatcher, transport, tag, Request { flush: Some(kind), ..Request::FLUSH });
     }
 }
 

@@ -14,4 +14,4 @@ mod tests;
 pub use deferred::{Deferred, Dispatcher};
 pub use inline::{Batch, InlineRead, Transport};
 pub use limits::{Backlog, MemoryLimit};
-pub use request::{Op, Request};
+pub use request::{FlushKind, Op, Request};

@@ -1,6 +1,6 @@
 //! A request, independent of the protocol that carried it.
 
-use crate::Change;
+use crate::{Block, Change, FlushDone};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Op {
@@ -18,12 +18,29 @@ pub struct Request {
     pub op: Op,
     pub offset: u64,
     pub len: u64,
-    /// Force unit access: a request that changes the disk completes only after a flush.
-    pub fua: bool,
+    /// A request that changes the disk completes only after this flush, if there is one.
+    pub flush: Option<FlushKind>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FlushKind {
+    /// The client relies on all of its earlier writes, as with a flush request.
+    Full,
+    /// Force unit access: the client relies on only this write.
+    Fua,
+}
+
+impl FlushKind {
+    pub(super) fn start(self, block: &dyn Block, done: FlushDone) {
+        match self {
+            Self::Full => block.flush(done),
+            Self::Fua => block.flush_for_fua(done),
+        }
+    }
 }
 
 impl Request {
-    pub const FLUSH: Self = Self { op: Op::Flush, offset: 0, len: 0, fua: false };
+    pub const FLUSH: Self = Self { op: Op::Flush, offset: 0, len: 0, flush: None };
 
     pub fn changes_disk(&self) -> bool {
         matches!(self.op, Op::Write | Op::Zero | Op::Discard)

@@ -7,7 +7,8 @@ use tokio::runtime::Handle;
 use tokio::sync::watch;
 
 use super::{
-    Backlog, Batch, Deferred, Dispatcher, InlineRead, MemoryLimit, Op, Request, Transport,
+    Backlog, Batch, Deferred, Dispatcher, FlushKind, InlineRead, MemoryLimit, Op, Request,
+    Transport,
 };
 use crate::{Block, Change, FlushDone, IoError, Span};
 
@@ -93,6 +94,11 @@ impl Block for Fake {
         done(Ok(()));
     }
 
+    fn flush_for_fua(&self, done: FlushDone) {
+        self.record("fua".into());
+        done(Ok(()));
+    }
+
     async fn spans(&self, offset: u64, len: u64) -> Result<Vec<Span>, IoError> {
         self.wait("spans", offset, len).await.map(|()| Vec::new())
     }
@@ -144,7 +150,7 @@ impl Deferred for (Fake, usize) {
 }
 
 fn request(op: Op, offset: u64, len: u64) -> Request {
-    Request { op, offset, len, fua: false }
+    Request { op, offset, len, flush: None }
 }
 
 async fn run(requests: &[Request]) -> String {
@@ -177,20 +183,29 @@ async fn writes_are_deferred_from_the_first_declined_one_on() {
 
 #[tokio::test]
 async fn fua_write_completes_only_after_a_flush() {
-    let fua = |offset| [Request { fua: true, ..request(Op::Zero, offset, 1) }];
-    assert_eq!(run(&fua(0)).await, "try_write x1; flush; 0 Ok(())");
-    assert_eq!(run(&fua(COLD)).await, "try_write x1; write 100+1; flush; 0 Ok(())");
+    let fua = |offset| [Request { flush: Some(FlushKind::Fua), ..request(Op::Zero, offset, 1) }];
+    assert_eq!(run(&fua(0)).await, "try_write x1; fua; 0 Ok(())");
+    assert_eq!(run(&fua(COLD)).await, "try_write x1; write 100+1; fua; 0 Ok(())");
     assert_eq!(run(&fua(FAILING)).await, "try_write x1; write 200+1; 0 Err(ReadOnly)");
+}
+
+#[tokio::test]
+async fn only_a_fua_write_uses_the_flush_for_fua() {
+    let full = |offset| [Request { flush: Some(FlushKind::Full), ..request(Op::Zero, offset, 1) }];
+    assert_eq!(run(&full(0)).await, "try_write x1; flush; 0 Ok(())");
+    assert_eq!(run(&full(COLD)).await, "try_write x1; write 100+1; flush; 0 Ok(())");
+    let flagged = Request { flush: Some(FlushKind::Fua), ..Request::FLUSH };
+    assert_eq!(run(&[flagged]).await, "flush; 0 Ok(())");
 }
 
 #[tokio::test]
 async fn flush_runs_inline_only_if_nothing_waits_for_the_thread() {
     let idle = || Fake { is_idle: true, ..Fake::default() };
-    let fua = Request { fua: true, ..request(Op::Zero, 0, 1) };
+    let fua = Request { flush: Some(FlushKind::Fua), ..request(Op::Zero, 0, 1) };
     assert_eq!(run(&[Request::FLUSH]).await, "flush; 0 Ok(())");
     assert_eq!(idle().run(None, &[Request::FLUSH]).await, "try_flush; 0 inline");
     assert_eq!(idle().run(None, &[fua]).await, "try_write x1; try_flush; 0 inline");
-    assert_eq!(idle().run(None, &[fua; 2]).await, "try_write x2; flush; 0 Ok(()); flush; 1 Ok(())");
+    assert_eq!(idle().run(None, &[fua; 2]).await, "try_write x2; fua; 0 Ok(()); fua; 1 Ok(())");
 }
 
 #[tokio::test]
