@@ -119,3 +119,16 @@ impl Error {
         move |cause| Self::File { path: path.into(), cause: cause.to_string() }
     }
 }
+
+/// Tries again if GC deleted the commit that `attempt` had found before it could use it.
+pub(crate) async fn retry_if_collected<T, F: Future<Output = Result<T>>>(
+    attempt: impl Fn() -> F,
+) -> Result<T> {
+    for _ in 1..mica_store::Error::COLLECTION_ATTEMPTS {
+        match attempt().await {
+            Err(Error::Store(error)) if error.is_collected() => {}
+            outcome => return outcome,
+        }
+    }
+    attempt().await
+}

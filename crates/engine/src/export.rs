@@ -6,12 +6,11 @@ use std::sync::Arc;
 use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
 use mica_format::node::Root;
-use mica_format::{CHUNK_PAGES, Name, PAGE_BYTES};
-use mica_store::Subject;
+use mica_format::{CHUNK_PAGES, PAGE_BYTES};
 
-use crate::base::Base;
-use crate::base::window::Window;
-use crate::{Engine, Result};
+use crate::Result;
+use crate::fetch::RootReader;
+use crate::fetch::Window;
 
 const CHUNKS_IN_FLIGHT: usize = 8;
 
@@ -21,43 +20,43 @@ pub struct Export {
     pub data: BoxStream<'static, Result<(u64, Vec<u8>)>>,
 }
 
-impl Engine {
-    pub async fn export(&self, name: &Name) -> Result<Export> {
-        let root =
-            Arc::new(self.store().summary(&Subject::snapshot(name)).await?.head.contents.root);
-        let (size_bytes, base) = (root.size_bytes, self.node.base.clone());
-        let (scan_base, scan_root) = (base.clone(), root.clone());
+impl Export {
+    pub(crate) fn of(reader: Arc<RootReader>, root: Root) -> Self {
+        let (size_bytes, root) = (root.size_bytes, Arc::new(root));
+        let (scan_reader, scan_root) = (reader.clone(), root.clone());
         let ranges = stream::try_unfold(0, move |page| {
-            next_data(scan_base.clone(), scan_root.clone(), page)
+            next_data(scan_reader.clone(), scan_root.clone(), page)
         });
         let read = move |bytes: Range<u64>| {
-            let (base, root) = (base.clone(), root.clone());
+            let (reader, root) = (reader.clone(), root.clone());
             async move {
                 let mut buffer = vec![0; (bytes.end - bytes.start) as usize];
-                base.read(
-                    &root,
-                    std::slice::from_ref(&bytes),
-                    bytes.start,
-                    &mut buffer,
-                    Window::default(),
-                    Default::default(),
-                )
-                .await?;
+                reader
+                    .read(
+                        &root,
+                        std::slice::from_ref(&bytes),
+                        bytes.start,
+                        &mut buffer,
+                        Window::default(),
+                        Default::default(),
+                    )
+                    .await?;
                 Ok((bytes.start, buffer))
             }
         };
-        Ok(Export { size_bytes, data: ranges.map_ok(read).try_buffered(CHUNKS_IN_FLIGHT).boxed() })
+        Self { size_bytes, data: ranges.map_ok(read).try_buffered(CHUNKS_IN_FLIGHT).boxed() }
     }
 }
 
-/// From the first page at or after `page` that the map has, to the end of its chunk.
+/// Returns the bytes from the first page with data at or after `page` to the end of its chunk, and
+/// the page after them.
 async fn next_data(
-    base: Arc<Base>,
+    reader: Arc<RootReader>,
     root: Arc<Root>,
     mut page: u64,
 ) -> Result<Option<(Range<u64>, u64)>> {
     let end_page = root.size_bytes.div_ceil(PAGE_BYTES);
-    while let Some(extent) = base.extents(&root, page..end_page, 1).await?.pop() {
+    while let Some(extent) = reader.extents(&root, page..end_page, 1).await?.pop() {
         if extent.data.is_some() {
             let next = (extent.start + 1).next_multiple_of(CHUNK_PAGES);
             return Ok(Some((

@@ -119,7 +119,7 @@ impl Journal {
     }
 
     /// Runs for good. `is_claimed_here` tells whether an attached disk needs the claim on its name.
-    pub async fn keep_releasing(&self, holder: &Holder, is_claimed_here: impl Fn(&Name) -> bool) {
+    pub async fn run(&self, holder: &Holder, is_claimed_here: impl Fn(&Name) -> bool) {
         let mut interrupted = self.interrupted();
         loop {
             let targets = interrupted.borrow_and_update().clone();

@@ -1,46 +1,75 @@
 //! A node's disks: the log that takes their writes, the cache that serves their reads, and the
-//! checkpoints that move the one into the store. A front end sees only [`Block`].
+//! backing that keeps their data. A front end sees only [`Block`].
 //!
 //! Files, clock, randomness and bucket are parameters, so the same code runs under simulation.
+//!
+//! # Layers
+//!
+//! Each uses only those below it.
+//!
+//! | Modules | Job |
+//! |---|---|
+//! | `engine` | the attached disks, and the operations on names |
+//! | `disk` | one attached disk, which joins its local half to its backing |
+//! | `backing` | all that differs between a disk in the store and one on a device |
+//! | `local`, `state` | the half of a disk that is the same for every backing |
+//! | `compact`, `export`, `import`, `warm` | work on whole disks in the store |
+//! | `services` | what all disks of a node share: `fetch`, `profile`, `pins` and `journal` |
+//! | `log`, `cache` | the data on the SSD |
+//! | `files`, `policy`, `settings`, `stats` and the rest | the SSD's interface, and plain types |
+//!
+//! # Lock order
+//!
+//! Whoever holds two locks has taken them in this order. Only the first four may be held across
+//! an `await`.
+//!
+//! 1. The engine's lock for GC.
+//! 2. A disk's save lock.
+//! 3. The journal's lock on a name, a shared pin's lock, or the lock for saving boot profiles.
+//! 4. A device's page locks.
+//! 5. The table of attached disks.
+//! 6. A disk's state: the copies on the SSD, and then the one in memory.
+//! 7. A disk's read-ahead queue, or the table of downloads.
+//! 8. A log's locks, in the order of its fields.
+//! 9. The cache's pins or a device's lock on its cache lines, the IO classes, and one shard.
+//!
+//! No other lock is taken while any of the remaining ones is held.
 
-mod attach;
-mod base;
-mod budget;
+mod backing;
 mod cache;
-mod catalog;
-mod collect;
 mod compact;
-mod device;
+mod compat;
 mod disk;
 mod engine;
 mod error;
 mod events;
 mod export;
+mod fetch;
 pub mod files;
 mod import;
 mod journal;
+mod local;
 mod log;
 mod pages;
-mod pattern;
 mod pins;
 pub mod policy;
 mod profile;
+mod services;
 pub mod settings;
+mod state;
 pub mod stats;
 mod throttle;
 pub mod units;
 mod warm;
 
-pub use attach::AttachOptions;
+pub use backing::AttachOptions;
 pub use cache::{Cache, CachePin, CacheUsage};
-pub use catalog::Source;
-pub use collect::GcOptions;
-pub use device::Survivor;
 pub use disk::{Condition, Disk, DiskStatus};
-pub use engine::{Engine, EngineOptions};
+pub use engine::{Engine, GcOptions, Source, Survivor};
 pub use error::{Error, Result};
 pub use events::Event;
 pub use export::Export;
 pub use import::{Import, ImportBase};
 pub use mica_block::{Block, Change, Checksums, FlushDone, IoError, Span};
+pub use services::EngineOptions;
 pub use warm::{WarmOptions, Warmth};

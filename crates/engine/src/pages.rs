@@ -1,6 +1,7 @@
 //! Reading pages off the SSD, each checked against its CRC.
 
 use std::io;
+use std::ops::Range;
 
 use mica_format::{PAGE, PAGE_BYTES, page_crcs};
 
@@ -55,8 +56,13 @@ pub fn read_checked(
     Ok(())
 }
 
-/// A bit for each sector that `bytes`, which lie within one page, touch.
-pub fn sector_mask(bytes: std::ops::Range<u64>) -> u8 {
+/// The slice of `buffer` that holds `bytes` of the disk, given that `buffer` starts at `offset`.
+pub fn slice_of<'a>(buffer: &'a mut [u8], offset: u64, bytes: &Range<u64>) -> &'a mut [u8] {
+    &mut buffer[(bytes.start - offset) as usize..(bytes.end - offset) as usize]
+}
+
+/// Returns a bit for each sector that `bytes` touch. They must lie within one page.
+pub fn sector_mask(bytes: Range<u64>) -> u8 {
     let sector = |offset: u64| offset % PAGE_BYTES / mica_format::SECTOR_BYTES;
     (0xff << sector(bytes.start)) & (0xff >> (7 - sector(bytes.end - 1)))
 }

@@ -1,4 +1,5 @@
-//! One pin in the store for each commit that this node's disks lie on without a claim.
+//! The pins in the store that keep the commits of read-only and ephemeral disks from GC. All disks
+//! of this node that use one commit share one pin.
 
 use std::collections::HashMap;
 use std::sync::atomic::AtomicUsize;
@@ -14,10 +15,10 @@ use parking_lot::Mutex;
 pub struct Pins {
     store: Store,
     holder: Holder,
-    shared: Mutex<HashMap<Origin, Weak<Shared>>>,
+    shared: Mutex<HashMap<Origin, Weak<SharedPin>>>,
 }
 
-struct Shared {
+struct SharedPin {
     store: Store,
     holder: Holder,
     origin: Origin,
@@ -25,28 +26,36 @@ struct Shared {
     head: Head,
     users: AtomicUsize,
     pin: Mutex<Option<Pin>>,
-    /// Held by whoever changes the pin in the store.
-    turn: tokio::sync::Mutex<()>,
+    /// This is held by whoever changes the pin in the store.
+    changing: tokio::sync::Mutex<()>,
 }
 
 /// A disk's share in a pin. Dropping it leaves the pin in the store, as a crash would.
-pub struct Share(Arc<Shared>);
+pub struct PinShare(Arc<SharedPin>);
 
 impl Pins {
     pub fn new(store: &Store, holder: &Holder) -> Self {
         Self { store: store.clone(), holder: holder.clone(), shared: Mutex::default() }
     }
 
-    /// `known` is what a disk has noted before a restart. It makes no request.
-    pub fn share(&self, origin: &Origin, root: &Root, known: Option<&Pin>) -> Share {
+    /// `known` is the pin that a disk has stored before a restart. This makes no request.
+    pub fn share(&self, origin: &Origin, root: &Root, known: Option<&Pin>) -> Arc<PinShare> {
         let mut all = self.shared.lock();
         all.retain(|_, shared| shared.strong_count() > 0);
         let shared = all.get(origin).and_then(Weak::upgrade).unwrap_or_else(|| {
             let contents = Contents { root: root.clone(), ..Contents::default() };
             let head = Head { id: origin.id, time_ms: 0, contents, same_since: origin.id };
-            let (users, pin, turn) = Default::default();
+            let (users, pin, changing) = Default::default();
             let (store, holder) = (self.store.clone(), self.holder.clone());
-            Arc::new(Shared { store, holder, origin: origin.clone(), head, users, pin, turn })
+            Arc::new(SharedPin {
+                store,
+                holder,
+                origin: origin.clone(),
+                head,
+                users,
+                pin,
+                changing,
+            })
         });
         all.insert(origin.clone(), Arc::downgrade(&shared));
         shared.users.fetch_add(1, SeqCst);
@@ -54,15 +63,16 @@ impl Pins {
         let mut pin = shared.pin.lock();
         *pin = candidates.chain(pin.take()).max_by_key(|pin| pin.renewed_ms);
         drop(pin);
-        Share(shared)
+        Arc::new(PinShare(shared))
     }
 }
 
-impl Share {
-    /// The pin, which is made or renewed if it has to be, and how long it needs no renewal.
-    pub async fn secure(&self) -> Result<(Pin, Duration)> {
-        let Shared { store, holder, origin, head, .. } = &*self.0;
-        let _turn = self.0.turn.lock().await;
+impl PinShare {
+    /// Creates or renews the pin if necessary. It returns the pin, and how long that needs no
+    /// renewal.
+    pub async fn ensure(&self) -> Result<(Pin, Duration)> {
+        let SharedPin { store, holder, origin, head, .. } = &*self.0;
+        let _changing = self.0.changing.lock().await;
         let left = |pin: &Pin| {
             let age_ms = store.host().wall_ms().saturating_sub(pin.renewed_ms);
             Pin::RENEW_EVERY.saturating_sub(Duration::from_millis(age_ms))
@@ -78,9 +88,9 @@ impl Share {
     }
 
     /// The last share releases the pin. If that fails, it lapses within a week.
-    pub async fn give_up(self: Arc<Self>) {
+    pub async fn release(self: Arc<Self>) {
         self.0.users.fetch_sub(1, SeqCst);
-        let _turn = self.0.turn.lock().await;
+        let _changing = self.0.changing.lock().await;
         let unused = self.0.pin.lock().take_if(|_| self.0.users.load(SeqCst) == 0);
         if let Some(pin) = unused {
             let _ = pin.release(&self.0.store).await;

@@ -1,11 +1,10 @@
-//! What `disk set` changes. Settings are part of a disk's commits, so they follow it to any node.
+//! A disk's settings. They are part of its commits, so they follow it to any node.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use mica_format::record::Contents;
-use mica_format::{MAX_DISK_BYTES, SECTOR_BYTES};
-
+use mica_format::{MAX_DISK_BYTES, Name, SECTOR_BYTES};
 use mica_store::gc::Retention;
 
 use crate::policy::{Caching, Mode};
@@ -49,7 +48,7 @@ const MAX_LABEL_BYTES: usize = 256;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Settings {
-    /// Replaces the node's.
+    /// This replaces the node's interval.
     pub checkpoint_interval: Option<Duration>,
     /// Writes wait while this much is unsaved.
     pub max_unsaved_bytes: Option<u64>,
@@ -64,8 +63,8 @@ pub struct Settings {
 }
 
 impl Settings {
-    /// Skips what only a newer version knows, except that it keeps all commits under a rule for
-    /// them that it cannot read.
+    /// Skips the settings that only a newer version knows. If it cannot read `retain`, it keeps all
+    /// commits.
     pub fn of(stored: &BTreeMap<String, String>) -> Self {
         let mut settings = Self::default();
         for (key, value) in stored {
@@ -130,7 +129,7 @@ fn parse_retention(text: &str) -> Result<Retention, String> {
     Ok(retention)
 }
 
-/// So much a second. `None` is no limit.
+/// Parses an amount per second. `None` stands for no limit.
 fn parse_rate(
     text: &str,
     least: u64,
@@ -231,6 +230,11 @@ fn set_label(labels: &mut BTreeMap<String, String>, key: &str, value: &str) -> R
     } else {
         Ok(())
     }
+}
+
+pub(crate) fn check_unprotected(name: &Name, contents: &Contents) -> Result<()> {
+    let is_protected = Settings::of(&contents.settings).protect;
+    if is_protected { Err(Error::Protected(name.clone())) } else { Ok(()) }
 }
 
 /// Rounds up to whole sectors.

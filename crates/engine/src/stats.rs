@@ -1,18 +1,17 @@
 //! What the cache has done for a disk, by IO class, and how long its requests took.
 
+use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-
-use std::sync::Arc;
 use std::time::Duration;
 
+use mica_block::{Change, FlushDone};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use crate::policy::MAX_CLASSES;
-use crate::{Change, FlushDone};
 
-/// In the order of [`COUNTERS`].
+/// The variants are in the order of [`COUNTERS`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Count {
     ReadHits,
@@ -54,19 +53,19 @@ pub const COUNTERS: [&str; 16] = [
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct ClassStats {
-    /// In the cache.
+    /// The bytes in the cache.
     pub clean_bytes: u64,
-    /// In the log.
+    /// The bytes in the log.
     pub dirty_bytes: u64,
     pub counts: [u64; COUNTERS.len()],
 }
 
-/// In the order of [`OPERATIONS`].
+/// The variants are in the order of [`OPERATIONS`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Operation {
     Read,
     Write,
-    /// Or a write of zeros.
+    /// A write of zeros counts as a discard too.
     Discard,
     Flush,
 }
@@ -90,7 +89,7 @@ pub struct Timing<T = u64> {
     pub total_ns: T,
 }
 
-/// All that a disk has done since its attach or the last restart. A reset does not concern it.
+/// All that a disk has done since its attach or the last restart. A reset does not change it.
 #[derive(Clone, Debug, Default)]
 pub struct Activity {
     pub counts: [u64; COUNTERS.len()],
@@ -100,7 +99,7 @@ pub struct Activity {
 }
 
 impl Timing<AtomicU64> {
-    fn note(&self, took: Duration) {
+    fn add(&self, took: Duration) {
         let ns = took.as_nanos() as u64;
         self.buckets[LATENCY_BOUNDS_US.partition_point(|us| us * 1000 < ns)].fetch_add(1, Relaxed);
         self.total_ns.fetch_add(ns, Relaxed);
@@ -131,19 +130,42 @@ impl Counters {
         }
     }
 
+    /// `missed_bytes` came from the backing, and `is_kept` says whether the cache took them.
+    pub fn add_read(&self, class: u8, len: u64, missed_bytes: u64, is_kept: bool) {
+        let outcome = match missed_bytes {
+            0 => Count::ReadHits,
+            _ if !is_kept => Count::ReadPassThrough,
+            _ if missed_bytes < len => Count::ReadPartialMisses,
+            _ => Count::ReadFullMisses,
+        };
+        self.add(class, outcome, 1);
+        self.add(class, Count::ClientReadBytes, len);
+        self.add(class, Count::CacheReadBytes, len - missed_bytes);
+        self.add(class, Count::BackingReadBytes, missed_bytes);
+        self.add(class, Count::CacheWrittenBytes, if is_kept { missed_bytes } else { 0 });
+    }
+
+    pub fn add_write(&self, class: u8, len: u64, outcome: Count) {
+        self.add(class, outcome, 1);
+        self.add(class, Count::ClientWrittenBytes, len);
+        if outcome != Count::WritePassThrough {
+            self.add(class, Count::CacheWrittenBytes, len);
+        }
+    }
+
     pub fn time(&self, operation: Operation, took: Duration) {
-        self.timings[operation as usize].note(took);
+        self.timings[operation as usize].add(took);
     }
 
     pub fn timed_flush(&self, done: FlushDone) -> FlushDone {
         let (timings, began) = (self.timings.clone(), Instant::now());
         Box::new(move |outcome| {
-            timings[Operation::Flush as usize].note(began.elapsed());
+            timings[Operation::Flush as usize].add(began.elapsed());
             done(outcome);
         })
     }
 
-    /// Since the last reset.
+    /// Returns the counts since the last reset.
     pub fn read(&self, reset: bool) -> [ClassStats; MAX_CLASSES] {
         let mut at_reset = self.at_reset.lock();
         let now = self.counts.each_ref().map(load);

@@ -8,11 +8,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Duration;
 
+use mica_block::Change;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::{Instant, timeout_at};
-
-use crate::Change;
 
 /// How much unused time a disk may make up for. It covers a timer that wakes late.
 const CREDIT: Duration = Duration::from_millis(50);
@@ -24,11 +23,11 @@ pub struct Limits {
 }
 
 pub(crate) struct Throttle {
-    /// While it is false, a request costs no lock here.
+    /// While this is false, a request takes no lock here.
     is_limited: AtomicBool,
     account: Mutex<Account>,
     /// Requests that have to wait pass in the order in which they came.
-    line: tokio::sync::Mutex<()>,
+    queue: tokio::sync::Mutex<()>,
     changed: Notify,
     delayed: AtomicU64,
 }
@@ -62,12 +61,12 @@ impl Account {
 
 impl Throttle {
     pub fn new(limits: Limits) -> Self {
-        let (line, changed, delayed) = Default::default();
+        let (queue, changed, delayed) = Default::default();
         let is_limited = (limits != Limits::default()).into();
-        Self { is_limited, account: Mutex::new(Account::new(limits)), line, changed, delayed }
+        Self { is_limited, account: Mutex::new(Account::new(limits)), queue, changed, delayed }
     }
 
-    /// A change forgives all debt.
+    /// A change of the limits forgives all debt.
     pub fn set(&self, limits: Limits) {
         let mut account = self.account.lock();
         if account.limits != limits {
@@ -80,15 +79,15 @@ impl Throttle {
     /// Whether a request may be served now. If it is, [`Self::charge`] follows.
     pub fn is_open(&self) -> bool {
         !self.is_limited.load(Relaxed)
-            || (self.line.try_lock().is_ok() && self.account.lock().opens_at() <= Instant::now())
+            || (self.queue.try_lock().is_ok() && self.account.lock().opens_at() <= Instant::now())
     }
 
-    /// As [`Self::is_open`]: for how many of `changes`, from the first on.
+    /// Returns how many of `changes`, from the first on, may be served now.
     pub fn allows(&self, changes: &[Change]) -> usize {
         if !self.is_limited.load(Relaxed) {
             return changes.len();
         }
-        let Ok(_nobody_waits) = self.line.try_lock() else { return 0 };
+        let Ok(_nobody_waits) = self.queue.try_lock() else { return 0 };
         let (mut account, now) = (*self.account.lock(), Instant::now());
         let passes = |change: &&Change| {
             let is_open = account.opens_at() <= now;
@@ -104,11 +103,11 @@ impl Throttle {
         }
     }
 
-    /// Waits for a request's turn, and charges for it.
+    /// Waits until a request may be served, and charges for it.
     pub async fn pass(&self, bytes: u64) {
         if !self.is_open() {
             self.delayed.fetch_add(1, Relaxed);
-            let _first = self.line.lock().await;
+            let _first = self.queue.lock().await;
             loop {
                 let mut changed = pin!(self.changed.notified());
                 changed.as_mut().enable();

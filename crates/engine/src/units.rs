@@ -58,7 +58,7 @@ pub fn format_size(bytes: u64) -> String {
     format!("{} {}", number.trim_end_matches(".0"), SIZE_UNITS[power])
 }
 
-/// Exact, in the largest unit that allows it.
+/// Formats a time exactly, in the largest unit that allows that.
 pub fn format_time(time: Duration) -> String {
     let ms = time.as_millis();
     let units = [(86_400_000, "d"), (3_600_000, "h"), (60_000, "m"), (1000, "s")];

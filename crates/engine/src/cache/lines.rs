@@ -1,21 +1,22 @@
-//! The lines of a shard, by class and by their last use, and which of them goes next.
+//! The lines of a shard, by class and by their last use, and which of them is evicted next.
 
 use std::cmp::Reverse;
 use std::sync::Arc;
 
 use lru::LruCache;
 use mica_format::gc::Prefixes;
-use mica_format::{FRAME_PAGES, Fields, Hash, crc32c};
+use mica_format::{FRAME_PAGES, Fields, Hash, PAGE_BYTES, crc32c};
 
 use crate::policy::{Classes, MAX_CLASSES};
 
+pub const FRAME_BYTES: u64 = FRAME_PAGES as u64 * PAGE_BYTES;
 pub const RECORD_BYTES: usize = 128;
 const VERSION: u32 = 1;
-/// The class of what the store has to send through the cache, but which is not to stay.
+/// The class of data that only passes through the cache, such as the read-ahead of a stream.
 pub const TRANSIT: u8 = MAX_CLASSES as u8;
 const TRANSIT_PERCENT: u8 = 12;
 
-/// A frame, and which of its lines.
+/// The id of a frame, and the number of a line within that frame.
 pub type Key = (Hash, u8);
 
 #[derive(Clone, Copy, Default)]
@@ -62,10 +63,10 @@ impl Line {
 }
 
 pub struct Lines {
-    /// By class.
+    /// There is one queue for each class.
     queues: Vec<Queue>,
     clock: u64,
-    /// Frames that stay, whatever their class.
+    /// These frames are never evicted, whatever their class.
     pub pinned: Arc<Prefixes>,
 }
 
@@ -108,7 +109,7 @@ impl Lines {
             .find_map(|queue| queue.lines.peek(key))
     }
 
-    /// Counts as a use.
+    /// Returns the line, and marks it as recently used.
     pub fn get(&mut self, key: &Key) -> Option<Line> {
         self.clock += 1;
         let line = self
@@ -152,8 +153,9 @@ impl Lines {
         queue.lines.len() >= queue.max_lines
     }
 
-    /// Frees a slot for a line of `class`: of the class itself if that has its share, else of one
-    /// that has more than its share, else the oldest of the lowest priority.
+    /// Frees a slot for a line of `class`. If the class has its share already, it gives up one of
+    /// its own. Otherwise a class that exceeds its share does, or else the one of the lowest
+    /// priority.
     pub fn evict_for(&mut self, class: u8) -> Option<u32> {
         let (own, is_full) = (self.queues[usize::from(class)].priority, self.has_its_share(class));
         let candidate = |(id, queue): (u8, &Queue)| {
@@ -169,7 +171,7 @@ impl Lines {
         candidates.into_iter().find_map(|(.., id)| self.evict_of(id))
     }
 
-    /// Pinned frames go round again.
+    /// A pinned frame moves to the back of the queue instead.
     fn evict_of(&mut self, class: u8) -> Option<u32> {
         let lines = &mut self.queues[usize::from(class)].lines;
         for _ in 0..lines.len() {

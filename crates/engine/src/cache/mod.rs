@@ -6,25 +6,30 @@
 mod classes;
 mod lines;
 mod pins;
+mod placement;
 mod shard;
 
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-pub(crate) use lines::TRANSIT;
+pub(crate) use lines::{FRAME_BYTES, TRANSIT};
 use lines::{Key, RECORD_BYTES};
-use mica_format::{FRAME_PAGES, Hash, PAGE_BYTES};
+use mica_format::gc::Prefixes;
+use mica_format::{Hash, PAGE_BYTES};
 use parking_lot::{Mutex, RwLock};
 pub use pins::CachePin;
 pub(crate) use pins::Pinned;
+use pins::Pins;
+pub(crate) use placement::{Keep, Placement};
 use shard::Shard;
 
 use crate::files::{Files, Wait};
-use crate::policy::Classes;
-use crate::units::parse_size;
+use crate::policy::{Classes, MAX_CLASSES};
+use crate::units::{format_size, parse_size};
 use crate::{Error, Result};
 
-pub(crate) const FRAME_BYTES: u64 = FRAME_PAGES as u64 * PAGE_BYTES;
+/// Pins may take this much of the cache. The rest is for what guests read and write.
+const MAX_PINNED_PERCENT: u64 = 90;
 const MAX_SHARDS: u64 = 16;
 /// Fewer frames than this in a shard would fill the shards unevenly.
 const MIN_SHARD_FRAMES: u64 = 4096;
@@ -32,7 +37,7 @@ const MIN_SHARD_FRAMES: u64 = 4096;
 pub struct Cache {
     dir: PathBuf,
     shards: Vec<Shard>,
-    pins: Mutex<pins::Pins>,
+    pins: Mutex<Pins>,
     pub(crate) classes: RwLock<Classes>,
     limit_bytes: u64,
     line_bytes: u64,
@@ -43,26 +48,6 @@ pub struct CacheUsage {
     pub limit_bytes: u64,
     pub used_bytes: u64,
     pub line_bytes: u64,
-}
-
-/// Where in the cache data goes.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Place {
-    pub keep: Keep,
-    pub class: u8,
-    /// Stands for a disk. 0 is none.
-    pub owner: u64,
-    /// It is only in transit if the cache is full by the time that it arrives.
-    pub is_stream: bool,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) enum Keep {
-    #[default]
-    Yes,
-    /// Only instead of an older version.
-    IfCached,
-    No,
 }
 
 impl Cache {
@@ -76,7 +61,8 @@ impl Cache {
         })
     }
 
-    /// `line_bytes` is from [`Self::parse_line`]. With another than last time, it starts empty.
+    /// `line_bytes` is from [`Self::parse_line`]. If it differs from last time, the cache starts
+    /// empty.
     pub fn open(files: &dyn Files, dir: &Path, limit_bytes: u64, line_bytes: u64) -> Result<Self> {
         let lines = limit_bytes / (line_bytes + RECORD_BYTES as u64);
         let count =
@@ -90,7 +76,7 @@ impl Cache {
             (0..count).map(shard).collect::<std::io::Result<Vec<_>>>()
         };
         let (shards, pins) =
-            (open().map_err(Error::file(dir))?, Mutex::new(pins::load(files, dir)));
+            (open().map_err(Error::file(dir))?, Mutex::new(Pins::load(files, dir)));
         let classes = classes::load(files, dir);
         shards.iter().for_each(|shard| shard.set_classes(&classes));
         let cache = Self {
@@ -101,7 +87,7 @@ impl Cache {
             limit_bytes,
             line_bytes,
         };
-        cache.enforce(&cache.pins.lock());
+        cache.pins.lock().enforce(&cache.shards);
         Ok(cache)
     }
 
@@ -114,19 +100,20 @@ impl Cache {
     }
 
     /// How many whole frames it can hold.
-    pub(crate) fn lines(&self) -> u64 {
+    pub(crate) fn capacity_frames(&self) -> u64 {
         self.limit_bytes / (self.line_bytes + RECORD_BYTES as u64) * self.line_bytes / FRAME_BYTES
     }
 
     pub(crate) fn occupancy_percent(&self) -> u64 {
-        self.usage().used_bytes * 100 / (self.lines() * FRAME_BYTES).max(1)
+        self.usage().used_bytes * 100 / (self.capacity_frames() * FRAME_BYTES).max(1)
     }
 
     fn shard(&self, id: &Hash) -> &Shard {
         &self.shards[(id.prefix() % self.shards.len() as u64) as usize]
     }
 
-    /// The lines that these bytes of a frame lie in, each with its own bytes, and where those are among all.
+    /// Splits `bytes` of a frame by line. Each item has the line, its own bytes, and where those
+    /// are within `bytes`.
     fn split(
         &self,
         id: Hash,
@@ -145,7 +132,7 @@ impl Cache {
         (0..).map_while(|part| lines.peek(&(*id, part))).any(|line| line.ends_frame)
     }
 
-    /// As [`Self::contains`], and counts as a use of the frame.
+    /// As [`Self::contains`], and marks the frame as recently used.
     pub(crate) fn touch(&self, id: &Hash) -> bool {
         let mut lines = self.shard(id).lines();
         (0..).map_while(|part| lines.get(&(*id, part))).any(|line| line.ends_frame)
@@ -163,8 +150,8 @@ impl Cache {
         })
     }
 
-    /// A frame of the store. It evicts if it has to, and may wait for the SSD.
-    pub(crate) fn insert(&self, id: &Hash, pages: &[u8], place: Place) {
+    /// Inserts a frame of the store. It evicts if it has to, and may wait for the SSD.
+    pub(crate) fn insert(&self, id: &Hash, pages: &[u8], place: Placement) {
         for (key, _, among) in
             self.split(*id, 0..pages.len() as u64).filter(|_| place.keep == Keep::Yes)
         {
@@ -172,9 +159,9 @@ impl Cache {
         }
     }
 
-    /// Whole pages of a device's frame, from byte `at` on. Only one caller at a time may change
-    /// or forget pages of a frame.
-    pub(crate) fn change(&self, id: &Hash, at: u64, pages: &[u8], place: Place) {
+    /// Replaces whole pages of a device's frame, from byte `at` on. Only one caller at a time may
+    /// change or forget pages of a frame.
+    pub(crate) fn change(&self, id: &Hash, at: u64, pages: &[u8], place: Placement) {
         for (key, bytes, among) in self.split(*id, at..at + pages.len() as u64) {
             match place.keep {
                 Keep::No => self.shard(id).forget(&key, &bytes),
@@ -183,7 +170,7 @@ impl Cache {
         }
     }
 
-    /// The pages that these bytes of a device's frame touch.
+    /// Drops the pages that these bytes of a device's frame touch.
     pub(crate) fn forget(&self, id: &Hash, bytes: Range<u64>) {
         self.split(*id, bytes).for_each(|(key, bytes, _)| self.shard(id).forget(&key, &bytes));
     }
@@ -206,12 +193,80 @@ impl Cache {
         self.shards.iter().for_each(Shard::prune);
     }
 
-    /// Gives half of its space back to a filesystem that is full, and does not take it again soon.
-    /// Unsaved writes go before pins.
+    /// Gives half of the cache's space back to a full filesystem, and does not take it again soon.
+    /// Pinned frames go too, because unsaved writes matter more.
     pub(crate) fn make_room(&self) {
         for shard in &self.shards {
             shard.stop_growing();
             shard.shrink(|slots| slots / 2);
         }
+    }
+
+    pub fn classes(&self) -> Classes {
+        self.classes.read().clone()
+    }
+
+    /// Replaces all IO classes, for a caller that stores them itself.
+    pub fn set_classes(&self, classes: Classes) {
+        let mut current = self.classes.write();
+        self.shards.iter().for_each(|shard| shard.set_classes(&classes));
+        *current = classes;
+    }
+
+    /// Replaces all IO classes, and stores them in the cache's folder. It waits for the SSD.
+    pub fn load_classes(&self, files: &dyn Files, text: &str) -> Result<()> {
+        let classes = Classes::parse(text)
+            .map_err(|cause| Error::Invalid(format!("the rules are not valid: {cause}")))?;
+        let _one_at_a_time = self.pins.lock();
+        classes::save(files, &self.dir, text)?;
+        self.set_classes(classes);
+        Ok(())
+    }
+
+    /// Returns the bytes of each class, for one owner or for all. It scans every line.
+    pub fn bytes_by_class(&self, owner: Option<u64>) -> [u64; MAX_CLASSES] {
+        let mut bytes = [0; MAX_CLASSES];
+        for shard in &self.shards {
+            for (_, line) in
+                shard.lines().iter().filter(|(_, line)| owner.is_none_or(|it| it == line.owner))
+            {
+                bytes[usize::from(line.class % TRANSIT)] += self.line_bytes;
+            }
+        }
+        bytes
+    }
+
+    pub fn pins(&self) -> Vec<CachePin> {
+        self.pins.lock().describe(&self.shards)
+    }
+
+    /// Fails unless `frames` would all fit, beside the pins of other names.
+    pub(crate) fn check_room(&self, name: &str, frames: &Prefixes) -> Result<()> {
+        self.check_fits(self.pins.lock().count_with(name, frames))
+    }
+
+    fn check_fits(&self, pinned_frames: u64) -> Result<()> {
+        if pinned_frames * 100 <= self.capacity_frames() * MAX_PINNED_PERCENT {
+            return Ok(());
+        }
+        let [needed, limit] = [pinned_frames * FRAME_BYTES, self.limit_bytes].map(format_size);
+        Err(Error::NoRoom { needed, limit })
+    }
+
+    /// Replaces the pin of that name. It waits for the SSD.
+    pub(crate) fn pin(&self, files: &dyn Files, name: &str, pinned: Pinned) -> Result<()> {
+        let mut pins = self.pins.lock();
+        self.check_fits(pins.count_with(name, &pinned.frames))?;
+        pins.insert(files, name, pinned).map(|()| pins.enforce(&self.shards))
+    }
+
+    /// Returns whether there was such a pin.
+    pub(crate) fn unpin(&self, files: &dyn Files, name: &str) -> Result<bool> {
+        let mut pins = self.pins.lock();
+        let removed = pins.remove(files, name);
+        if !matches!(removed, Ok(false)) {
+            pins.enforce(&self.shards);
+        }
+        removed
     }
 }

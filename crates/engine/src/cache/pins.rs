@@ -2,30 +2,31 @@
 
 use std::collections::BTreeMap;
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use mica_format::Id;
 use mica_format::envelope::{self, Enveloped};
 use mica_format::gc::Prefixes;
 use minicbor::{Decode, Encode};
 
-use super::{Cache, FRAME_BYTES};
+use super::lines::{FRAME_BYTES, Key, Line};
+use super::shard::Shard;
 use crate::files::Files;
-use crate::units::format_size;
 use crate::{Error, Result};
 
 const FOLDER: &str = "pins";
 const MAX_FILE_BYTES: u64 = 1 << 30;
-/// The rest is for what guests read and write.
-const MAX_PERCENT: u64 = 90;
 
-pub type Pins = BTreeMap<String, Pinned>;
+pub struct Pins {
+    cache_dir: PathBuf,
+    by_name: BTreeMap<String, Pinned>,
+}
 
 #[derive(Encode, Decode)]
 pub struct Pinned {
     #[n(0)]
     pub frames: Prefixes,
-    /// The image id of the root or the profile that they are from.
+    /// The image id of the root or the profile that the frames are from.
     #[n(1)]
     pub version: Id,
     #[n(2)]
@@ -41,103 +42,84 @@ pub struct CachePin {
     pub name: String,
     pub(crate) version: Id,
     pub(crate) is_of_profile: bool,
-    /// The room that it takes once all of it is here.
+    /// The room that the pin takes once all of it is cached.
     pub bytes: u64,
     pub cached_bytes: u64,
-}
-
-/// A pin that cannot be read is reported and left out, since the cache may be lost at any time.
-pub fn load(files: &dyn Files, dir: &Path) -> Pins {
-    let read = |name: &str| -> io::Result<Pinned> {
-        let bytes = files.open(&dir.join(FOLDER).join(name))?.read_start(MAX_FILE_BYTES)?;
-        Ok(envelope::open(&bytes, name).map_err(io::Error::other)?.0)
-    };
-    let load = |name: String| {
-        let pinned = read(&name).inspect_err(|cause| {
-            tracing::warn!("cannot read the pin of {name} ({cause}). Run `warm --pin` again.");
-        });
-        Some((name, pinned.ok()?))
-    };
-    files.list(&dir.join(FOLDER)).unwrap_or_default().into_iter().filter_map(load).collect()
 }
 
 fn union<'a>(sets: impl Iterator<Item = &'a Prefixes>) -> Prefixes {
     sets.flat_map(|set| set.as_slice()).copied().collect()
 }
 
-impl Cache {
-    pub fn pins(&self) -> Vec<CachePin> {
-        let describe =
-            |(name, Pinned { frames, version, is_of_profile }): (&String, &Pinned)| CachePin {
-                version: *version,
-                is_of_profile: *is_of_profile,
-                name: name.clone(),
-                bytes: frames.as_slice().len() as u64 * FRAME_BYTES,
-                cached_bytes: self.frames_among(frames) * FRAME_BYTES,
-            };
-        self.pins.lock().iter().map(describe).collect()
-    }
+fn count_cached(shard: &Shard, frames: &Prefixes) -> u64 {
+    let whole = |((id, _), line): (&Key, &Line)| line.ends_frame.then(|| id.prefix());
+    // The search is done outside the lock, which guests need.
+    let cached: Vec<_> = shard.lines().iter().filter_map(whole).collect();
+    cached.into_iter().filter(|&prefix| frames.contains(prefix)).count() as u64
+}
 
-    fn frames_among(&self, frames: &Prefixes) -> u64 {
-        let count = |shard: &super::Shard| {
-            // Searched outside the lock, which guests need.
-            let here: Vec<_> = shard
-                .lines()
-                .iter()
-                .filter(|(_, line)| line.ends_frame)
-                .map(|((id, _), _)| id.prefix())
-                .collect();
-            here.into_iter().filter(|&prefix| frames.contains(prefix)).count() as u64
+impl Pins {
+    /// A pin that cannot be read is reported and left out, since the cache may be lost at any time.
+    pub fn load(files: &dyn Files, cache_dir: &Path) -> Self {
+        let folder = cache_dir.join(FOLDER);
+        let read = |name: &str| -> io::Result<Pinned> {
+            let bytes = files.open(&folder.join(name))?.read_start(MAX_FILE_BYTES)?;
+            Ok(envelope::open(&bytes, name).map_err(io::Error::other)?.0)
         };
-        self.shards.iter().map(count).sum()
+        let load = |name: String| {
+            let pinned = read(&name).inspect_err(|cause| {
+                tracing::warn!("cannot read the pin of {name} ({cause}). Pin it again.");
+            });
+            Some((name, pinned.ok()?))
+        };
+        let by_name =
+            files.list(&folder).unwrap_or_default().into_iter().filter_map(load).collect();
+        Self { cache_dir: cache_dir.into(), by_name }
     }
 
-    /// Fails unless `frames` could all be here, beside the pins of other names.
-    pub(crate) fn check_room(&self, name: &str, frames: &Prefixes) -> Result<()> {
-        self.check_room_among(&self.pins.lock(), name, frames)
+    pub fn describe(&self, shards: &[Shard]) -> Vec<CachePin> {
+        let describe = |(name, pin): (&String, &Pinned)| CachePin {
+            version: pin.version,
+            is_of_profile: pin.is_of_profile,
+            name: name.clone(),
+            bytes: pin.frames.as_slice().len() as u64 * FRAME_BYTES,
+            cached_bytes: shards.iter().map(|it| count_cached(it, &pin.frames) * FRAME_BYTES).sum(),
+        };
+        self.by_name.iter().map(describe).collect()
     }
 
-    fn check_room_among(&self, pins: &Pins, name: &str, frames: &Prefixes) -> Result<()> {
-        let others = pins.iter().filter(|(other, _)| *other != name).map(|(_, pin)| &pin.frames);
-        let lines = union(others.chain([frames])).as_slice().len() as u64;
-        if lines * 100 <= self.lines() * MAX_PERCENT {
-            return Ok(());
-        }
-        let [needed, limit] = [lines * FRAME_BYTES, self.limit_bytes].map(format_size);
-        Err(Error::NoRoom { needed, limit })
+    /// How many frames would be pinned if the pin of `name` had `frames`.
+    pub fn count_with(&self, name: &str, frames: &Prefixes) -> u64 {
+        let others = self.by_name.iter().filter(|(other, _)| *other != name);
+        union(others.map(|(_, pin)| &pin.frames).chain([frames])).as_slice().len() as u64
     }
 
-    /// Replaces the pin of that name. It waits for the SSD.
-    pub(crate) fn pin(&self, files: &dyn Files, name: &str, pinned: Pinned) -> Result<()> {
-        let (mut pins, folder) = (self.pins.lock(), self.dir.join(FOLDER));
-        self.check_room_among(&pins, name, &pinned.frames)?;
+    pub fn insert(&mut self, files: &dyn Files, name: &str, pinned: Pinned) -> Result<()> {
+        let folder = self.cache_dir.join(FOLDER);
         let write = || {
             files.create_dir(&folder)?;
             let file = files.open(&folder.join(name))?;
             file.write(&envelope::seal(&pinned, name), 0)?;
-            file.sync().and(files.sync_dir(&folder)).and(files.sync_dir(&self.dir))
+            file.sync().and(files.sync_dir(&folder)).and(files.sync_dir(&self.cache_dir))
         };
         write().map_err(Error::file(&folder))?;
-        pins.insert(name.into(), pinned);
-        self.enforce(&pins);
+        self.by_name.insert(name.into(), pinned);
         Ok(())
     }
 
-    /// Says whether there was such a pin.
-    pub(crate) fn unpin(&self, files: &dyn Files, name: &str) -> Result<bool> {
-        let (mut pins, path) = (self.pins.lock(), self.dir.join(FOLDER).join(name));
-        if pins.remove(name).is_none() {
-            return Ok(false);
-        }
-        self.enforce(&pins);
-        match files.remove(&path) {
-            Err(error) if error.kind() != io::ErrorKind::NotFound => Err(Error::file(&path)(error)),
-            _ => Ok(true),
+    pub fn remove(&mut self, files: &dyn Files, name: &str) -> Result<bool> {
+        let path = self.cache_dir.join(FOLDER).join(name);
+        match self.by_name.remove(name).map(|_| files.remove(&path)) {
+            Some(Err(error)) if error.kind() != io::ErrorKind::NotFound => {
+                Err(Error::file(&path)(error))
+            }
+            removed => Ok(removed.is_some()),
         }
     }
 
-    pub(super) fn enforce(&self, pins: &Pins) {
-        let all = std::sync::Arc::new(union(pins.values().map(|pin| &pin.frames)));
-        self.shards.iter().for_each(|shard| shard.lines().pinned = all.clone());
+    /// Tells the shards which frames they must not evict.
+    pub fn enforce(&self, shards: &[Shard]) {
+        let all = std::sync::Arc::new(union(self.by_name.values().map(|pin| &pin.frames)));
+        shards.iter().for_each(|shard| shard.lines().pinned = all.clone());
     }
 }

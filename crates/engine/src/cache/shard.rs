@@ -1,4 +1,4 @@
-//! One lock's share of the cache: a file of lines, and a file that says what is in each.
+//! A shard of the cache, with its own lock: a file of lines, and a file that says what is in each.
 
 use std::io;
 use std::ops::Range;
@@ -11,7 +11,7 @@ use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use tokio::time::Instant;
 
 use super::lines::{Key, Line, Lines, RECORD_BYTES, TRANSIT};
-use super::{Keep, Place};
+use super::placement::{Keep, Placement};
 use crate::files::{File, Files, Wait};
 use crate::pages::{ReadFault, read_checked};
 use crate::policy::Classes;
@@ -29,10 +29,10 @@ pub struct Shard {
 struct State {
     lines: Lines,
     free: Vec<u32>,
-    /// The slots that the files have.
+    /// How many slots the files have.
     slots: u32,
     next_stamp: u64,
-    /// Lines begun before this stamp may have lost their slot to a shrink.
+    /// A line that was reserved before this stamp may have lost its slot to a shrink.
     shrunk_at: u64,
     grow_after: Option<Instant>,
 }
@@ -41,7 +41,7 @@ fn paths(dir: &Path, number: u64) -> [PathBuf; 2] {
     ["data", "index"].map(|suffix| dir.join(format!("frames-{number}.{suffix}")))
 }
 
-/// A bit for each page of a line that these of its bytes touch.
+/// Returns a bit for each page of a line that `bytes` of the line touch.
 fn page_mask(bytes: &Range<u64>) -> u16 {
     ((1u32 << bytes.end.div_ceil(PAGE_BYTES)) - (1 << (bytes.start / PAGE_BYTES))) as u16
 }
@@ -87,7 +87,7 @@ impl Shard {
         self.lines().set_classes(classes, self.capacity);
     }
 
-    /// Whether the line has these of its bytes.
+    /// Whether the line is cached with all pages that `bytes` of it touch.
     pub fn has(&self, key: &Key, bytes: &Range<u64>) -> bool {
         self.lines().peek(key).is_some_and(|line| page_mask(bytes) & !line.pages == 0)
     }
@@ -113,8 +113,8 @@ impl Shard {
         read.is_ok()
     }
 
-    /// A whole line of a frame, which never changes.
-    pub fn insert(&self, key: &Key, pages: &[u8], ends_frame: bool, place: Place) {
+    /// Inserts a whole line of a store's frame, which never changes.
+    pub fn insert(&self, key: &Key, pages: &[u8], ends_frame: bool, place: Placement) {
         if self.lines().get(key).is_none()
             && let Some(line) = self.reserve(place)
         {
@@ -123,9 +123,9 @@ impl Shard {
         }
     }
 
-    /// Pages of a device. The line does not outlast the process. Only one caller at a time may
-    /// change or forget pages of one line.
-    pub fn change(&self, key: &Key, at: u64, pages: &[u8], place: Place) {
+    /// Replaces pages of a device's line, which does not outlast the process. Only one caller at a
+    /// time may change or forget pages of one line.
+    pub fn change(&self, key: &Key, at: u64, pages: &[u8], place: Placement) {
         let old = {
             let state = &mut *self.state.lock();
             let touched = page_mask(&(at..at + pages.len() as u64));
@@ -134,7 +134,7 @@ impl Shard {
             {
                 return;
             }
-            // While it is out, it is neither read nor evicted.
+            // While the line is out of the index, it is neither read nor evicted.
             state.lines.pop(key).map(|line| Line { stamp: state.stamp(), ..line })
         };
         if let Some(line) =
@@ -186,8 +186,8 @@ impl Shard {
         state.free.extend(unused.map(|line| line.slot));
     }
 
-    /// An empty line, in a slot that nobody else uses.
-    fn reserve(&self, Place { class, owner, is_stream, .. }: Place) -> Option<Line> {
+    /// Returns an empty line, in a slot that nobody else uses.
+    fn reserve(&self, Placement { class, owner, is_stream, .. }: Placement) -> Option<Line> {
         let mut state = self.state.lock();
         let class = if is_stream && state.lines.has_room_only_for_transit(self.capacity) {
             TRANSIT
@@ -227,7 +227,7 @@ impl Shard {
         }
     }
 
-    /// Cuts the files down to `slots(their slots)`.
+    /// Truncates the files. `slots` maps their present number of slots to the new one.
     pub fn shrink(&self, slots: impl Fn(u32) -> u32) {
         let mut state = self.state.lock();
         let slots = slots(state.slots);
@@ -238,7 +238,7 @@ impl Shard {
         (state.slots, state.shrunk_at) = (slots, state.next_stamp);
         for (file, bytes) in [(&self.records, RECORD_BYTES as u64), (&self.data, self.line_bytes)] {
             if file.size().is_ok_and(|size| size > u64::from(slots) * bytes) {
-                // The space then stays in use, and the lines in it are still checked.
+                // If this fails, the space stays in use, and the lines in it are still checked.
                 let _ = file.truncate(u64::from(slots) * bytes);
             }
         }

@@ -1,120 +1,153 @@
-//! The block interface: every request is admitted, held to the disk's limits, served and timed.
+//! The path of a request: it is admitted, throttled, served, counted and timed.
 
 use std::ops::Range;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::Arc;
 
-use async_trait::async_trait;
-use mica_format::SECTOR_BYTES;
+use mica_block::{Change, FlushDone, IoError};
+use smallvec::SmallVec;
 use tokio::time::Instant;
 
-use super::Disk;
+use super::read::DiskReader;
+use crate::backing::{Backing, Written};
+use crate::local::{Direction, LocalDisk};
+use crate::log::Part;
 use crate::stats::{Count, Operation};
-use crate::{Block, Change, FlushDone, IoError, Span};
+use crate::throttle::Throttle;
 
-#[async_trait]
-impl Block for Disk {
-    fn size_bytes(&self) -> u64 {
-        self.size_bytes.load(Relaxed)
+/// Its methods are those of [`Block`](crate::Block).
+pub struct DiskIo {
+    local: Arc<LocalDisk>,
+    backing: Arc<Backing>,
+    pub reader: DiskReader,
+    pub throttle: Throttle,
+}
+
+impl DiskIo {
+    pub fn new(local: Arc<LocalDisk>, backing: Arc<Backing>) -> Self {
+        let throttle = Throttle::new(local.settings.own.read().limits);
+        let reader = DiskReader { local: local.clone(), backing: backing.clone() };
+        Self { local, backing, reader, throttle }
     }
 
-    fn sector_bytes(&self) -> u32 {
-        self.device.as_ref().map_or(SECTOR_BYTES, |device| device.sector_bytes) as u32
-    }
-
-    fn is_read_only(&self) -> bool {
-        self.is_read_only
-    }
-
-    fn try_read_in_steps(
+    pub fn try_read(
         &self,
         offset: u64,
-        len: usize,
+        len: u64,
         step: &mut [u8],
         deliver: &mut dyn FnMut(&[u8]),
     ) -> bool {
-        let (began, len) = (Instant::now(), len as u64);
-        let is_local = self.throttle.is_open()
-            && self.admit(offset, len).is_ok_and(|range| self.read_in_place(range, step, deliver));
-        if is_local {
+        let began = Instant::now();
+        let read = |range| self.reader.read_from_memory(range, step, deliver);
+        let is_done =
+            self.throttle.is_open() && self.local.lifecycle.admit(offset, len).is_ok_and(read);
+        if is_done {
             self.throttle.charge(len);
-            self.counters.time(Operation::Read, began.elapsed());
+            self.local.counters.time(Operation::Read, began.elapsed());
         }
-        is_local
+        is_done
     }
 
-    fn try_write(&self, changes: &[Change]) -> usize {
-        let began = Instant::now();
-        let done = self.write_in_place(&changes[..self.throttle.allows(changes)]);
+    pub async fn read(&self, offset: u64, len: u64) -> Result<Vec<u8>, IoError> {
+        let (began, range) = (Instant::now(), self.local.lifecycle.admit(offset, len)?);
+        self.throttle.pass(len).await;
+        let read = self.reader.read(offset, len).await;
+        self.local.counters.time(Operation::Read, began.elapsed());
+        read.inspect_err(|_| self.count_error(&range, Direction::Read, Count::ReadErrors))
+    }
+
+    /// Appends the first of `changes` that the log takes without a wait, and returns how many.
+    pub fn try_write(&self, changes: &[Change]) -> usize {
+        let (local, began) = (&*self.local, Instant::now());
+        if !local.state.is_durable() {
+            return 0;
+        }
+        let mut allowance = local.appender.allowance(|| self.backing.is_behind()).unwrap_or(0);
+        let allowed = changes[..self.throttle.allows(changes)].iter().take_while(|change| {
+            let fits = allowance > 0;
+            allowance = allowance.saturating_sub(change.data_bytes());
+            fits && local.lifecycle.admit_write(change).is_ok()
+                && !self.backing.bypasses_log(change)
+        });
+        let outcomes: SmallVec<[_; 32]> = allowed.map(|change| self.hit_or_miss(change)).collect();
+        let changes = &changes[..outcomes.len()];
+        let done = local.log.append(changes).map_or_else(|(done, _)| done, |()| changes.len());
         let took = began.elapsed();
-        for change in &changes[..done] {
+        for (change, outcome) in changes[..done].iter().zip(outcomes) {
+            self.count_write(change, outcome);
             self.throttle.charge(change.data_bytes());
-            self.counters.time(Operation::of(change), took);
+            local.counters.time(Operation::of(change), took);
         }
         done
     }
 
-    fn try_flush(&self) -> bool {
+    pub async fn write(&self, change: Change<'_>) -> Result<(), IoError> {
         let began = Instant::now();
-        let is_flushed = self.admit(0, 0).is_ok()
-            && !self.flush_needs_backing()
-            && self.log.is_quick_to_sync()
-            && self.log.sync().is_ok();
+        self.local.lifecycle.admit_write(&change)?;
+        self.throttle.pass(change.data_bytes()).await;
+        let write = async {
+            self.local.state.make_durable().await.map_err(|_| IoError::Failed)?;
+            let outcome = self.hit_or_miss(&change);
+            Ok(match self.backing.write(change).await? {
+                Written::Cached => outcome,
+                Written::PastCache => Count::WritePassThrough,
+            })
+        };
+        let outcome = write.await;
+        self.local.counters.time(Operation::of(&change), began.elapsed());
+        outcome.map(|outcome| self.count_write(&change, outcome)).inspect_err(|_| {
+            self.count_error(&change.bytes(), Direction::Write, Count::WriteErrors)
+        })
+    }
+
+    pub fn try_flush(&self) -> bool {
+        let (local, began) = (&*self.local, Instant::now());
+        let is_flushed = local.lifecycle.admit(0, 0).is_ok()
+            && !self.backing.must_flush()
+            && local.log.is_quick_to_sync()
+            && local.log.sync().is_ok();
         if is_flushed {
-            self.counters.time(Operation::Flush, began.elapsed());
+            local.counters.time(Operation::Flush, began.elapsed());
         }
         is_flushed
     }
 
-    async fn read(&self, offset: u64, len: usize) -> Result<Vec<u8>, IoError> {
-        let (began, range) = (Instant::now(), self.admit(offset, len as u64)?);
-        self.throttle.pass(len as u64).await;
-        let read = self.until_read(offset, len as u64, |range| self.read_once(range)).await;
-        self.counters.time(Operation::Read, began.elapsed());
-        read.inspect_err(|_| self.count_error(&range, Count::ReadErrors))
-    }
-
-    async fn write(&self, change: Change<'_>) -> Result<(), IoError> {
-        let began = Instant::now();
-        self.admit_write(&change)?;
-        self.throttle.pass(change.data_bytes()).await;
-        let outcome = self.write_somewhere(change).await;
-        self.counters.time(Operation::of(&change), began.elapsed());
-        outcome
-            .map(|outcome| self.count_write(&change, outcome))
-            .inspect_err(|_| self.count_error(&change.bytes(), Count::WriteErrors))
-    }
-
-    fn flush(&self, done: FlushDone) {
-        let done = self.counters.timed_flush(done);
-        let done = match &self.device {
-            Some(device) => device.reporting_loss(done),
-            None => done,
-        };
-        match self.admit(0, 0) {
-            Ok(_) if self.flush_needs_backing() => self.flush_to_backing(done),
-            Ok(_) if !self.log.is_synced() => self.log.flush(done),
+    pub fn flush(&self, done: FlushDone) {
+        let local = &*self.local;
+        let done = self.backing.begin_flush(local.counters.timed_flush(done));
+        match local.lifecycle.admit(0, 0) {
+            Ok(_) if self.backing.must_flush() => local.flushes.push(done),
+            Ok(_) if !local.log.is_synced() => local.log.flush(done),
             outcome => done(outcome.map(drop)),
         }
     }
 
-    async fn spans(&self, offset: u64, len: u64) -> Result<Vec<Span>, IoError> {
-        self.until_read(offset, len, |range| self.spans_once(range)).await
-    }
-}
-
-impl Disk {
-    pub(super) fn admit(&self, offset: u64, len: u64) -> Result<Range<u64>, IoError> {
-        if self.stopped.get().is_some() || self.log.failure().is_some() {
-            return Err(IoError::Failed);
+    /// A write is a hit if the SSD has all of the data that it replaces.
+    fn hit_or_miss(&self, change: &Change) -> Count {
+        if change.data.is_none() {
+            return Count::WriteFullMisses;
         }
-        if !self.used.load(Relaxed) && !self.used.swap(true, Relaxed) {
-            self.became_used.notify_one();
+        let on_ssd = |part: &Part| match part.extent {
+            Some(_) => part.bytes.end - part.bytes.start,
+            None => self.backing.cached_bytes(part.bytes.clone()),
+        };
+        match self.local.log.plan(change.bytes(), usize::MAX).0.iter().map(on_ssd).sum::<u64>() {
+            0 => Count::WriteFullMisses,
+            bytes if bytes < change.len => Count::WritePartialMisses,
+            _ => Count::WriteHits,
         }
-        let end = offset.checked_add(len).filter(|&end| end <= self.size_bytes());
-        Ok(offset..end.ok_or(IoError::OutOfRange)?)
     }
 
-    fn count_error(&self, request: &Range<u64>, errors: Count) {
-        self.counters.add(self.classify(request, errors == Count::WriteErrors).class, errors, 1);
+    /// Zeros and discards are left out of the cache's statistics.
+    fn count_write(&self, change: &Change, outcome: Count) {
+        if change.data.is_some() {
+            let class = self.local.cache_policy.classify(&change.bytes(), Direction::Write).class;
+            self.local.counters.add_write(class, change.len, outcome);
+            self.backing.after_write(&change.bytes());
+        }
+    }
+
+    fn count_error(&self, request: &Range<u64>, direction: Direction, errors: Count) {
+        let class = self.local.cache_policy.classify(request, direction).class;
+        self.local.counters.add(class, errors, 1);
     }
 }

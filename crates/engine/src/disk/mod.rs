@@ -1,252 +1,284 @@
-//! An attached disk.
+//! An attached disk, which joins its local half to its backing.
 
-mod ahead;
-mod boot;
-mod caching;
-mod checkpoint;
-mod clean;
-mod detach;
-mod ephemeral;
 mod io;
-pub(crate) mod ledger;
-mod maintain;
-mod open;
 mod read;
-mod rescue;
-mod rot;
-mod sampling;
-mod stage;
 mod status;
-mod tasks;
-mod through;
-mod write;
 
-use std::path::PathBuf;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
-use std::sync::{Arc, OnceLock, Weak};
-use std::time::Duration;
+use std::sync::Arc;
 
-use ledger::{Ledger, State};
-use mica_format::record::Contents;
+use async_trait::async_trait;
+use io::DiskIo;
+use mica_block::{Block, Change, FlushDone, IoError, Span};
+use mica_format::record::{Contents, RecordId};
 use mica_format::{Name, WriterId};
-use mica_store::host::Work;
-use mica_store::{Head, PackNumbers};
-use parking_lot::{Mutex, RwLock};
-use status::Health;
+use mica_store::Head;
 pub use status::{Condition, DiskStatus};
-use tokio::sync::{Notify, SetOnce, watch};
 
-use crate::device::{Device, Identity};
-use crate::engine::Shared;
-use crate::files::is_full;
-use crate::log::Log;
-use crate::pins::Share;
-use crate::policy::admission::{Misses, Streams};
+use crate::backing::{Backing, Catalog};
+use crate::local::{Access, LocalDisk, Phase};
+use crate::policy::{MAX_CLASSES, Mode};
+use crate::services::Services;
 use crate::settings::{Edit, Settings};
-use crate::stats::Counters;
-use crate::throttle::Throttle;
-use crate::{Block, Error, Event, FlushDone, Result};
+use crate::state::{State, StateCopies};
+use crate::stats::{Activity, ClassStats};
+use crate::{Error, Result};
 
 pub struct Disk {
-    name: Name,
-    dir: PathBuf,
-    node: Arc<Shared>,
-    log: Arc<Log>,
-    /// Held while the state is changed and written.
-    ledger: Arc<Mutex<Ledger>>,
-    /// What the ledger holds.
-    state: Arc<Mutex<State>>,
-    is_read_only: bool,
-    /// Whether its folder and its state survive a power cut. Until they do, it takes no change.
-    is_anchored: AtomicBool,
-    /// Set once the disk has a claim.
-    packs: SetOnce<PackNumbers>,
-    pin: Mutex<Option<Arc<Share>>>,
-    size_bytes: AtomicU64,
-    settings: RwLock<Settings>,
-    /// Held by whoever sends this disk's records.
-    turn: tokio::sync::Mutex<()>,
-    /// Who waits for the turn, for compaction to give way to.
-    turn_waiters: AtomicUsize,
-    turn_wanted: Notify,
-    /// Told after each checkpoint.
-    saved: Notify,
-    /// Set once the disk serves no more I/O.
-    stopped: OnceLock<Stop>,
-    health: Mutex<Health>,
-    /// Whether there was I/O since the last look at who holds the disk.
-    used: AtomicBool,
-    became_used: Notify,
-    /// Turns true when the disk's files are gone, which ends its tasks.
-    gone: watch::Sender<bool>,
-    /// While this is above 0, a write fails instead of waiting.
-    impatience: AtomicUsize,
-    this: Weak<Self>,
-    /// The backing, unless that is the store.
-    device: Option<Arc<Device>>,
-    /// Marks its lines in the cache.
-    owner: u64,
-    counters: Counters,
-    throttle: Throttle,
-    /// How many a device has served.
-    requests: AtomicU64,
-    /// Of reads, and of writes.
-    streams: [Mutex<Streams>; 2],
-    misses: Mutex<Misses>,
-    /// Those that wait for the backing. `None` once the disk is gone.
-    flushes: Mutex<Option<Vec<FlushDone>>>,
-    flush_wanted: Notify,
-    ahead: ahead::Ahead,
-    /// Set for a fork of a snapshot, unless it was resumed after a restart.
-    boot: OnceLock<boot::Boot>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Stop {
-    Fenced,
-    Leaving,
+    local: Arc<LocalDisk>,
+    pub(crate) backing: Arc<Backing>,
+    io: DiskIo,
 }
 
 impl Disk {
+    /// Opens the disk whose folder has `copies`. It waits for the SSD, and for a device.
+    pub(crate) fn open(
+        services: &Arc<Services>,
+        catalog: &Catalog,
+        name: &Name,
+        copies: StateCopies,
+        state: State,
+    ) -> Result<Arc<Self>> {
+        let (dir, properties) = (copies.dir.clone(), Backing::properties(services, &state));
+        let local = LocalDisk::open(services, name, copies, state, properties);
+        let local = local.map_err(Error::file(&dir))?;
+        let backing = Arc::new(Backing::open(&local, catalog)?);
+        Ok(Arc::new(Self { io: DiskIo::new(local.clone(), backing.clone()), local, backing }))
+    }
+
+    /// Runs the disk's background work until it is detached.
+    pub(crate) async fn run(self: Arc<Self>) {
+        tokio::select! {
+            biased;
+            () = self.local.lifecycle.until_detached() => {}
+            _ = async { tokio::join!(biased; self.backing.run(), self.local.run()) } => {}
+        }
+        self.local.flushes.close();
+    }
+
     pub fn name(&self) -> &Name {
-        &self.name
+        &self.local.name
     }
 
-    /// The newest commit that is known to count.
+    /// The newest commit that the store has confirmed.
     pub fn head(&self) -> Head {
-        self.state.lock().head.clone()
+        self.local.head()
     }
 
-    /// The size, settings and labels as they are here, which the store may lack yet.
+    /// The size, settings and labels as they are on this node. The store may not have them yet.
     pub fn description(&self) -> Contents {
-        self.state.lock().wanted.clone()
+        self.local.state.get().description.clone()
     }
 
-    /// `None` without a claim.
+    /// This is `None` if the disk has no claim in the store.
     pub fn writer(&self) -> Option<WriterId> {
-        self.state.lock().claim.as_ref().map(|claim| claim.writer())
+        self.local.state.get().claim.as_ref().map(|claim| claim.writer())
     }
 
     pub fn claimed_ms(&self) -> u64 {
-        self.state.lock().claim.as_ref().map_or(0, |claim| claim.claimed_ms())
+        self.local.state.get().claim.as_ref().map_or(0, |claim| claim.claimed_ms())
     }
 
+    /// A text that the caller has stored with the disk, such as how it serves it.
     pub fn attachment(&self) -> String {
-        self.state.lock().attachment.clone()
+        self.local.state.get().attachment.clone()
     }
 
     pub async fn set_attachment(&self, attachment: String) -> Result<()> {
-        self.update(move |state| state.attachment = attachment).await
+        self.local.state.update(move |state| state.attachment = attachment).await
     }
 
-    /// Takes effect here at once, even while the store is down, and goes into the next commit.
+    pub fn mode(&self) -> Mode {
+        self.local.settings.mode()
+    }
+
+    pub fn is_on_device(&self) -> bool {
+        self.backing.is_device()
+    }
+
+    pub fn is_ephemeral(&self) -> bool {
+        self.local.lifecycle.is_ephemeral()
+    }
+
+    pub fn is_detached(&self) -> bool {
+        self.local.lifecycle.phase() == Phase::Detached
+    }
+
+    /// The error says why the disk serves no I/O.
+    pub fn check_running(&self) -> Result<()> {
+        self.local.lifecycle.check_running()
+    }
+
+    /// Fails if the disk is ephemeral.
+    pub fn check_persistent(&self) -> Result<()> {
+        self.local.lifecycle.check_persistent()
+    }
+
+    /// Stops the disk if the store shows that it was taken over, or has lost its last commit.
+    pub async fn check_ownership(&self) -> Result<()> {
+        self.backing.check_ownership().await
+    }
+
+    pub fn status(&self) -> DiskStatus {
+        DiskStatus::of(&self.local, &self.backing)
+    }
+
+    /// The last data that was found to be unreadable.
+    pub fn damage(&self) -> Option<String> {
+        self.local.health.damage.lock().clone()
+    }
+
+    pub fn activity(&self) -> Activity {
+        self.local.counters.activity(self.io.throttle.delayed())
+    }
+
+    /// The result is indexed by class id. `reset` sets the counts back to 0 afterwards.
+    pub async fn stats(self: &Arc<Self>, reset: bool) -> [ClassStats; MAX_CLASSES] {
+        let local = self.local.clone();
+        self.local.services.blocking(move || status::class_stats(&local, reset)).await
+    }
+
+    /// The edit takes effect at once, even while the store is down, and goes into the next commit.
     pub async fn edit(&self, edit: Edit) -> Result<()> {
         self.check_running()?;
+        let (local, backing, name) = (&self.local, self.backing.clone(), self.name().clone());
         if self.is_read_only() {
-            return Err(Error::ReadOnly(self.name.clone()));
+            return Err(Error::ReadOnly(name));
         }
-        if self.device.is_some() && matches!(edit, Edit::Resize(_)) {
-            return Err(Error::OnDevice(self.name.clone()));
-        }
-        let (log, name, node, dir) =
-            (self.log.clone(), self.name.clone(), self.node.clone(), self.dir.clone());
-        self.try_update(move |state| {
+        backing.check_edit(&edit)?;
+        let log = local.log.clone();
+        let change = move |state: &mut State| {
             if log.is_paused() {
                 return Err(Error::Leaving(name));
             }
-            edit.apply(&mut state.wanted)?;
-            if state.device.is_some() {
-                node.devices.describe(&name, &state.wanted).map_err(Error::file(&dir))?;
-            }
-            // A detach would delete it all the same.
-            let is_vain = state.ephemeral && Settings::of(&state.wanted.settings).protect;
-            if is_vain { Err(Error::Ephemeral(name)) } else { Ok(()) }
-        })
-        .await?;
-        let state = self.state.lock();
-        self.size_bytes.store(state.wanted.root.size_bytes, Relaxed);
-        *self.settings.write() = Settings::of(&state.wanted.settings);
-        self.throttle.set(self.settings.read().limits);
-        self.log.dirtied.notify_one();
-        self.log.budget().room.notify_waiters();
+            edit.apply(&mut state.description)?;
+            backing.record_edit(&state.description)?;
+            // A detach deletes an ephemeral disk, so nothing can protect it.
+            let is_futile = state.is_ephemeral && Settings::of(&state.description.settings).protect;
+            if is_futile { Err(Error::Ephemeral(name)) } else { Ok(()) }
+        };
+        local.state.try_update(change).await?;
+        // The state stays locked, so that of two edits the later one is applied last.
+        let description = &local.state.get().description;
+        let settings = Settings::of(&description.settings);
+        local.lifecycle.resize(description.root.size_bytes);
+        *local.settings.own.write() = settings;
+        self.io.throttle.set(settings.limits);
+        local.log.dirtied.notify_one();
+        local.log.budget().room.notify_waiters();
         Ok(())
     }
 
-    fn interval(&self) -> Duration {
-        self.settings.read().checkpoint_interval.unwrap_or(self.node.checkpoint_interval)
+    /// Returns the commit that holds every write which was acknowledged before the call.
+    pub async fn sync(&self) -> Result<Head> {
+        self.check_persistent()?;
+        let guard = self.local.save_lock.acquire().await;
+        self.backing.sync(&guard).await.map(|()| self.head())
     }
 
-    async fn update(&self, change: impl FnOnce(&mut State) + Send + 'static) -> Result<()> {
-        self.try_update(|state| {
-            change(state);
-            Ok(())
-        })
-        .await
+    /// As [`Self::sync`], with the guest at rest. `quiesce` brings it to rest, such as by freezing
+    /// its filesystem, and returns a guard. That is dropped before any upload begins.
+    pub async fn sync_at<F: Future>(&self, quiesce: impl Fn() -> F) -> Result<Head> {
+        self.check_persistent()?;
+        self.backing.sync_quiesced(quiesce).await.map(|()| self.head())
     }
 
-    /// `None` unless the disk is on a device.
-    fn identity(&self) -> Option<Identity> {
-        self.state.lock().device.clone()
+    /// Makes every write so far survive a power cut of this node.
+    pub async fn sync_log(&self) -> Result<()> {
+        self.local.sync_log().await
     }
 
-    async fn update_identity(
-        &self,
-        change: impl FnOnce(&mut Identity) + Send + 'static,
-    ) -> Result<()> {
-        self.update(|state| state.device.as_mut().map_or((), change)).await
+    /// Gives an ephemeral disk a name and a claim in the store. [`Self::sync`] then saves its writes.
+    pub async fn persist(&self) -> Result<()> {
+        let guard = self.local.save_lock.acquire().await;
+        self.check_running()?;
+        if self.is_ephemeral() { self.backing.persist(&guard).await } else { Ok(()) }
     }
 
-    /// Changes the state, first on the SSD and then in memory.
-    async fn try_update(
-        &self,
-        change: impl FnOnce(&mut State) -> Result<()> + Send + 'static,
-    ) -> Result<()> {
-        self.anchor().await?;
-        let (ledger, shared, log, dir) =
-            (self.ledger.clone(), self.state.clone(), self.log.clone(), self.dir.clone());
-        let update = move || {
-            let ledger = ledger.lock();
-            let mut state = shared.lock().clone();
-            change(&mut state)?;
-            if let Err(error) = ledger.write(&mut state) {
-                // Either copy may hold the new state now. Only a release makes it unsafe to go on
-                // from the old one, which a full copy-on-write filesystem must otherwise allow.
-                if !is_full(&error) || state.is_leaving() {
-                    log.fail(format!("its state could not be written ({error})"));
-                }
-                return Err(Error::file(&dir)(error));
-            }
-            *shared.lock() = state;
-            Ok(())
-        };
-        self.node.store.host().run(Work::Blocking, update).await
+    /// While the result lives, the writes of an ephemeral disk fail instead of waiting for room.
+    /// A process cannot exit while its write waits, and so would keep the disk from being detached.
+    pub fn fail_waiting_writes(&self) -> Option<impl Sized> {
+        self.is_ephemeral().then(|| self.local.appender.fail_blocked_writes())
     }
 
-    /// Why the disk serves no I/O, if it does not.
-    pub fn check_running(&self) -> Result<()> {
-        let name = || self.name.clone();
-        match (self.stopped.get(), self.log.failure()) {
-            (Some(Stop::Fenced), _) => {
-                Err(Error::Fenced { name: name(), unsaved_bytes: self.log.unsaved().bytes })
-            }
-            (Some(Stop::Leaving), _) => Err(Error::Leaving(name())),
-            (None, Some(cause)) => Err(Error::Failed { name: name(), cause: cause.into() }),
-            (None, None) => Ok(()),
+    /// Makes the disk quick to open for the next daemon. Writes may go on.
+    pub async fn prepare_for_restart(&self) {
+        self.backing.prepare_for_restart().await;
+        let log = self.local.log.clone();
+        self.local.services.blocking(move || log.seal_active()).await;
+    }
+
+    /// Leaves the disk as safe as it can be, for a daemon that is about to exit.
+    pub async fn shut_down(&self) -> Result<()> {
+        self.prepare_for_restart().await;
+        self.backing.shut_down().await;
+        self.sync_log().await
+    }
+
+    /// Saves everything, releases the disk, deletes its files, and returns its last commit.
+    /// With `discard` it drops what is unsaved instead.
+    ///
+    /// After an error, the disk serves I/O again if [`Self::check_running`] says so.
+    pub async fn detach(&self, discard: bool) -> Result<RecordId> {
+        let local = &self.local;
+        let guard = local.save_lock.acquire().await;
+        local.log.set_paused(true);
+        // An edit that began before the pause ends first, and so is in the last commit.
+        local.state.until_written().await;
+        let detached =
+            if self.is_detached() { Ok(()) } else { self.backing.detach(&guard, discard).await };
+        if local.lifecycle.phase() == Phase::Serving {
+            local.log.set_paused(false);
+            local.log.budget().room.notify_waiters();
         }
+        detached.map(|()| self.head().id)
+    }
+}
+
+#[async_trait]
+impl Block for Disk {
+    fn size_bytes(&self) -> u64 {
+        self.local.lifecycle.size_bytes()
     }
 
-    /// Stops for good, and keeps the log.
-    async fn fence(&self) {
-        if self.stopped.set(Stop::Fenced).is_ok() {
-            self.log.set_paused(true);
-            tracing::error!(
-                "disk \"{}\" now belongs to another node, and has stopped here",
-                self.name
-            );
-            self.node.announce(&self.name, Event::Fenced);
-            // If this fails, the next start finds it out again from the store.
-            let _ = self.update(|state| state.fenced = true).await;
-        }
+    fn sector_bytes(&self) -> u32 {
+        self.backing.sector_bytes()
+    }
+
+    fn is_read_only(&self) -> bool {
+        self.local.lifecycle.access() == Access::Reader
+    }
+
+    fn try_read_in_steps(
+        &self,
+        offset: u64,
+        len: usize,
+        step: &mut [u8],
+        deliver: &mut dyn FnMut(&[u8]),
+    ) -> bool {
+        self.io.try_read(offset, len as u64, step, deliver)
+    }
+
+    fn try_write(&self, changes: &[Change]) -> usize {
+        self.io.try_write(changes)
+    }
+
+    fn try_flush(&self) -> bool {
+        self.io.try_flush()
+    }
+
+    async fn read(&self, offset: u64, len: usize) -> Result<Vec<u8>, IoError> {
+        self.io.read(offset, len as u64).await
+    }
+
+    async fn write(&self, change: Change<'_>) -> Result<(), IoError> {
+        self.io.write(change).await
+    }
+
+    fn flush(&self, done: FlushDone) {
+        self.io.flush(done);
+    }
+
+    async fn spans(&self, offset: u64, len: u64) -> Result<Vec<Span>, IoError> {
+        self.io.reader.spans(offset, len).await
     }
 }

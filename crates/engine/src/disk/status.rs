@@ -1,12 +1,16 @@
-//! How a disk is doing.
+//! Reports on how a disk is doing.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use mica_format::Name;
-use tokio::time::Instant;
 
-use super::rot::Unreadable;
-use super::{Disk, Stop};
+use crate::Error;
+use crate::backing::Backing;
+use crate::local::{Direction, LocalDisk, Phase};
+use crate::log::Part;
+use crate::policy::MAX_CLASSES;
+use crate::stats::ClassStats;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Condition {
@@ -31,101 +35,70 @@ pub struct DiskStatus {
     pub staged_bytes: u64,
     pub last_error: Option<String>,
     pub is_ephemeral: bool,
-    /// See [`Disk::attachment`].
+    /// See [`Disk::attachment`](crate::Disk::attachment).
     pub attachment: String,
 }
 
-/// A write may wait this long for a checkpoint to make room. A guest gives up at about the same time.
-const BLOCKED_PATIENCE: Duration = Duration::from_secs(30);
-/// No checkpoint makes room for an ephemeral disk. Only overwritten entries are reclaimed.
-const EPHEMERAL_BLOCKED_PATIENCE: Duration = Duration::from_millis(500);
-
-/// The writes that wait for room in the log.
-#[derive(Default)]
-pub(super) struct BlockedWrites {
-    pub count: usize,
-    pub cause: &'static str,
-    /// Since when none of them has got through.
-    pub since: Option<Instant>,
-}
-
-#[derive(Default)]
-pub(super) struct Health {
-    pub blocked: BlockedWrites,
-    /// Why the last checkpoint failed, until one succeeds.
-    pub save_error: Option<String>,
-    /// Why reads wait, until one gets through.
-    pub read_error: Option<String>,
-    /// The last data that was found unreadable.
-    pub damage: Option<String>,
-    /// What kept the last round of cleaning from freeing the log, and was not written again since.
-    pub unreadable: Unreadable,
-    pub staged_bytes: u64,
-    /// When the store last showed this node as the holder. `None` after a restart or a failure.
-    pub confirmed: Option<Instant>,
-}
-
-impl Disk {
-    pub fn status(&self) -> DiskStatus {
-        let unsaved = self.log.unsaved();
-        let condition = match self.stopped.get() {
-            Some(Stop::Fenced) => Condition::Fenced,
-            Some(Stop::Leaving) => Condition::Behind,
-            None if self.log.failure().is_some() => Condition::Failed,
-            None if self.is_behind() || self.writes_hang() => Condition::Behind,
-            None => Condition::Attached,
+impl DiskStatus {
+    pub(super) fn of(local: &LocalDisk, backing: &Backing) -> Self {
+        let LocalDisk { log, lifecycle, appender, health, .. } = local;
+        let unsaved = log.unsaved();
+        let condition = match lifecycle.phase() {
+            Phase::Fenced => Condition::Fenced,
+            Phase::Leaving | Phase::Detached => Condition::Behind,
+            Phase::Serving if log.failure().is_some() => Condition::Failed,
+            Phase::Serving if backing.is_behind() || appender.writes_hang() => Condition::Behind,
+            Phase::Serving => Condition::Attached,
         };
-        let stopped = self.check_running().err().map(|error| error.to_string());
-        let (attachment, health) = (self.attachment(), self.health.lock());
-        let waiting =
-            (health.blocked.count > 0).then(|| format!("writes wait: {}.", health.blocked.cause));
-        let retired = self.log.retirement().map(|cause| {
+        let stopped = lifecycle.check_running().err().map(|error| error.to_string());
+        let blocked = appender.blocked().map(|cause| format!("writes wait: {cause}."));
+        let disabled = log.disabled_by().map(|cause| {
             format!(
-                "{cause}, so the disk is in pass-through. Mend the SSD, and restart the daemon."
+                "{cause}, so the disk is in pass-through. Repair the SSD, and restart the daemon."
             )
         });
-        let trouble = health.save_error.clone().or(health.read_error.clone());
-        let errors: Vec<_> = [stopped, waiting, trouble, retired, health.damage.clone()]
-            .into_iter()
-            .flatten()
-            .collect();
-        DiskStatus {
-            name: self.name.clone(),
+        let [save_error, read_error, damage] =
+            [&health.save_error, &health.read_error, &health.damage].map(|it| it.lock().clone());
+        let errors = [stopped, blocked, save_error.or(read_error), disabled, damage];
+        let errors: Vec<_> = errors.into_iter().flatten().collect();
+        Self {
+            name: local.name.clone(),
             condition,
-            is_ephemeral: self.is_ephemeral(),
-            attachment,
-            size_bytes: crate::Block::size_bytes(self),
+            is_ephemeral: lifecycle.is_ephemeral(),
+            attachment: local.state.get().attachment.clone(),
+            size_bytes: lifecycle.size_bytes(),
             unsaved_bytes: unsaved.bytes,
             unsaved_age: unsaved.since.map_or(Duration::ZERO, |since| since.elapsed()),
-            staged_bytes: health.staged_bytes,
+            staged_bytes: health.staged_bytes.load(Relaxed),
             last_error: (!errors.is_empty()).then(|| errors.join(" Also, ")),
         }
     }
 
-    /// The last data that was found unreadable.
-    pub fn damage(&self) -> Option<String> {
-        self.health.lock().damage.clone()
-    }
-
-    fn writes_hang(&self) -> bool {
-        let patience =
-            if self.is_ephemeral() { EPHEMERAL_BLOCKED_PATIENCE } else { BLOCKED_PATIENCE };
-        self.health.lock().blocked.since.is_some_and(|since| since.elapsed() >= patience)
-    }
-
-    pub(super) fn is_behind(&self) -> bool {
-        if self.device.is_some() {
-            return self.health.lock().save_error.is_some();
-        }
-        !self.is_ephemeral()
-            && self.log.unsaved().since.is_some_and(|since| since.elapsed() > 2 * self.interval())
-    }
-
-    pub(super) fn report_damage(&self, damage: String) {
-        let mut health = self.health.lock();
-        if health.damage.as_ref() != Some(&damage) {
-            tracing::error!("disk \"{}\": {damage}", self.name);
-            health.damage = Some(damage);
+    /// The status of a disk whose folder could not be opened.
+    pub(crate) fn of_unopened(name: &Name, error: &Error) -> Self {
+        Self {
+            name: name.clone(),
+            condition: Condition::Failed,
+            is_ephemeral: false,
+            attachment: String::new(),
+            size_bytes: 0,
+            unsaved_bytes: error.unsaved_bytes(),
+            unsaved_age: Duration::ZERO,
+            staged_bytes: 0,
+            last_error: Some(error.to_string()),
         }
     }
+}
+
+/// This scans the whole cache index and the log's index, so it may take long.
+pub fn class_stats(local: &LocalDisk, reset: bool) -> [ClassStats; MAX_CLASSES] {
+    let mut stats = local.counters.read(reset);
+    let clean = local.services.cache.bytes_by_class(Some(local.cache_policy.owner));
+    stats.iter_mut().zip(clean).for_each(|(stats, bytes)| stats.clean_bytes = bytes);
+    let has_data = |it: &Part| it.extent.as_ref().is_some_and(|extent| !extent.is_zeros());
+    for Part { bytes, .. } in local.log.dirty_parts(local.lifecycle.size_bytes()).filter(has_data) {
+        let class = local.cache_policy.classify(&bytes, Direction::Write).class;
+        stats[usize::from(class)].dirty_bytes += bytes.end - bytes.start;
+    }
+    stats
 }

@@ -13,11 +13,11 @@ use rustix::fs::{FallocateFlags, FlockOperation, Mode, OFlags, fallocate, flock,
 use rustix::io::Errno;
 use rustix::ioctl::{Opcode, Setter, ioctl, opcode};
 
-use super::{Aligned, Drive, Latency};
+use super::traits::{Aligned, Drive, Latency};
 
 /// udev holds a device for a moment, and so does a daemon that is exiting.
 const BUSY_PATIENCE: Duration = Duration::from_secs(2);
-/// What a drive is taken for until it is measured.
+/// A drive is assumed to have this latency until it is measured.
 const HARD_DISK: Duration = Duration::from_millis(8);
 const ZEROS_BYTES: u64 = 4 << 20;
 const BLKDISCARD: Opcode = opcode::none(0x12, 119);
@@ -26,12 +26,12 @@ pub struct Direct {
     file: fs::File,
     size_bytes: u64,
     sector_bytes: u64,
-    /// What offsets and lengths have to be multiples of.
+    /// Offsets and lengths have to be multiples of this.
     block_bytes: u64,
     latency: Mutex<Latency>,
 }
 
-/// What the kernel says of a block device.
+/// Reads a sysfs attribute of a block device.
 fn attribute(device: &fs::Metadata, name: &str) -> Option<String> {
     let number = Some(device.rdev()).filter(|_| device.file_type().is_block_device())?;
     let text =
@@ -39,7 +39,7 @@ fn attribute(device: &fs::Metadata, name: &str) -> Option<String> {
     Some(text.ok()?.trim_end_matches('\n').into())
 }
 
-/// A loop device counts as its file.
+/// Whether both paths lead to one drive. A loop device counts as its backing file.
 pub fn is_same(one: &Path, other: &Path) -> bool {
     let identity = |path: &Path| {
         let found = path.metadata().ok()?;
@@ -51,7 +51,7 @@ pub fn is_same(one: &Path, other: &Path) -> bool {
     identity(one).is_some_and(|one| Some(one) == identity(other))
 }
 
-/// A loop device takes no notice of a lock on its file.
+/// This has to be checked, because a loop device ignores a lock on its file.
 fn has_loop_device(file: &Path) -> Result<bool> {
     let (file, devices) =
         (file.canonicalize()?, fs::read_dir("/sys/block").into_iter().flatten().flatten());
@@ -60,7 +60,7 @@ fn has_loop_device(file: &Path) -> Result<bool> {
     Ok(backings.any(|backing| Path::new(backing.trim_end_matches('\n')) == file))
 }
 
-/// A link that udev makes from the device's own identity, or else the path as it is.
+/// Returns a link that udev makes from the device's own identity, or else the path as it is.
 pub fn lasting_path(path: &Path) -> Result<PathBuf> {
     if !path.metadata()?.file_type().is_block_device() {
         return path.canonicalize();
@@ -81,7 +81,7 @@ pub fn lasting_path(path: &Path) -> Result<PathBuf> {
 }
 
 impl Direct {
-    /// `O_EXCL` keeps mounts, LVM and md away from a block device, and the lock udev.
+    /// `O_EXCL` keeps mounts, LVM and md away from a block device, and `flock` keeps udev away.
     pub fn open(path: &Path) -> Result<Self> {
         let kind = path.metadata()?.file_type();
         if !kind.is_block_device() && !kind.is_file() {
@@ -119,7 +119,7 @@ impl Direct {
             )));
         }
         let mut drive = Self { file, size_bytes, sector_bytes, block_bytes: SECTOR_BYTES, latency };
-        // A hole of a file may read at any alignment, so the kernel's word counts too.
+        // A hole in a file may be readable at any alignment, so what `statx` reports counts too.
         let stated = rustix::fs::statx(
             &drive.file,
             "",
@@ -140,8 +140,8 @@ impl Direct {
         Ok(drive)
     }
 
-    /// Calls `work` with aligned memory for the blocks around `len` bytes at `at`, with where
-    /// the blocks start, and with where those bytes are in them.
+    /// Calls `work` with an aligned buffer for the blocks around `len` bytes at `at`. It also gets
+    /// the offset of the first block, and the range of those bytes within the buffer.
     fn with_blocks(
         &self,
         at: u64,
@@ -160,7 +160,8 @@ impl Direct {
             && (at | bytes.len() as u64).is_multiple_of(self.block_bytes)
     }
 
-    /// Keeps near the quickest requests, which have not waited behind others.
+    /// Times a request. The estimate follows the quickest ones, which have not waited behind
+    /// others.
     fn timed(
         &self,
         of: fn(&mut Latency) -> &mut Duration,
@@ -255,7 +256,7 @@ impl Drive for Direct {
         let found = self.file.metadata()?;
         match found.is_file() && (found.nlink() == 0 || found.len() < self.size_bytes) {
             true => Err(Error::other(
-                "the file was deleted, replaced or cut short. Put it back, and run `mica service restart`",
+                "the file was deleted, replaced or cut short. Put it back, and restart the daemon",
             )),
             false => Ok(()),
         }

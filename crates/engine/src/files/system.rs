@@ -11,7 +11,8 @@ use std::time::Duration;
 use rustix::fs::{Advice, OFlags};
 use rustix::io::{Errno, ReadWriteFlags};
 
-use super::{Drive, File, Files, Wait, direct, lacks_descriptors};
+use super::direct;
+use super::traits::{Drive, File, Files, Wait, lacks_descriptors};
 
 /// Creates files and folders that only their owner can read: they hold guests' data.
 pub struct SystemFiles;
@@ -25,7 +26,7 @@ impl Files for SystemFiles {
             .truncate(false)
             .mode(0o600)
             .open(path)?;
-        // Both only save work. Neighbours in these files are rarely neighbours on a disk.
+        // Both calls only save work. Neighbours in these files are rarely neighbours on a disk.
         let _ = rustix::fs::fcntl_setfl(&file, OFlags::NOATIME);
         let _ = rustix::fs::fadvise(&file, 0, None, Advice::Random);
         Ok(Arc::new(SystemFile(file)))
@@ -66,7 +67,8 @@ impl Files for SystemFiles {
     fn sync_dir(&self, path: &Path) -> Result<()> {
         loop {
             match fs::File::open(path) {
-                // An error here would stop a disk for good, and some client will leave.
+                // An error here would stop a disk for good, and some client will soon free a
+                // descriptor.
                 Err(error) if lacks_descriptors(&error) => {
                     std::thread::sleep(Duration::from_millis(50))
                 }
@@ -93,7 +95,8 @@ impl File for SystemFile {
                 ReadWriteFlags::NOWAIT,
             ) {
                 Ok(read) if read == buffer.len() => return Ok(()),
-                // This filesystem cannot tell, as tmpfs, which never waits.
+                // This filesystem cannot tell whether a read would wait. tmpfs is one, and never
+                // waits.
                 Err(Errno::OPNOTSUPP) => {}
                 Ok(_) | Err(_) => return Err(ErrorKind::WouldBlock.into()),
             }

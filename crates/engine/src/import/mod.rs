@@ -1,29 +1,29 @@
-//! An image's bytes into a new snapshot.
+//! Writing an image's bytes into a new snapshot.
 
-mod likeness;
+mod base_index;
 
 use std::collections::VecDeque;
 use std::mem::take;
 use std::sync::Arc;
 
-use likeness::{Difference, Likeness};
+use base_index::{BaseIndex, Difference};
 use mica_format::node::Root;
 use mica_format::record::{Contents, Coverage};
 use mica_format::{CHUNK_BYTES, CHUNK_PAGES, MAX_DISK_BYTES, Name, PAGE, PAGE_BYTES};
-use mica_store::{Batch, Claim, Head, PackNumbers, Purpose, Subject, Writer};
+use mica_store::{Batch, Claim, Head, Origin, PackNumbers, Purpose, Subject, Writer};
 use tokio::task::JoinHandle;
 
-use crate::catalog::despite_collection;
 use crate::journal::Operation;
+use crate::services::Services;
 use crate::settings::check_size;
-use crate::{Engine, Error, Result, Source};
+use crate::{Error, Result};
 
 const CHUNKS_COMPARED_AT_ONCE: usize = 8;
 
 /// An earlier snapshot, whose data need not be uploaded again.
 pub struct ImportBase {
     pub snapshot: Name,
-    /// Equal pages may lie elsewhere in it. Finding those takes a download of all of it.
+    /// Whether equal pages may lie at other offsets in it. Finding those downloads all of it.
     pub is_rearranged: bool,
 }
 
@@ -37,55 +37,51 @@ pub struct Import {
     chunk_at: u64,
     chunk: Vec<u8>,
     /// With a base, the writer starts from that, and gets only the differences.
-    likeness: Option<Arc<Likeness>>,
+    base_index: Option<Arc<BaseIndex>>,
     comparing: VecDeque<JoinHandle<Result<Difference>>>,
     /// The first page that has not been compared.
     compared_to: u64,
 }
 
-impl Engine {
-    pub async fn import(&self, name: &Name, base: Option<&ImportBase>) -> Result<Import> {
-        let source = base.map(|base| Source::Snapshot(base.snapshot.clone()));
-        let found = match &source {
-            Some(source) => Some(despite_collection(|| self.resolve(source)).await?),
-            None => None,
-        };
+impl Import {
+    /// `base` comes with the contents and the commit of its snapshot.
+    pub(crate) async fn begin(
+        services: &Services,
+        name: &Name,
+        base: Option<(&ImportBase, Contents, Origin)>,
+    ) -> Result<Self> {
         let subject = Subject::snapshot(name);
-        let operation = self.node.journal.begin_on(&subject).await;
+        let operation = services.journal.begin_on(&subject).await;
         let store = operation.store.clone();
-        let mut claim = store.claim(&subject, self.holder(), Purpose::Create).await?.claim;
+        let mut claim = store.claim(&subject, &services.holder, Purpose::Create).await?.claim;
         let borrow = async {
-            let Some(((contents, Some(origin)), base)) = found.as_ref().zip(base) else {
-                return Ok(None);
-            };
-            claim.borrow(&store, contents, origin).await?;
-            let likeness =
-                Likeness::new(&store, &self.node.base, contents.root.clone(), base.is_rearranged);
-            Ok(Some(Arc::new(likeness.await?)))
+            let Some((base, contents, origin)) = &base else { return Ok(None) };
+            claim.protect_root(&store, contents, origin).await?;
+            let base_index =
+                BaseIndex::new(&store, &services.reader, contents.root.clone(), base.is_rearranged);
+            Ok(Some(Arc::new(base_index.await?)))
         };
-        let likeness = match borrow.await {
-            Ok(likeness) => likeness,
+        let base_index = match borrow.await {
+            Ok(base_index) => base_index,
             Err(error) => return Err(claim.abandon(&store, error).await),
         };
-        let root = found.map_or_else(Root::default, |(contents, _)| contents.root);
+        let root = base.map_or_else(Root::default, |(_, contents, _)| contents.root);
         let writer =
-            Writer::new(&store, self.node.base.clone(), PackNumbers::new(claim.writer(), 0), root);
+            Writer::new(&store, services.reader.clone(), PackNumbers::new(claim.writer(), 0), root);
         let (chunk_at, chunk, comparing, compared_to) = Default::default();
-        Ok(Import {
+        Ok(Self {
             operation,
             claim,
-            contents: self.new_contents(),
+            contents: services.new_contents(),
             writer,
             chunk_at,
             chunk,
-            likeness,
+            base_index,
             comparing,
             compared_to,
         })
     }
-}
 
-impl Import {
     /// Offsets must rise. What is skipped is zeros.
     pub async fn write(&mut self, mut offset: u64, mut data: &[u8]) -> Result<()> {
         if offset < self.written_bytes()
@@ -116,18 +112,18 @@ impl Import {
 
     async fn end_chunk(&mut self) -> Result<()> {
         let (mut chunk, first_page) = (take(&mut self.chunk), self.chunk_at / PAGE_BYTES);
-        let Some(likeness) = self.likeness.clone() else {
+        let Some(base_index) = self.base_index.clone() else {
             chunk.resize(chunk.len().next_multiple_of(PAGE), 0);
             return Ok(self.writer.add(Batch::chunk(first_page, chunk)).await?);
         };
         self.zero_up_to(first_page);
         self.compared_to = first_page + CHUNK_PAGES;
         chunk.resize(CHUNK_BYTES as usize, 0);
-        self.comparing.push_back(tokio::spawn(likeness.compare(first_page, chunk)));
+        self.comparing.push_back(tokio::spawn(base_index.compare(first_page, chunk)));
         self.add_differences(CHUNKS_COMPARED_AT_ONCE).await
     }
 
-    /// What the image skips, the base may have data in.
+    /// Zeroes what the image skips, because the base may have data there.
     fn zero_up_to(&mut self, page: u64) {
         if self.compared_to < page {
             self.writer.zero(self.compared_to..page);
@@ -140,7 +136,7 @@ impl Import {
         {
             let Difference { new, moved } =
                 comparing.await.expect("a comparison is never aborted")?;
-            self.writer.point(moved);
+            self.writer.map_extents(moved);
             self.writer.add(new).await?;
         }
         Ok(())
@@ -165,7 +161,7 @@ impl Import {
 
     async fn write_the_rest(&mut self) -> Result<()> {
         self.end_chunk().await?;
-        if self.likeness.is_some() {
+        if self.base_index.is_some() {
             self.zero_up_to(MAX_DISK_BYTES / PAGE_BYTES);
         }
         self.add_differences(0).await

@@ -2,6 +2,7 @@
 
 use std::io::{self, IoSlice};
 
+use mica_block::Change;
 use mica_format::segment::{
     ENTRY_PAGES, Entry, FIRST_BLOCK_AT, SEAL_POINTER_AT, SealPointer, SegmentHeader, pages_of,
 };
@@ -10,16 +11,15 @@ use smallvec::SmallVec;
 use tokio::time::Instant;
 
 use super::Log;
-use super::index::Piece;
+use super::index::LogExtent;
 use super::segment::Segment;
-use super::tail::{Head, Held, Spare, Tail};
-use crate::Change;
+use super::tail::{ActiveSegment, Spare, Tail, UsedSegment};
 use crate::files::{is_full, lacks_descriptors};
 
 static ZEROS: [u8; PAGE] = [0; PAGE];
-/// Bounds the seal of a segment that holds mostly entries without data.
+/// A segment ends once its seal would be this long, which only entries without data bring about.
 const MAX_SEAL_BYTES: usize = 1 << 20;
-/// What any disk may hold even when the others have used up the node's limit.
+/// Any disk may hold this much, even when the others have used up the node's limit.
 const GUARANTEED_BYTES: u64 = 64 << 10;
 const GROUP_ENTRIES: usize = 32;
 
@@ -44,8 +44,8 @@ struct Group<'a> {
 }
 
 impl Log {
-    /// Appends `changes` in order. An error tells how many of them are done; of the next, a part
-    /// may be.
+    /// Appends `changes` in order. An error tells how many of them are done. The next one may be
+    /// done in part.
     pub fn append(&self, changes: &[Change]) -> Result<(), (usize, Refusal)> {
         self.append_locked(&mut self.tail.lock(), changes, true)
     }
@@ -66,7 +66,7 @@ impl Log {
         let mut done = 0;
         let mut rest = changes.first().copied();
         while let Some(next) = rest {
-            if self.failure().is_some() || self.is_retired() {
+            if self.failure().is_some() || self.is_disabled() {
                 return Err((done, Refusal::Failed));
             }
             if limited && !self.has_room(tail, &next) {
@@ -80,15 +80,15 @@ impl Log {
                 Err(error) if is_full(&error) => return Err((done, Refusal::FilesystemFull)),
                 Err(error) => {
                     let cause = format!("a write to the SSD failed ({error})");
-                    if self.home.is_optional
-                        && !tail.may_have_strays
-                        && self.unsaved().since.is_none()
+                    if self.options.is_optional
+                        && !tail.may_have_unindexed_entries
+                        && !self.is_dirty()
                     {
                         tracing::error!(
                             "going on without the log in {}: {cause}",
-                            self.home.dir.display()
+                            self.options.dir.display()
                         );
-                        let _ = self.retirement.set(cause);
+                        let _ = self.disabled_by.set(cause);
                     } else {
                         self.fail(cause);
                     }
@@ -100,53 +100,56 @@ impl Log {
     }
 
     fn has_room(&self, tail: &mut Tail, change: &Change) -> bool {
-        let budget = self.home.budget();
-        let index_may_grow = budget.index_may_grow(|| self.view.read().pieces());
+        let budget = self.options.budget();
+        let index_may_grow = budget.index_may_grow(|| self.view.read().extents());
         if index_may_grow && budget.files_may_grow(|| tail.file_bytes()) {
             return true;
         }
-        self.recycle_unpromised(tail);
+        self.recycle_unflushed(tail);
         let needed =
             change.data.map_or(0, |_| change.len.min(ENTRY_PAGES * PAGE_BYTES)) + 2 * PAGE_BYTES;
-        let head = tail.head.as_ref().map(|head| &tail.held[&head.slot]);
-        let fits_head = head.is_some_and(|held| u64::from(held.end) + needed <= held.file_bytes);
-        let head_is_ending =
-            head.is_none_or(|held| u64::from(held.end) + needed > budget.segment_bytes().into());
-        let in_own_files = fits_head || (head_is_ending && !tail.spare.is_empty());
+        let active = tail.active.as_ref().map(|active| &tail.held[&active.slot]);
+        let fits_active =
+            active.is_some_and(|held| u64::from(held.end) + needed <= held.file_bytes);
+        let active_is_ending =
+            active.is_none_or(|held| u64::from(held.end) + needed > budget.segment_bytes().into());
+        let in_own_files = fits_active || (active_is_ending && !tail.spare.is_empty());
         (in_own_files && index_may_grow) || tail.held_bytes() < GUARANTEED_BYTES
     }
 
-    /// Writes as much of `next` and `later` as one block of entries describes, and leaves in `next`
-    /// what is to be written then. Returns how many changes it completed.
+    /// Writes as much of `next` and `later` as one block of entries can describe, and leaves in
+    /// `next` what has to be written after that. Returns how many changes it completed.
     fn append_group<'a>(
         &self,
         tail: &mut Tail,
         next: &mut Option<Change<'a>>,
         later: &[Change<'a>],
     ) -> io::Result<usize> {
-        let capacity = self.home.budget().segment_bytes();
-        let has_space = |head: &Head| {
-            tail.held[&head.slot].end + 2 * PAGE as u32 <= capacity
-                && head.entries.len() < MAX_SEAL_BYTES
+        let capacity = self.options.budget().segment_bytes();
+        let has_space = |active: &ActiveSegment| {
+            tail.held[&active.slot].end + 2 * PAGE as u32 <= capacity
+                && active.entries.len() < MAX_SEAL_BYTES
         };
-        if !tail.head.as_ref().is_some_and(has_space) {
+        if !tail.active.as_ref().is_some_and(has_space) {
             self.roll(tail)?;
         }
-        let Tail { head: Some(head), held, last_sequence, may_have_strays, .. } = tail else {
-            unreachable!("a roll leaves a head")
+        let Tail { active: Some(active), held, last_sequence, may_have_unindexed_entries, .. } =
+            tail
+        else {
+            unreachable!("a roll leaves a active")
         };
-        let held = held.get_mut(&head.slot).expect("the head is held");
+        let held = held.get_mut(&active.slot).expect("the active segment is held");
 
         let first_bytes = next.map_or(0, |change| entry_bytes(&change));
-        let open = head.block.filter(|(_, used)| used + first_bytes <= PAGE);
+        let open = active.block.filter(|(_, used)| used + first_bytes <= PAGE);
         let (block_at, block_used) = open.unwrap_or((held.end, 0));
         let payload_at = if open.is_some() { held.end } else { held.end + PAGE as u32 };
-        let entries_from = head.entries.len();
+        let entries_from = active.entries.len();
 
         let mut group = Group::default();
         while let Some(change) = *next {
             let free_pages = u64::from(capacity - payload_at - group.payload_bytes) / PAGE_BYTES;
-            let fits = block_used + head.entries.len() - entries_from + entry_bytes(&change)
+            let fits = block_used + active.entries.len() - entries_from + entry_bytes(&change)
                 <= PAGE
                 && (free_pages > 0 || change.data.is_none())
                 && group.entries.len() < GROUP_ENTRIES
@@ -165,8 +168,8 @@ impl Log {
                     len: now.len,
                     payload_at: at,
                 };
-                let crcs = head.segment.note_crcs(at.unwrap_or(0), payload_crcs(&now));
-                entry.encode(head.segment.nonce, crcs, &mut head.entries);
+                let crcs = active.segment.record_crcs(at.unwrap_or(0), payload_crcs(&now));
+                entry.encode(active.segment.nonce, crcs, &mut active.entries);
                 group.push(entry, &now);
             }
             group.completes += usize::from(rest.len == 0);
@@ -178,26 +181,26 @@ impl Log {
 
         // The entries go last, so that a failed write leaves none behind. A new block is written
         // whole, or the kernel would read it first.
-        let entries = &head.entries[entries_from..];
+        let entries = &active.entries[entries_from..];
         let padding = if open.is_some() { &[][..] } else { &ZEROS[entries.len()..] };
-        let file = &head.segment.file;
+        let file = &active.segment.file;
         let written = file.write_at(&mut group.payloads, payload_at.into()).and_then(|()| {
             file.write_at(
                 &mut [IoSlice::new(entries), IoSlice::new(padding)],
                 u64::from(block_at) + block_used as u64,
             )
-            .inspect_err(|_| *may_have_strays = true)
+            .inspect_err(|_| *may_have_unindexed_entries = true)
         });
         if let Err(error) = written {
-            head.entries.truncate(entries_from);
+            active.entries.truncate(entries_from);
             return Err(error);
         }
-        head.block = Some((block_at, block_used + entries.len()));
+        active.block = Some((block_at, block_used + entries.len()));
         held.end = payload_at + group.payload_bytes;
         *last_sequence += group.entries.len() as u64;
         held.last_sequence = *last_sequence;
         self.grow(held, held.end.into());
-        let segment = head.segment.clone();
+        let segment = active.segment.clone();
         self.publish(tail, &group.entries, &segment);
         Ok(group.completes)
     }
@@ -205,38 +208,42 @@ impl Log {
     fn publish(&self, tail: &Tail, entries: &[Entry], segment: &std::sync::Arc<Segment>) {
         let was_clean = self.change_view(tail, |view| {
             for entry in entries {
-                view.active.index.insert(entry.offset, Piece::of(entry, segment), entry.sequence);
+                view.active.index.insert(
+                    entry.offset,
+                    LogExtent::of(entry, segment),
+                    entry.sequence,
+                );
             }
             view.active.since.is_none() && view.active.since.replace(Instant::now()).is_none()
         });
         if was_clean {
             self.dirtied.notify_one();
-            self.untidy.notify_one();
+            self.reclaimable.notify_one();
         }
     }
 
     /// Accounts for a file that now reaches at least to `end`.
-    pub(super) fn grow(&self, held: &mut Held, end: u64) {
+    pub(super) fn grow(&self, held: &mut UsedSegment, end: u64) {
         if end > held.file_bytes {
-            self.home.budget().held_bytes.change(held.file_bytes, end);
+            self.options.budget().held_bytes.change(held.file_bytes, end);
             held.file_bytes = end;
         }
     }
 
-    /// Seals the head, and begins another segment.
+    /// Seals the active segment, and begins another.
     fn roll(&self, tail: &mut Tail) -> io::Result<()> {
         self.seal(tail);
-        self.recycle_unpromised(tail);
+        self.recycle_unflushed(tail);
         let spare = match tail.spare.pop() {
             Some(spare) => spare,
             None => self.new_file(tail)?,
         };
         let header = SegmentHeader {
-            nonce: self.home.host.random(),
+            nonce: self.options.host.random(),
             first_sequence: tail.last_sequence + 1,
-            created_ms: self.home.host.wall_ms(),
-            disk: self.home.disk,
-            epoch: self.home.epoch,
+            created_ms: self.options.host.wall_ms(),
+            disk: self.options.disk,
+            epoch: self.options.epoch,
             base: tail.base,
         };
         let mut pages = envelope::seal(&header, "");
@@ -245,27 +252,28 @@ impl Log {
             tail.spare.push(spare);
             return Err(error);
         }
-        let budget = self.home.budget();
+        let budget = self.options.budget();
         let file_bytes = spare.file_bytes.max(FIRST_BLOCK_AT.into());
         budget.spare_bytes.change(spare.file_bytes, 0);
         budget.held_bytes.change(0, file_bytes);
         let segment = Segment::new(spare.file, header.nonce, budget.segment_bytes());
-        let held = Held {
+        let held = UsedSegment {
             segment: segment.clone(),
             file_bytes,
             end: FIRST_BLOCK_AT,
             first_sequence: header.first_sequence,
             last_sequence: tail.last_sequence,
             synced: tail.last_sequence,
-            promised: false,
-            marked: false,
+            is_flushed: false,
+            is_marked: false,
             recovered_to: None,
-            stuck: false,
+            is_stuck: false,
         };
         tail.held.insert(spare.slot, held);
-        tail.head = Some(Head { slot: spare.slot, segment, block: None, entries: Vec::new() });
-        self.untidy.notify_one();
-        budget.spread_pressure();
+        tail.active =
+            Some(ActiveSegment { slot: spare.slot, segment, block: None, entries: Vec::new() });
+        self.reclaimable.notify_one();
+        budget.signal_pressure();
         Ok(())
     }
 
@@ -273,17 +281,19 @@ impl Log {
         let slot = (0..)
             .find(|slot| !tail.taken_slots.contains(slot))
             .expect("there are fewer files than numbers");
-        let file = self.home.files.open(&self.home.segment_path(slot))?;
+        let file = self.options.files.open(&self.options.segment_path(slot))?;
         tail.taken_slots.insert(slot);
         tail.folder_is_synced = false;
         Ok(Spare { slot, file, file_bytes: 0 })
     }
 
-    /// Ends the head with a copy of its entries, which spares a restart from seeking them out and
-    /// survives damage to them. A segment is whole without it.
+    /// Ends the active segment with a copy of all its entries. A restart then need not search for
+    /// them, and survives damage to the originals. A segment is valid without this seal.
     pub(super) fn seal(&self, tail: &mut Tail) {
-        let Some(Head { slot, segment, mut entries, .. }) = tail.head.take() else { return };
-        let held = tail.held.get_mut(&slot).expect("the head is held");
+        let Some(ActiveSegment { slot, segment, mut entries, .. }) = tail.active.take() else {
+            return;
+        };
+        let held = tail.held.get_mut(&slot).expect("the active segment is held");
         let pointer = SealPointer { nonce: segment.nonce, at: held.end, len: entries.len() as u32 };
         let mut pointer_page = envelope::seal(&pointer, "");
         pointer_page.resize(PAGE, 0);
@@ -309,7 +319,7 @@ impl<'a> Group<'a> {
     }
 }
 
-/// The most that the next entry of `change` takes in a block.
+/// Returns the most bytes that the next entry of `change` can take in a block.
 fn entry_bytes(change: &Change) -> usize {
     let pages = change.data.map_or(0..0, |_| pages_of(change.offset..change.offset + change.len));
     Entry::encoded_bytes((pages.end - pages.start).min(ENTRY_PAGES) as usize)

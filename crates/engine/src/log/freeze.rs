@@ -1,18 +1,30 @@
-//! Holding the log still at one instant for a checkpoint, while writes go on.
+//! Freezing the log at one instant for a checkpoint, while writes go on.
 
+use std::collections::HashMap;
 use std::mem::take;
 use std::ops::Range;
 use std::sync::Arc;
 
 use mica_store::Commit;
 
+use super::tail::UsedSegment;
 use super::view::{self, Parts};
-use super::{Log, Piece};
+use super::{Log, LogExtent};
 
-/// Every write up to one instant. Dropped without a commit, they become ordinary writes again.
+/// Every write up to one instant. If this is dropped without a release, they become ordinary
+/// unsaved writes again.
 pub struct Frozen<'a> {
     log: &'a Log,
     sequence: u64,
+}
+
+/// A range of the disk that a frozen log has data or zeros for.
+#[derive(Clone, Debug)]
+pub struct DirtyRange {
+    pub bytes: Range<u64>,
+    pub is_zeros: bool,
+    /// Orders writes from old to new: by their segment's first entry, and by their place in it.
+    pub order: (u64, u32),
 }
 
 impl Log {
@@ -24,7 +36,8 @@ impl Log {
         Frozen { log: self, sequence: tail.last_sequence }
     }
 
-    /// Puts the log on a newer root. Only a commit that counts lets local data go.
+    /// Moves the log onto a newer root, and drops the writes that it covers. Taking a [`Commit`]
+    /// ensures that no local data goes before the store has confirmed it.
     ///
     /// If the commit's freeze was given up, its writes are mixed with later ones by now. They
     /// stay, which is harmless: the log has the newest version of every byte that it has.
@@ -46,8 +59,8 @@ impl Log {
         });
         drop(tail);
         drop(saved);
-        self.untidy.notify_one();
-        self.home.budget().room.notify_waiters();
+        self.reclaimable.notify_one();
+        self.options.budget().room.notify_waiters();
     }
 }
 
@@ -56,42 +69,36 @@ impl Frozen<'_> {
         self.sequence
     }
 
-    /// Lets the writes go, which a device has flushed.
+    /// Drops the frozen writes, which a device has flushed.
     pub fn release(self) {
         self.log.release_to(self.sequence, None);
     }
 
-    /// Every piece's bytes, whether they are zeros, and what orders it by age.
-    pub fn ranges(&self) -> Vec<(Range<u64>, bool, (u64, u32))> {
-        let ages: std::collections::HashMap<_, _> = self
-            .log
-            .tail
-            .lock()
-            .held
-            .values()
-            .map(|held| (held.segment.nonce, held.first_sequence))
-            .collect();
-        let mut ranges: Vec<(Range<u64>, _, _)> = Vec::new();
+    /// The ranges are in the order of their offsets.
+    pub fn ranges(&self) -> Vec<DirtyRange> {
+        let first_entry = |held: &UsedSegment| (held.segment.nonce, held.first_sequence);
+        let firsts: HashMap<_, _> = self.log.tail.lock().held.values().map(first_entry).collect();
+        let mut ranges: Vec<DirtyRange> = Vec::new();
         loop {
-            // In steps, since writers wait meanwhile.
-            let pieces = self.pieces(ranges.last().map_or(0, |(bytes, ..)| bytes.end), 4096);
-            if pieces.is_empty() {
+            // This goes in steps, because writers wait while the index is read.
+            let extents = self.extents(ranges.last().map_or(0, |it| it.bytes.end), 4096);
+            if extents.is_empty() {
                 return ranges;
             }
-            ranges.extend(pieces.into_iter().map(|(at, piece)| {
-                let age =
-                    (ages.get(&piece.segment.nonce).copied().unwrap_or(0), piece.at.unwrap_or(0));
-                (at..at + piece.len, piece.is_zeros(), age)
+            ranges.extend(extents.into_iter().map(|(at, extent)| {
+                let first = firsts.get(&extent.segment.nonce).copied().unwrap_or(0);
+                let order = (first, extent.at.unwrap_or(0));
+                DirtyRange { bytes: at..at + extent.len, is_zeros: extent.is_zeros(), order }
             }));
         }
     }
 
-    /// The first `limit` pieces from `offset` on.
-    pub fn pieces(&self, offset: u64, limit: usize) -> Vec<(u64, Piece)> {
+    /// Returns the first `limit` extents from `offset` on.
+    pub fn extents(&self, offset: u64, limit: usize) -> Vec<(u64, LogExtent)> {
         self.log.view.read().frozen.index.within(offset..u64::MAX).take(limit).collect()
     }
 
-    /// Appends the parts of `range`.
+    /// Appends the parts of `range` to `parts`.
     pub fn plan(&self, range: Range<u64>, parts: &mut Parts) {
         view::plan(&[&self.log.view.read().frozen.index], range, usize::MAX, parts);
     }
@@ -107,6 +114,6 @@ impl Drop for Frozen<'_> {
                 view.active = take(&mut view.frozen);
             }
         });
-        self.log.untidy.notify_one();
+        self.log.reclaimable.notify_one();
     }
 }

@@ -12,16 +12,16 @@ use super::segment::Segment;
 use crate::files::Wait;
 use crate::pages::ReadFault;
 
-/// What is left of one entry.
+/// A range of one log entry that no later write has replaced.
 #[derive(Clone)]
-pub struct Piece {
+pub struct LogExtent {
     pub len: u64,
     pub(super) segment: Arc<Segment>,
     /// Where its first byte is in the segment, or `None` for zeros.
     pub(super) at: Option<u32>,
 }
 
-impl Piece {
+impl LogExtent {
     pub(super) fn of(entry: &Entry, segment: &Arc<Segment>) -> Self {
         let at = entry.payload_at.map(|at| at + (entry.offset % PAGE_BYTES) as u32);
         Self { len: entry.len, segment: segment.clone(), at }
@@ -31,7 +31,7 @@ impl Piece {
         self.at.is_none()
     }
 
-    /// `buffer` is as long as the piece.
+    /// `buffer` must be as long as the extent.
     pub fn read(&self, buffer: &mut [u8], wait: Wait) -> Result<(), ReadFault> {
         let Some(at) = self.at else {
             buffer.fill(0);
@@ -40,7 +40,7 @@ impl Piece {
         self.segment.read(at, buffer, wait)
     }
 
-    /// The part at these positions within the piece.
+    /// Returns the part at these positions within the extent.
     pub fn slice(&self, within: Range<u64>) -> Self {
         Self {
             len: within.end - within.start,
@@ -60,58 +60,59 @@ impl Piece {
     }
 }
 
-/// Pieces by their offset on the disk. They never overlap.
+/// The extents of the log, by their offset on the disk. They never overlap.
 #[derive(Default)]
 pub struct Index {
-    pieces: BTreeMap<u64, Piece>,
+    extents: BTreeMap<u64, LogExtent>,
     unsaved_bytes: u64,
 }
 
 impl Index {
-    /// As [`Self::insert`] of each in turn, but quicker for those that touch no other.
-    pub fn of(writes: Vec<(u64, Piece, u64)>) -> Self {
+    /// Builds the index that [`Self::insert`] of each write in order would, but more quickly for
+    /// the writes that overlap no other.
+    pub fn of(writes: Vec<(u64, LogExtent, u64)>) -> Self {
         let mut writes: Vec<_> = writes.into_iter().zip(0u32..).collect();
         writes.sort_unstable_by_key(|((offset, ..), _)| *offset);
         let (mut writes, mut reach) = (writes.into_iter().peekable(), 0);
         let (mut alone, mut overlapping) = (Vec::with_capacity(writes.len()), Vec::new());
-        while let Some(((offset, piece, sequence), turn)) = writes.next() {
-            let end = offset + piece.len;
+        while let Some(((offset, extent, sequence), order)) = writes.next() {
+            let end = offset + extent.len;
             match reach <= offset && writes.peek().is_none_or(|((next, ..), _)| end <= *next) {
-                true => alone.push((offset, piece)),
-                false => overlapping.push((turn, offset, piece, sequence)),
+                true => alone.push((offset, extent)),
+                false => overlapping.push((order, offset, extent, sequence)),
             }
             reach = reach.max(end);
         }
-        let unsaved_bytes = alone.iter().map(|(_, piece)| admit(piece)).sum();
-        let mut index = Self { pieces: alone.into_iter().collect(), unsaved_bytes };
-        overlapping.sort_unstable_by_key(|(turn, ..)| *turn);
+        let unsaved_bytes = alone.iter().map(|(_, extent)| admit(extent)).sum();
+        let mut index = Self { extents: alone.into_iter().collect(), unsaved_bytes };
+        overlapping.sort_unstable_by_key(|(order, ..)| *order);
         overlapping
             .into_iter()
-            .for_each(|(_, offset, piece, sequence)| index.insert(offset, piece, sequence));
+            .for_each(|(_, offset, extent, sequence)| index.insert(offset, extent, sequence));
         index
     }
 
     pub fn len(&self) -> u64 {
-        self.pieces.len() as u64
+        self.extents.len() as u64
     }
 
     pub fn unsaved_bytes(&self) -> u64 {
         self.unsaved_bytes
     }
 
-    /// Puts `piece` over whatever was there. Its entry is no newer than `sequence`.
-    pub fn insert(&mut self, offset: u64, piece: Piece, sequence: u64) {
-        let end = offset + piece.len;
-        while let Some((&start, old)) = self.pieces.range_mut(..end).next_back()
+    /// Puts `extent` over whatever was there. Its entry is no newer than `sequence`.
+    pub fn insert(&mut self, offset: u64, extent: LogExtent, sequence: u64) {
+        let end = offset + extent.len;
+        while let Some((&start, old)) = self.extents.range_mut(..end).next_back()
             && start + old.len > offset
         {
             old.segment.replaced_at.store(sequence, Relaxed);
-            if start == offset && old.len == piece.len {
-                self.unsaved_bytes = self.unsaved_bytes + admit(&piece) - dismiss(old);
-                *old = piece;
+            if start == offset && old.len == extent.len {
+                self.unsaved_bytes = self.unsaved_bytes + admit(&extent) - dismiss(old);
+                *old = extent;
                 return;
             }
-            let Some(old) = self.pieces.remove(&start) else { break };
+            let Some(old) = self.extents.remove(&start) else { break };
             self.unsaved_bytes -= dismiss(&old);
             if start + old.len > end {
                 self.put(end, old.slice(end - start..old.len));
@@ -120,51 +121,51 @@ impl Index {
                 self.put(start, old.slice(0..offset - start));
             }
         }
-        self.put(offset, piece);
+        self.put(offset, extent);
     }
 
-    fn put(&mut self, offset: u64, piece: Piece) {
-        self.unsaved_bytes += admit(&piece);
-        self.pieces.insert(offset, piece);
+    fn put(&mut self, offset: u64, extent: LogExtent) {
+        self.unsaved_bytes += admit(&extent);
+        self.extents.insert(offset, extent);
     }
 
     /// Puts all of `newer` over this index.
     pub fn overlay(&mut self, newer: &Self, sequence: u64) {
         newer
-            .pieces
+            .extents
             .iter()
-            .for_each(|(&offset, piece)| self.insert(offset, piece.clone(), sequence));
+            .for_each(|(&offset, extent)| self.insert(offset, extent.clone(), sequence));
     }
 
-    /// The pieces within `range`, cut to it, in order.
-    pub fn within(&self, range: Range<u64>) -> impl Iterator<Item = (u64, Piece)> {
+    /// Returns the extents within `range`, clipped to it, in order.
+    pub fn within(&self, range: Range<u64>) -> impl Iterator<Item = (u64, LogExtent)> {
         let first = self
-            .pieces
+            .extents
             .range(..=range.start)
             .next_back()
-            .filter(|(start, piece)| *start + piece.len > range.start);
-        let covered_to = first.map_or(range.start, |(start, piece)| start + piece.len);
-        let rest = (covered_to < range.end).then(|| self.pieces.range(covered_to..range.end));
-        first.into_iter().chain(rest.into_iter().flatten()).map(move |(&start, piece)| {
+            .filter(|(start, extent)| *start + extent.len > range.start);
+        let covered_to = first.map_or(range.start, |(start, extent)| start + extent.len);
+        let rest = (covered_to < range.end).then(|| self.extents.range(covered_to..range.end));
+        first.into_iter().chain(rest.into_iter().flatten()).map(move |(&start, extent)| {
             let from = start.max(range.start);
-            (from, piece.slice(from - start..piece.len.min(range.end - start)))
+            (from, extent.slice(from - start..extent.len.min(range.end - start)))
         })
     }
 }
 
 impl Drop for Index {
     fn drop(&mut self) {
-        self.pieces.values().for_each(|piece| _ = dismiss(piece));
+        self.extents.values().for_each(|extent| _ = dismiss(extent));
     }
 }
 
-/// Counts a piece as live in its segment, and returns its unsaved bytes.
-fn admit(piece: &Piece) -> u64 {
-    piece.segment.live_bytes.fetch_add(piece.room_bytes(), Relaxed);
-    piece.unsaved_bytes()
+/// Counts an extent as live in its segment, and returns its unsaved bytes.
+fn admit(extent: &LogExtent) -> u64 {
+    extent.segment.live_bytes.fetch_add(extent.room_bytes(), Relaxed);
+    extent.unsaved_bytes()
 }
 
-fn dismiss(piece: &Piece) -> u64 {
-    piece.segment.live_bytes.fetch_sub(piece.room_bytes(), Relaxed);
-    piece.unsaved_bytes()
+fn dismiss(extent: &LogExtent) -> u64 {
+    extent.segment.live_bytes.fetch_sub(extent.room_bytes(), Relaxed);
+    extent.unsaved_bytes()
 }

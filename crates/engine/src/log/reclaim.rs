@@ -1,30 +1,30 @@
-//! Getting back the room of entries that were saved or overwritten, with or without the store.
+//! Reclaiming the space of entries that were saved or overwritten. It needs no backing.
 
 use std::io;
 use std::sync::Arc;
 
+use mica_block::Change;
 use mica_format::segment::Mark;
 use parking_lot::MutexGuard;
 
 use super::segment::Segment;
 use super::sync::mark_at;
-use super::tail::{Held, Slot, Spare, Tail};
-use super::{Log, Piece};
-use crate::Change;
+use super::tail::{Slot, Spare, Tail, UsedSegment};
+use super::{Log, LogExtent};
 use crate::files::Wait;
 
-/// Spare files are as fast as an overwrite, where a new file has to be allocated.
+/// Spare files are kept, because overwriting a file is faster than allocating a new one.
 const MAX_SPARES: usize = 16;
-const SCAN_PIECES: usize = 4096;
-/// What is copied under one hold of the lock that writers need.
+const SCAN_EXTENTS: usize = 4096;
+/// At most this much is copied under one hold of the lock that writers need.
 const COPY_BYTES: usize = 256 << 10;
 
 impl Log {
-    /// Frees what it can. `idle` also gives back the files that would serve further writes.
-    /// It waits for the SSD, and returns whether another round is due.
-    pub fn tidy(&self, idle: bool) -> bool {
-        let starved = self.home.budget().is_starved();
-        let tidy = || {
+    /// Frees what it can. With `idle` it also deletes the files that would serve further writes. It
+    /// waits for the SSD, and returns whether another round is due.
+    pub fn reclaim(&self, idle: bool) -> bool {
+        let starved = self.options.budget().is_starved();
+        let reclaim = || {
             self.drop_segments(idle || starved)?;
             let wasteful = self.is_wasteful(starved);
             let moved = wasteful && !self.sync_to_drop()? && self.empty_sparse_segments(starved);
@@ -35,37 +35,37 @@ impl Log {
             self.delete_spares(if idle || starved { 0 } else { MAX_SPARES })?;
             io::Result::Ok(moved)
         };
-        let again = tidy().inspect_err(|error| {
-            tracing::warn!("cannot tidy {}: {error}", self.home.dir.display())
+        let again = reclaim().inspect_err(|error| {
+            tracing::warn!("cannot reclaim {}: {error}", self.options.dir.display())
         });
-        self.home.budget().room.notify_waiters();
+        self.options.budget().room.notify_waiters();
         again.unwrap_or(false)
     }
 
-    /// Dead segments that no flush vouched for can be used again at once, unsynced as they are.
-    pub(super) fn recycle_unpromised(&self, tail: &mut Tail) {
-        for (slot, held) in tail.held.extract_if(.., |_, held| !held.promised && held.is_dead()) {
-            tail.spare.push(self.retire(slot, &held));
+    /// A dead segment that no flush has covered can be used again at once, without a sync.
+    pub(super) fn recycle_unflushed(&self, tail: &mut Tail) {
+        for (slot, held) in tail.held.extract_if(.., |_, held| !held.is_flushed && held.is_dead()) {
+            tail.spare.push(self.to_spare(slot, &held));
         }
     }
 
-    fn retire(&self, slot: Slot, held: &Held) -> Spare {
-        self.home.budget().held_bytes.change(held.file_bytes, 0);
-        self.home.budget().spare_bytes.change(0, held.file_bytes);
+    fn to_spare(&self, slot: Slot, held: &UsedSegment) -> Spare {
+        self.options.budget().held_bytes.change(held.file_bytes, 0);
+        self.options.budget().spare_bytes.change(0, held.file_bytes);
         Spare { slot, file: held.segment.file.clone(), file_bytes: held.file_bytes }
     }
 
-    fn drop_segments(&self, head_too: bool) -> io::Result<()> {
+    fn drop_segments(&self, active_too: bool) -> io::Result<()> {
         let no_new_marks = self.syncing.lock();
         let mut tail = self.tail.lock();
-        if head_too
-            && tail.head.as_ref().is_some_and(|head| tail.held[&head.slot].live_bytes() == 0)
+        if active_too
+            && tail.active.as_ref().is_some_and(|active| tail.held[&active.slot].live_bytes() == 0)
         {
-            tail.head = None;
+            tail.active = None;
         }
         let droppable = tail.held.iter().filter(|(_, held)| tail.can_drop(held));
         let droppable: Vec<_> =
-            droppable.map(|(&slot, held)| (slot, held.marked, held.segment.clone())).collect();
+            droppable.map(|(&slot, held)| (slot, held.is_marked, held.segment.clone())).collect();
         drop(tail);
 
         // A mark that outlived its segment would make a restart think that the segment was lost.
@@ -82,7 +82,7 @@ impl Log {
         for (slot, ..) in droppable {
             let Some(held) = tail.held.remove(&slot) else { continue };
             let spares = if held.recovered_to.is_none() { &mut tail.spare } else { &mut recovered };
-            spares.push(self.retire(slot, &held));
+            spares.push(self.to_spare(slot, &held));
         }
         drop(no_new_marks);
         self.delete(tail, recovered)
@@ -96,10 +96,10 @@ impl Log {
     }
 
     fn delete(&self, tail: MutexGuard<Tail>, spares: Vec<Spare>) -> io::Result<()> {
-        self.home.budget().spare_bytes.change(spares.iter().map(|it| it.file_bytes).sum(), 0);
+        self.options.budget().spare_bytes.change(spares.iter().map(|it| it.file_bytes).sum(), 0);
         drop(tail);
         for spare in spares {
-            self.home.files.remove(&self.home.segment_path(spare.slot))?;
+            self.options.files.remove(&self.options.segment_path(spare.slot))?;
             self.tail.lock().taken_slots.remove(&spare.slot);
         }
         Ok(())
@@ -109,33 +109,33 @@ impl Log {
     fn is_wasteful(&self, starved: bool) -> bool {
         let tail = self.tail.lock();
         let used: u64 = tail.held.values().map(|held| u64::from(held.end)).sum();
-        let live: u64 = tail.held.values().map(Held::live_bytes).sum();
-        let segment_bytes = u64::from(self.home.budget().segment_bytes());
+        let live: u64 = tail.held.values().map(UsedSegment::live_bytes).sum();
+        let segment_bytes = u64::from(self.options.budget().segment_bytes());
         if starved { used > live + live / 2 } else { used > 2 * live + 2 * segment_bytes }
     }
 
     /// Syncs if dead segments wait only for that, and says whether there were any.
     fn sync_to_drop(&self) -> io::Result<bool> {
-        let any = self.tail.lock().held.values().any(|held| held.promised && held.is_dead());
+        let any = self.tail.lock().held.values().any(|held| held.is_flushed && held.is_dead());
         if any && self.sync().is_ok() {
             self.drop_segments(false)?;
         }
         Ok(any)
     }
 
-    /// Copies what is live in the emptiest segments to the head, and says whether it emptied any.
+    /// Copies what is live in the emptiest segments to the active segment, and says whether it emptied any.
     fn empty_sparse_segments(&self, starved: bool) -> bool {
         let victims = self.sparsest(if starved { 66 } else { 50 });
         let is_victim =
-            |piece: &Piece| victims.iter().any(|victim| Arc::ptr_eq(victim, &piece.segment));
+            |extent: &LogExtent| victims.iter().any(|victim| Arc::ptr_eq(victim, &extent.segment));
         let mut from = Some(0).filter(|_| !victims.is_empty());
         let mut buffer = Vec::new();
         while let Some(offset) = from {
-            let mut pieces: Vec<_> =
-                self.view.read().active.index.within(offset..u64::MAX).take(SCAN_PIECES).collect();
-            from = pieces.last().map(|(offset, piece)| offset + piece.len);
-            pieces.retain(|(_, piece)| is_victim(piece));
-            let mut rest = &pieces[..];
+            let mut extents: Vec<_> =
+                self.view.read().active.index.within(offset..u64::MAX).take(SCAN_EXTENTS).collect();
+            from = extents.last().map(|(offset, extent)| offset + extent.len);
+            extents.retain(|(_, extent)| is_victim(extent));
+            let mut rest = &extents[..];
             while !rest.is_empty() {
                 let Some(copied) = self.copy_some(rest, &mut buffer) else { return false };
                 rest = &rest[copied..];
@@ -146,11 +146,11 @@ impl Log {
 
     fn sparsest(&self, max_percent: u64) -> Vec<Arc<Segment>> {
         let tail = self.tail.lock();
-        let percent = |held: &Held| held.live_bytes() * 100 / u64::from(held.end);
-        let is_head = |slot: Slot| tail.head.as_ref().is_some_and(|head| head.slot == slot);
-        let movable = |&(&slot, held): &(&Slot, &Held)| {
-            !is_head(slot)
-                && !held.stuck
+        let percent = |held: &UsedSegment| held.live_bytes() * 100 / u64::from(held.end);
+        let is_active = |slot: Slot| tail.active.as_ref().is_some_and(|active| active.slot == slot);
+        let movable = |&(&slot, held): &(&Slot, &UsedSegment)| {
+            !is_active(slot)
+                && !held.is_stuck
                 && !held.is_dead()
                 && tail.frozen.is_none_or(|frozen| held.first_sequence > frozen)
         };
@@ -169,18 +169,18 @@ impl Log {
             .collect()
     }
 
-    /// Writes the first few `pieces` again, as the guest might have. Returns how many it dealt
+    /// Writes the first few `extents` again, as the guest might have. Returns how many it dealt
     /// with, or `None` if the log takes no writes now.
-    fn copy_some(&self, pieces: &[(u64, Piece)], buffer: &mut Vec<u8>) -> Option<usize> {
+    fn copy_some(&self, extents: &[(u64, LogExtent)], buffer: &mut Vec<u8>) -> Option<usize> {
         buffer.clear();
         let mut read = Vec::new();
-        for (offset, piece) in pieces {
+        for (offset, extent) in extents {
             let start = buffer.len();
-            buffer.resize(start + if piece.is_zeros() { 0 } else { piece.len as usize }, 0);
+            buffer.resize(start + if extent.is_zeros() { 0 } else { extent.len as usize }, 0);
             read.push((
                 *offset,
-                piece,
-                piece.read(&mut buffer[start..], Wait::Yes).ok().map(|()| start),
+                extent,
+                extent.read(&mut buffer[start..], Wait::Yes).ok().map(|()| start),
             ));
             if buffer.len() >= COPY_BYTES {
                 break;
@@ -189,21 +189,21 @@ impl Log {
 
         let mut tail = self.tail.lock();
         let mut changes = Vec::new();
-        for &(offset, piece, start) in &read {
+        for &(offset, extent, start) in &read {
             let Some(start) = start else {
                 let holder =
-                    tail.held.values_mut().find(|held| Arc::ptr_eq(&held.segment, &piece.segment));
-                holder.into_iter().for_each(|held| held.stuck = true);
+                    tail.held.values_mut().find(|held| Arc::ptr_eq(&held.segment, &extent.segment));
+                holder.into_iter().for_each(|held| held.is_stuck = true);
                 continue;
             };
-            // Only what no write or freeze has touched since it was read. The victim takes no new
-            // entries, so whatever is still in it here is this piece.
+            // Only what no write or freeze has touched since the read is copied. The old segment
+            // takes no new entries, so whatever the index still has of it here is from this extent.
             let view = self.view.read();
             let untouched = view
                 .active
                 .index
-                .within(offset..offset + piece.len)
-                .filter(|(_, now)| Arc::ptr_eq(&now.segment, &piece.segment));
+                .within(offset..offset + extent.len)
+                .filter(|(_, now)| Arc::ptr_eq(&now.segment, &extent.segment));
             changes.extend(untouched.map(|(at, now)| match now.is_zeros() {
                 true => Change::zero(at, now.len),
                 false => {

@@ -16,49 +16,60 @@ use mica_store::Head;
 use parking_lot::{Mutex, RwLock};
 use tokio::time::Instant;
 
+use super::LogExtent;
 use super::index::Index;
 use super::segment::Segment;
+use super::shared::{Log, LogOptions, MARKS_FILE, SEGMENT_PREFIX};
 use super::sync::mark_at;
-use super::tail::{Held, Slot, Tail};
+use super::tail::{Slot, Tail, UsedSegment};
 use super::view::{View, Writes};
-use super::{Home, Log, MARKS_FILE, Piece, SEGMENT_PREFIX};
 use crate::files::{File, Wait};
 use crate::pages::ReadFault;
 
-/// Far more than a log has, and few enough that the file of marks fits in memory.
+/// This is far more than a log has, and little enough that the file of marks fits in memory.
 const MAX_SLOTS: u64 = 1 << 20;
 
 struct Found {
     slot: Slot,
-    held: Held,
+    held: UsedSegment,
     created_ms: u64,
-    /// Those that are whole.
+    /// The entries that are not torn.
     entries: Vec<Entry>,
 }
 
 impl Log {
-    /// The log over `base`, which holds the entries up to `covered`. If entries that were synced
-    /// are gone, nobody knows which bytes they held, so the log opens as failed.
+    /// Opens the log on top of `base`, which has the entries up to `covered`. If synced entries are
+    /// gone, nobody knows which bytes they held, so the log opens as failed.
     ///
-    /// A noted commit covers the entries up to `noted`. They may have been torn ones that have left
-    /// no trace, and a new entry with one of their numbers would pass for saved.
-    pub fn open(home: Home, base: &Head, covered: u64, noted: u64) -> io::Result<Arc<Self>> {
-        let marks_file = home.files.open(&home.dir.join(MARKS_FILE))?;
+    /// A prepared commit covers the entries up to `prepared`. Some of those may have been torn and
+    /// left no trace, and a new entry with one of their numbers would pass for saved.
+    pub fn open(
+        options: LogOptions,
+        base: &Head,
+        covered: u64,
+        prepared: u64,
+    ) -> io::Result<Arc<Self>> {
+        let marks_file = options.files.open(&options.dir.join(MARKS_FILE))?;
         let marks: Vec<_> = marks_file
             .read_start(MAX_SLOTS * Mark::BYTES as u64)?
             .chunks(Mark::BYTES)
             .map(Mark::decode)
             .collect();
-        let mut tail = Tail { last_sequence: covered.max(noted), ..Tail::new(base.id, covered) };
+        let mut tail = Tail { last_sequence: covered.max(prepared), ..Tail::new(base.id, covered) };
         let (mut found, mut empty) = (Vec::new(), Vec::new());
-        for name in home.files.list(&home.dir)? {
+        for name in options.files.list(&options.dir)? {
             let Some(slot) =
                 name.strip_prefix(SEGMENT_PREFIX).and_then(|slot| slot.parse::<Slot>().ok())
             else {
                 continue;
             };
             tail.taken_slots.insert(slot);
-            match read_segment(&home, slot, marks.get(slot as usize).copied().flatten(), covered)? {
+            match read_segment(
+                &options,
+                slot,
+                marks.get(slot as usize).copied().flatten(),
+                covered,
+            )? {
                 Some(segment) => found.push(segment),
                 None => empty.push(slot),
             }
@@ -71,14 +82,14 @@ impl Log {
             if left.is_some_and(|last| last >= mark.synced) {
                 continue;
             }
-            if home.accepts_loss {
-                // What is left stays vouched for, or damage to it would pass for a torn write.
+            if options.accepts_missing_entries {
+                // What is left stays marked as synced, or damage to it would pass for a torn write.
                 let lowered =
                     left.map_or([0; Mark::BYTES], |synced| Mark { synced, ..mark }.encode());
                 marks_file.write(&lowered, mark_at(slot))?;
                 marks_file.sync()?;
             } else {
-                let path = home.segment_path(slot);
+                let path = options.segment_path(slot);
                 failure
                     .get_or_insert(format!("flushed writes are missing from {}", path.display()));
             }
@@ -87,45 +98,45 @@ impl Log {
             // The last process may have cleared marks without getting to sync that.
             marks_file.sync()?;
             for slot in empty {
-                home.files.remove(&home.segment_path(slot))?;
+                options.files.remove(&options.segment_path(slot))?;
                 tail.taken_slots.remove(&slot);
             }
         }
 
-        let active = replay(&home, found, &mut tail, base.time_ms);
-        home.budget().logs.change(0, 1);
-        home.budget().held_bytes.change(0, tail.held_bytes());
-        home.budget().pieces.change(0, active.index.len());
+        let active = replay(&options, found, &mut tail, base.time_ms);
+        options.budget().logs.change(0, 1);
+        options.budget().held_bytes.change(0, tail.held_bytes());
+        options.budget().extents.change(0, active.index.len());
         let view =
             View { active, frozen: Writes::default(), base: Arc::new(base.contents.root.clone()) };
-        let (syncing, flushes, dirtied, untidy) = Default::default();
+        let (syncing, flushes, dirtied, reclaimable) = Default::default();
         let (tail, view) = (Mutex::new(tail), RwLock::new(view));
         let log = Self {
-            home,
+            options,
             marks: marks_file,
             syncing,
             tail,
             view,
             flushes,
-            retirement: Default::default(),
+            disabled_by: Default::default(),
             failure: OnceLock::new(),
             dirtied,
-            untidy,
+            reclaimable,
         };
         failure.into_iter().for_each(|cause| log.fail(cause));
         Ok(Arc::new(log))
     }
 }
 
-fn replay(home: &Home, mut found: Vec<Found>, tail: &mut Tail, base_ms: u64) -> Writes {
+fn replay(options: &LogOptions, mut found: Vec<Found>, tail: &mut Tail, base_ms: u64) -> Writes {
     found.sort_by_key(|found| found.held.first_sequence);
     let (mut writes, mut since) = (Vec::new(), None);
     for Found { slot, held, created_ms, entries } in found {
         for entry in entries.iter().filter(|entry| entry.sequence > tail.covered) {
-            writes.push((entry.offset, Piece::of(entry, &held.segment), entry.sequence));
+            writes.push((entry.offset, LogExtent::of(entry, &held.segment), entry.sequence));
             since.get_or_insert_with(|| {
                 let age = Duration::from_millis(
-                    home.host.wall_ms().saturating_sub(created_ms.max(base_ms)),
+                    options.host.wall_ms().saturating_sub(created_ms.max(base_ms)),
                 );
                 Instant::now().checked_sub(age).unwrap_or_else(Instant::now)
             });
@@ -136,17 +147,18 @@ fn replay(home: &Home, mut found: Vec<Found>, tail: &mut Tail, base_ms: u64) -> 
     Writes { index: Index::of(writes), since }
 }
 
-/// `None` if the file is not a segment of this log, as when its header never reached the SSD.
+/// Returns `None` if the file is not a segment of this log, as when its header never reached the
+/// SSD.
 fn read_segment(
-    home: &Home,
+    options: &LogOptions,
     slot: Slot,
     mark: Option<Mark>,
     covered: u64,
 ) -> io::Result<Option<Found>> {
-    let file = home.files.open(&home.segment_path(slot))?;
+    let file = options.files.open(&options.segment_path(slot))?;
     let header = read_envelope::<SegmentHeader>(&*file, 0)?;
     let Some(header) = header.filter(|header| {
-        (header.disk, header.epoch) == (home.disk, home.epoch) && header.first_sequence > 0
+        (header.disk, header.epoch) == (options.disk, options.epoch) && header.first_sequence > 0
     }) else {
         return Ok(None);
     };
@@ -173,22 +185,22 @@ fn read_segment(
         }
     }
     entries.retain(|entry| torn.binary_search(&entry.sequence).is_err());
-    let held = Held {
+    let held = UsedSegment {
         segment,
         file_bytes,
         end,
         first_sequence: header.first_sequence,
         last_sequence,
         synced,
-        promised: true,
-        marked: mark.is_some(),
+        is_flushed: true,
+        is_marked: mark.is_some(),
         recovered_to: Some(torn.first().map_or(last_sequence, |first| first - 1)),
-        stuck: false,
+        is_stuck: false,
     };
     Ok(Some(Found { slot, held, created_ms: header.created_ms, entries }))
 }
 
-/// The entries in the seal and where the payloads end, if there is a seal and all of it is intact.
+/// Returns the entries in the seal and where the payloads end, if there is an intact seal.
 fn read_seal(
     segment: &Segment,
     header: &SegmentHeader,
@@ -236,7 +248,7 @@ fn parse<'a>(
     while let Some((entry, crcs)) =
         Entry::decode(&mut bytes, header.nonce, header.first_sequence + entries.len() as u64)
     {
-        segment.note_crcs(entry.payload_at.unwrap_or(0), crcs).for_each(drop);
+        segment.record_crcs(entry.payload_at.unwrap_or(0), crcs).for_each(drop);
         entries.push(entry);
     }
     bytes
@@ -252,7 +264,7 @@ fn read_envelope<T: Enveloped>(file: &dyn File, at: u64) -> io::Result<Option<T>
     }
 }
 
-/// `None` past the end of the file. A page that the end cuts short is filled up with zeros.
+/// Returns `None` past the end of the file. A page that the end cuts short is padded with zeros.
 fn read_page(file: &dyn File, at: u64) -> io::Result<Option<Vec<u8>>> {
     let mut page = vec![0; PAGE];
     let len = file.size()?.saturating_sub(at).min(PAGE_BYTES) as usize;

@@ -1,4 +1,4 @@
-//! One use of a segment file.
+//! A segment, which is one use of a log file.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -14,9 +14,9 @@ use crate::pages::{ReadFault, read_checked};
 pub struct Segment {
     pub file: Arc<dyn File>,
     pub nonce: u64,
-    /// By page of the file. Set before an index refers to the page.
+    /// The CRC of each page of the file. It is set before an index refers to the page.
     crcs: Box<[AtomicU32]>,
-    /// The room that the pieces in the indexes would take if they were written again.
+    /// The room that the extents in the indexes would take if they were written again.
     pub live_bytes: AtomicU64,
     /// The newest entry that replaced any part of this segment.
     pub replaced_at: AtomicU64,
@@ -28,8 +28,12 @@ impl Segment {
         Arc::new(Self { file, nonce, crcs, live_bytes: 0.into(), replaced_at: 0.into() })
     }
 
-    /// Notes the CRCs of the pages from `at` on, as they pass through.
-    pub fn note_crcs(&self, at: u32, crcs: impl Iterator<Item = u32>) -> impl Iterator<Item = u32> {
+    /// Records the CRCs of the pages from `at` on, as the iterator yields them.
+    pub fn record_crcs(
+        &self,
+        at: u32,
+        crcs: impl Iterator<Item = u32>,
+    ) -> impl Iterator<Item = u32> {
         self.crcs[at as usize / PAGE..].iter().zip(crcs).map(|(slot, crc)| {
             slot.store(crc, Relaxed);
             crc

@@ -3,24 +3,18 @@
 use std::io;
 use std::sync::Arc;
 
+use mica_block::{FlushDone, IoError};
 use mica_format::segment::Mark;
 use mica_store::host::Work;
 
 use super::Log;
 use super::segment::Segment;
 use super::tail::{Slot, Tail};
-use crate::{FlushDone, IoError};
 
-/// How far the head's file is filled ahead for a guest that flushes often.
+/// For a guest that flushes often, the active segment's file is filled this far ahead.
 const FILL_AHEAD_BYTES: u64 = 1 << 20;
 /// A guest flushes often if it does so after fewer entries than this.
 const FEW_ENTRIES: u64 = 32;
-
-#[derive(Default)]
-pub(super) struct Flushes {
-    waiting: Vec<FlushDone>,
-    running: bool,
-}
 
 struct Unsynced {
     slot: Slot,
@@ -36,7 +30,7 @@ impl Log {
         if !std::mem::replace(&mut flushes.running, true) {
             drop(flushes);
             let log = self.clone();
-            self.home.host.start(Work::Blocking, Box::new(move || log.serve_flushes()));
+            self.options.host.start(Work::Blocking, Box::new(move || log.serve_flushes()));
         }
     }
 
@@ -59,8 +53,8 @@ impl Log {
         tail.synced >= tail.last_sequence
     }
 
-    /// Gives the head's entries their second copy, for a log that is about to lie unused.
-    pub fn seal_head(&self) {
+    /// Seals the active segment of a log that is about to be closed.
+    pub fn seal_active(&self) {
         self.seal(&mut self.tail.lock());
     }
 
@@ -80,7 +74,7 @@ impl Log {
         if tail.synced >= sequence {
             return Ok(());
         }
-        let unsynced = self.promise(&mut tail);
+        let unsynced = self.begin_sync(&mut tail);
         let sync_folder = !std::mem::replace(&mut tail.folder_is_synced, true);
         drop(tail);
 
@@ -88,7 +82,7 @@ impl Log {
             self.fail(format!("a sync of the SSD failed ({error})"));
             return Err(IoError::Failed);
         }
-        // A mark only tells rot from a torn write, so it needs no sync, and may fail.
+        // A mark only tells corruption from a torn write, so it needs no sync, and may fail.
         let write_mark =
             |file: &Unsynced| self.marks.write(&file.mark.encode(), mark_at(file.slot)).is_ok();
         let marked: Vec<_> = unsynced.iter().map(write_mark).collect();
@@ -98,18 +92,19 @@ impl Log {
         for (file, marked) in unsynced.iter().zip(marked) {
             if let Some(held) = tail.held.get_mut(&file.slot) {
                 held.synced = file.last_sequence;
-                held.marked |= marked;
+                held.is_marked |= marked;
             }
         }
         Ok(())
     }
 
-    /// The segments to sync. From now on they stay until what replaces their entries is synced too.
-    fn promise(&self, tail: &mut Tail) -> Vec<Unsynced> {
-        self.recycle_unpromised(tail);
-        if let Some(head) = &mut tail.head {
+    /// Returns the segments to sync. From now on each stays until the entries that replace its own
+    /// are synced too.
+    fn begin_sync(&self, tail: &mut Tail) -> Vec<Unsynced> {
+        self.recycle_unflushed(tail);
+        if let Some(active) = &mut tail.active {
             // A torn rewrite of this block could otherwise destroy entries that were flushed.
-            head.block = None;
+            active.block = None;
         }
         if tail.last_sequence - tail.synced < FEW_ENTRIES {
             self.fill_ahead(tail);
@@ -117,8 +112,8 @@ impl Log {
         let covered = tail.covered;
         let unsynced =
             tail.held.iter_mut().filter(|(_, held)| held.last_sequence > held.synced.max(covered));
-        let promise = |(&slot, held): (&Slot, &mut super::tail::Held)| {
-            held.promised = true;
+        let to_sync = |(&slot, held): (&Slot, &mut super::tail::UsedSegment)| {
+            held.is_flushed = true;
             let mark = Mark {
                 nonce: held.segment.nonce,
                 synced: held.recovered_to.unwrap_or(held.last_sequence),
@@ -130,17 +125,18 @@ impl Log {
                 mark,
             }
         };
-        unsynced.map(promise).collect()
+        unsynced.map(to_sync).collect()
     }
 
-    /// A sync that has to allocate blocks also writes the filesystem's own metadata. So one sync
-    /// allocates for the next hundred.
+    /// A sync that has to allocate blocks also writes the filesystem's own metadata. So the file is
+    /// filled with zeros, and one sync allocates for the next hundred.
     fn fill_ahead(&self, tail: &mut Tail) {
-        let may_grow = self.home.budget().files_may_grow(|| tail.file_bytes());
-        let Some(held) = tail.head.as_ref().and_then(|head| tail.held.get_mut(&head.slot)) else {
+        let may_grow = self.options.budget().files_may_grow(|| tail.file_bytes());
+        let Some(held) = tail.active.as_ref().and_then(|active| tail.held.get_mut(&active.slot))
+        else {
             return;
         };
-        let budget = self.home.budget();
+        let budget = self.options.budget();
         let end = (held.file_bytes + FILL_AHEAD_BYTES.min(held.end.into()))
             .min(budget.segment_bytes().into());
         if held.file_bytes > u64::from(held.end) + (16 << 10) || end <= held.file_bytes || !may_grow
@@ -159,7 +155,7 @@ impl Log {
 
     fn sync_files(&self, unsynced: &[Unsynced], sync_folder: bool) -> io::Result<()> {
         unsynced.iter().try_for_each(|file| file.segment.file.sync())?;
-        if sync_folder { self.home.files.sync_dir(&self.home.dir) } else { Ok(()) }
+        if sync_folder { self.options.files.sync_dir(&self.options.dir) } else { Ok(()) }
     }
 }
 

@@ -1,4 +1,4 @@
-//! The log's files, as their one writer knows them.
+//! The writing end of the log: its files, and how far each is written and synced.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -14,11 +14,11 @@ pub type Slot = u32;
 
 pub struct Tail {
     /// The segment that is appended to.
-    pub head: Option<Head>,
-    /// Every segment with entries, the head included.
-    pub held: BTreeMap<Slot, Held>,
+    pub active: Option<ActiveSegment>,
+    /// Every segment with entries, the active segment included.
+    pub held: BTreeMap<Slot, UsedSegment>,
     pub spare: Vec<Spare>,
-    /// Those that have a file, whether it is held, spare or on its way out.
+    /// The slots that have a file, whether that is in use, spare or being deleted.
     pub taken_slots: BTreeSet<Slot>,
     pub last_sequence: u64,
     /// Entries up to here survive a power cut, or were replaced by ones that do.
@@ -31,19 +31,19 @@ pub struct Tail {
     pub folder_is_synced: bool,
     pub paused: bool,
     /// A write of entries has failed, so a restart may find some that the index lacks.
-    pub may_have_strays: bool,
+    pub may_have_unindexed_entries: bool,
 }
 
-pub struct Head {
+pub struct ActiveSegment {
     pub slot: Slot,
     pub segment: Arc<Segment>,
-    /// The page that takes further entries, and how much of it is used. A sync closes it.
+    /// Where the page that takes further entries is, and how much of it is used. A sync closes it.
     pub block: Option<(u32, usize)>,
-    /// Every entry so far, for the seal.
+    /// Every entry so far is kept here for the seal.
     pub entries: Vec<u8>,
 }
 
-pub struct Held {
+pub struct UsedSegment {
     pub segment: Arc<Segment>,
     pub file_bytes: u64,
     /// Where the used part of the file ends.
@@ -51,15 +51,15 @@ pub struct Held {
     pub first_sequence: u64,
     pub last_sequence: u64,
     pub synced: u64,
-    /// A flush has vouched for entries in it, or may have.
-    pub promised: bool,
+    /// A flush has covered entries in it, or may have.
+    pub is_flushed: bool,
     /// It may have a mark, which must go before the segment does.
-    pub marked: bool,
-    /// Set if it was found at a restart, to the entry before its first torn one. Such a file is
-    /// never written again, so that what is torn in it stays torn.
+    pub is_marked: bool,
+    /// For a segment that a restart found, this is the entry before its first torn one. Such a file
+    /// is never written again, so that what is torn in it stays torn.
     pub recovered_to: Option<u64>,
     /// Some of it could not be read, so it cannot be emptied by copying.
-    pub stuck: bool,
+    pub is_stuck: bool,
 }
 
 pub struct Spare {
@@ -68,7 +68,7 @@ pub struct Spare {
     pub file_bytes: u64,
 }
 
-impl Held {
+impl UsedSegment {
     pub fn is_dead(&self) -> bool {
         Arc::strong_count(&self.segment) == 1
     }
@@ -80,11 +80,11 @@ impl Held {
 
 impl Tail {
     pub fn new(base: RecordId, covered: u64) -> Self {
-        let (head, held, spare, taken_slots, frozen) = Default::default();
+        let (active, held, spare, taken_slots, frozen) = Default::default();
         let (last_sequence, synced) = (covered, covered);
         let (folder_is_synced, paused) = (false, false);
         Self {
-            head,
+            active,
             held,
             spare,
             taken_slots,
@@ -95,15 +95,15 @@ impl Tail {
             frozen,
             folder_is_synced,
             paused,
-            may_have_strays: false,
+            may_have_unindexed_entries: false,
         }
     }
 
     /// Whether nothing would miss the segment, now or after a power cut. A flushed write has to
-    /// stay until what replaced it is as safe as it was.
-    pub fn can_drop(&self, held: &Held) -> bool {
+    /// stay until the write that replaced it is durable too.
+    pub fn can_drop(&self, held: &UsedSegment) -> bool {
         held.is_dead()
-            && (!held.promised
+            && (!held.is_flushed
                 || held.last_sequence <= self.covered
                 || held.segment.replaced_at.load(Relaxed) <= self.synced.max(self.covered))
     }

@@ -1,4 +1,4 @@
-//! A disk as readers see it: new writes, over those that a checkpoint has frozen, over a root.
+//! A disk as readers see it: new writes, on top of frozen ones, on top of a root.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -9,9 +9,9 @@ use mica_format::segment::pages_of;
 use smallvec::SmallVec;
 use tokio::time::Instant;
 
-use super::index::{Index, Piece};
-use crate::base::part;
+use super::index::{Index, LogExtent};
 use crate::files::Wait;
+use crate::pages::slice_of;
 
 pub(super) struct View {
     pub active: Writes,
@@ -22,14 +22,14 @@ pub(super) struct View {
 #[derive(Default)]
 pub(super) struct Writes {
     pub index: Index,
-    /// When the oldest was made.
+    /// When the oldest of these writes was made.
     pub since: Option<Instant>,
 }
 
-/// A range of the disk that is one piece of the log, or that the log does not have.
+/// A range of the disk that is one extent of the log, or that the log does not have.
 pub struct Part {
     pub bytes: Range<u64>,
-    pub piece: Option<Piece>,
+    pub extent: Option<LogExtent>,
 }
 
 pub type Parts = SmallVec<[Part; 8]>;
@@ -38,10 +38,10 @@ pub type Parts = SmallVec<[Part; 8]>;
 /// that are unreadable, where `data` now holds garbage. It waits for the SSD.
 pub fn lay_over(parts: &Parts, start: u64, data: &mut [u8]) -> Vec<Range<u64>> {
     let mut unreadable = Vec::new();
-    for (bytes, piece) in parts.iter().filter_map(|it| Some((&it.bytes, it.piece.as_ref()?))) {
+    for (bytes, extent) in parts.iter().filter_map(|it| Some((&it.bytes, it.extent.as_ref()?))) {
         let mut fails = |range: &Range<u64>| {
-            let piece = piece.slice(range.start - bytes.start..range.end - bytes.start);
-            piece.read(part(data, start, range), Wait::Yes).is_err()
+            let extent = extent.slice(range.start - bytes.start..range.end - bytes.start);
+            extent.read(slice_of(data, start, range), Wait::Yes).is_err()
         };
         if fails(bytes) {
             let share =
@@ -52,29 +52,29 @@ pub fn lay_over(parts: &Parts, start: u64, data: &mut [u8]) -> Vec<Range<u64>> {
     unreadable
 }
 
-/// Appends the parts of `range`, as the first of `indexes` that has each byte has it. It stops
+/// Appends the parts of `range`. Each byte comes from the first of `indexes` that has it. It stops
 /// early once there are `limit` parts.
 pub(super) fn plan(indexes: &[&Index], range: Range<u64>, limit: usize, parts: &mut Parts) {
     if range.is_empty() || parts.len() >= limit {
         return;
     }
     let Some((index, older)) = indexes.split_first() else {
-        return parts.push(Part { bytes: range, piece: None });
+        return parts.push(Part { bytes: range, extent: None });
     };
     let mut next = range.start;
-    for (offset, piece) in index.within(range.clone()) {
+    for (offset, extent) in index.within(range.clone()) {
         plan(older, next..offset, limit, parts);
         if parts.len() >= limit {
             return;
         }
-        next = offset + piece.len;
-        parts.push(Part { bytes: offset..next, piece: Some(piece) });
+        next = offset + extent.len;
+        parts.push(Part { bytes: offset..next, extent: Some(extent) });
     }
     plan(older, next..range.end, limit, parts);
 }
 
 impl View {
-    pub fn pieces(&self) -> u64 {
+    pub fn extents(&self) -> u64 {
         self.active.index.len() + self.frozen.index.len()
     }
 }

@@ -1,4 +1,4 @@
-//! What a disk's earlier requests say about the worth of caching the next. Numbers in, decisions out.
+//! Tracking sequential streams and repeated misses, which decide whether a request is cached.
 
 use std::ops::Range;
 
@@ -21,7 +21,8 @@ struct Stream {
 }
 
 impl Streams {
-    /// The stream that `request` continues, and what it would be with it.
+    /// Returns the index of the stream that `request` continues, and that stream with `request`
+    /// added.
     fn continued(&self, request: &Range<u64>) -> (Option<usize>, Stream) {
         let len = request.end - request.start;
         let is_near =
@@ -37,7 +38,7 @@ impl Streams {
         self.continued(request).1.run_bytes
     }
 
-    pub fn note(&mut self, request: &Range<u64>) {
+    pub fn add(&mut self, request: &Range<u64>) {
         let (index, stream) = self.continued(request);
         // Scattered requests push out each other, and not the long streams.
         let shortest = || (STREAMS / 2..STREAMS).rev().min_by_key(|&index| self.0[index].run_bytes);
@@ -55,7 +56,7 @@ impl Misses {
         Self(LruCache::unbounded())
     }
 
-    /// Counts a miss, and says whether each of its pages has had `threshold`.
+    /// Counts a miss, and returns whether each of its pages has now missed `threshold` times.
     pub fn promotes(&mut self, miss: &Range<u64>, threshold: u64, cache_pages: u64) -> bool {
         let mut least = u16::MAX;
         for page in pages_of(miss.clone()) {

@@ -28,7 +28,7 @@ impl Default for Reader {
 }
 
 impl Reader {
-    /// `None` for a header, a comment or a blank line.
+    /// Returns `None` for a header, a comment or a blank line.
     pub fn read<'a>(&mut self, line: &'a str) -> Result<Option<Row<'a>>, String> {
         let (separator, fields) = self.split(line);
         if line.starts_with("sep=") || fields[0].starts_with('#') || width(&fields) == 0 {

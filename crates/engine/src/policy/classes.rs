@@ -9,7 +9,7 @@ use crate::units::parse_size;
 
 pub const MAX_CLASSES: usize = 33;
 const MAX_CONDITIONS: usize = 64;
-/// What only the kernel above a filesystem knows.
+/// These conditions need what only the kernel above a filesystem knows.
 const BEYOND_BLOCKS: [&str; 10] = [
     "metadata",
     "direct",
@@ -24,7 +24,7 @@ const BEYOND_BLOCKS: [&str; 10] = [
 ];
 const NO_PREFETCH_CLASS: &str = "class 33 is ignored. Open CAS keeps what it prefetches there, and mica has no separate class for that.";
 
-/// In the order of their ids. The first is class 0, which takes what no other does.
+/// The classes are in the order of their ids. The first is class 0, which takes what no other does.
 #[derive(Clone, Debug)]
 pub struct Classes(Vec<Class>);
 
@@ -32,11 +32,11 @@ pub struct Classes(Vec<Class>);
 pub struct Class {
     pub id: u8,
     pub rule: String,
-    /// The highest number is evicted first. `None` is pinned.
+    /// The highest number is evicted first. A class with `None` is pinned.
     pub priority: Option<u8>,
-    /// The most that it may hold of the cache.
+    /// The most that the class may hold of the cache.
     pub share_percent: u8,
-    /// Each with whether "or" joins it to those before it.
+    /// Each condition comes with whether "or" joins it to those before it.
     conditions: Vec<(bool, Condition)>,
     warnings: Vec<String>,
 }
@@ -85,7 +85,7 @@ impl Classes {
     /// As [`Self::parse`], for a file that a user loads: one without any class is a mistake.
     pub fn parse_nonempty(text: &str) -> Result<Self, String> {
         Self::parse_rows(text)?.ok_or_else(|| {
-            "the file has no class. To remove all classes, use `mica cache classes --clear`.".into()
+            "the file has no class. To remove all classes, clear them instead.".into()
         })
     }
 
@@ -127,7 +127,7 @@ impl Classes {
         &self.0
     }
 
-    /// The last class that matches, or the first that gets to its `done`.
+    /// Returns the last class that matches, or the first that gets to its `done`.
     pub fn of(&self, disk: &Name, request: &Range<u64>, is_write: bool) -> &Class {
         let mut found = &self.0[0];
         for class in &self.0[1..] {
@@ -158,7 +158,7 @@ impl Class {
     }
 
     fn parse([id, rule, priority, share]: Row) -> Result<Self, String> {
-        let id = super::count(id, 0, MAX_CLASSES as u64 - 1)
+        let id = super::caching::count(id, 0, MAX_CLASSES as u64 - 1)
             .map_err(|cause| format!("the id {cause}"))? as u8;
         let priority = match priority.to_ascii_lowercase().as_str() {
             "" | "pinned" => None,
@@ -238,7 +238,8 @@ fn parse_condition(text: &str) -> Result<Condition, String> {
         "done" => Ok(Condition::Done),
         "disk" => operand.parse().map(Condition::Disk).map_err(|cause| cause.to_string()),
         "io_direction" | "direction" => {
-            super::choose(&lower, [("read", false), ("write", true)]).map(Condition::IsWrite)
+            super::caching::choose(&lower, [("read", false), ("write", true)])
+                .map(Condition::IsWrite)
         }
         "io_class" => Comparison::parse(&lower).map(Condition::Class),
         "offset" => Comparison::parse(&lower).map(Condition::Offset),
@@ -267,7 +268,7 @@ impl Comparison {
             ("le", (up_to, true)),
             ("gt", (up_to, false)),
         ];
-        super::choose(operator, operators)
+        super::caching::choose(operator, operators)
             .map(|((least, most), is_within)| Self { values: least..=most, is_within })
     }
 

@@ -1,4 +1,4 @@
-//! What the next profile holds, and when one is worth its upload. Numbers in, decisions out.
+//! What the next boot profile holds, and when one is worth its upload.
 
 use std::collections::{HashMap, HashSet};
 use std::ops::Range;
@@ -9,24 +9,25 @@ use mica_format::profile::Entry;
 
 const MAX_BYTES: u64 = 128 << 20;
 const MAX_FRAMES: usize = 1 << 15;
-/// Read-ahead does as well for a longer run of pages.
+/// A longer run of pages is a scan, which read-ahead serves just as well.
 const SCAN_PAGES: u64 = 4096;
 /// With fewer runs, a profile would save next to no round trips.
 const MIN_RUNS: usize = 4;
 const MIN_NEW_FRAMES: usize = 4;
-/// So many frames are a boot, even if the profile has far more.
+/// A use that reads this many frames counts as a boot, even if the profile has far more.
 const BOOT_FRAMES: usize = 256;
-/// A frame goes once so many generations in a row have not read it.
+/// A frame is dropped once this many generations in a row have not read it.
 const MAX_UNREAD: u8 = 3;
 const QUICK_GENERATIONS: u32 = 4;
-const LONGEST_REST: Duration = Duration::from_secs(3600);
+const LONGEST_MIN_AGE: Duration = Duration::from_secs(3600);
 
-/// The reads that a profile should serve, in order. A read is part of a scan if it continues
-/// others exactly, and not if a scan has merely passed over the same pages.
+/// Returns the reads that a profile should serve, in order. A read is part of a scan if it
+/// continues others exactly, and not if a scan has merely passed over the same pages.
 pub fn without_scans(mut reads: Vec<Range<u64>>) -> Vec<Range<u64>> {
     let mut sorted = reads.clone();
     sorted.sort_unstable_by_key(|read| read.start);
-    // For the end of a read, where its run starts; and for that, where the run ends.
+    // `starts` maps the end of a read to the start of its run, and `ends` maps that to the run's
+    // end.
     let (mut starts, mut ends) = (HashMap::<u64, u64>::new(), HashMap::<u64, u64>::new());
     for read in sorted {
         let start = starts.get(&read.start).copied().unwrap_or(read.start);
@@ -41,13 +42,14 @@ pub fn without_scans(mut reads: Vec<Range<u64>>) -> Vec<Range<u64>> {
     reads
 }
 
-/// The entries after a use that has `read` these, or `None` if the `old` ones are good enough.
+/// Returns the entries after a use that has `read` these, or `None` if the `old` ones are good
+/// enough.
 pub fn next_generation(old: &[Entry], read: &[Entry]) -> Option<Vec<Entry>> {
     let ids = |entries: &[Entry]| entries.iter().map(|entry| entry.id).collect::<HashSet<Hash>>();
     let (old_ids, read_ids) = (ids(old), ids(read));
     let new = read.iter().filter(|entry| !old_ids.contains(&entry.id));
     let unread = old.iter().filter(|entry| !read_ids.contains(&entry.id));
-    // A short look at a fork may add to the profile, but says nothing of the rest.
+    // A brief use of a fork may add to the profile, but says nothing about the rest of it.
     let is_boot = read.len() >= BOOT_FRAMES.min(old.len() / 2);
     let lacks_much = new.clone().count() >= MIN_NEW_FRAMES.max(old.len() / 100);
     let wastes_much = is_boot && unread.clone().count() > old.len() / 4;
@@ -69,8 +71,9 @@ pub fn next_generation(old: &[Entry], read: &[Entry]) -> Option<Vec<Entry>> {
     ((lacks_much || wastes_much) && differs).then_some(next)
 }
 
-/// How long a generation stays. Forks that all read something else must not each upload a profile.
-pub fn rest(generation: u32) -> Duration {
+/// Returns how long a generation stays before it may be replaced. Forks that all read something
+/// else must not each upload a profile.
+pub fn min_age(generation: u32) -> Duration {
     let doublings = generation.checked_sub(QUICK_GENERATIONS);
-    doublings.map_or(Duration::ZERO, |it| LONGEST_REST.min(Duration::from_secs(60 << it.min(8))))
+    doublings.map_or(Duration::ZERO, |it| LONGEST_MIN_AGE.min(Duration::from_secs(60 << it.min(8))))
 }

@@ -19,7 +19,7 @@ use crate::files::Wait;
 const ENCODED_AT_ONCE: usize = 64;
 
 impl Image {
-    /// `reads` are pages of `root`, which is the image's.
+    /// `reads` are ranges of pages in `root`, which is the image's root.
     pub async fn learn(self: Arc<Self>, root: Root, reads: Vec<Range<u64>>) {
         if let Err(error) = self.save(&root, policy::without_scans(reads)).await {
             tracing::warn!("a boot profile was not saved: {error}");
@@ -29,7 +29,7 @@ impl Image {
     async fn save(&self, root: &Root, reads: Vec<Range<u64>>) -> Result<()> {
         let (mut read, mut seen) = (Vec::new(), HashSet::new());
         for pages in reads {
-            let frames = self.base.frames_of(root, pages).await?.into_iter();
+            let frames = self.reader.frames_of(root, pages).await?.into_iter();
             // What the cache has lost could not be copied, and would look new after every boot.
             let frames =
                 frames.filter(|frame| seen.insert(frame.id) && self.cache.contains(&frame.id));
@@ -40,7 +40,7 @@ impl Image {
                 unread: 0,
             }));
         }
-        let _turn = self.saving.lock().await;
+        let _saving = self.saving.lock().await;
         let known = self.known.lock().clone();
         if self.improve(known.as_deref(), &read).is_none() {
             return Ok(());
@@ -49,7 +49,8 @@ impl Image {
         let newest = self.look_up().await?;
         let Some(entries) = self.improve(newest.as_deref(), &read) else { return Ok(()) };
         if let Some(old) = newest.as_deref() {
-            // What stays is copied from the cache. If it cannot be had, the next profile does without.
+            // The frames that stay are copied from the cache. Any that cannot be fetched are left
+            // out.
             self.until_idle().await;
             let _ = self.download(old, 1, usize::MAX, &|| ()).await;
         }
@@ -65,13 +66,13 @@ impl Image {
 
     fn improve(&self, old: Option<&Profile>, read: &[Entry]) -> Option<Vec<Entry>> {
         match old.filter(|old| !old.entries.is_empty() && !self.is_damaged.load(Relaxed)) {
-            Some(old) if old.age(&self.store) < policy::rest(old.generation) => None,
+            Some(old) if old.age(&self.store) < policy::min_age(old.generation) => None,
             Some(old) => policy::next_generation(&old.entries, read),
             None => policy::next_generation(&[], read),
         }
     }
 
-    /// Those that the cache has.
+    /// Encodes those of `entries` that the cache has.
     async fn encode(&self, entries: &[Entry]) -> Vec<(Frame, u8)> {
         let start = |entries: Vec<Entry>| {
             let (codec, cache) = (self.store.codec().clone(), self.cache.clone());

@@ -8,18 +8,19 @@ use mica_format::frame::FrameRef;
 use mica_store::{Error, Profile, Result};
 use parking_lot::Mutex;
 
-use super::{Image, Phase};
-use crate::base::window::Get;
+use super::image::{Image, Phase};
+use crate::fetch::Get;
 
-/// A profile comes in about so many GETs, unless they would be shorter than this.
-const PARTS: (u64, u64) = (8, 4 << 20);
-/// Frames that are here already are downloaded along, rather than making another GET.
+/// A profile is fetched in about this many GETs, unless they would be too short.
+const PARTS: u64 = 8;
+const MIN_PART_BYTES: u64 = 4 << 20;
+/// Up to this much of frames that are cached already is downloaded too, which saves a GET.
 const MAX_GAP_BYTES: u64 = 512 << 10;
 /// A guest waits for a frame that is this close to arriving, or two round trips away.
 const MIN_HORIZON_BYTES: u64 = 2 << 20;
 
 impl Image {
-    /// Starts it in the background, unless it runs already.
+    /// Starts to fetch the profile in the background, unless that is under way already.
     pub fn stream(self: &Arc<Self>, downloads: usize) {
         let begin = |phase: &mut Phase| {
             *phase == Phase::Idle && {
@@ -35,9 +36,12 @@ impl Image {
             let stream = async {
                 let Some(profile) = image.look_up().await? else { return Ok(()) };
                 image
-                    .download(&profile, downloads, image.cache.lines() as usize / 2, &|| {
-                        _ = image.phase.send_replace(Phase::Streaming)
-                    })
+                    .download(
+                        &profile,
+                        downloads,
+                        image.cache.capacity_frames() as usize / 2,
+                        &|| _ = image.phase.send_replace(Phase::Streaming),
+                    )
                     .await
             };
             if let Err(error) = stream.await {
@@ -72,7 +76,7 @@ impl Image {
             .take(max_frames)
             .filter(|frame| !self.cache.touch(&frame.id))
             .collect();
-        let (fetcher, hints) = (&self.base.fetcher, Mutex::new(self.base.fetcher.hints()));
+        let (fetcher, hints) = (&self.reader.fetcher, Mutex::new(self.reader.fetcher.hints()));
         let announce_after = |frame: &FrameRef| {
             let pace = self.store.pace();
             let horizon =
@@ -85,14 +89,16 @@ impl Image {
         };
         lacking.first().inspect(|first| announce_after(first));
         announced();
-        let carry = async |part: Get| {
-            let pass = fetcher.pass(&part).await;
+        let transfer = async |part: Get| {
+            let permit = fetcher.permit(&part).await;
             announce_after(&part.frames[0]);
-            let failure =
-                fetcher.carry(&part, Some(&pass), Default::default(), announce_after).await.pop();
+            let failure = fetcher
+                .transfer(&part, Some(&permit), Default::default(), announce_after)
+                .await
+                .pop();
             failure.map_or(Ok(()), |(_, error)| Err(error))
         };
-        let parts: Vec<_> = parts(&profile.key, &lacking).into_iter().map(carry).collect();
+        let parts: Vec<_> = parts(&profile.key, &lacking).into_iter().map(transfer).collect();
         let outcome = stream::iter(parts).buffer_unordered(downloads).try_collect().await;
         self.is_damaged.fetch_or(matches!(outcome, Err(Error::Format { .. })), Relaxed);
         outcome
@@ -101,7 +107,7 @@ impl Image {
 
 fn parts(key: &str, frames: &[FrameRef]) -> Vec<Get> {
     let total_bytes: u64 = frames.iter().map(|frame| u64::from(frame.len)).sum();
-    let (max_bytes, mut parts) = ((total_bytes / PARTS.0).max(PARTS.1), Vec::<Get>::new());
+    let (max_bytes, mut parts) = ((total_bytes / PARTS).max(MIN_PART_BYTES), Vec::<Get>::new());
     for frame in frames {
         let range = frame.range();
         match parts.last_mut() {

@@ -1,0 +1,71 @@
+//! Operations on a disk that is not attached, each passed on to the backing that has its name.
+//!
+//! A disk on a device hides any disk of the same name in the store.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use mica_format::Name;
+use mica_store::{Head, Subject};
+
+use super::device::DeviceCatalog;
+use super::store::StoreCatalog;
+use super::types::{AttachOptions, PendingAttach};
+use crate::services::Services;
+use crate::settings::Edit;
+use crate::{Error, Result};
+
+pub struct Catalog {
+    pub store: StoreCatalog,
+    pub devices: Arc<DeviceCatalog>,
+}
+
+impl Catalog {
+    pub fn open(services: &Arc<Services>, devices_dir: PathBuf) -> Result<Self> {
+        let devices = Arc::new(DeviceCatalog::open(services.clone(), devices_dir)?);
+        Ok(Self { store: StoreCatalog(services.clone()), devices })
+    }
+
+    /// Fails for a disk that can have no snapshots, forks or history.
+    pub fn check_has_history(&self, name: &Name) -> Result<()> {
+        if self.devices.contains(name) { Err(Error::OnDevice(name.clone())) } else { Ok(()) }
+    }
+
+    /// Fails if the name is taken in a way that the store cannot know of.
+    pub fn check_free_on_node(&self, name: &Name) -> Result<()> {
+        self.check_has_history(name)
+            .map_err(|_| mica_store::Error::Exists(Subject::disk(name)).into())
+    }
+
+    pub async fn begin_attach(
+        &self,
+        name: &Name,
+        options: &AttachOptions,
+    ) -> Result<PendingAttach> {
+        match self.devices.get(name) {
+            Some(state) => self.devices.begin_attach(name, state, options),
+            None => self.store.begin_attach(name, options).await,
+        }
+    }
+
+    pub async fn newest_commit(&self, name: &Name) -> Result<Head> {
+        match self.devices.get(name) {
+            Some(state) => Ok(state.head),
+            None => self.store.newest_commit(name).await,
+        }
+    }
+
+    pub async fn edit(&self, name: &Name, edit: Edit) -> Result<()> {
+        match self.devices.get(name) {
+            Some(state) => self.devices.edit(name, state, edit).await,
+            None => self.store.edit(name, edit).await,
+        }
+    }
+
+    pub async fn delete(&self, name: &Name) -> Result<()> {
+        match self.devices.get(name) {
+            Some(state) => self.devices.delete(name, &state).await,
+            None => self.store.delete(&Subject::disk(name)).await,
+        }
+    }
+}

@@ -1,0 +1,54 @@
+//! Flushing the device, and making sure that someone hears of the writes that a failed flush lost.
+
+use std::sync::Arc;
+
+use mica_block::{FlushDone, IoError};
+
+use super::cached::CachedDevice;
+use super::fault::Fault;
+use super::state::{read_state, update_state};
+use crate::Result;
+use crate::local::LocalDisk;
+
+#[derive(Clone)]
+pub struct Flusher {
+    pub local: Arc<LocalDisk>,
+    pub device: Arc<CachedDevice>,
+}
+
+impl Flusher {
+    /// If the flush may have lost a guest's writes, the state records that before this returns.
+    pub async fn flush(&self) -> Result<()> {
+        let flushed = self.device.flush().await.map_err(|cause| self.device.error(cause));
+        self.record_loss().await;
+        flushed
+    }
+
+    /// Records in the state whether a loss is yet to be reported, since a guest outlives a restart.
+    pub async fn record_loss(&self) {
+        let loss = self.check_no_lost_writes().err();
+        loss.iter().for_each(|loss| self.local.health.report_damage(loss.to_string()));
+        if read_state(&self.local, |it| it.has_unreported_loss) != loss.is_some() {
+            let device = self.device.clone();
+            let record = update_state(&self.local, move |it| {
+                it.has_unreported_loss = device.write_cache.has_unreported_loss()
+            });
+            // If the SSD fails as well, that shows in the status.
+            let _ = record.await;
+        }
+    }
+
+    pub fn check_no_lost_writes(&self) -> Result<()> {
+        let has_loss = self.device.write_cache.has_unreported_loss();
+        if has_loss { Err(self.device.error(Fault::LostWrites)) } else { Ok(()) }
+    }
+
+    /// Makes a guest's flush fail if an earlier flush may have lost the writes that it covers.
+    pub fn reporting_loss(&self, done: FlushDone) -> FlushDone {
+        let (device, flush) = (self.device.clone(), self.device.write_cache.begin_guest_flush());
+        Box::new(move |outcome| match device.write_cache.end_guest_flush(flush) {
+            true => done(Err(IoError::Failed)),
+            false => done(outcome),
+        })
+    }
+}

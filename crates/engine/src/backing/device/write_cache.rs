@@ -1,0 +1,135 @@
+//! What a device's volatile write cache may hold, and what a failed flush may have lost.
+//!
+//! A device that fails a flush may drop every write that it had not yet made durable, and then
+//! pass the next flush. So a failure concerns all writers, whoever asked for the flush. The cleaner
+//! still has its data in the log, and writes it again. A guest's writes that bypassed the log have
+//! no other copy, so a flush of the guest's has to report the loss.
+
+use std::io;
+
+use parking_lot::Mutex;
+
+pub struct WriteCache {
+    /// This is held during a flush. Linux reports an error to only one of two flushes that overlap.
+    flushing: Mutex<()>,
+    counts: Mutex<Counts>,
+}
+
+/// A guest's writes are numbered from 1, in the order in which they ended.
+#[derive(Clone, Copy, Default)]
+struct Counts {
+    written: u64,
+    /// The last write that a successful flush covered.
+    flushed: u64,
+    /// The last write that a failed flush may have dropped.
+    lost: u64,
+    /// The last of the lost writes that a guest has been told of.
+    reported: u64,
+    failed_flushes: u64,
+}
+
+/// How things stood when a guest asked for a flush.
+pub struct GuestFlush(Counts);
+
+impl WriteCache {
+    /// `has_unreported_loss` carries a loss over from the previous process.
+    pub fn new(has_unreported_loss: bool) -> Self {
+        let lost = has_unreported_loss.into();
+        let counts = Counts { written: lost, flushed: lost, lost, ..Counts::default() };
+        Self { flushing: Mutex::default(), counts: Mutex::new(counts) }
+    }
+
+    /// Counts a write that has ended, and that the log has no copy of.
+    pub fn count_guest_write(&self) {
+        self.counts.lock().written += 1;
+    }
+
+    /// A writer compares two readings to tell whether a flush failed while it was writing.
+    pub fn failed_flushes(&self) -> u64 {
+        self.counts.lock().failed_flushes
+    }
+
+    pub fn has_unflushed_writes(&self) -> bool {
+        let counts = self.counts.lock();
+        counts.flushed < counts.written
+    }
+
+    pub fn has_unreported_loss(&self) -> bool {
+        let counts = self.counts.lock();
+        counts.reported < counts.lost
+    }
+
+    /// Runs `flush`, which waits for the device, and records its outcome.
+    pub fn flush(&self, flush: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
+        let _alone = self.flushing.lock();
+        let covered = self.counts.lock().written;
+        let outcome = flush();
+        let counts = &mut *self.counts.lock();
+        if outcome.is_ok() {
+            counts.flushed = covered;
+        } else {
+            counts.failed_flushes += 1;
+            if counts.flushed < counts.written {
+                counts.lost = counts.written;
+            }
+        }
+        outcome
+    }
+
+    pub fn begin_guest_flush(&self) -> GuestFlush {
+        GuestFlush(*self.counts.lock())
+    }
+
+    /// Returns whether the flush has to fail, because it covers writes that may be lost.
+    pub fn end_guest_flush(&self, GuestFlush(before): GuestFlush) -> bool {
+        let counts = &mut *self.counts.lock();
+        let lost = counts.lost.min(before.written);
+        counts.reported = counts.reported.max(lost);
+        before.reported < lost
+    }
+
+    /// Counts a loss as reported, because the operator has been told in the guest's place.
+    pub fn accept_loss(&self) {
+        self.end_guest_flush(self.begin_guest_flush());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn fail_a_flush(cache: &WriteCache) {
+        assert!(cache.flush(|| Err(io::Error::other("refused"))).is_err());
+    }
+
+    #[test]
+    fn failed_flush_with_no_unflushed_guest_write_loses_nothing() {
+        let cache = WriteCache::new(false);
+        cache.count_guest_write();
+        cache.flush(|| Ok(())).unwrap();
+        fail_a_flush(&cache);
+        assert!(!cache.end_guest_flush(cache.begin_guest_flush()));
+    }
+
+    #[test]
+    fn loss_fails_every_flush_that_was_waiting_and_no_later_one() {
+        let cache = WriteCache::new(false);
+        cache.count_guest_write();
+        let waiting = [cache.begin_guest_flush(), cache.begin_guest_flush()];
+        fail_a_flush(&cache);
+        cache.flush(|| Ok(())).unwrap();
+        assert_eq!(waiting.map(|flush| cache.end_guest_flush(flush)), [true, true]);
+        assert!(!cache.end_guest_flush(cache.begin_guest_flush()));
+    }
+
+    #[test]
+    fn flush_reports_no_write_that_came_after_it() {
+        let cache = WriteCache::new(false);
+        cache.count_guest_write();
+        let early = cache.begin_guest_flush();
+        cache.count_guest_write();
+        fail_a_flush(&cache);
+        assert!(cache.end_guest_flush(early));
+        assert!(cache.end_guest_flush(cache.begin_guest_flush()));
+    }
+}

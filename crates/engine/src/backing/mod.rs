@@ -1,0 +1,239 @@
+//! Where a disk's data is kept for good: in the store, or on a slow device of this node.
+//!
+//! Only this folder knows which backing a disk has. A backing is a folder with a type that has the
+//! methods which [`Backing`] passes on, and a catalog of its detached disks for [`Catalog`].
+
+mod catalog;
+mod device;
+mod store;
+mod types;
+
+use std::ops::Range;
+use std::sync::Arc;
+
+pub use catalog::Catalog;
+use device::DeviceBacking;
+use mica_block::{Change, FlushDone, IoError, Span};
+use mica_format::SECTOR_BYTES;
+use mica_format::node::Root;
+use mica_format::record::Contents;
+use mica_store::{Head, Subject};
+use store::StoreBacking;
+pub use types::{AttachOptions, PendingAttach, Written};
+
+use crate::cache::Placement;
+use crate::compact::Policy;
+use crate::files::Wait;
+use crate::local::{BackingProperties, LocalDisk, SaveGuard};
+use crate::services::Services;
+use crate::settings::Edit;
+use crate::state::State;
+use crate::{Error, Result};
+
+pub enum Backing {
+    Store(Box<StoreBacking>),
+    Device(Box<DeviceBacking>),
+}
+
+/// Evaluates `$call` with `$it` bound to whichever backing it is.
+macro_rules! each {
+    ($backing:expr, $it:ident => $call:expr) => {
+        match $backing {
+            Backing::Store($it) => $call,
+            Backing::Device($it) => $call,
+        }
+    };
+}
+
+/// Opening, and the life of a disk.
+impl Backing {
+    pub fn properties(services: &Services, state: &State) -> BackingProperties {
+        match &state.device {
+            None => StoreBacking::properties(state),
+            Some(device) => DeviceBacking::properties(services, device),
+        }
+    }
+
+    /// It waits for the SSD and for a device, but makes no request to the store.
+    pub fn open(local: &Arc<LocalDisk>, catalog: &Catalog) -> Result<Self> {
+        let device = local.state.get().device.clone();
+        Ok(match device {
+            None => Self::Store(StoreBacking::open(local).into()),
+            Some(state) => {
+                Self::Device(DeviceBacking::open(local, &catalog.devices, state)?.into())
+            }
+        })
+    }
+
+    pub fn is_device(&self) -> bool {
+        matches!(self, Self::Device(_))
+    }
+
+    /// The backing's background work. It never ends.
+    pub async fn run(&self) {
+        each!(self, it => it.run().await)
+    }
+
+    /// Whether saving lags or fails.
+    pub fn is_behind(&self) -> bool {
+        each!(self, it => it.is_behind())
+    }
+
+    /// Saves every write that was acknowledged before the call.
+    pub async fn sync(&self, guard: &SaveGuard<'_>) -> Result<()> {
+        each!(self, it => it.sync(guard).await)
+    }
+
+    /// Saves or discards what is in the log, gives the disk up, and erases its local half.
+    pub async fn detach(&self, guard: &SaveGuard<'_>, discard: bool) -> Result<()> {
+        each!(self, it => it.detach(guard, discard).await)
+    }
+
+    pub fn check_edit(&self, edit: &Edit) -> Result<()> {
+        self.device().map_or(Ok(()), |it| it.check_edit(edit))
+    }
+
+    /// Keeps new settings and labels for the time after a detach, unless a commit will carry them.
+    pub fn record_edit(&self, description: &Contents) -> Result<()> {
+        self.device().map_or(Ok(()), |it| it.record_edit(description))
+    }
+
+    pub async fn prepare_for_restart(&self) {
+        if let Some(device) = self.device() {
+            device.prepare_for_restart().await;
+        }
+    }
+
+    pub async fn shut_down(&self) {
+        if let Some(device) = self.device() {
+            device.shut_down().await;
+        }
+    }
+
+    fn device(&self) -> Option<&DeviceBacking> {
+        if let Self::Device(device) = self { Some(device) } else { None }
+    }
+}
+
+/// The I/O path.
+impl Backing {
+    pub fn sector_bytes(&self) -> u32 {
+        self.device().map_or(SECTOR_BYTES, DeviceBacking::sector_bytes) as u32
+    }
+
+    /// Fills `into` from the cache, and returns whether that had all of it.
+    pub fn read_cached(&self, root: &Root, offset: u64, into: &mut [u8], wait: Wait) -> bool {
+        each!(self, it => it.read_cached(root, offset, into, wait))
+    }
+
+    /// A long read hits or misses the cache in aligned units of this size.
+    pub fn miss_unit_bytes(&self) -> u64 {
+        each!(self, it => it.miss_unit_bytes())
+    }
+
+    /// Reads the `misses` into `buffer`, which starts at `offset` of the disk. It returns whether
+    /// the read was cold, which means that it had to begin a download.
+    pub async fn read(
+        &self,
+        root: &Root,
+        misses: &[Range<u64>],
+        offset: u64,
+        buffer: &mut [u8],
+        place: Placement,
+    ) -> Result<bool> {
+        match self {
+            Self::Store(it) => it.read(root, misses, offset, buffer, place).await,
+            Self::Device(it) => it.read(misses, offset, buffer, place).await.map(|()| false),
+        }
+    }
+
+    /// Says where `bytes` has data. It may stop early, after `limit` runs of data or zeros.
+    pub async fn spans(&self, root: &Root, bytes: Range<u64>, limit: usize) -> Result<Vec<Span>> {
+        match self {
+            Self::Store(it) => it.spans(root, bytes, limit).await,
+            Self::Device(_) => Ok(vec![Span { len: bytes.end - bytes.start, has_data: true }]),
+        }
+    }
+
+    pub fn before_read(&self, request: &Range<u64>) {
+        if let Self::Store(it) = self {
+            it.before_read(request);
+        }
+    }
+
+    pub fn after_read(&self, request: Range<u64>, was_cold: bool) {
+        match self {
+            Self::Store(it) => it.after_read(request, was_cold),
+            Self::Device(it) => it.after_read(),
+        }
+    }
+
+    /// How many of `bytes` are in the cache, if that is cheap enough to ask for every write.
+    pub fn cached_bytes(&self, bytes: Range<u64>) -> u64 {
+        self.device().map_or(0, |it| it.cached_bytes(bytes))
+    }
+
+    /// Whether the write should go past the log, and so has to go through [`Self::write`].
+    pub fn bypasses_log(&self, change: &Change) -> bool {
+        self.device().is_some_and(|it| it.bypasses_log(change))
+    }
+
+    /// Writes to the log, or straight to the backing. It waits for as long as the log is full.
+    pub async fn write(&self, change: Change<'_>) -> Result<Written, IoError> {
+        each!(self, it => it.write(change).await)
+    }
+
+    pub fn after_write(&self, request: &Range<u64>) {
+        self.device().inspect(|it| it.after_write(request));
+    }
+
+    /// Lets the backing make a guest's flush fail, if it has lost writes that the flush covers.
+    pub fn begin_flush(&self, done: FlushDone) -> FlushDone {
+        match self {
+            Self::Store(_) => done,
+            Self::Device(it) => it.begin_flush(done),
+        }
+    }
+
+    /// Whether a flush has to wait for the backing. If not, a sync of the log is enough.
+    pub fn must_flush(&self) -> bool {
+        each!(self, it => it.must_flush())
+    }
+}
+
+/// What only a disk with commits can do.
+impl Backing {
+    fn store(&self) -> Result<&StoreBacking> {
+        match self {
+            Self::Store(it) => Ok(it),
+            Self::Device(it) => Err(Error::OnDevice(it.name().clone())),
+        }
+    }
+
+    /// This is called for a disk that was attached just now, and not for one that is resumed.
+    pub fn after_attach(&self, prefetch: usize) {
+        if let Self::Store(it) = self {
+            it.after_attach(prefetch);
+        }
+    }
+
+    pub async fn check_ownership(&self) -> Result<()> {
+        if let Self::Store(it) = self { it.ownership.check().await } else { Ok(()) }
+    }
+
+    pub async fn sync_quiesced<F: Future>(&self, quiesce: impl Fn() -> F) -> Result<()> {
+        self.store()?.checkpointer.sync_quiesced(quiesce).await
+    }
+
+    pub async fn persist(&self, guard: &SaveGuard<'_>) -> Result<()> {
+        self.store()?.persist(guard).await
+    }
+
+    pub async fn compact(&self, policy: Policy) -> Result<bool> {
+        self.store()?.compact(policy).await
+    }
+
+    pub async fn rescue(&self, new: &Subject) -> Result<Head> {
+        self.store()?.rescue(new).await
+    }
+}

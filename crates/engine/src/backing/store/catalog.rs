@@ -1,0 +1,130 @@
+//! The disks and snapshots in the store, as far as they are not attached here.
+
+use std::sync::Arc;
+
+use mica_format::Name;
+use mica_format::record::Contents;
+use mica_store::{Claimed, Head, Origin, Purpose, Subject};
+
+use crate::Result;
+use crate::backing::types::{AttachOptions, PendingAttach};
+use crate::error::retry_if_collected;
+use crate::services::Services;
+use crate::settings::{Edit, check_unprotected};
+use crate::state::State;
+
+/// Each change is journalled, so that a crash leaves no name held.
+pub struct StoreCatalog(pub Arc<Services>);
+
+impl StoreCatalog {
+    /// Claims the disk, or pins its newest commit for a reader.
+    pub async fn begin_attach(
+        &self,
+        name: &Name,
+        options: &AttachOptions,
+    ) -> Result<PendingAttach> {
+        let (services, subject) = (&self.0, Subject::disk(name));
+        let expected = match options.expect {
+            Some(when) => Some(services.store.unchanged_since(&subject, when).await?),
+            None => None,
+        };
+        if options.read_only {
+            return retry_if_collected(|| self.pin_newest(&subject, expected.as_ref())).await;
+        }
+        let purpose = if options.force { Purpose::Force } else { Purpose::Open };
+        let operation = services.journal.begin_on(&subject).await;
+        let Claimed { claim, head } = operation
+            .store
+            .claim_at(&subject, &services.holder, purpose, expected.as_ref())
+            .await?;
+        let state = State::new(Some(claim), head.ok_or(mica_store::Error::NotFound(subject))?);
+        Ok(PendingAttach { operation: Some(operation), ..state.into() })
+    }
+
+    /// An ephemeral disk needs only a pin, which all forks of the commit `origin` share.
+    pub async fn begin_ephemeral(
+        &self,
+        contents: Contents,
+        origin: Option<Origin>,
+    ) -> Result<PendingAttach> {
+        let state = State { is_ephemeral: true, ..State::without_record(contents) };
+        match origin {
+            Some(origin) => self.pin(state, origin).await,
+            None => Ok(state.into()),
+        }
+    }
+
+    async fn pin_newest(
+        &self,
+        subject: &Subject,
+        expected: Option<&Head>,
+    ) -> Result<PendingAttach> {
+        let (head, subject) = (self.0.store.summary(subject).await?.head, subject.clone());
+        if expected.is_some_and(|expected| expected.id != head.id) {
+            return Err(mica_store::Error::Moved { subject, to: head.id.point() }.into());
+        }
+        let origin = Origin { subject, id: head.id };
+        self.pin(State::new(None, head), origin).await
+    }
+
+    async fn pin(&self, state: State, origin: Origin) -> Result<PendingAttach> {
+        let share = self.0.pins.share(&origin, &state.head.contents.root, None);
+        match share.ensure().await {
+            Ok((pin, _)) => {
+                let state = State { pin: Some((origin, pin)), ..state };
+                Ok(PendingAttach { pin: Some(share), ..state.into() })
+            }
+            Err(error) => {
+                share.release().await;
+                Err(error.into())
+            }
+        }
+    }
+
+    /// Fails if a node holds the disk, since that node may have newer writes.
+    pub async fn newest_commit(&self, name: &Name) -> Result<Head> {
+        let summary = self.0.store.summary(&Subject::disk(name)).await?;
+        match summary.held {
+            Some((holder, since_ms)) => {
+                Err(mica_store::Error::Held { subject: summary.subject, holder, since_ms }.into())
+            }
+            None => Ok(summary.head),
+        }
+    }
+
+    /// `origin` is the commit that the root of `contents` comes from.
+    pub async fn create(
+        &self,
+        subject: &Subject,
+        contents: Contents,
+        origin: Option<&Origin>,
+    ) -> Result<Head> {
+        let operation = self.0.journal.begin_on(subject).await;
+        Ok(operation.store.create(subject, &self.0.holder, contents, origin).await?)
+    }
+
+    /// Claims the disk, commits it with `change`, and releases it.
+    pub async fn amend(
+        &self,
+        name: &Name,
+        origin: Option<&Origin>,
+        change: impl FnOnce(&mut Contents) -> Result<()>,
+    ) -> Result<Head> {
+        let subject = Subject::disk(name);
+        let operation = self.0.journal.begin_on(&subject).await;
+        operation.store.amend(&subject, &self.0.holder, origin, change).await
+    }
+
+    pub async fn edit(&self, name: &Name, edit: Edit) -> Result<()> {
+        // An edit that could never work is refused before it costs a claim.
+        edit.apply(&mut Contents::default())?;
+        self.amend(name, None, |contents| edit.apply(contents)).await.map(drop)
+    }
+
+    pub async fn delete(&self, subject: &Subject) -> Result<()> {
+        let operation = self.0.journal.begin_on(subject).await;
+        let check = |contents: &Contents| check_unprotected(&subject.name, contents);
+        operation.store.delete(subject, &self.0.holder, check).await?;
+        crate::warm::unpin(&self.0, subject).await.map(drop)
+    }
+}

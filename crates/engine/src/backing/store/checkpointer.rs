@@ -1,0 +1,171 @@
+//! Checkpoints: freezing the log, uploading it and committing the result, when that is due.
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use mica_format::record::Contents;
+use tokio::sync::Notify;
+use tokio::time::{Instant, timeout};
+
+use super::committer::{Committer, Cut};
+use super::ownership::Ownership;
+use super::upload::upload;
+use crate::Result;
+use crate::local::{Access, LocalDisk, Phase, SaveGuard, sleep_until_some};
+
+/// To come to rest, a guest may need writes that wait for a checkpoint. After this long, the save
+/// lock is released for that checkpoint.
+const QUIESCE_WAIT: Duration = Duration::from_secs(2);
+/// If that checkpoint is slow, the guest is resumed and quiesced again, up to this many times.
+const QUIESCE_ATTEMPTS: u32 = 4;
+/// After an upload that took this long, the check that ran beside it is made again.
+const LONG_UPLOAD: Duration = Duration::from_secs(1);
+
+/// The pauses between attempts, which double from 250 ms up to 5 s.
+#[derive(Default)]
+pub struct Backoff(Duration);
+
+impl Backoff {
+    pub fn next_pause(&mut self) -> Duration {
+        self.0 = (self.0 * 2).clamp(Duration::from_millis(250), Duration::from_secs(5));
+        self.0
+    }
+}
+
+pub struct Checkpointer {
+    local: Arc<LocalDisk>,
+    ownership: Arc<Ownership>,
+    /// What a restart finds unsaved is saved at once.
+    found_unsaved: bool,
+    /// This is notified after each checkpoint.
+    pub committed: Notify,
+}
+
+impl Checkpointer {
+    pub fn new(local: Arc<LocalDisk>, ownership: Arc<Ownership>) -> Self {
+        let new = Self { local, ownership, found_unsaved: false, committed: Notify::new() };
+        Self { found_unsaved: new.has_unsaved(), ..new }
+    }
+
+    pub fn has_unsaved(&self) -> bool {
+        let state = self.local.state.get();
+        !state.is_ephemeral
+            && (self.local.log.is_dirty()
+                || state.prepared.is_some()
+                || state.has_uncommitted_edits())
+    }
+
+    /// Makes checkpoints as they become due. It returns once a detach has stopped the disk.
+    pub async fn run(&self) {
+        let local = &self.local;
+        let mut pressure = local.log.budget().watch_pressure();
+        let (mut is_overdue, mut backoff) = (self.found_unsaved, Backoff::default());
+        let due = |is_overdue: bool| is_overdue.then(Instant::now).or_else(|| self.due());
+        while matches!(local.lifecycle.phase(), Phase::Serving | Phase::Fenced) {
+            let deadline = due(is_overdue);
+            if deadline.is_none_or(|at| at > Instant::now()) {
+                tokio::select! {
+                    biased;
+                    () = local.log.dirtied.notified() => {}
+                    _ = pressure.changed() => {}
+                    () = sleep_until_some(deadline) => {}
+                }
+                continue;
+            }
+            let guard = local.save_lock.acquire().await;
+            // Someone else may have saved or stopped the disk during the wait for the lock.
+            let is_due = local.lifecycle.check_running().is_ok()
+                && due(is_overdue).is_some_and(|at| at <= Instant::now());
+            is_overdue = is_due && self.save(&guard).await.is_err();
+            drop(guard);
+            if is_overdue {
+                local.services.back_off(backoff.next_pause()).await;
+            } else {
+                backoff = Backoff::default();
+            }
+        }
+    }
+
+    fn due(&self) -> Option<Instant> {
+        let local = &self.local;
+        if local.lifecycle.access() != Access::Writer || local.lifecycle.check_running().is_err() {
+            return None;
+        }
+        // A failed attempt may have left a prepared commit, even if it was compaction's.
+        if local.health.has_save_error() || local.state.get().has_uncommitted_edits() {
+            return Some(Instant::now());
+        }
+        let since = local.log.unsaved().since?;
+        let is_early = local.is_under_pressure();
+        Some(if is_early { since } else { since + local.settings.checkpoint_interval() })
+    }
+
+    pub async fn save(&self, guard: &SaveGuard<'_>) -> Result<()> {
+        self.save_at_rest(guard, ()).await
+    }
+
+    /// Saves the disk as it is while the value that `quiesce` returns lives.
+    pub async fn sync_quiesced<F: Future>(&self, quiesce: impl Fn() -> F) -> Result<()> {
+        let (local, ownership) = (&self.local, &self.ownership);
+        for attempts_left in (0..QUIESCE_ATTEMPTS).rev() {
+            let guard = local.save_lock.acquire().await;
+            local.lifecycle.check_running()?;
+            ownership.check().await?;
+            ownership
+                .record_outcome(Committer::new(local, ownership, &guard).catch_up().await)
+                .await?;
+            let mut quiescing = pin!(quiesce());
+            let (guard, at_rest) = match timeout(QUIESCE_WAIT, &mut quiescing).await {
+                Ok(at_rest) => (guard, at_rest),
+                Err(_) => {
+                    drop(guard);
+                    let at_rest = quiescing.await;
+                    let wait = if attempts_left > 0 { QUIESCE_WAIT } else { Duration::MAX };
+                    let Ok(guard) = timeout(wait, local.save_lock.acquire()).await else {
+                        continue;
+                    };
+                    (guard, at_rest)
+                }
+            };
+            self.save_at_rest(&guard, at_rest).await?;
+            break;
+        }
+        Ok(())
+    }
+
+    async fn save_at_rest<T>(&self, guard: &SaveGuard<'_>, at_rest: T) -> Result<()> {
+        self.local.lifecycle.check_running()?;
+        let outcome =
+            if self.has_unsaved() { self.checkpoint(guard, at_rest).await } else { Ok(()) };
+        self.ownership.record_outcome(outcome).await
+    }
+
+    /// `at_rest` is dropped as soon as the log is frozen.
+    async fn checkpoint<T>(&self, guard: &SaveGuard<'_>, at_rest: T) -> Result<()> {
+        let (local, ownership) = (&self.local, &self.ownership);
+        let committer = Committer::new(local, ownership, guard);
+        committer.catch_up().await?;
+        if !self.has_unsaved() {
+            return Ok(());
+        }
+        let frozen = local.log.freeze();
+        let time_ms = local.services.store.host().wall_ms();
+        drop(at_rest);
+        // This is read after the freeze, so that the size covers every frozen write.
+        let description = local.state.get().description.clone();
+        let (base, began) = (local.head().contents.root, Instant::now());
+        let uploading =
+            upload(local, &frozen, base, ownership.packs()?, description.root.size_bytes);
+        let (root, ()) = tokio::try_join!(biased; uploading, ownership.check_last_record())?;
+        if began.elapsed() > LONG_UPLOAD {
+            ownership.check_last_record().await?;
+        }
+        // A commit that is finished after a power cut must not be ahead of the log on top of it.
+        local.sync_log().await?;
+        let cut = Cut { log_sequence: frozen.sequence(), time_ms };
+        committer.commit(Contents { root, ..description }, Some(cut)).await?;
+        self.committed.notify_one();
+        Ok(())
+    }
+}

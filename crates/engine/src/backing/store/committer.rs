@@ -1,0 +1,103 @@
+//! Sending a disk's records. Each is prepared on the SSD first, so that a restart can finish it.
+
+use std::time::Duration;
+
+use mica_format::record::{Contents, Coverage, RecordKind};
+use mica_store::PreparedCommit;
+
+use super::ownership::Ownership;
+use crate::local::{LocalDisk, SaveGuard};
+use crate::{Event, Result};
+
+/// After this long without a check, GC may have deleted the records that would show a takeover.
+const TRUST_CLAIM_FOR: Duration = Duration::from_secs(24 * 3600);
+
+/// The instant at which a checkpoint froze the log.
+#[derive(Clone, Copy)]
+pub struct Cut {
+    pub log_sequence: u64,
+    pub time_ms: u64,
+}
+
+/// One exists only while the save lock is held, so a disk's records go out one at a time.
+pub struct Committer<'a> {
+    local: &'a LocalDisk,
+    ownership: &'a Ownership,
+}
+
+impl<'a> Committer<'a> {
+    pub fn new(local: &'a LocalDisk, ownership: &'a Ownership, _: &'a SaveGuard<'_>) -> Self {
+        Self { local, ownership }
+    }
+
+    /// After a restart or a failure, checks ownership and finishes a prepared commit. A checkpoint
+    /// begins with this, so that it freezes and encodes nothing while the store is down.
+    pub async fn catch_up(&self) -> Result<()> {
+        let prepared = self.local.state.get().prepared.clone();
+        if self.ownership.confirmed_at().is_none_or(|at| at.elapsed() >= TRUST_CLAIM_FOR) {
+            self.ownership.claim()?.confirm(&self.local.services.store, prepared.as_ref()).await?;
+            self.ownership.mark_confirmed();
+        }
+        match prepared.filter(|prepared| prepared.id.kind.keeps_hold()) {
+            Some(prepared) => self.send_commit(&prepared).await,
+            None => Ok(()),
+        }
+    }
+
+    /// Commits `contents`, and releases the log up to `cut`. A commit without a cut is maintenance,
+    /// such as compaction, and covers no more of the log than the last one.
+    pub async fn commit(&self, contents: Contents, cut: Option<Cut>) -> Result<()> {
+        self.send_commit(&self.prepare(RecordKind::Commit, contents, cut).await?).await
+    }
+
+    pub async fn prepare_release(&self) -> Result<()> {
+        self.prepare(RecordKind::Release, self.local.head().contents, None).await.map(drop)
+    }
+
+    async fn prepare(
+        &self,
+        kind: RecordKind,
+        contents: Contents,
+        cut: Option<Cut>,
+    ) -> Result<PreparedCommit> {
+        let (store, state) = (&self.local.services.store, &self.local.state);
+        let next_pack = self.ownership.packs()?.next_unused();
+        let Cut { log_sequence, time_ms } = cut.unwrap_or_else(|| Cut {
+            log_sequence: state.get().covered,
+            time_ms: store.host().wall_ms(),
+        });
+        let coverage = Coverage { log_sequence, next_pack, maintenance: cut.is_none() };
+        store.open().await?;
+        let claim = self.ownership.claim()?;
+        let prepared = claim.prepare_as_of(store, kind, Some(contents), coverage, time_ms);
+        let kept = prepared.clone();
+        state.update(move |state| state.prepared = Some(kept)).await?;
+        Ok(prepared)
+    }
+
+    async fn send_commit(&self, prepared: &PreparedCommit) -> Result<()> {
+        let (local, mut claim) = (self.local, self.ownership.claim()?);
+        let commit = claim.commit(&local.services.store.patient(), prepared).await?;
+        self.ownership.mark_confirmed();
+        let (head, covered) = (commit.head().clone(), commit.log_sequence());
+        let record = local.state.update(move |state| {
+            (state.claim, state.head) = (Some(claim), head);
+            (state.covered, state.prepared) = (covered, None);
+        });
+        record.await?;
+        local.announce(Event::Committed(Some(commit.head().id.point())));
+        local.log.release(&commit);
+        Ok(())
+    }
+
+    pub async fn send_release(&self) -> Result<()> {
+        let Some(prepared) = self.local.state.get().prepared.clone() else { return Ok(()) };
+        let (store, mut claim) = (&self.local.services.store, self.ownership.claim()?);
+        if self.ownership.confirmed_at().is_none() {
+            claim.confirm(store, Some(&prepared)).await?;
+        }
+        claim.send(&store.patient(), &prepared).await?;
+        self.local.state.get().head.id = prepared.id;
+        Ok(())
+    }
+}

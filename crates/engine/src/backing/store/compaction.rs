@@ -1,0 +1,67 @@
+//! Compacting a disk while it is attached.
+
+use std::pin::pin;
+
+use mica_format::record::Contents;
+use tokio::sync::Notify;
+
+use super::committer::Committer;
+use super::ownership::Ownership;
+use crate::Result;
+use crate::compact::{Compactor, Policy};
+use crate::local::LocalDisk;
+
+/// Looks for waste whenever checkpoints have added an eighth to the disk's objects.
+pub async fn run(local: &LocalDisk, ownership: &Ownership, committed: &Notify) {
+    let stored_bytes = || local.state.get().head.contents.root.stored_bytes;
+    let mut baseline = stored_bytes();
+    loop {
+        committed.notified().await;
+        let now = stored_bytes();
+        if now >= baseline + Policy::BACKGROUND.min_gain_bytes.max(baseline / 8) {
+            while step(local, ownership, Policy::BACKGROUND).await.unwrap_or(false) {}
+            if !local.save_lock.has_waiters() {
+                baseline = stored_bytes();
+            }
+        }
+        baseline = baseline.min(now);
+    }
+}
+
+/// Commits one step of compaction if one is worth it, and returns whether it did. It gives up as
+/// soon as anyone else wants the save lock, so it never delays a checkpoint.
+pub async fn step(local: &LocalDisk, ownership: &Ownership, policy: Policy) -> Result<bool> {
+    let guard = local.save_lock.acquire_when_free().await;
+    local.lifecycle.check_running()?;
+    let mut requested = pin!(local.save_lock.requested());
+    requested.as_mut().enable();
+    if local.save_lock.has_waiters() {
+        return Ok(false);
+    }
+    let committer = Committer::new(local, ownership, &guard);
+    record_failure(ownership, committer.catch_up().await).await?;
+    let staged = tokio::select! {
+        biased;
+        () = requested => None,
+        staged = stage(local, ownership, policy) => staged?,
+    };
+    let Some(contents) = staged else { return Ok(false) };
+    record_failure(ownership, ownership.check_last_record().await).await?;
+    record_failure(ownership, committer.commit(contents, None).await).await.map(|()| true)
+}
+
+async fn stage(
+    local: &LocalDisk,
+    ownership: &Ownership,
+    policy: Policy,
+) -> Result<Option<Contents>> {
+    let (compactor, contents) = (Compactor::new(&local.services, policy), local.head().contents);
+    let Some(step) = compactor.plan(&contents).await? else { return Ok(None) };
+    let root = compactor.stage(&step, &contents.root, ownership.packs()?).await?;
+    Ok(Some(Contents { root, ..contents }))
+}
+
+/// A success says nothing about checkpoints, so it leaves their error in the status.
+async fn record_failure(ownership: &Ownership, outcome: Result<()>) -> Result<()> {
+    if outcome.is_err() { ownership.record_outcome(outcome).await } else { outcome }
+}

@@ -1,0 +1,277 @@
+//! The store as a disk's backing. Checkpoints move the log into it, and each ends in a commit.
+
+mod boot;
+mod catalog;
+mod checkpointer;
+mod committer;
+mod compaction;
+mod ownership;
+mod persist;
+mod pin;
+mod read_ahead;
+mod rescue;
+mod upload;
+
+use std::ops::Range;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use boot::Boot;
+pub use catalog::StoreCatalog;
+use checkpointer::{Backoff, Checkpointer};
+use committer::Committer;
+use mica_block::{Change, IoError, Span};
+use mica_format::node::Root;
+use mica_store::bucket::BucketError;
+use mica_store::{Head, Subject};
+use ownership::Ownership;
+use pin::PinKeeper;
+use read_ahead::ReadAhead;
+
+use super::types::Written;
+use crate::cache::{Keep, Placement};
+use crate::compact::Policy;
+use crate::fetch::Window;
+use crate::files::Wait;
+use crate::local::{Access, BackingProperties, LocalDisk, Phase, SaveGuard};
+use crate::policy::Mode;
+use crate::state::State;
+use crate::{Error, Result};
+
+const FLUSH_RETRY_PAUSE: Duration = Duration::from_millis(500);
+
+/// [`Backing`](super::Backing) says what each method does.
+pub struct StoreBacking {
+    local: Arc<LocalDisk>,
+    pub ownership: Arc<Ownership>,
+    pub checkpointer: Checkpointer,
+    pin: PinKeeper,
+    read_ahead: ReadAhead,
+    /// This is set for a fork of a snapshot, unless it was resumed after a restart.
+    boot: OnceLock<Boot>,
+}
+
+impl StoreBacking {
+    pub fn properties(state: &State) -> BackingProperties {
+        let [a, b, c, d, e, f, g, h, ..] = state.head.contents.uuid.0;
+        BackingProperties {
+            access: match state {
+                State { is_ephemeral: true, .. } => Access::Ephemeral,
+                State { claim: Some(_), .. } => Access::Writer,
+                State { claim: None, .. } => Access::Reader,
+            },
+            default_mode: Mode::WriteBack,
+            cache_owner: u64::from_le_bytes([a, b, c, d, e, f, g, h]),
+            reads_ahead: true,
+            log_is_optional: false,
+            accepts_missing_entries: false,
+        }
+    }
+
+    pub fn open(local: &Arc<LocalDisk>) -> Self {
+        let ownership = Arc::new(Ownership::new(local.clone()));
+        Self {
+            local: local.clone(),
+            checkpointer: Checkpointer::new(local.clone(), ownership.clone()),
+            ownership,
+            pin: PinKeeper::new(local.clone()),
+            read_ahead: ReadAhead::new(local.clone()),
+            boot: OnceLock::new(),
+        }
+    }
+
+    pub fn after_attach(&self, prefetch: usize) {
+        self.ownership.mark_confirmed();
+        if let Some(boot) = Boot::begin(&self.local.services, self.local.head().contents, prefetch)
+        {
+            let _ = self.boot.set(boot);
+        }
+    }
+
+    /// An idle disk makes no request in any of these tasks, but for a pin's daily renewal.
+    pub async fn run(&self) {
+        let save = async {
+            self.checkpointer.run().await;
+            self.finish_interrupted_detach().await;
+        };
+        let record_boot = async {
+            if let Some(boot) = self.boot.get() {
+                boot.run().await;
+            }
+        };
+        let serve_flushes = async {
+            loop {
+                self.local.serve_flushes(self.flush()).await;
+            }
+        };
+        tokio::join!(
+            biased;
+            save,
+            self.ownership.run(),
+            compaction::run(&self.local, &self.ownership, &self.checkpointer.committed),
+            self.pin.run(),
+            self.read_ahead.run(|| self.is_profile_streaming()),
+            record_boot,
+            serve_flushes,
+        );
+    }
+
+    pub fn is_behind(&self) -> bool {
+        let limit = 2 * self.local.settings.checkpoint_interval();
+        !self.local.lifecycle.is_ephemeral()
+            && self.local.log.unsaved().since.is_some_and(|since| since.elapsed() > limit)
+    }
+
+    pub fn read_cached(&self, root: &Root, offset: u64, into: &mut [u8], wait: Wait) -> bool {
+        self.local.services.reader.read_cached(root, offset, into, wait)
+    }
+
+    /// A miss needs no splitting, because the fetcher takes from the cache what that has of it.
+    pub fn miss_unit_bytes(&self) -> u64 {
+        u64::MAX
+    }
+
+    pub async fn read(
+        &self,
+        root: &Root,
+        misses: &[Range<u64>],
+        offset: u64,
+        buffer: &mut [u8],
+        place: Placement,
+    ) -> Result<bool> {
+        if let Some(boot) = self.boot.get() {
+            boot.until_profile_is_known().await;
+        }
+        let window = match place.keep {
+            Keep::Yes => self.read_ahead.window(self.is_profile_streaming()),
+            Keep::IfCached | Keep::No => Window::default(),
+        };
+        self.local.services.reader.read(root, misses, offset, buffer, window, place).await
+    }
+
+    pub async fn spans(&self, root: &Root, bytes: Range<u64>, limit: usize) -> Result<Vec<Span>> {
+        Ok(self.local.services.reader.spans(root, bytes, limit).await?)
+    }
+
+    pub fn before_read(&self, request: &Range<u64>) {
+        self.boot.get().inspect(|boot| boot.record_read(request));
+    }
+
+    pub fn after_read(&self, request: Range<u64>, was_cold: bool) {
+        self.read_ahead.after_read(request, was_cold);
+    }
+
+    fn is_profile_streaming(&self) -> bool {
+        self.boot.get().is_some_and(Boot::is_profile_streaming)
+    }
+
+    pub async fn write(&self, change: Change<'_>) -> Result<Written, IoError> {
+        self.local.appender.append(change, || self.is_behind(), || false).await?;
+        Ok(Written::Cached)
+    }
+
+    pub fn must_flush(&self) -> bool {
+        self.local.flush_needs_save()
+    }
+
+    /// Waits for as long as the store is down.
+    async fn flush(&self) -> Result<()> {
+        let local = &self.local;
+        while local.flush_needs_save() {
+            let synced = self.sync(&local.save_lock.acquire().await).await;
+            if synced.is_ok() || local.lifecycle.check_running().is_err() {
+                return synced;
+            }
+            local.services.back_off(FLUSH_RETRY_PAUSE).await;
+        }
+        local.sync_log().await
+    }
+
+    pub async fn sync(&self, guard: &SaveGuard<'_>) -> Result<()> {
+        if !self.checkpointer.has_unsaved() {
+            // With nothing to commit, only this shows that the last commit is still the disk.
+            self.ownership.check().await?;
+        }
+        self.checkpointer.save(guard).await
+    }
+
+    pub async fn persist(&self, guard: &SaveGuard<'_>) -> Result<()> {
+        persist::persist(&self.local, &self.ownership, &self.pin, guard).await
+    }
+
+    pub async fn compact(&self, policy: Policy) -> Result<bool> {
+        compaction::step(&self.local, &self.ownership, policy).await
+    }
+
+    pub async fn rescue(&self, new: &Subject) -> Result<Head> {
+        rescue::rescue(&self.local, &self.pin, new).await
+    }
+
+    pub async fn detach(&self, guard: &SaveGuard<'_>, discard: bool) -> Result<()> {
+        let LocalDisk { lifecycle, log, .. } = &*self.local;
+        if lifecycle.access() == Access::Writer && lifecycle.phase() != Phase::Fenced {
+            match self.release(guard, discard).await {
+                Ok(()) | Err(Error::Fenced { .. }) => {}
+                Err(error) => return Err(error),
+            }
+        }
+        if !discard && lifecycle.phase() == Phase::Fenced && log.is_dirty() {
+            lifecycle.check_running()?;
+        }
+        self.local.erase(guard).await?;
+        self.local.finish_detach();
+        self.pin.release(guard).await;
+        if let Some(boot) = self.boot.get().filter(|_| !discard) {
+            boot.finish_for_detach().await;
+        }
+        Ok(())
+    }
+
+    /// Gives up the claim. Once the release is prepared, the disk cannot go on.
+    async fn release(&self, guard: &SaveGuard<'_>, discard: bool) -> Result<()> {
+        let committer = Committer::new(&self.local, &self.ownership, guard);
+        if self.local.lifecycle.phase() == Phase::Serving {
+            if !discard {
+                self.checkpointer.save(guard).await?;
+            }
+            // This finds out whether the store is there while the disk can still go on.
+            self.ownership.mark_unconfirmed();
+            match committer.catch_up().await {
+                Err(Error::Store(error)) if discard && is_gone(&error) => return Ok(()),
+                caught_up => self.ownership.record_outcome(caught_up).await?,
+            }
+            committer.prepare_release().await?;
+            self.local.lifecycle.begin_leaving();
+            self.local.log.dirtied.notify_one();
+        }
+        match committer.send_release().await {
+            // The next owner started from this disk's last commit, or from this very release.
+            Err(Error::Store(mica_store::Error::Fenced(_))) => Ok(()),
+            Err(Error::Store(error)) if discard && is_gone(&error) => Ok(()),
+            outcome => self.ownership.record_outcome(outcome).await,
+        }
+    }
+
+    async fn finish_interrupted_detach(&self) {
+        let mut backoff = Backoff::default();
+        loop {
+            let guard = self.local.save_lock.acquire().await;
+            if self.local.lifecycle.phase() == Phase::Detached
+                || self.detach(&guard, false).await.is_ok()
+            {
+                return;
+            }
+            drop(guard);
+            self.local.services.back_off(backoff.next_pause()).await;
+        }
+    }
+}
+
+/// Whether the store that gave the claim is gone, so that nobody can be told of a release.
+fn is_gone(error: &mica_store::Error) -> bool {
+    use mica_store::Error::{Bucket, Moved, NoStore, OtherStore};
+    matches!(
+        error,
+        Moved { .. } | NoStore(_) | OtherStore(_) | Bucket { cause: BucketError::NoBucket, .. }
+    )
+}

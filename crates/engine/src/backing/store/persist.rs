@@ -1,0 +1,52 @@
+//! Turning an ephemeral disk into an ordinary one.
+
+use mica_store::{Head, Purpose, Store, Subject};
+
+use super::ownership::Ownership;
+use super::pin::PinKeeper;
+use crate::local::{LocalDisk, SaveGuard};
+use crate::{Error, Result};
+
+pub async fn persist(
+    local: &LocalDisk,
+    ownership: &Ownership,
+    pin: &PinKeeper,
+    guard: &SaveGuard<'_>,
+) -> Result<()> {
+    let (services, subject) = (&local.services, Subject::disk(&local.name));
+    // The pin lasts until a commit has the same root, so a collector sees one or the other.
+    pin.ensure().await?;
+    // The pin is no proof if an older copy of the bucket was put back.
+    services.store.check_root(&local.head().contents.root).await?;
+    let operation = services.journal.begin_on(&subject).await;
+    let created = create_in_store(local, &operation.store, &subject).await?;
+    let claimed =
+        operation.store.claim_at(&subject, &services.holder, Purpose::Open, Some(&created)).await?;
+    let record = local.state.update(move |state| {
+        (state.claim, state.head) = (Some(claimed.claim), claimed.head.unwrap_or(created));
+        (state.pin, state.is_ephemeral) = (None, false);
+    });
+    record.await?;
+    operation.hand_over();
+    *local.health.save_error.lock() = None;
+    local.log.move_to(&services.budget);
+    ownership.mark_confirmed();
+    ownership.adopt_claim();
+    local.lifecycle.become_writer();
+    local.log.dirtied.notify_one();
+    pin.release(guard).await;
+    Ok(())
+}
+
+/// Creates the disk as it was before any write. An interrupted attempt may have done that already.
+async fn create_in_store(local: &LocalDisk, store: &Store, subject: &Subject) -> Result<Head> {
+    let own = local.head().contents;
+    match store.create(subject, &local.services.holder, own.clone(), None).await {
+        Err(mica_store::Error::Exists(_)) => {
+            let found = store.summary(subject).await?.head;
+            let is_own = (found.contents.uuid, &found.contents.root) == (own.uuid, &own.root);
+            if is_own { Ok(found) } else { Err(Error::NameTaken(local.name.clone())) }
+        }
+        created => Ok(created?),
+    }
+}

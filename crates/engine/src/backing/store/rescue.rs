@@ -1,0 +1,87 @@
+//! Turning the log of a fenced, failed or ephemeral disk into a new disk.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use mica_format::record::{Contents, Coverage};
+use mica_store::{Claim, Head, Origin, PackNumbers, Purpose, Subject, map};
+
+use super::pin::PinKeeper;
+use super::upload::upload;
+use crate::compact::{Compactor, Policy, Step};
+use crate::local::{LocalDisk, Phase};
+use crate::{Error, Result};
+
+/// Creates `new` as the disk is on this node. A fenced disk is then detached. A failed one keeps
+/// its log, and an ephemeral one goes on.
+pub async fn rescue(local: &Arc<LocalDisk>, pin: &PinKeeper, new: &Subject) -> Result<Head> {
+    let (services, guard) = (&local.services, local.save_lock.acquire().await);
+    let stays = local.log.failure().is_some() || local.lifecycle.is_ephemeral();
+    match local.lifecycle.phase() {
+        Phase::Fenced => {}
+        Phase::Serving | Phase::Leaving if stays => {}
+        _ => return Err(Error::NotFenced(local.name.clone())),
+    }
+    let operation = services.journal.begin_on(new).await;
+    let store = &operation.store;
+    let mut claim = store.claim(new, &services.holder, Purpose::Create).await?.claim;
+    let contents = match stage(local, pin, &mut claim).await {
+        Ok(contents) => contents,
+        Err(error) => return Err(claim.abandon(store, error).await),
+    };
+    let head = store.release(claim, contents, Coverage::default()).await?;
+    if !stays {
+        local.erase(&guard).await?;
+        local.finish_detach();
+    }
+    Ok(head)
+}
+
+async fn stage(local: &Arc<LocalDisk>, pin: &PinKeeper, claim: &mut Claim) -> Result<Contents> {
+    let (new, packs) = (local.services.new_contents(), PackNumbers::new(claim.writer(), 0));
+    let base = match borrow_base(local, pin, claim).await {
+        // Unless the disk is fenced, its own commit is gone only if the store has lost it.
+        Err(Error::Store(error)) if error.is_collected() && local.log.failure().is_some() => {
+            upload_base_again(local, packs.clone()).await?
+        }
+        borrowed => borrowed?,
+    };
+    let frozen = local.log.freeze();
+    let here = local.state.get().description.clone();
+    let root = upload(local, &frozen, base.contents.root, packs, here.root.size_bytes).await?;
+    let parent = Some(format!("disk:{}@{}", local.name, base.id.point()));
+    Ok(Contents { uuid: new.uuid, created_ms: new.created_ms, parent, root, ..here })
+}
+
+/// Returns the last commit, after uploading from the cache whatever the store lacks of it.
+async fn upload_base_again(local: &LocalDisk, packs: PackNumbers) -> Result<Head> {
+    let (services, mut head) = (&local.services, local.head());
+    let (root, reader) = (&head.contents.root, &*services.reader);
+    let rows = map::rows(reader, root).await?;
+    let mut lacking: BTreeSet<_> = services.store.damaged_among(rows).await?.into_iter().collect();
+    // The table does not list the objects that hold its own nodes.
+    let table = map::nodes_under(reader, root.table.into_iter().collect()).await?;
+    lacking.extend(table.iter().map(|node| node.object));
+    let compactor = Compactor::new(services, Policy::THOROUGH);
+    head.contents.root = compactor.stage(&Step::Vacate(lacking), root, packs).await?;
+    Ok(head)
+}
+
+/// The log applies to the last confirmed commit, and just as well to one that was prepared after
+/// it. GC keeps whichever of the two the new owner started from.
+async fn borrow_base(local: &LocalDisk, pin: &PinKeeper, claim: &mut Claim) -> Result<Head> {
+    let state = local.state.get().clone();
+    if state.is_ephemeral {
+        return pin.ensure().await.map(|()| state.head);
+    }
+    let prepared = state.prepared.and_then(|it| Head::of(it.id, it.record));
+    let subject = Subject::disk(&local.name);
+    for base in [Some(state.head), prepared].into_iter().flatten() {
+        let origin = Origin { subject: subject.clone(), id: base.id };
+        match claim.protect_root(&local.services.store, &base.contents, &origin).await {
+            Err(error) if error.is_collected() => {}
+            borrowed => return Ok(borrowed.map(|()| base)?),
+        }
+    }
+    Err(mica_store::Error::Collected(subject).into())
+}

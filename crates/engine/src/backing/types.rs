@@ -1,0 +1,45 @@
+//! What every backing takes and returns.
+
+use std::sync::Arc;
+
+use mica_store::When;
+
+use crate::journal::Operation;
+use crate::pins::PinShare;
+use crate::state::State;
+
+#[derive(Clone, Debug, Default)]
+pub struct AttachOptions {
+    pub read_only: bool,
+    /// Takes the disk from whoever holds it.
+    pub force: bool,
+    /// Refuses a disk that was written after this point or time.
+    pub expect: Option<When>,
+    /// This is stored with the disk for the caller. See [`Disk::attachment`](crate::Disk::attachment).
+    pub attachment: String,
+    /// How many parallel downloads fetch the boot profile of a fork. With 0, it is not fetched.
+    pub prefetch: usize,
+}
+
+/// A disk that its backing has handed to this node, but that has no folder here yet.
+pub struct PendingAttach {
+    pub state: State,
+    /// Releases the claim if the attach is interrupted.
+    pub operation: Option<Operation>,
+    /// Keeps the pin until the disk has taken a share of its own.
+    pub pin: Option<Arc<PinShare>>,
+}
+
+impl From<State> for PendingAttach {
+    fn from(state: State) -> Self {
+        Self { state, operation: None, pin: None }
+    }
+}
+
+/// Where the data of a write went.
+#[derive(Clone, Copy)]
+pub enum Written {
+    /// The SSD has it, in the log or in the cache.
+    Cached,
+    PastCache,
+}

@@ -1,0 +1,130 @@
+//! Compaction: rewriting what is still used in mostly dead objects, so that GC can delete them.
+
+mod policy;
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use mica_format::node::{Extent, ObjectUse, Root};
+use mica_format::record::{Contents, Coverage, Holder};
+use mica_format::{CHUNK_PAGES, Name, ObjectId, Space};
+use mica_store::{Batch, PackNumbers, Purpose, Store, Subject, Writer, map};
+pub use policy::Policy;
+
+use crate::Result;
+use crate::fetch::RootReader;
+use crate::services::Services;
+
+const SCAN_EXTENTS: usize = 1 << 14;
+
+/// One commit's worth of work.
+pub enum Step {
+    /// Merges the layers of the map.
+    Fold,
+    /// Moves all that is still used out of these objects.
+    Vacate(BTreeSet<ObjectId>),
+}
+
+pub struct Compactor<'a> {
+    store: &'a Store,
+    reader: &'a Arc<RootReader>,
+    holder: &'a Holder,
+    policy: Policy,
+}
+
+impl<'a> Compactor<'a> {
+    pub fn new(Services { store, reader, holder, .. }: &'a Services, policy: Policy) -> Self {
+        Self { store, reader, holder, policy }
+    }
+
+    /// Returns `None` if no step is worth its cost.
+    pub async fn plan(&self, contents: &Contents) -> Result<Option<Step>> {
+        if self.policy.should_fold(&contents.root) {
+            return Ok(Some(Step::Fold));
+        }
+        let rows = map::rows(&**self.reader, &contents.root).await?;
+        let wanted = self.policy.victims(&rows, &BTreeSet::new());
+        if wanted.is_empty() {
+            return Ok(None);
+        }
+        let victims = self.policy.victims(&rows, &self.shared(contents, &rows).await?);
+        Ok((!victims.is_empty()).then_some(Step::Vacate(victims)))
+    }
+
+    /// Returns the disk's objects that a snapshot or its parent uses too. Copying those would free
+    /// nothing.
+    async fn shared(&self, contents: &Contents, own: &[ObjectUse]) -> Result<BTreeSet<ObjectId>> {
+        let mut others = self.store.summaries(Space::Snapshot, "").await?;
+        let parent = contents.parent.as_ref().and_then(|parent| {
+            parent.strip_prefix("disk:")?.split('@').next()?.parse::<Name>().ok()
+        });
+        if let Some(parent) = parent {
+            others.extend(self.store.summary(&Subject::disk(&parent)).await.ok());
+        }
+        let own: BTreeSet<_> = own.iter().map(|row| row.object).collect();
+        let mut shared = BTreeSet::new();
+        for other in others.iter().filter(|other| other.head.contents.uuid != contents.uuid) {
+            // A snapshot that was deleted meanwhile shares nothing.
+            let rows =
+                map::rows(&**self.reader, &other.head.contents.root).await.unwrap_or_default();
+            shared.extend(rows.iter().map(|row| row.object).filter(|object| own.contains(object)));
+        }
+        Ok(shared)
+    }
+
+    /// Uploads the result of `step`, and returns the new root, which has the same data.
+    pub async fn stage(&self, step: &Step, root: &Root, packs: PackNumbers) -> Result<Root> {
+        let mut writer = Writer::new(self.store, self.reader.clone(), packs, root.clone());
+        let Step::Vacate(victims) = step else {
+            return Ok(writer.finish_compacted(&BTreeSet::new()).await?);
+        };
+        let reader = self.reader.clone();
+        writer = writer
+            .with_observer(move |_, id, pages| mica_store::map::Frames::keep(&*reader, id, pages));
+        let (mut from, mut moving, mut pages) = (0, Vec::new(), 0);
+        loop {
+            let extents = self.reader.extents(root, from..u64::MAX, SCAN_EXTENTS).await?;
+            let Some(last) = extents.last() else { break };
+            from = last.end();
+            for extent in extents.into_iter().filter(|extent| {
+                extent.data.is_some_and(|data| victims.contains(&data.frame.object))
+            }) {
+                for page in extent.start..extent.end() {
+                    moving.extend(extent.clip(page..page + 1));
+                    pages += 1;
+                    if pages % CHUNK_PAGES == 0 {
+                        writer.add(self.read(&std::mem::take(&mut moving)).await?).await?;
+                    }
+                }
+            }
+        }
+        writer.add(self.read(&moving).await?).await?;
+        Ok(writer.finish_compacted(victims).await?)
+    }
+
+    async fn read(&self, pages: &[Extent]) -> Result<Batch> {
+        let lost_sectors = |extent: &Extent| extent.data.map_or(0, |data| data.lost_sectors);
+        let numbers = pages.iter().map(|extent| (extent.start, lost_sectors(extent))).collect();
+        Ok(Batch { pages: numbers, data: self.reader.bytes_of(pages).await?, whole_chunk: false })
+    }
+
+    /// Commits one step for a disk that nobody holds, and returns whether there was one to take.
+    /// Its claim gives way to anyone who attaches the disk.
+    pub async fn compact_detached(&self, subject: &Subject) -> Result<bool> {
+        let store = self.store;
+        let summary = store.summary(subject).await?;
+        if summary.held.is_some() {
+            return Ok(false);
+        }
+        let Some(step) = self.plan(&summary.head.contents).await? else { return Ok(false) };
+        let (claim, head) = store.claim_existing(subject, self.holder, Purpose::Maintain).await?;
+        let packs = PackNumbers::new(claim.writer(), 0);
+        let root = match self.stage(&step, &head.contents.root, packs).await {
+            Ok(root) => root,
+            Err(error) => return Err(claim.abandon(store, error).await),
+        };
+        let coverage = Coverage { maintenance: true, ..Coverage::default() };
+        store.release(claim, Contents { root, ..head.contents }, coverage).await?;
+        Ok(true)
+    }
+}

@@ -1,0 +1,90 @@
+//! Finding the commit that a fork, a snapshot or a rollback starts from.
+
+use mica_block::Block;
+use mica_format::node::Root;
+use mica_format::record::Contents;
+use mica_format::{Id, Name, Space};
+use mica_store::{Origin, Subject, When};
+
+use super::registry::Registry;
+use crate::Result;
+use crate::services::Services;
+use crate::settings::check_size;
+
+/// Where a disk's bytes come from.
+#[derive(Clone, Debug)]
+pub enum Source {
+    Zeros {
+        size_bytes: u64,
+    },
+    Snapshot(Name),
+    /// A disk as it is now, or as it was then. One that is attached here is committed first.
+    Disk(Name, Option<When>),
+    /// What the store has of a disk, whoever holds it.
+    LastCommit(Name),
+}
+
+/// The contents that a [`Source`] stands for.
+pub struct Resolved {
+    pub contents: Contents,
+    /// The commit that has their root. Zeros have none.
+    pub origin: Option<Origin>,
+}
+
+pub async fn resolve(
+    services: &Services,
+    registry: &Registry,
+    source: &Source,
+) -> Result<Resolved> {
+    let store = &services.store;
+    let subject = match source {
+        Source::Zeros { size_bytes } => {
+            let root = Root::empty(check_size(*size_bytes)?);
+            return Ok(Resolved {
+                contents: Contents { root, ..Contents::default() },
+                origin: None,
+            });
+        }
+        Source::Snapshot(name) => Subject::snapshot(name),
+        Source::Disk(name, _) | Source::LastCommit(name) => {
+            registry.check_has_history(name).map(|()| Subject::disk(name))?
+        }
+    };
+    let head = match source {
+        Source::Disk(_, Some(when)) => store.restore_point(&subject, *when).await?,
+        Source::Disk(name, None)
+            if let Some(disk) = registry.get(name)?.filter(|disk| !disk.is_read_only()) =>
+        {
+            disk.sync().await?
+        }
+        _ => {
+            let state = store.listing(&subject).await?.live_state();
+            let state = state.ok_or_else(|| mica_store::Error::NotFound(subject.clone()))?;
+            store.head_at(&subject, state).await?
+        }
+    };
+    Ok(Resolved { contents: head.contents, origin: Some(Origin { subject, id: head.id }) })
+}
+
+impl Resolved {
+    /// Gives these bytes to the `new` contents of a disk or a snapshot, and starts `prefetch`
+    /// downloads of their boot profile.
+    pub fn fork(
+        self,
+        services: &Services,
+        space: Space,
+        mut new: Contents,
+        prefetch: usize,
+    ) -> Self {
+        new.root = self.contents.root;
+        new.parent = self.origin.as_ref().map(|Origin { subject, id }| match subject.space {
+            Space::Snapshot => format!("snapshot:{}", subject.name),
+            Space::Disk => format!("disk:{}@{}", subject.name, id.point()),
+        });
+        new.image = if space == Space::Snapshot { new.root.image() } else { self.contents.image };
+        if new.image != Id::default() && prefetch > 0 {
+            services.profiles.image(new.image).stream(prefetch);
+        }
+        Self { contents: new, origin: self.origin }
+    }
+}

@@ -1,0 +1,221 @@
+//! The half of an attached disk that is the same for every backing.
+
+mod appender;
+mod cache_policy;
+mod flush_queue;
+mod health;
+mod lifecycle;
+mod reclaimer;
+mod save_lock;
+mod settings;
+
+use std::io;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use appender::Appender;
+use cache_policy::CachePolicy;
+pub use cache_policy::Direction;
+use flush_queue::FlushQueue;
+use health::Health;
+use lifecycle::Lifecycle;
+pub use lifecycle::{Access, Phase};
+use mica_block::IoError;
+use mica_format::Name;
+use mica_store::Head;
+pub use reclaimer::sleep_until_some;
+pub use save_lock::SaveGuard;
+use save_lock::SaveLock;
+use settings::LiveSettings;
+
+use crate::log::{Log, LogOptions};
+use crate::policy::Mode;
+use crate::services::Services;
+use crate::settings::Settings;
+use crate::state::{State, StateCopies, StateFile, copies};
+use crate::stats::{Count, Counters};
+use crate::{Error, Event, Result};
+
+/// A new ephemeral disk that nobody writes to is made durable after this long.
+const DURABLE_AFTER: Duration = Duration::from_secs(1);
+
+/// What the local half has to know of its backing.
+pub struct BackingProperties {
+    pub access: Access,
+    pub default_mode: Mode,
+    /// Marks the disk's lines in the cache.
+    pub cache_owner: u64,
+    /// Whether the backing sends more than a read asked for.
+    pub reads_ahead: bool,
+    /// Whether the disk can go on without its log, if the SSD fails while nothing is dirty.
+    pub log_is_optional: bool,
+    /// Whether the log opens with what is left, if flushed entries are gone.
+    pub accepts_missing_entries: bool,
+}
+
+pub struct LocalDisk {
+    pub name: Name,
+    pub services: Arc<Services>,
+    pub log: Arc<Log>,
+    pub state: Arc<StateFile>,
+    pub lifecycle: Arc<Lifecycle>,
+    pub settings: Arc<LiveSettings>,
+    pub appender: Appender,
+    pub cache_policy: CachePolicy,
+    pub save_lock: SaveLock,
+    pub flushes: FlushQueue,
+    pub health: Health,
+    pub counters: Counters,
+}
+
+impl LocalDisk {
+    /// Opens the disk whose folder has `copies`. It waits for the SSD.
+    pub fn open(
+        services: &Arc<Services>,
+        name: &Name,
+        copies: StateCopies,
+        mut state: State,
+        backing: BackingProperties,
+    ) -> io::Result<Arc<Self>> {
+        let host = services.store.host();
+        state.begin_run(services.holder.node, &**host);
+        // A new ephemeral disk has to start quickly, and has nothing to lose yet.
+        let is_durable = !state.is_ephemeral || state.generation > 0;
+        if is_durable {
+            copies.write(&mut state)?;
+            copies.sync_folder(&*services.files)?;
+        } else {
+            copies.write_unsynced(&mut state)?;
+        }
+
+        let budget = if state.is_ephemeral { &services.ephemeral_budget } else { &services.budget };
+        let options = LogOptions {
+            dir: copies.dir.clone(),
+            files: services.files.clone(),
+            host: host.clone(),
+            first_budget: budget.clone(),
+            later_budget: OnceLock::new(),
+            disk: state.head.contents.uuid,
+            epoch: state.log_epoch,
+            is_optional: backing.log_is_optional,
+            accepts_missing_entries: backing.accepts_missing_entries,
+        };
+        let prepared = state.prepared.as_ref().map_or(0, |it| it.record.coverage.log_sequence);
+        let log = Log::open(options, &state.head, state.covered, prepared)?;
+        let lifecycle = Arc::new(Lifecycle::new(name, log.clone(), backing.access, &state));
+        let settings = Arc::new(LiveSettings {
+            own: Settings::of(&state.description.settings).into(),
+            default_mode: backing.default_mode,
+            default_interval: services.checkpoint_interval,
+            log: log.clone(),
+        });
+        Ok(Arc::new(Self {
+            name: name.clone(),
+            services: services.clone(),
+            state: StateFile::new(services.clone(), log.clone(), copies, state, is_durable),
+            appender: Appender::new(
+                services.clone(),
+                log.clone(),
+                lifecycle.clone(),
+                settings.clone(),
+            ),
+            cache_policy: CachePolicy::new(
+                name,
+                services.cache.clone(),
+                settings.clone(),
+                backing.cache_owner,
+                backing.reads_ahead,
+            ),
+            log,
+            lifecycle,
+            settings,
+            save_lock: SaveLock::default(),
+            flushes: FlushQueue::new(),
+            health: Health::new(name),
+            counters: Counters::new(),
+        }))
+    }
+
+    /// The background work that every disk has. It never ends.
+    pub async fn run(&self) {
+        tokio::join!(biased; reclaimer::run(&self.services, &self.log), self.make_durable_soon());
+    }
+
+    async fn make_durable_soon(&self) {
+        if !self.state.is_durable() {
+            tokio::time::sleep(DURABLE_AFTER).await;
+            // The lock keeps a detach from erasing the folder. A failure shows in the status.
+            let _guard = self.save_lock.acquire().await;
+            if self.lifecycle.phase() == Phase::Serving {
+                let _ = self.state.make_durable().await;
+            }
+        }
+    }
+
+    pub fn head(&self) -> Head {
+        self.state.get().head.clone()
+    }
+
+    pub fn announce(&self, event: Event) {
+        self.services.announce(&self.name, event);
+    }
+
+    /// Makes every write so far survive a power cut of this node.
+    pub async fn sync_log(&self) -> Result<()> {
+        let log = self.log.clone();
+        self.services.blocking(move || log.sync()).await.or_else(|_| self.lifecycle.check_running())
+    }
+
+    /// Whether the log is so full that it should be saved early.
+    pub fn is_under_pressure(&self) -> bool {
+        let (unsaved, max_bytes) = (self.log.unsaved(), self.settings.own.read().max_unsaved_bytes);
+        unsaved.bytes >= max_bytes.unwrap_or(u64::MAX) / 2
+            || self.log.budget().is_under_pressure(self.log.held_bytes(), unsaved.extents)
+    }
+
+    /// Whether the cache mode makes a flush wait until the backing has what is in the log.
+    pub fn flush_needs_save(&self) -> bool {
+        self.settings.mode().waits() && !self.lifecycle.is_ephemeral() && self.log.is_dirty()
+    }
+
+    /// Answers the next batch of queued flushes with the outcome of `flush`.
+    pub async fn serve_flushes(&self, flush: impl Future<Output = Result<()>>) {
+        let report = |error| {
+            // The status names corrupt pages already, for as long as they last.
+            if !matches!(error, Error::Unreadable { .. }) {
+                self.health.report_damage(format!("a flush failed: {error}"));
+            }
+            self.counters.add(0, Count::WriteErrors, 1);
+            IoError::Failed
+        };
+        self.flushes.serve(async { flush.await.map_err(report) }).await;
+    }
+
+    /// Shows the outcome of a save in the status, and returns it.
+    pub fn record_save(&self, outcome: Result<()>) -> Result<()> {
+        if self.health.record_save(outcome.as_ref().err()) {
+            // The background task takes over the retries.
+            self.log.dirtied.notify_one();
+        }
+        outcome
+    }
+
+    /// Stops the disk for good, and deletes its folder with all that is unsaved.
+    pub async fn erase(&self, _: &SaveGuard<'_>) -> Result<()> {
+        self.lifecycle.begin_leaving();
+        // If the SSD cannot take this, erasing still leaves no log without its state.
+        let _ = self.state.update(|state| state.is_detached = true).await;
+        let (log, files, dir) =
+            (self.log.clone(), self.services.files.clone(), self.state.dir.clone());
+        let erase = move || {
+            log.forget();
+            copies::erase(&*files, &dir).map_err(Error::file(&dir))
+        };
+        self.services.blocking(erase).await
+    }
+
+    pub fn finish_detach(&self) {
+        self.lifecycle.finish_leaving();
+        self.announce(Event::Detached);
+    }
+}

@@ -1,0 +1,83 @@
+//! The images whose boot profiles this node knows.
+
+use std::num::NonZeroUsize;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use lru::LruCache;
+use mica_format::Id;
+use mica_store::{Profile, Result, Store};
+use parking_lot::Mutex;
+use tokio::sync::watch;
+
+use crate::Cache;
+use crate::fetch::RootReader;
+
+const REMEMBERED_IMAGES: NonZeroUsize = NonZeroUsize::new(64).unwrap();
+
+pub struct Profiles {
+    store: Store,
+    reader: Arc<RootReader>,
+    cache: Arc<Cache>,
+    images: Mutex<LruCache<Id, Arc<Image>>>,
+    /// A profile is in memory while it is saved, so only one is saved at a time.
+    saving: Arc<tokio::sync::Mutex<()>>,
+}
+
+/// What all forks of an image on this node share.
+pub struct Image {
+    pub(super) id: Id,
+    pub(super) store: Store,
+    pub(super) reader: Arc<RootReader>,
+    pub(super) cache: Arc<Cache>,
+    pub(super) saving: Arc<tokio::sync::Mutex<()>>,
+    /// The newest profile that this node has seen.
+    pub(super) known: Mutex<Option<Arc<Profile>>>,
+    /// Whether a frame of the known profile was found damaged.
+    pub(super) is_damaged: AtomicBool,
+    pub(super) phase: watch::Sender<Phase>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Phase {
+    Idle,
+    LookingUp,
+    Streaming,
+}
+
+impl Profiles {
+    pub fn new(store: &Store, reader: Arc<RootReader>, cache: Arc<Cache>) -> Self {
+        let images = Mutex::new(LruCache::new(REMEMBERED_IMAGES));
+        Self { store: store.clone(), reader, cache, images, saving: Arc::default() }
+    }
+
+    pub fn image(&self, id: Id) -> Arc<Image> {
+        let new = || Image {
+            id,
+            store: self.store.clone(),
+            reader: self.reader.clone(),
+            cache: self.cache.clone(),
+            saving: self.saving.clone(),
+            known: Mutex::default(),
+            is_damaged: false.into(),
+            phase: watch::Sender::new(Phase::Idle),
+        };
+        self.images.lock().get_or_insert(id, || Arc::new(new())).clone()
+    }
+}
+
+impl Image {
+    pub async fn look_up(&self) -> Result<Option<Arc<Profile>>> {
+        let known = self.known.lock().clone();
+        let newest = self.store.newest_profile(self.id, known.as_deref()).await?.map(Arc::new);
+        if known.as_ref().map(|it| &it.key) != newest.as_ref().map(|it| &it.key) {
+            self.adopt(newest.clone());
+        }
+        Ok(newest)
+    }
+
+    pub(super) fn adopt(&self, profile: Option<Arc<Profile>>) {
+        *self.known.lock() = profile;
+        self.is_damaged.store(false, std::sync::atomic::Ordering::Relaxed);
+    }
+}

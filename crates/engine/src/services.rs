@@ -1,0 +1,117 @@
+//! What all disks of a node share.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use mica_format::Name;
+use mica_format::record::{Contents, Holder};
+use mica_store::Store;
+use mica_store::host::Work;
+use parking_lot::Mutex;
+use tokio::sync::broadcast;
+use tokio::time::Instant;
+
+use crate::fetch::RootReader;
+use crate::files::Files;
+use crate::journal::Journal;
+use crate::log::Budget;
+use crate::pins::Pins;
+use crate::profile::Profiles;
+use crate::{Cache, Error, Event, Result};
+
+/// A listener may fall this many events behind.
+const EVENT_BACKLOG: usize = 4096;
+/// Many writes may wait for a full filesystem, and the cache must not shrink once for each.
+const SHRINK_PAUSE: Duration = Duration::from_millis(150);
+
+pub struct EngineOptions {
+    pub store: Store,
+    pub files: Arc<dyn Files>,
+    pub cache: Arc<Cache>,
+    /// Holds a folder for each attached disk. Beside it, `devices` lists the disks on devices, and
+    /// `operations` lists what running operations hold in the store.
+    pub dir: PathBuf,
+    pub holder: Holder,
+    pub log_limit_bytes: u64,
+    pub checkpoint_interval: Duration,
+}
+
+pub(crate) struct Services {
+    pub store: Store,
+    pub files: Arc<dyn Files>,
+    pub cache: Arc<Cache>,
+    pub reader: Arc<RootReader>,
+    pub budget: Arc<Budget>,
+    /// The logs of ephemeral disks never drain, so they must not take room from those that do.
+    pub ephemeral_budget: Arc<Budget>,
+    pub pins: Pins,
+    pub journal: Arc<Journal>,
+    pub profiles: Profiles,
+    pub holder: Holder,
+    pub checkpoint_interval: Duration,
+    pub events: broadcast::Sender<(Name, Event)>,
+    cache_shrunk_at: Mutex<Option<Instant>>,
+}
+
+impl Services {
+    pub fn open(options: EngineOptions) -> Result<Self> {
+        let EngineOptions { store, files, cache, holder, .. } = options;
+        let reader = Arc::new(RootReader::new(&store, cache.clone()));
+        let budget = Arc::new(Budget::new(options.log_limit_bytes));
+        let journal_dir = options.dir.with_file_name("operations");
+        Ok(Self {
+            ephemeral_budget: Arc::new(budget.sibling()),
+            journal: Journal::open(files.clone(), journal_dir.clone(), store.clone())
+                .map_err(Error::file(&journal_dir))?,
+            pins: Pins::new(&store, &holder),
+            profiles: Profiles::new(&store, reader.clone(), cache.clone()),
+            store,
+            files,
+            cache,
+            reader,
+            budget,
+            holder,
+            checkpoint_interval: options.checkpoint_interval,
+            events: broadcast::Sender::new(EVENT_BACKLOG),
+            cache_shrunk_at: Mutex::default(),
+        })
+    }
+
+    /// Starts `work` on a thread that may wait for the SSD.
+    pub fn blocking<T, F>(&self, work: F) -> impl Future<Output = T> + use<T, F>
+    where
+        T: Send + 'static,
+        F: FnOnce() -> T + Send + 'static,
+    {
+        self.store.host().run(Work::Blocking, work)
+    }
+
+    /// Sleeps for about `pause`, so that nodes which failed together do not retry together.
+    pub async fn back_off(&self, pause: Duration) {
+        tokio::time::sleep(self.store.host().jitter(pause)).await;
+    }
+
+    pub fn announce(&self, disk: &Name, event: Event) {
+        let _ = self.events.send((disk.clone(), event));
+    }
+
+    /// The description of a disk or a snapshot that is created now.
+    pub fn new_contents(&self) -> Contents {
+        let host = self.store.host();
+        Contents { uuid: host.new_id(), created_ms: host.wall_ms(), ..Contents::default() }
+    }
+
+    /// Shrinks the cache, because a log has found their filesystem full.
+    pub async fn shrink_cache(&self) {
+        {
+            let mut shrunk_at = self.cache_shrunk_at.lock();
+            if shrunk_at.is_some_and(|at| at.elapsed() <= SHRINK_PAUSE) {
+                return;
+            }
+            *shrunk_at = Some(Instant::now());
+        }
+        let cache = self.cache.clone();
+        self.blocking(move || cache.make_room()).await;
+    }
+}

@@ -1,0 +1,148 @@
+//! The fields of a disk's state, as the SSD stores them.
+
+use mica_format::envelope::Enveloped;
+use mica_format::node::Root;
+use mica_format::record::{Contents, RecordId, RecordKind};
+use mica_format::{Id, WriterId};
+use mica_store::host::Host;
+use mica_store::{Claim, Head, Origin, Pin, PreparedCommit};
+use minicbor::{Decode, Encode};
+
+#[derive(Clone, Debug, Encode, Decode)]
+pub struct State {
+    /// Rises with each write, and so tells which of the two copies is newer.
+    #[n(0)]
+    pub generation: u64,
+    /// Only the writer of a disk in the store has a claim.
+    #[n(1)]
+    pub claim: Option<Claim>,
+    /// The commit that the log applies to.
+    #[n(2)]
+    pub head: Head,
+    /// The backing has the log's entries up to this sequence number.
+    #[n(3)]
+    pub covered: u64,
+    /// A record that may or may not have reached the store.
+    #[n(4)]
+    pub prepared: Option<PreparedCommit>,
+    /// Numbers the processes that have had this claim, so that each has its own pack numbers.
+    #[n(5)]
+    pub run: u64,
+    /// The size, settings and labels that the next commit gets. Its root is empty.
+    #[n(6)]
+    pub description: Contents,
+    /// The node's own note of how it serves the disk. The engine does not read it.
+    #[n(7)]
+    pub attachment: String,
+    #[n(8)]
+    pub is_fenced: bool,
+    /// The disk is detached, and its files are yet to be deleted.
+    #[n(9)]
+    pub is_detached: bool,
+    /// A disk without a claim pins the commit that has the root of `head`, to keep it from GC.
+    #[n(10)]
+    pub pin: Option<(Origin, Pin)>,
+    /// The disk takes writes without a claim, and never saves them.
+    #[n(11)]
+    pub is_ephemeral: bool,
+    /// Marks the log's segments. It is the claim's epoch, or 0 if the log began without a claim.
+    #[n(12)]
+    pub log_epoch: u64,
+    /// Set for a disk on a device. Only `backing` reads it.
+    #[n(13)]
+    pub device: Option<DeviceState>,
+}
+
+#[derive(Clone, Debug, Default, Encode, Decode)]
+pub struct DeviceState {
+    #[n(0)]
+    pub path: String,
+    /// There is one at rest. During cleaning there are two, from before and from after the round.
+    #[n(1)]
+    pub fingerprints: Vec<Vec<u32>>,
+    #[cbor(n(2), default)]
+    pub read_only: bool,
+    /// The node that last opened the device. A copy of that node's root may have a stale log.
+    #[n(3)]
+    pub node: Option<Id>,
+    /// Whether the last round of cleaning left only corrupt pages in the log.
+    #[cbor(n(4), default)]
+    pub has_corruption: bool,
+    /// Where the device's partitions and other volumes start. Their superblocks are fingerprinted.
+    #[cbor(n(5), default)]
+    pub volumes: Vec<u64>,
+    /// The offsets of fingerprinted pages that the log would overwrite.
+    #[cbor(n(6), default)]
+    pub samples: Vec<u64>,
+    /// Whether a failed flush may have lost writes, and no guest has been told yet.
+    #[cbor(n(7), default)]
+    pub has_unreported_loss: bool,
+    /// The device's sector size when the disk was created. `None` stands for 512.
+    #[n(8)]
+    pub sector_bytes: Option<u64>,
+}
+
+impl Enveloped for State {
+    const MAGIC: [u8; 4] = *b"miDS";
+}
+
+impl State {
+    pub fn new(claim: Option<Claim>, head: Head) -> Self {
+        Self {
+            generation: 0,
+            log_epoch: claim.as_ref().map_or(0, Claim::epoch),
+            claim,
+            description: without_data(&head.contents),
+            head,
+            covered: 0,
+            prepared: None,
+            run: 0,
+            attachment: String::new(),
+            is_fenced: false,
+            is_detached: false,
+            pin: None,
+            is_ephemeral: false,
+            device: None,
+        }
+    }
+
+    /// The state of a disk that has no record in the store. The format requires a commit, so it
+    /// gets one with the point 0-0.
+    pub fn without_record(contents: Contents) -> Self {
+        let id = RecordId { epoch: 0, sequence: 0, writer: WriterId(0), kind: RecordKind::Release };
+        Self::new(None, Head { id, time_ms: contents.created_ms, contents, same_since: id })
+    }
+
+    /// Prepares the state for a process of `node` that is opening the disk.
+    pub fn begin_run(&mut self, node: Id, host: &dyn Host) {
+        // The clock keeps a root that was restored from a backup from using its numbers again.
+        self.run = (self.run + 1).max(host.wall_ms() / 1000);
+        // A root that was copied to another machine is another node, and holds no claim.
+        self.is_fenced |= self.claim.as_ref().is_some_and(|claim| claim.holder().node != node);
+        if let Some((_, pin)) = &mut self.pin {
+            pin.adopt(node, host.random());
+        }
+    }
+
+    /// Whether the size, the settings or the labels have changed since the last commit.
+    pub fn has_uncommitted_edits(&self) -> bool {
+        self.description != without_data(&self.head.contents)
+    }
+
+    /// Once a release is prepared, the disk may have another owner, so it is never served again.
+    pub fn is_leaving(&self) -> bool {
+        self.is_detached
+            || self.prepared.as_ref().is_some_and(|it| it.id.kind == RecordKind::Release)
+    }
+}
+
+impl DeviceState {
+    /// Without a fingerprint, the device and the log are accepted as they are found.
+    pub fn accepts_anything(&self) -> bool {
+        self.fingerprints.is_empty()
+    }
+}
+
+fn without_data(contents: &Contents) -> Contents {
+    Contents { root: Root::empty(contents.root.size_bytes), ..contents.clone() }
+}
