@@ -8,9 +8,11 @@ use mica_format::{Hash, ObjectId};
 
 use crate::{Claim, Origin, PreparedCommit, Result, Store, Writer};
 
+#[deprecated = "use `PreparedCommit`"]
 pub type Noted = PreparedCommit;
 
 impl Claim {
+    #[deprecated = "use `prepare`"]
     pub fn note(
         &self,
         store: &Store,
@@ -21,17 +23,7 @@ impl Claim {
         self.prepare(store, kind, contents, coverage)
     }
 
-    pub fn note_as_of(
-        &self,
-        store: &Store,
-        kind: RecordKind,
-        contents: Option<Contents>,
-        coverage: Coverage,
-        time_ms: u64,
-    ) -> PreparedCommit {
-        self.prepare_as_of(store, kind, contents, coverage, time_ms)
-    }
-
+    #[deprecated = "use `protect_root`"]
     pub async fn borrow(
         &mut self,
         store: &Store,
@@ -43,12 +35,14 @@ impl Claim {
 }
 
 impl Store {
+    #[deprecated = "use `damaged_among`"]
     pub async fn hurt_among(&self, rows: Vec<ObjectUse>) -> Result<HashSet<ObjectId>> {
         self.damaged_among(rows).await
     }
 }
 
 impl Writer {
+    #[deprecated = "use `with_observer`"]
     pub fn showing_data(
         self,
         observer: impl Fn(u64, &Hash, &[u8]) + Send + Sync + 'static,
@@ -56,6 +50,7 @@ impl Writer {
         self.with_observer(observer)
     }
 
+    #[deprecated = "use `map_extents`"]
     pub fn point(&mut self, extents: impl IntoIterator<Item = Extent>) {
         self.map_extents(extents);
     }

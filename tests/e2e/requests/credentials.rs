@@ -50,7 +50,7 @@ impl Seen {
         let body = if path.starts_with("/disks") {
             self.signers.insert(signer);
             return;
-        } else if path == "/" {
+        } else if path == "/" || path.starts_with("/?") {
             let text = String::from_utf8_lossy(&reply.body);
             let action = between(&text, "<Assume", "Response");
             return self.sts_calls.push([action, signer, between(&text, "<AccessKeyId>", "<")]);

@@ -16,8 +16,11 @@ use crate::*;
 fn store_serves(access: &StoreAccess) {
     let (first, second) = (node(access), node(access));
     first.fails("disk ls", 3, "mica store init");
-    let elsewhere = access.get("MICA_STORE").replace("disks", "nobucket");
-    node(&access.with("MICA_STORE", &elsewhere)).fails("store init", 3, "does not exist");
+    // moto answers the GCS client with a 500 for a missing bucket.
+    if !access.get("MICA_STORE").starts_with("gs:") {
+        let elsewhere = access.get("MICA_STORE").replace("disks", "nobucket");
+        node(&access.with("MICA_STORE", &elsewhere)).fails("store init", 3, "does not exist");
+    }
     first.run("store init");
     first.run("doctor");
 

@@ -188,11 +188,15 @@ impl Backing {
     }
 
     /// Lets the backing make a guest's flush fail, if it has lost writes that the flush covers.
-    pub fn begin_flush(&self, done: FlushDone) -> FlushDone {
+    pub fn begin_flush(&self, done: FlushDone, is_for_fua: bool) -> FlushDone {
         match self {
             Self::Store(_) => done,
-            Self::Device(it) => it.begin_flush(done),
+            Self::Device(it) => it.begin_flush(done, is_for_fua),
         }
+    }
+
+    pub fn reported_losses(&self) -> u64 {
+        self.device().map_or(0, DeviceBacking::reported_losses)
     }
 
     /// Whether a flush has to wait for the backing. If not, a sync of the log is enough.

@@ -11,6 +11,7 @@ mod shard;
 
 use std::ops::Range;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 pub(crate) use lines::{FRAME_BYTES, TRANSIT};
 use lines::{Key, RECORD_BYTES};
@@ -39,9 +40,14 @@ pub struct Cache {
     shards: Vec<Shard>,
     pins: Mutex<Pins>,
     pub(crate) classes: RwLock<Classes>,
+    /// Each [`CacheHold`] has a reference to this.
+    holds: Arc<()>,
     limit_bytes: u64,
     line_bytes: u64,
 }
+
+/// While this lives, the cache evicts nothing, because it has the only copy of some data.
+pub(crate) type CacheHold = Arc<()>;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct CacheUsage {
@@ -84,11 +90,20 @@ impl Cache {
             shards,
             pins,
             classes: RwLock::new(classes),
+            holds: Arc::default(),
             limit_bytes,
             line_bytes,
         };
         cache.pins.lock().enforce(&cache.shards);
         Ok(cache)
+    }
+
+    pub(crate) fn hold(&self) -> CacheHold {
+        self.holds.clone()
+    }
+
+    fn may_evict(&self) -> bool {
+        Arc::strong_count(&self.holds) == 1
     }
 
     pub(crate) fn limit_bytes(&self) -> u64 {
@@ -155,7 +170,13 @@ impl Cache {
         for (key, _, among) in
             self.split(*id, 0..pages.len() as u64).filter(|_| place.keep == Keep::Yes)
         {
-            self.shard(id).insert(&key, &pages[among.clone()], among.end == pages.len(), place);
+            self.shard(id).insert(
+                &key,
+                &pages[among.clone()],
+                among.end == pages.len(),
+                place,
+                self.may_evict(),
+            );
         }
     }
 
@@ -165,7 +186,9 @@ impl Cache {
         for (key, bytes, among) in self.split(*id, at..at + pages.len() as u64) {
             match place.keep {
                 Keep::No => self.shard(id).forget(&key, &bytes),
-                _ => self.shard(id).change(&key, bytes.start, &pages[among], place),
+                _ => {
+                    self.shard(id).change(&key, bytes.start, &pages[among], place, self.may_evict())
+                }
             }
         }
     }
@@ -188,9 +211,10 @@ impl Cache {
         }
     }
 
-    /// Drops everything that is not pinned.
+    /// Drops everything that is not pinned. It drops nothing while the cache has the only copy of a
+    /// commit that the store has lost.
     pub fn prune(&self) {
-        self.shards.iter().for_each(Shard::prune);
+        self.shards.iter().filter(|_| self.may_evict()).for_each(Shard::prune);
     }
 
     /// Gives half of the cache's space back to a full filesystem, and does not take it again soon.
@@ -198,7 +222,9 @@ impl Cache {
     pub(crate) fn make_room(&self) {
         for shard in &self.shards {
             shard.stop_growing();
-            shard.shrink(|slots| slots / 2);
+            if self.may_evict() {
+                shard.shrink(|slots| slots / 2);
+            }
         }
     }
 

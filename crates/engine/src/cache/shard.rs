@@ -114,9 +114,16 @@ impl Shard {
     }
 
     /// Inserts a whole line of a store's frame, which never changes.
-    pub fn insert(&self, key: &Key, pages: &[u8], ends_frame: bool, place: Placement) {
+    pub fn insert(
+        &self,
+        key: &Key,
+        pages: &[u8],
+        ends_frame: bool,
+        place: Placement,
+        may_evict: bool,
+    ) {
         if self.lines().get(key).is_none()
-            && let Some(line) = self.reserve(place)
+            && let Some(line) = self.reserve(place, may_evict)
         {
             let record = |line: &Line| Some(line.encode(key, (self.line_bytes / PAGE_BYTES) as u8));
             self.fill(key, Line { ends_frame, ..line }, 0, pages, record);
@@ -125,7 +132,7 @@ impl Shard {
 
     /// Replaces pages of a device's line, which does not outlast the process. Only one caller at a
     /// time may change or forget pages of one line.
-    pub fn change(&self, key: &Key, at: u64, pages: &[u8], place: Placement) {
+    pub fn change(&self, key: &Key, at: u64, pages: &[u8], place: Placement, may_evict: bool) {
         let old = {
             let state = &mut *self.state.lock();
             let touched = page_mask(&(at..at + pages.len() as u64));
@@ -137,8 +144,8 @@ impl Shard {
             // While the line is out of the index, it is neither read nor evicted.
             state.lines.pop(key).map(|line| Line { stamp: state.stamp(), ..line })
         };
-        if let Some(line) =
-            old.or_else(|| (place.keep == Keep::Yes).then(|| self.reserve(place)).flatten())
+        if let Some(line) = old
+            .or_else(|| (place.keep == Keep::Yes).then(|| self.reserve(place, may_evict)).flatten())
         {
             self.fill(key, line, at, pages, |_| old.is_none().then(|| vec![0; RECORD_BYTES]));
         }
@@ -187,7 +194,11 @@ impl Shard {
     }
 
     /// Returns an empty line, in a slot that nobody else uses.
-    fn reserve(&self, Placement { class, owner, is_stream, .. }: Placement) -> Option<Line> {
+    fn reserve(
+        &self,
+        Placement { class, owner, is_stream, .. }: Placement,
+        may_evict: bool,
+    ) -> Option<Line> {
         let mut state = self.state.lock();
         let class = if is_stream && state.lines.has_room_only_for_transit(self.capacity) {
             TRANSIT
@@ -197,7 +208,7 @@ impl Shard {
         let may_grow = state.slots < self.capacity
             && state.grow_after.is_none_or(|after| Instant::now() >= after);
         let slot = if state.lines.has_its_share(class) || (state.free.is_empty() && !may_grow) {
-            state.lines.evict_for(class)?
+            may_evict.then(|| state.lines.evict_for(class))??
         } else {
             state.free.pop().unwrap_or_else(|| {
                 state.slots += 1;

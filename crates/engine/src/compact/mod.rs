@@ -5,9 +5,9 @@ mod policy;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use mica_format::node::{Extent, ObjectUse, Root};
+use mica_format::node::{ALL_SECTORS, Extent, ObjectUse, Root};
 use mica_format::record::{Contents, Coverage, Holder};
-use mica_format::{CHUNK_PAGES, Name, ObjectId, Space};
+use mica_format::{CHUNK_PAGES, Name, ObjectId, PAGE, Space};
 use mica_store::{Batch, PackNumbers, Purpose, Store, Subject, Writer, map};
 pub use policy::Policy;
 
@@ -30,11 +30,18 @@ pub struct Compactor<'a> {
     reader: &'a Arc<RootReader>,
     holder: &'a Holder,
     policy: Policy,
+    /// If this is set, a page that cannot be read is marked as lost, and reported here.
+    on_lost_page: Option<&'a (dyn Fn(u64) + Sync)>,
 }
 
 impl<'a> Compactor<'a> {
     pub fn new(Services { store, reader, holder, .. }: &'a Services, policy: Policy) -> Self {
-        Self { store, reader, holder, policy }
+        Self { store, reader, holder, policy, on_lost_page: None }
+    }
+
+    /// Goes on where pages are missing. It marks them as lost, and calls `report` with each.
+    pub fn salvaging(self, report: &'a (dyn Fn(u64) + Sync)) -> Self {
+        Self { on_lost_page: Some(report), ..self }
     }
 
     /// Returns `None` if no step is worth its cost.
@@ -102,10 +109,25 @@ impl<'a> Compactor<'a> {
         Ok(writer.finish_compacted(victims).await?)
     }
 
+    /// Each of `pages` is an extent of one page.
     async fn read(&self, pages: &[Extent]) -> Result<Batch> {
-        let lost_sectors = |extent: &Extent| extent.data.map_or(0, |data| data.lost_sectors);
-        let numbers = pages.iter().map(|extent| (extent.start, lost_sectors(extent))).collect();
-        Ok(Batch { pages: numbers, data: self.reader.bytes_of(pages).await?, whole_chunk: false })
+        let mut batch = Batch::default();
+        let is_together = |a: &Extent, b: &Extent| {
+            self.on_lost_page.is_none() || a.data.map(|it| it.frame) == b.data.map(|it| it.frame)
+        };
+        for run in pages.chunk_by(is_together) {
+            let (data, lost) = match (self.reader.bytes_of(run).await, self.on_lost_page) {
+                (Err(error), Some(report)) if !error.is_transient() => {
+                    run.iter().for_each(|page| report(page.start));
+                    (vec![0; run.len() * PAGE], ALL_SECTORS)
+                }
+                (data, _) => (data?, 0),
+            };
+            let lost_sectors = |page: &Extent| page.data.map_or(0, |data| data.lost_sectors) | lost;
+            batch.pages.extend(run.iter().map(|page| (page.start, lost_sectors(page))));
+            batch.data.extend(data);
+        }
+        Ok(batch)
     }
 
     /// Commits one step for a disk that nobody holds, and returns whether there was one to take.

@@ -111,9 +111,9 @@ impl DiskIo {
         is_flushed
     }
 
-    pub fn flush(&self, done: FlushDone) {
+    pub fn flush(&self, done: FlushDone, is_for_fua: bool) {
         let local = &*self.local;
-        let done = self.backing.begin_flush(local.counters.timed_flush(done));
+        let done = self.backing.begin_flush(local.counters.timed_flush(done), is_for_fua);
         match local.lifecycle.admit(0, 0) {
             Ok(_) if self.backing.must_flush() => local.flushes.push(done),
             Ok(_) if !local.log.is_synced() => local.log.flush(done),

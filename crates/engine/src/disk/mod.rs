@@ -127,6 +127,11 @@ impl Disk {
         self.local.health.damage.lock().clone()
     }
 
+    /// How many flushes of the guest's have failed because the backing had lost its writes.
+    pub fn reported_losses(&self) -> u64 {
+        self.backing.reported_losses()
+    }
+
     pub fn activity(&self) -> Activity {
         self.local.counters.activity(self.io.throttle.delayed())
     }
@@ -275,7 +280,7 @@ impl Block for Disk {
     }
 
     fn flush(&self, done: FlushDone) {
-        self.io.flush(done);
+        self.io.flush(done, false);
     }
 
     async fn spans(&self, offset: u64, len: u64) -> Result<Vec<Span>, IoError> {

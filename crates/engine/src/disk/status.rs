@@ -16,7 +16,7 @@ use crate::stats::ClassStats;
 pub enum Condition {
     Attached,
     /// Its oldest unsaved write is older than two checkpoint intervals, its cleaning fails, its
-    /// writes hang for lack of room, or its detach is unfinished.
+    /// device has lost writes, its writes hang for lack of room, or its detach is unfinished.
     Behind,
     /// Another node has taken it over.
     Fenced,

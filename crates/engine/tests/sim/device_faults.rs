@@ -69,17 +69,23 @@ fn failed_flush_of_a_round_fails_the_next_flush_of_the_guest_even_after_a_restar
             assert!(!disk.try_flush());
             assert_eq!(flush(&disk).await, Err(IoError::Failed));
             flush(&disk).await.unwrap();
+            assert_eq!((disk.reported_losses(), disk.status().condition), (1, Condition::Attached));
             disk.detach(false).await.unwrap();
         });
     }
 }
 
 #[test]
-fn discard_after_lost_writes_saves_all_else() {
+fn detach_without_the_guest_reports_lost_writes_once_and_saves_all_else() {
     simulate(1, async |world| {
         let mut node = world.node().await;
         let (disk, drive) = lose_writes_in_a_round(&node).await;
-        disk.detach(true).await.unwrap();
+        // An attempt that the device fails does not count as the report.
+        drive.lock().failing_flushes = 1;
+        assert!(!disk.detach(false).await.unwrap_err().to_string().contains("may have lost"));
+        assert!(disk.detach(false).await.unwrap_err().to_string().contains("may have lost"));
+        assert_eq!(disk.status().condition, Condition::Behind);
+        disk.detach(false).await.unwrap();
         node.cut_power();
         assert_eq!(&drive.lock().bytes[MIB..][..7], b"flushed");
     });

@@ -1,7 +1,8 @@
 //! An older copy of the bucket is put back under a running node.
 
 use mica_engine::{Condition, Error};
-use mica_testkit::sim::simulate;
+use mica_store::When;
+use mica_testkit::sim::{Dice, simulate};
 use mica_testkit::{MIB, assert_same, noise};
 use tokio::time::sleep;
 
@@ -66,6 +67,80 @@ fn node_whose_last_commit_is_gone_stops_commits_nothing_and_can_be_rescued() {
             collect(&node, EAGER).await;
             assert_same(&read(&*committed(&world, "saved").await, 0, 8 * MIB).await, &bytes);
             assert!(problems(&world, "saved").await.is_empty());
+        });
+    }
+}
+
+#[test]
+fn rescue_saves_the_log_and_marks_as_lost_what_the_cache_had_evicted() {
+    simulate(1, async |world| {
+        let node = world.node().await;
+        let (disk, bytes, [_, older]) = disk_with_backups(&world, &node).await;
+        node.cache().prune();
+        write(&disk, 4 * MIB, &[7; 4096]).await;
+        put_back(&world, &older);
+        assert!(disk.sync().await.is_err());
+        node.engine().rescue(&name("d"), &name("saved")).await.unwrap();
+        assert!(disk.damage().unwrap().contains("found 5 MiB neither"), "{:?}", disk.damage());
+
+        let saved = committed(&world, "saved").await;
+        assert_same(&read(&saved, 0, 3 * MIB).await, &bytes[..3 * MIB]);
+        assert_eq!(read(&saved, 4 * MIB, 4096).await, [7; 4096]);
+        assert_eq!(try_read(&saved, 5 * MIB, 512).await, Err(IoError::Failed));
+    });
+}
+
+/// Whatever else happens around a restore, a detach that succeeds has left the disk in the store,
+/// and after one that fails, a rescue brings all of it back.
+#[test]
+fn random_histories_with_a_restore_lose_nothing_without_a_word() {
+    for seed in 0..200 {
+        simulate(seed, async |world| {
+            let dice = Dice::new(seed);
+            let below = |bound: usize| dice.below(bound as u64) as usize;
+            let (mut node, other) = (world.node().await, world.node().await);
+            let mut bytes = noise(seed, MIB);
+            stored_disk(&world, "d", &bytes).await;
+            let mut backups = vec![back_up(&world)];
+            node.attach("d").await;
+            for step in 0..1 + dice.below(7) {
+                let (at, data) = (below(MIB / 2), noise(step, 1 + below(MIB / 2)));
+                write(&node.disk("d"), at, &data).await;
+                bytes[at..][..data.len()].copy_from_slice(&data);
+                if dice.percent(50) {
+                    node.disk("d").sync().await.unwrap();
+                    backups.push(back_up(&world));
+                }
+            }
+            put_back(&world, &backups[below(backups.len())]);
+            let mut is_taken = false;
+            for _ in 0..below(5) {
+                match below(3) {
+                    0 if !is_taken => {
+                        let taken = take_over(&other, "d").await;
+                        for _ in 0..below(4) {
+                            write(&taken, 0, b"other").await;
+                            taken.sync().await.unwrap();
+                        }
+                        is_taken = true;
+                    }
+                    1 => node.start().await,
+                    _ if node.disk("d").sync().await.is_err() => {
+                        let is_failed = node.disk("d").status().condition == Condition::Failed;
+                        is_failed.then(|| node.cache().prune());
+                    }
+                    _ => {}
+                }
+            }
+            let (engine, saved) = (node.engine(), name("saved"));
+            match node.disk("d").detach(false).await {
+                Ok(last) => {
+                    let source = Source::Disk(name("d"), Some(When::Point(last.point())));
+                    engine.create_disk(&saved, &source, &Edit::default()).await.unwrap()
+                }
+                Err(_) => engine.rescue(&name("d"), &saved).await.unwrap(),
+            };
+            assert_same(&read(&*committed(&world, "saved").await, 0, MIB).await, &bytes);
         });
     }
 }

@@ -246,19 +246,46 @@ impl Claim {
         }
     }
 
-    /// Fails if this writer's last record is gone and has no successor, which happens when the
+    /// Fails if the store has lost this writer's last record or commit, which happens when the
     /// bucket is restored from an older copy.
     async fn check_not_rolled_back(&self, store: &Store, listing: &Listing) -> Result<()> {
-        let is_successor = |record: &RecordId| match record.writer == self.writer() {
-            true => record.sequence >= self.last.sequence,
-            false => record.kind.is_commit() && record.epoch >= self.epoch(),
+        let is_current =
+            |it: &RecordId| it.writer == self.writer() && it.sequence >= self.last.sequence;
+        let is_rolled_back = if listing.0.iter().any(is_current) {
+            false
+        } else if listing.0.iter().any(|record| self.is_replaced_by(record)) {
+            self.was_replaced_from_an_older_commit(store).await?
+        } else {
+            has_lost(store, &self.subject, &self.last).await?
         };
-        if listing.0.iter().any(is_successor) || !has_lost(store, &self.subject, &self.last).await?
-        {
+        if !is_rolled_back {
             return Ok(());
         }
         let to = listing.state().map_or(Point { epoch: 0, sequence: 0 }, |state| state.point());
         Err(Error::Moved { subject: self.subject.clone(), to })
+    }
+
+    fn is_replaced_by(&self, record: &RecordId) -> bool {
+        record.writer != self.writer() && record.kind.is_commit() && record.epoch >= self.epoch()
+    }
+
+    /// A new owner starts from this writer's last commit or a later one. If it started from an
+    /// earlier one, and that last commit is gone, it took over a restored copy of the bucket.
+    async fn was_replaced_from_an_older_commit(&self, store: &Store) -> Result<bool> {
+        let Some(base) = self.base else { return Ok(false) };
+        if !has_lost(store, &self.subject, &base).await? {
+            return Ok(false);
+        }
+        let folder = self.subject.folder();
+        let objects = store.client.list_objects(&folder).await?;
+        let names = objects.iter().rev().filter_map(|it| it.key.strip_prefix(&folder));
+        for id in names.filter_map(RecordId::from_file_name).filter(|id| self.is_replaced_by(id)) {
+            match store.record(&self.subject, &id).await {
+                Err(error) if !error.is_transient() => {}
+                found => return Ok(found?.0.follows.is_some_and(|it| it.point() < base.point())),
+            }
+        }
+        Ok(false)
     }
 
     /// Returns this writer's newest record, unless another writer has committed since.

@@ -136,6 +136,10 @@ impl SimNode {
         self.engine.as_ref().expect("the node runs")
     }
 
+    pub fn cache(&self) -> &Cache {
+        self.cache.as_ref().expect("the node runs")
+    }
+
     /// False once the process is dead, which the SSD can bring about in the middle of a call.
     pub fn is_alive(&self) -> bool {
         self.alive.load(Relaxed)
@@ -208,7 +212,7 @@ impl SimNode {
     }
 
     pub fn load_classes(&self, rules: &str) {
-        self.cache.as_ref().unwrap().load_classes(&*self.ssd.mount(&self.alive), rules).unwrap();
+        self.cache().load_classes(&*self.ssd.mount(&self.alive), rules).unwrap();
     }
 
     pub async fn attach(&self, disk: &str) -> Arc<Disk> {

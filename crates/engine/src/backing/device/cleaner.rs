@@ -71,20 +71,17 @@ impl Cleaner {
         self.flusher.local.record_save(self.clean(guard, None).await)
     }
 
-    /// Whoever was told of corruption or of lost writes discards in order to give up only those, so
-    /// this saves the rest. If the device fails, that is an error once, and the next discard drops all.
+    /// Whoever was told of corrupt pages discards in order to give up only those, so this saves the
+    /// rest. If the device fails, that is an error once, and the next discard drops everything.
     pub async fn save_what_is_left(&self, guard: &SaveGuard<'_>) -> Result<()> {
-        let Flusher { local, device } = &self.flusher;
-        let was_told =
-            read_state(local, |it| it.has_corruption) || device.write_cache.has_unreported_loss();
-        if !was_told || local.lifecycle.check_running().is_err() {
+        let local = &self.flusher.local;
+        if !read_state(local, |it| it.has_corruption) || local.lifecycle.check_running().is_err() {
             return Ok(());
         }
         match self.save(guard).await {
             Ok(()) | Err(Error::Unreadable { .. }) => Ok(()),
             Err(error) => {
                 local.state.get().device.iter_mut().for_each(|it| it.has_corruption = false);
-                device.write_cache.accept_loss();
                 Err(error)
             }
         }

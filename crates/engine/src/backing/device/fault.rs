@@ -29,7 +29,7 @@ pub enum Fault {
     #[error("it failed a flush during cleaning, which has to be repeated")]
     FlushFailedInRound,
     #[error(
-        "it failed a flush, and may have lost writes that the guest had not flushed yet. The guest's next flush fails for that. If the guest is gone, detach the disk with the option to discard, which saves all else, and check the filesystem"
+        "it failed a flush, and may have lost writes that the guest had not flushed yet. The guest's next flush fails for that, and so does the first attempt to detach the disk. All else is safe. Check the filesystem"
     )]
     LostWrites,
     #[error("{0}")]

@@ -7,6 +7,7 @@ use mica_block::{FlushDone, IoError};
 use super::cached::CachedDevice;
 use super::fault::Fault;
 use super::state::{read_state, update_state};
+use super::write_cache::Listener;
 use crate::Result;
 use crate::local::LocalDisk;
 
@@ -43,10 +44,18 @@ impl Flusher {
         if has_loss { Err(self.device.error(Fault::LostWrites)) } else { Ok(()) }
     }
 
+    /// Fails once if the guest has not been told of a loss, since the guest may be gone.
+    pub fn report_loss_to_detach(&self) -> Result<()> {
+        let write_cache = &self.device.write_cache;
+        let is_news = write_cache.answer(write_cache.ask(Listener::Detach));
+        if is_news { Err(self.device.error(Fault::LostWrites)) } else { Ok(()) }
+    }
+
     /// Makes a guest's flush fail if an earlier flush may have lost the writes that it covers.
-    pub fn reporting_loss(&self, done: FlushDone) -> FlushDone {
-        let (device, flush) = (self.device.clone(), self.device.write_cache.begin_guest_flush());
-        Box::new(move |outcome| match device.write_cache.end_guest_flush(flush) {
+    pub fn reporting_loss(&self, done: FlushDone, is_for_fua: bool) -> FlushDone {
+        let listener = if is_for_fua { Listener::Fua } else { Listener::Flush };
+        let (device, question) = (self.device.clone(), self.device.write_cache.ask(listener));
+        Box::new(move |outcome| match device.write_cache.answer(question) {
             true => done(Err(IoError::Failed)),
             false => done(outcome),
         })

@@ -114,7 +114,7 @@ impl DeviceBacking {
     }
 
     pub fn is_behind(&self) -> bool {
-        self.local.health.has_save_error()
+        self.local.health.has_save_error() || self.device.write_cache.has_unreported_loss()
     }
 
     pub fn sector_bytes(&self) -> u64 {
@@ -162,8 +162,12 @@ impl DeviceBacking {
         self.local.cache_policy.track_stream(request, Direction::Write);
     }
 
-    pub fn begin_flush(&self, done: FlushDone) -> FlushDone {
-        self.flusher.reporting_loss(done)
+    pub fn begin_flush(&self, done: FlushDone, is_for_fua: bool) -> FlushDone {
+        self.flusher.reporting_loss(done, is_for_fua)
+    }
+
+    pub fn reported_losses(&self) -> u64 {
+        self.device.write_cache.reports()
     }
 
     pub fn must_flush(&self) -> bool {
@@ -209,7 +213,8 @@ impl DeviceBacking {
         self.device.until_idle().await;
         let saves_all = !discard && self.local.lifecycle.phase() == Phase::Serving;
         if saves_all {
-            self.sync(guard).await?;
+            self.cleaner.save(guard).await?;
+            self.flusher.report_loss_to_detach()?;
         } else if discard {
             self.cleaner.save_what_is_left(guard).await?;
         }

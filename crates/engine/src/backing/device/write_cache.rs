@@ -23,13 +23,29 @@ struct Counts {
     flushed: u64,
     /// The last write that a failed flush may have dropped.
     lost: u64,
-    /// The last of the lost writes that a guest has been told of.
-    reported: u64,
+    /// For each [`Listener`], the last of the lost writes that it has been told of.
+    reported: [u64; 3],
+    /// How many of a guest's flushes have reported a loss.
+    reports: u64,
     failed_flushes: u64,
 }
 
-/// How things stood when a guest asked for a flush.
-pub struct GuestFlush(Counts);
+/// Each is told of a loss once, so that none uses up the error that another is owed.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Listener {
+    /// A guest's flush, which answers for all earlier writes.
+    Flush,
+    /// The flush that follows a write with FUA, which answers only for that write.
+    Fua,
+    /// A detach, which may find the guest gone.
+    Detach,
+}
+
+/// How things stood when a listener asked whether its writes are safe.
+pub struct Question {
+    listener: Listener,
+    before: Counts,
+}
 
 impl WriteCache {
     /// `has_unreported_loss` carries a loss over from the previous process.
@@ -54,9 +70,14 @@ impl WriteCache {
         counts.flushed < counts.written
     }
 
+    pub fn reports(&self) -> u64 {
+        self.counts.lock().reports
+    }
+
+    /// Whether the guest's next flush will fail.
     pub fn has_unreported_loss(&self) -> bool {
         let counts = self.counts.lock();
-        counts.reported < counts.lost
+        counts.reported[Listener::Flush as usize] < counts.lost
     }
 
     /// Runs `flush`, which waits for the device, and records its outcome.
@@ -76,21 +97,19 @@ impl WriteCache {
         outcome
     }
 
-    pub fn begin_guest_flush(&self) -> GuestFlush {
-        GuestFlush(*self.counts.lock())
+    pub fn ask(&self, listener: Listener) -> Question {
+        Question { listener, before: *self.counts.lock() }
     }
 
-    /// Returns whether the flush has to fail, because it covers writes that may be lost.
-    pub fn end_guest_flush(&self, GuestFlush(before): GuestFlush) -> bool {
+    /// Returns whether the listener has to get an error, because writes from before its question
+    /// may be lost. Once a guest's flush has had that error, nobody else gets it.
+    pub fn answer(&self, Question { listener, before }: Question) -> bool {
         let counts = &mut *self.counts.lock();
-        let lost = counts.lost.min(before.written);
-        counts.reported = counts.reported.max(lost);
-        before.reported < lost
-    }
-
-    /// Counts a loss as reported, because the operator has been told in the guest's place.
-    pub fn accept_loss(&self) {
-        self.end_guest_flush(self.begin_guest_flush());
+        let (lost, own) = (counts.lost.min(before.written), listener as usize);
+        counts.reported[own] = counts.reported[own].max(lost);
+        let is_news = before.reported[own].max(before.reported[Listener::Flush as usize]) < lost;
+        counts.reports += u64::from(is_news && listener != Listener::Detach);
+        is_news
     }
 }
 
@@ -108,28 +127,38 @@ mod tests {
         cache.count_guest_write();
         cache.flush(|| Ok(())).unwrap();
         fail_a_flush(&cache);
-        assert!(!cache.end_guest_flush(cache.begin_guest_flush()));
+        assert!(!cache.answer(cache.ask(Listener::Flush)));
     }
 
     #[test]
     fn loss_fails_every_flush_that_was_waiting_and_no_later_one() {
         let cache = WriteCache::new(false);
         cache.count_guest_write();
-        let waiting = [cache.begin_guest_flush(), cache.begin_guest_flush()];
+        let waiting = [cache.ask(Listener::Flush), cache.ask(Listener::Flush)];
         fail_a_flush(&cache);
         cache.flush(|| Ok(())).unwrap();
-        assert_eq!(waiting.map(|flush| cache.end_guest_flush(flush)), [true, true]);
-        assert!(!cache.end_guest_flush(cache.begin_guest_flush()));
+        assert_eq!(waiting.map(|flush| cache.answer(flush)), [true, true]);
+        assert!(!cache.answer(cache.ask(Listener::Flush)));
     }
 
     #[test]
     fn flush_reports_no_write_that_came_after_it() {
         let cache = WriteCache::new(false);
         cache.count_guest_write();
-        let early = cache.begin_guest_flush();
+        let early = cache.ask(Listener::Flush);
         cache.count_guest_write();
         fail_a_flush(&cache);
-        assert!(cache.end_guest_flush(early));
-        assert!(cache.end_guest_flush(cache.begin_guest_flush()));
+        assert!(cache.answer(early));
+        assert!(cache.answer(cache.ask(Listener::Flush)));
+    }
+
+    #[test]
+    fn only_a_real_flush_uses_up_the_error_that_the_guest_is_owed() {
+        let cache = WriteCache::new(true);
+        for listener in [Listener::Fua, Listener::Detach, Listener::Flush] {
+            assert!(cache.has_unreported_loss());
+            assert_eq!([(); 2].map(|()| cache.answer(cache.ask(listener))), [true, false]);
+        }
+        assert!(!cache.has_unreported_loss());
     }
 }

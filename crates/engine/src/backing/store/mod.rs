@@ -219,6 +219,7 @@ impl StoreBacking {
             lifecycle.check_running()?;
         }
         self.local.erase(guard).await?;
+        self.ownership.cache_hold.lock().take();
         self.local.finish_detach();
         self.pin.release(guard).await;
         if let Some(boot) = self.boot.get().filter(|_| !discard) {

@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 use tokio::sync::SetOnce;
 use tokio::time::{Instant, sleep, sleep_until};
 
+use crate::cache::CacheHold;
 use crate::local::{LocalDisk, Phase};
 use crate::{Error, Event, Result};
 
@@ -21,11 +22,14 @@ pub struct Ownership {
     packs: SetOnce<PackNumbers>,
     /// When the store last showed this node as the owner. A restart or a failure clears it.
     confirmed_at: Mutex<Option<Instant>>,
+    /// This is set from when the store is found to have lost the last commit until the detach.
+    pub cache_hold: Mutex<Option<CacheHold>>,
 }
 
 impl Ownership {
     pub fn new(local: Arc<LocalDisk>) -> Self {
-        let ownership = Self { local, packs: SetOnce::new(), confirmed_at: Mutex::default() };
+        let (packs, confirmed_at, cache_hold) = Default::default();
+        let ownership = Self { local, packs, confirmed_at, cache_hold };
         ownership.adopt_claim();
         ownership
     }
@@ -138,10 +142,11 @@ impl Ownership {
 
     /// The state does not record this, so a restart goes on once the store has the commit again.
     async fn stop_after_restore(&self) {
+        *self.cache_hold.lock() = Some(self.local.services.cache.hold());
         let _ = self.local.sync_log().await;
         self.mark_unconfirmed();
         self.local.log.fail(format!(
-            "the store has lost its last commit, {}, as when an older copy of the bucket is put back. Only this node's cache has that commit's data",
+            "the store has lost its last commit, {}, as when an older copy of the bucket is put back. Only this node's cache has that commit's data, and it evicts nothing until the disk is detached",
             self.local.head().id.point()
         ));
     }

@@ -2,7 +2,10 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
+use mica_format::PAGE_BYTES;
 use mica_format::record::{Contents, Coverage};
 use mica_store::{Claim, Head, Origin, PackNumbers, Purpose, Subject, map};
 
@@ -10,6 +13,7 @@ use super::pin::PinKeeper;
 use super::upload::upload;
 use crate::compact::{Compactor, Policy, Step};
 use crate::local::{LocalDisk, Phase};
+use crate::units::format_size;
 use crate::{Error, Result};
 
 /// Creates `new` as the disk is on this node. A fenced disk is then detached. A failed one keeps
@@ -62,8 +66,20 @@ async fn upload_base_again(local: &LocalDisk, packs: PackNumbers) -> Result<Head
     // The table does not list the objects that hold its own nodes.
     let table = map::nodes_under(reader, root.table.into_iter().collect()).await?;
     lacking.extend(table.iter().map(|node| node.object));
-    let compactor = Compactor::new(services, Policy::THOROUGH);
+    let (lost_pages, first_lost) = (AtomicU64::new(0), AtomicU64::new(u64::MAX));
+    let count_lost = |page| {
+        lost_pages.fetch_add(1, Relaxed);
+        first_lost.fetch_min(page, Relaxed);
+    };
+    let compactor = Compactor::new(services, Policy::THOROUGH).salvaging(&count_lost);
     head.contents.root = compactor.stage(&Step::Vacate(lacking), root, packs).await?;
+    if let pages @ 1.. = lost_pages.into_inner() {
+        local.health.report_damage(format!(
+            "the rescue found {} neither in the store nor in the cache, from offset {} on. Reads of those pages fail in the new disk, unless they were written since.",
+            format_size(pages * PAGE_BYTES),
+            first_lost.into_inner() * PAGE_BYTES
+        ));
+    }
     Ok(head)
 }
 
