@@ -72,11 +72,14 @@ fn node_whose_last_commit_is_gone_stops_commits_nothing_and_can_be_rescued() {
 }
 
 #[test]
-fn rescue_saves_the_log_and_marks_as_lost_what_the_cache_had_evicted() {
+fn rescue_saves_the_log_and_marks_as_lost_what_the_cache_lacks() {
     simulate(1, async |world| {
         let node = world.node().await;
         let (disk, bytes, [_, older]) = disk_with_backups(&world, &node).await;
-        node.cache().prune();
+        // In this mode the cache keeps a commit's map, but not its data.
+        set(&disk, "mode", "write-invalidate").await;
+        write(&disk, 3 * MIB, &noise(3, 5 * MIB)).await;
+        disk.sync().await.unwrap();
         write(&disk, 4 * MIB, &[7; 4096]).await;
         put_back(&world, &older);
         assert!(disk.sync().await.is_err());
@@ -87,6 +90,24 @@ fn rescue_saves_the_log_and_marks_as_lost_what_the_cache_had_evicted() {
         assert_same(&read(&saved, 0, 3 * MIB).await, &bytes[..3 * MIB]);
         assert_eq!(read(&saved, 4 * MIB, 4096).await, [7; 4096]);
         assert_eq!(try_read(&saved, 5 * MIB, 512).await, Err(IoError::Failed));
+    });
+}
+
+#[test]
+fn rescue_of_a_commit_that_is_nowhere_saves_the_log_on_the_restored_one_and_says_so() {
+    simulate(1, async |world| {
+        let node = world.node().await;
+        let (disk, _, [_, older]) = disk_with_backups(&world, &node).await;
+        node.cache().prune();
+        write(&disk, 4 * MIB, &[7; 4096]).await;
+        put_back(&world, &older);
+        assert!(disk.sync().await.is_err());
+        node.engine().rescue(&name("d"), &name("saved")).await.unwrap();
+        assert!(disk.damage().unwrap().contains("lacks those in between"));
+
+        let mut expected = noise(1, 8 * MIB);
+        expected[4 * MIB..][..4096].fill(7);
+        assert_same(&read(&*committed(&world, "saved").await, 0, 8 * MIB).await, &expected);
     });
 }
 

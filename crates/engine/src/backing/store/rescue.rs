@@ -46,13 +46,19 @@ async fn stage(local: &Arc<LocalDisk>, pin: &PinKeeper, claim: &mut Claim) -> Re
     let base = match borrow_base(local, pin, claim).await {
         // Unless the disk is fenced, its own commit is gone only if the store has lost it.
         Err(Error::Store(error)) if error.is_collected() && local.log.failure().is_some() => {
-            upload_base_again(local, packs.clone()).await?
+            match upload_base_again(local, packs.clone()).await {
+                Err(Error::Store(mica_store::Error::Missing(_))) => {
+                    fall_back_to_stored(local, claim).await?
+                }
+                uploaded => uploaded?,
+            }
         }
         borrowed => borrowed?,
     };
     let frozen = local.log.freeze();
     let here = local.state.get().description.clone();
-    let root = upload(local, &frozen, base.contents.root, packs, here.root.size_bytes).await?;
+    let size_bytes = here.root.size_bytes.max(base.contents.root.size_bytes);
+    let root = upload(local, &frozen, base.contents.root, packs, size_bytes).await?;
     let parent = Some(format!("disk:{}@{}", local.name, base.id.point()));
     Ok(Contents { uuid: new.uuid, created_ms: new.created_ms, parent, root, ..here })
 }
@@ -80,6 +86,20 @@ async fn upload_base_again(local: &LocalDisk, packs: PackNumbers) -> Result<Head
             first_lost.into_inner() * PAGE_BYTES
         ));
     }
+    Ok(head)
+}
+
+/// Without its map, nothing of the lost commit can be found. The log is then saved on top of the
+/// commit that the store has.
+async fn fall_back_to_stored(local: &LocalDisk, claim: &mut Claim) -> Result<Head> {
+    let (store, subject) = (&local.services.store, Subject::disk(&local.name));
+    let head = store.summary(&subject).await?.head;
+    claim.protect_root(store, &head.contents, &Origin { subject, id: head.id }).await?;
+    local.health.report_damage(format!(
+        "the rescue found the commit {} neither in the store nor in the cache. The new disk has the unsaved writes on top of the commit {}, and lacks those in between. Check its filesystem.",
+        local.head().id.point(),
+        head.id.point()
+    ));
     Ok(head)
 }
 
