@@ -5,11 +5,12 @@ use std::fs;
 use std::os::unix::fs::FileExt;
 
 use mica_testkit::MIB;
-use mica_testkit::real::{Process, Virtio, wait_until};
+use mica_testkit::real::{Nbd, Process, Virtio, wait_until};
 
 use crate::kernel::share_kernel;
 use crate::*;
 
+const NBD_WRITE_WITH_FUA: u32 = 1 << 16 | 1;
 const NBD_FLUSH: u32 = 3;
 const NBD_TRIM: u32 = 4;
 
@@ -96,6 +97,10 @@ fn flush_that_a_device_fails_reaches_the_guest_and_loses_nothing_flushed() {
     assert_eq!(node.try_run("disk sync d").code, Some(1));
     node.run("service restart");
     node.fails("disk sync d", 1, "may have lost writes");
+    node.fails("status --check", 1, "may have lost writes");
+    // A write with FUA gets the error once, and leaves it for the flush.
+    let with_fua = |client: &mut Nbd| client.request(NBD_WRITE_WITH_FUA, 2 * MIB as u64, 1, &[1]);
+    assert!(with_fua(&mut client).is_err() && with_fua(&mut client).is_ok());
     assert!(client.request(NBD_FLUSH, 0, 0, &[]).is_err());
     client.flush();
     assert!(node.run("disk detach d")["warning"].as_str().unwrap().contains("failed a flush"));

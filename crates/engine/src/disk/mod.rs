@@ -283,6 +283,10 @@ impl Block for Disk {
         self.io.flush(done, false);
     }
 
+    fn flush_for_fua(&self, done: FlushDone) {
+        self.io.flush(done, true);
+    }
+
     async fn spans(&self, offset: u64, len: u64) -> Result<Vec<Span>, IoError> {
         self.io.reader.spans(offset, len).await
     }
