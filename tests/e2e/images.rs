@@ -62,6 +62,27 @@ fn image_of_an_odd_size_is_padded() {
 }
 
 #[test]
+fn image_that_seems_cut_short_gets_a_warning() {
+    let node = node_with_disk();
+    node.sh(
+        "head -c 5000 disk.raw >odd; mke2fs -qt ext4 whole 8M; head -c 4M whole | gzip -1 >half",
+    );
+    assert!(round_trip(&node, "odd").contains("not a whole number of sectors"));
+    assert!(round_trip(&node, "half").contains("its filesystem has 8388608"));
+    assert!(!round_trip(&node, "whole").contains("cut short"));
+}
+
+#[test]
+fn standard_input_is_read_from_where_it_stands() {
+    let node = node_with_disk();
+    let mut input = fs::File::open(node.path("disk.raw")).unwrap();
+    std::io::Read::read_exact(&mut input, &mut [0; 512]).unwrap();
+    mica_testkit::real::run(node.command("snapshot import - s").stdin(input));
+    node.run("snapshot export s out.raw");
+    node.sh("tail -c +513 disk.raw | cmp - out.raw");
+}
+
+#[test]
 fn terabyte_of_holes_goes_in_and_out_as_holes() {
     let node = lone_node();
     let image = fs::File::create(node.path("sparse.raw")).unwrap();

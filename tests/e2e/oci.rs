@@ -257,6 +257,7 @@ fn archives_give_the_same_disk_as_their_layout() {
     node.run("snapshot import plain.tar plain --size 2049M");
     node.fails("snapshot import two s", 2, "several images");
     node.fails("snapshot import two:v9 s", 3, "no such image");
+    node.sh("tar cf layout-dir.tar layout; mkdir up; cp -a skopeo up; tar czf skopeo-dir.tgz ./up/skopeo");
     for (number, source) in [
         "layout",
         "gzip.tar",
@@ -269,6 +270,8 @@ fn archives_give_the_same_disk_as_their_layout() {
         "skopeo.tar",
         "docker.tar.gz",
         "saved",
+        "layout-dir.tar",
+        "skopeo-dir.tgz",
     ]
     .iter()
     .enumerate()

@@ -146,6 +146,8 @@ fn is_binary_cpio(head: &[u8]) -> bool {
 fn no_disk(head: &[u8]) -> Option<&'static str> {
     let text = head.strip_prefix("\u{feff}".as_bytes()).unwrap_or(head).trim_ascii_start();
     let is_text = || text.iter().all(|byte| !byte.is_ascii_control() || byte.is_ascii_whitespace());
+    // The head may end within a character.
+    let is_utf8 = || std::str::from_utf8(text).err().is_none_or(|it| it.error_len().is_none());
     match text {
         _ if let Some((_, what)) = NO_DISKS.iter().find(|it| head.starts_with(it.0)) => Some(what),
         _ if has(head, 510, b"\x55\xaa") && has(head, 514, b"HdrS") => Some("a Linux kernel"),
@@ -155,6 +157,7 @@ fn no_disk(head: &[u8]) -> Option<&'static str> {
         [b'{', b'"' | b' ' | b'\r' | b'\n', ..] if is_text() => Some("a JSON document"),
         // This includes a compressed file that is cut within its magic number.
         _ if head.len() < SECTOR_BYTES as usize => Some("shorter than one sector"),
+        _ if is_text() && is_utf8() => Some("a text file"),
         _ => None,
     }
 }
@@ -195,6 +198,17 @@ pub fn disk_bytes(tail: &[u8], len: u64, path: &Path) -> Result<u64> {
     let mut error = Error::damaged(path.display(), "it ends in a VHD footer that does not fit it");
     error.message += &format!(" {RAW_HINT}");
     Err(error)
+}
+
+/// Returns the size that an ext2, ext3 or ext4 filesystem states, if the disk starts with one.
+pub fn ext4_bytes(head: &[u8]) -> Option<u64> {
+    const INCOMPAT_64BIT: u64 = 0x80;
+    let superblock = head.get(1024..2048).filter(|it| has(it, 0x38, b"\x53\xef"))?;
+    let field = |at: usize| u64::from(u32::from_le_bytes(superblock.as_chunks().0[at / 4]));
+    let (blocks, log_block_size, incompat) = (field(0x04), field(0x18), field(0x60));
+    let blocks_high = if incompat & INCOMPAT_64BIT != 0 { field(0x150) } else { 0 };
+    (log_block_size <= 6)
+        .then(|| (blocks_high << 32 | blocks).saturating_mul(1024 << log_block_size))
 }
 
 /// Replaces `FILE` in `template` with `path`, quoted for a shell.

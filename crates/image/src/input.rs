@@ -35,8 +35,10 @@ pub fn open_path(path: &Path, as_raw: bool) -> Result<Opened> {
 /// `path` is for messages.
 pub fn open(mut file: File, path: &Path, as_raw: bool) -> Result<Opened> {
     let footer = if as_raw { Footer::Keep } else { Footer::Detect };
+    // Standard input may be a file of which a part has been read. It is then read like a pipe.
+    let is_at_start = file.stream_position().is_ok_and(|at| at == 0);
     // This stays set as long as no decompressor has been put in front of the file.
-    let mut seekable = file.rewind().and_then(|()| file.try_clone()).ok();
+    let mut seekable = file.try_clone().ok().filter(|_| is_at_start);
     let mut stream: Stream = Box::new(file);
     for _ in 0..=MAX_COMPRESSIONS {
         let head;

@@ -28,7 +28,7 @@ use error::temporary_folder;
 pub use error::{Error, ErrorKind, Result};
 use input::Opened;
 use location::Location;
-use mica_format::{MAX_DISK_BYTES, is_zero};
+use mica_format::{MAX_DISK_BYTES, SECTOR_BYTES, is_zero};
 pub use options::Options;
 use raw::{Footer, RawFile};
 pub use reader::Piece;
@@ -39,6 +39,9 @@ pub struct Image {
     reader: Box<dyn Reader>,
     wanted_bytes: Option<u64>,
     warnings: Vec<String>,
+    /// The size that the filesystem at the start of the image states for itself.
+    filesystem_bytes: Option<u64>,
+    has_ended: bool,
     /// Whether mica made the filesystem, in which case files may have moved since an earlier
     /// import.
     pub is_built: bool,
@@ -88,7 +91,14 @@ impl Image {
     }
 
     fn new(reader: Box<dyn Reader>, options: &Options, warnings: Vec<String>) -> Result<Self> {
-        let image = Self { reader, wanted_bytes: options.size_bytes, warnings, is_built: false };
+        let image = Self {
+            reader,
+            wanted_bytes: options.size_bytes,
+            warnings,
+            filesystem_bytes: None,
+            has_ended: false,
+            is_built: false,
+        };
         image.size_bytes().map(|_| image)
     }
 
@@ -102,9 +112,31 @@ impl Image {
         loop {
             match self.reader.next_piece()? {
                 Some((_, bytes)) if is_zero(&bytes) => _ = self.size_bytes()?,
-                piece => return self.size_bytes().map(|_| piece),
+                piece => {
+                    match &piece {
+                        Some((0, head)) => self.filesystem_bytes = detect::ext4_bytes(head),
+                        Some(_) => {}
+                        None => self.warn_if_truncated(),
+                    }
+                    return self.size_bytes().map(|_| piece);
+                }
             }
         }
+    }
+
+    fn warn_if_truncated(&mut self) {
+        let bytes = self.reader.size_bytes();
+        let symptom = match self.filesystem_bytes {
+            _ if std::mem::replace(&mut self.has_ended, true) => return,
+            Some(stated) if stated > bytes => format!("but its filesystem has {stated}"),
+            _ if !bytes.is_multiple_of(SECTOR_BYTES) => {
+                "which is not a whole number of sectors, so it is padded with zeros".into()
+            }
+            _ => return,
+        };
+        self.warnings.push(format!(
+            "the image has {bytes} bytes, {symptom}. Check that it was not cut short."
+        ));
     }
 
     /// Returns the size of the disk. For a pipe or a compressed file, it grows with each piece.

@@ -37,7 +37,8 @@ pub fn open_disk(
         return Err(refuse("a Xen export. Convert its disk first, with `xva-img`.".into()));
     }
     let (mut disks, mut others) = (Vec::new(), Vec::new());
-    for member in flat_members(tree).unwrap_or_default() {
+    let Some((members, is_flat)) = top_members(tree) else { return Ok(None) };
+    for member in members {
         if member.is_disk()? { &mut disks } else { &mut others }.push(member);
     }
     let is_appliance = others.iter().any(|it| it.has_extension(&["ovf"]));
@@ -45,6 +46,11 @@ pub fn open_disk(
         members.iter().map(|it| format!("{:?}", it.path)).collect::<Vec<_>>().join(", ")
     };
     let disk = match &disks[..] {
+        [] if !is_flat => return Ok(None),
+        _ if !is_flat => {
+            warnings.push(format!("{} also has directories or links, so it becomes a filesystem that holds {} as a file. If you want the disk itself: {unpack}, and import that.", source.display(), names(&disks)));
+            return Ok(None);
+        }
         [] if !is_appliance => return Ok(None),
         [disk] if is_appliance || others.iter().all(Member::is_small) => disk,
         _ => {
@@ -67,8 +73,9 @@ pub fn open_disk(
     Ok(Some(reader))
 }
 
-/// Returns the files of a tree that has only a few regular files, all in one folder.
-fn flat_members(tree: &Tree) -> Option<Vec<Member<'_>>> {
+/// Descends through folders that hold only another folder, and returns the regular files there, and
+/// whether there is nothing else. Returns `None` if there are too many entries for a wrapper.
+fn top_members(tree: &Tree) -> Option<(Vec<Member<'_>>, bool)> {
     let (mut folder, mut path) = (Tree::TOP, PathBuf::new());
     loop {
         // macOS adds a file with this prefix for the attributes of each other one.
@@ -79,8 +86,9 @@ fn flat_members(tree: &Tree) -> Option<Vec<Member<'_>>> {
             [(_, id)] if tree.is_folder(id) => (path, folder) = entries.pop()?,
             _ if entries.len() > MAX_FILES => return None,
             _ => {
+                let is_flat = entries.iter().all(|(_, id)| tree.content(*id).is_some());
                 let member = |(path, id)| Some(Member { path, content: tree.content(id)? });
-                return entries.into_iter().map(member).collect();
+                return Some((entries.into_iter().filter_map(member).collect(), is_flat));
             }
         }
     }

@@ -34,7 +34,7 @@ fn archive_around_a_disk_gives_the_disk_or_says_how_to_get_it() {
 
     // A tree that merely contains a disk stays a tree.
     node.sh("mkdir -p tree/etc; cp disk.raw tree; tar cf tree.tar -C tree .");
-    import_filesystem(&node, "tree.tar");
+    assert!(import_filesystem(&node, "tree.tar").contains(r#"holds "disk.raw" as a file"#));
     node.sh("debugfs -R 'cat disk.raw' out.raw | cmp - disk.raw");
 }
 
@@ -49,6 +49,7 @@ fn what_is_plainly_no_disk_needs_raw() {
         ("cat /bin/sh", "a program"),
         ("echo '<!DOCTYPE html><title>Not Found</title>'; seq 999", "a web page"),
         ("echo '{\"error\": 404}'", "a JSON document"),
+        ("echo '-- Größen'; seq 99999", "a text file"),
         ("echo Not Found", "shorter than one sector"),
         ("cat disk.raw; printf 'koly\\0\\0\\0\\4'; head -c 504 /dev/zero", "dmg format"),
     ];

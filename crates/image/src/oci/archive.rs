@@ -45,6 +45,26 @@ impl<'a> Archive<'a> {
         Ok(archive)
     }
 
+    /// If all members lie in one folder, makes that folder the top, and returns true.
+    pub fn descend(&mut self) -> bool {
+        let paths = self.members.keys().filter(|path| !path.is_empty());
+        let mut tops = paths.filter_map(|path| path.split('/').next());
+        let Some(top) = tops.next().filter(|top| tops.all(|other| other == *top)) else {
+            return false;
+        };
+        let prefix = format!("{top}/");
+        let inside = |path: &str| path.strip_prefix(&prefix).map(String::from);
+        let members = std::mem::take(&mut self.members).into_iter().filter_map(|(path, member)| {
+            let member = match member {
+                Member::Link(target) => Member::Link(inside(&normalize(&target))?),
+                file => file,
+            };
+            Some((inside(&path)?, member))
+        });
+        self.members = members.collect();
+        true
+    }
+
     /// Whether the archive holds only an image's blobs, as one does that was cut before its
     /// manifest.
     pub fn has_only_blobs(&self) -> bool {

@@ -24,6 +24,7 @@ use crate::tree::Tree;
 use crate::{Error, ErrorKind, Options, Result};
 
 const MAX_NESTED_INDEXES: usize = 8;
+const MAX_ENCLOSING_FOLDERS: usize = 16;
 const INDEX: &str = "index.json";
 const SKOPEO_VERSION: &[u8] = b"Directory Transport Version:";
 
@@ -79,12 +80,20 @@ pub fn read_archive(
     options: &Options,
     warnings: &mut Vec<String>,
 ) -> Result<Option<Tree>> {
-    let archive = Archive::index(file).map_err(Error::reading(path))?;
-    match Form::of(&archive) {
+    let mut archive = Archive::index(file).map_err(Error::reading(path))?;
+    let (mut form, has_only_blobs) = (Form::of(&archive), archive.has_only_blobs());
+    // `tar cf image.tar path/to/image` puts the image below its folders.
+    for _ in 0..MAX_ENCLOSING_FOLDERS {
+        if form.is_some() || !archive.descend() {
+            break;
+        }
+        form = Form::of(&archive);
+    }
+    match form {
         Some(form) => {
             ImageReader::new(options, warnings)?.read_files(&archive, form, path, tag).map(Some)
         }
-        None if archive.has_only_blobs() => {
+        None if has_only_blobs => {
             Err(Error::damaged(path.display(), "it has an image's layers, but no valid manifest"))
         }
         None if tag.is_some() => Err(Error::has_no_tags(path)),
