@@ -86,7 +86,7 @@ pub struct Page {
 
 /// A reply's body, as it arrives.
 pub type BodyStream = BoxStream<'static, Result<Bytes, BucketError>>;
-/// Release 1's name for [`BodyStream`].
+#[deprecated = "use `BodyStream`"]
 pub type Pieces = BodyStream;
 
 /// Each call is one attempt. A call that failed, or was dropped, may still take effect.

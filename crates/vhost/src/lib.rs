@@ -5,7 +5,6 @@
 //! every field is read once, and data is copied before the disk sees it.
 
 mod blk;
-mod compat;
 mod export;
 mod fault;
 mod handover;
@@ -20,6 +19,5 @@ mod session;
 mod transport;
 mod wire;
 
-pub use compat::*;
 pub use handover::Handover;
 pub use server::Server;
