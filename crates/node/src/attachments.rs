@@ -79,7 +79,7 @@ impl Attachments {
         engine.resume_device_disk(name, survivor(request)?).await?;
         if let Some(disk) = engine.disk(name)? {
             check_backing(engine, name, request)?;
-            let _ = tokio::time::timeout(OWNERSHIP_CHECK_WAIT, disk.look()).await;
+            let _ = tokio::time::timeout(OWNERSHIP_CHECK_WAIT, disk.check_ownership()).await;
             let status = disk.status();
             if status.condition != Condition::Fenced || status.unsaved_bytes > 0 {
                 return self.attach_again(&disk, request, choice).await;
@@ -265,7 +265,7 @@ impl Attachments {
             let summary = engine.store().summary(&Subject::disk(name)).await;
             summary.map(|it| (it.head, it.held)).map_err(Into::into)
         } else {
-            engine.let_go(name).await.map(|head| (head, None))
+            engine.release_abandoned_claim(name).await.map(|head| (head, None))
         };
         let (head, held) = match (found, self.deleted.find(name)) {
             (Err(mica_engine::Error::Store(mica_store::Error::NotFound(_))), Some(reply)) => {

@@ -115,7 +115,7 @@ async fn drain_disk(
         return Err(Failure::worded(ErrorKind::Conflict, ephemeral_is_kept));
     }
     if disk.is_some_and(|it| {
-        it.check_lasting().is_ok() && it.check_running().is_ok() && !it.is_read_only()
+        it.check_persistent().is_ok() && it.check_running().is_ok() && !it.is_read_only()
     }) {
         // Only an unavailable store ends the attempt. A mount whose device has died cannot be
         // flushed, but it can still be unmounted.

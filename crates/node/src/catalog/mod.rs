@@ -169,7 +169,7 @@ impl Catalog {
     }
 
     pub async fn history(&self, name: &Name, all: bool) -> Result<Vec<RestorePoint>> {
-        self.storage.engine().await.check_lasting(name)?;
+        self.storage.engine().await.check_has_history(name)?;
         let (store, subject) = (self.storage.store().await, Subject::disk(name));
         let history =
             if all { store.all_history(&subject).await? } else { store.history(&subject).await? };
@@ -187,7 +187,7 @@ impl Catalog {
         let engine = self.storage.lock_disk(name).await;
         let (source, note) = match rollback_source(&engine, name, to).await? {
             Source::Disk(_, Some(when)) => {
-                engine.check_lasting(name)?;
+                engine.check_has_history(name)?;
                 let head = engine.store().restore_point(&Subject::disk(name), when).await?;
                 let (point, time) = (head.id.point(), time(head.time_ms));
                 let note = format!("It has the data of point {point}, which is as of {time}.");

@@ -98,7 +98,7 @@ impl Volumes {
     /// An ephemeral disk cannot be a volume, since releasing it would delete it.
     async fn check_not_ephemeral(&self, name: &Name) -> Result<()> {
         let disk = self.storage.engine().await.disk(name).ok().flatten();
-        Ok(disk.map_or(Ok(()), |disk| disk.check_lasting())?)
+        Ok(disk.map_or(Ok(()), |disk| disk.check_persistent())?)
     }
 
     /// If a disk of that name exists, it becomes the volume as it is.
