@@ -148,6 +148,9 @@ impl Mounts {
     pub async fn unmount(&self, name: &Name) -> Result<Unmounted> {
         let unit = self.filesystems.lock_unit(name).await;
         let engine = self.storage.lock_disk(name).await;
+        let disk = engine.disk(name).ok().flatten();
+        let reported_losses = || disk.as_ref().map(|disk| disk.reported_losses());
+        let losses_before = reported_losses();
         self.filesystems.unmount(name, BUSY_PATIENCE).await?;
         let is_attached = !matches!(engine.disk(name), Ok(None));
         let detached = match self.attachments.detach_locked(&engine, name, false).await {
@@ -158,6 +161,15 @@ impl Mounts {
         };
         drop(engine);
         let record = self.filesystems.forget(name, &unit).await;
+        // The kernel's unmount succeeds even if its last flush fails, so nobody else reports this.
+        if reported_losses() > losses_before {
+            return Err(Failure::new(
+                ErrorKind::Failed,
+                format!(
+                    "disk \"{name}\" is unmounted and detached, but its device failed a flush and may have lost writes. Check its filesystem before you use it again."
+                ),
+            ));
+        }
         Ok(Unmounted {
             name: Some(name.to_string()),
             locked: record.as_ref().is_some_and(|record| record.persist),
