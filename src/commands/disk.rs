@@ -109,6 +109,7 @@ async fn rescue(context: &Context, client: &Client, name: &Name, new_name: &Name
     let request = Rescue { new_name: new_name.to_string() };
     let info: Info =
         uploading(client, name, client.post(&format!("disks/{name}/rescue"), &request)).await?;
+    info.note.iter().for_each(warn);
     let status: Status = client.get("status").await?;
     if status.disks.iter().any(|disk| disk.name == name.as_str() && disk.state == "failed") {
         note(

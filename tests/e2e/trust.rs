@@ -234,3 +234,22 @@ fn time_that_disk_show_prints_leads_to_its_commit_and_the_command_names_that() {
     node.run("disk detach d");
     assert!(print("disk rollback d -y --to", time).contains("It has the data of point 2-"));
 }
+
+#[test]
+fn rescue_after_a_restored_store_warns_of_what_it_could_not_find() {
+    let (node, _) = folder_pair();
+    let mut client = node.attach("d --create --size 8M");
+    client.write(0, &noise(1, MIB));
+    node.run("disk sync d");
+    node.sh("cp -a store backup");
+    client.write(0, &noise(2, MIB));
+    node.run("disk sync d");
+    node.run("cache prune");
+    node.sh("rm -r store; mv backup store");
+    client.write(4 * MIB as u64, b"unsaved");
+    node.fails("disk sync d", 1, "has lost its last commit");
+
+    let rescue = node.try_run("disk rescue d --as saved");
+    assert!(rescue.code == Some(0) && rescue.stderr.contains("warning: "), "{rescue:?}");
+    assert_eq!(node.attach("saved").read(4 * MIB as u64, 7), b"unsaved");
+}

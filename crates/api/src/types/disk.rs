@@ -36,7 +36,8 @@ pub struct Info {
     /// Set if it is attached on this node.
     pub attachment: Option<DiskStatus>,
     /// After a resize, it says what is left to do before the guest has the room. After a rollback
-    /// to a point or a time, it says which commit was taken.
+    /// to a point or a time, it says which commit was taken. After a rescue, it says what data was
+    /// found damaged or missing.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub note: Option<String>,
 }

@@ -213,11 +213,13 @@ impl Catalog {
         }
         let engine = self.storage.lock(&[Subject::disk(name), Subject::disk(new)]).await;
         self.filesystems.check_unmounted(name)?;
+        let old = engine.disk(name).ok().flatten();
         let head = engine.rescue(name, new).await?;
         if engine.disk(name)?.is_none() {
             self.endpoints.force_close(name).await;
         }
-        Ok(Changed::unheld(Subject::disk(new), head))
+        let note = old.and_then(|disk| disk.damage());
+        Ok(Changed { note, ..Changed::unheld(Subject::disk(new), head) })
     }
 }
 
