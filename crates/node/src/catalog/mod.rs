@@ -211,12 +211,16 @@ impl Catalog {
                 format!("the rescued disk needs a name of its own. Choose another with {option}.")
             }));
         }
+        let unit = self.filesystems.lock_unit(name).await;
         let engine = self.storage.lock(&[Subject::disk(name), Subject::disk(new)]).await;
         self.filesystems.check_unmounted(name)?;
         let old = engine.disk(name).ok().flatten();
         let head = engine.rescue(name, new).await?;
         if engine.disk(name)?.is_none() {
             self.endpoints.force_close(name).await;
+            drop(engine);
+            // The disk has left this node, so it must not be mounted at the next boot.
+            self.filesystems.forget(name, &unit).await;
         }
         let note = old.and_then(|disk| disk.damage());
         Ok(Changed { note, ..Changed::unheld(Subject::disk(new), head) })
