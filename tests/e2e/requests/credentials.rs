@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 
 use mica_testkit::emulators::Moto;
 use mica_testkit::http::Message;
-use mica_testkit::real::{Proxy, wait_until};
+use mica_testkit::real::{Proxy, run, wait_until};
 use serde_json::json;
 
 use crate::*;
@@ -75,7 +75,18 @@ impl Aws {
         let moto = Moto::start();
         let (proxy, seen) = (Proxy::to(moto.port, &moto.access()), Arc::<Mutex<Seen>>::default());
         let noted = seen.clone();
-        proxy.edit_replies(move |request, reply| noted.lock().unwrap().answer(request, reply));
+        let sts = format!("http://127.0.0.1:{}/", moto.port);
+        proxy.edit_replies(move |request, reply| {
+            // STS takes a call's parameters in the query too, but moto only in the body.
+            if let Some(query) = request.split(' ').nth(1).unwrap().strip_prefix("/?") {
+                let mut curl = Command::new("curl");
+                *reply = Message::new(
+                    200,
+                    &run(curl.args(["-fsS", "--noproxy", "*", "-d", query, &sts])),
+                );
+            }
+            noted.lock().unwrap().answer(request, reply)
+        });
         Self { proxy, seen, _moto: moto }
     }
 

@@ -16,11 +16,8 @@ use crate::*;
 fn store_serves(access: &StoreAccess) {
     let (first, second) = (node(access), node(access));
     first.fails("disk ls", 3, "mica store init");
-    // moto answers the GCS client with a 500 for a missing bucket.
-    if !access.get("MICA_STORE").starts_with("gs:") {
-        let elsewhere = access.get("MICA_STORE").replace("disks", "nobucket");
-        node(&access.with("MICA_STORE", &elsewhere)).fails("store init", 3, "does not exist");
-    }
+    let elsewhere = access.get("MICA_STORE").replace("disks", "nobucket");
+    node(&access.with("MICA_STORE", &elsewhere)).fails("store init", 3, "does not exist");
     first.run("store init");
     first.run("doctor");
 
@@ -74,7 +71,7 @@ fn gcs_client_works_with_the_xml_api() {
     let access = StoreAccess::default()
         .with("MICA_STORE", "gs://disks/some/prefix")
         .with("GOOGLE_SERVICE_ACCOUNT_KEY", &account.to_string())
-        .with("GOOGLE_SKIP_SIGNATURE", "true");
+        .with("GOOGLE_BEARER_TOKEN", "token");
     store_serves(&access);
 }
 
