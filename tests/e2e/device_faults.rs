@@ -108,20 +108,26 @@ fn flush_that_a_device_fails_reaches_the_guest_and_loses_nothing_flushed() {
 }
 
 #[test]
-fn unmount_fails_if_the_device_loses_the_filesystems_last_writes() {
+fn unmount_and_drain_fail_if_the_device_loses_the_filesystems_last_writes() {
     let Some(_kernel) = share_kernel() else { return };
-    let node = lone_node();
-    let _drive = FailingDrive::start(&node);
-    node.sh("mkfs.ext4 -qF -b 4096 -E lazy_itable_init=0 cached; cp cached durable");
-    let device = Loop::new(&node, "--direct-io=on drive/nbd");
-    node.run(&format!("disk create d --device {} --mode write-back", device.0));
-    node.run("disk set d cleaning=nop seq-cutoff=always");
-    node.run("disk mount d mnt");
-    // No flush in the background is then due before the unmount's own.
-    node.run("service restart");
-    node.sh("head -c 2M /dev/urandom >mnt/file; touch fail");
-    node.fails("disk unmount d", 1, "Check its filesystem");
-    assert!(node.run("status")["disks"].as_array().unwrap().is_empty());
+    for command in ["disk unmount d", "node drain"] {
+        let node = lone_node();
+        let _drive = FailingDrive::start(&node);
+        node.sh("mkfs.ext4 -qF -b 4096 -E lazy_itable_init=0 cached; cp cached durable");
+        let device = Loop::new(&node, "--direct-io=on drive/nbd");
+        node.run(&format!("disk create d --device {} --mode write-back", device.0));
+        node.run("disk set d cleaning=nop seq-cutoff=always");
+        node.run("disk mount d mnt");
+        // No flush in the background is then due before the unmount's own.
+        node.run("service restart");
+        node.sh("head -c 2M /dev/urandom >mnt/file; touch fail");
+        let outcome = node.try_run(command);
+        assert!(
+            outcome.code == Some(1) && format!("{outcome:?}").contains("Check its filesystem"),
+            "{outcome:?}"
+        );
+        assert!(node.run("status")["disks"].as_array().unwrap().is_empty());
+    }
 }
 
 /// `format` lays out the file `hdd` so that a volume starts at `start`.

@@ -49,6 +49,36 @@ impl DeletedDisks {
     }
 }
 
+/// The kernel unmounts a filesystem, and closes a block device, even if their last flush fails. So
+/// the operation that causes that flush has to report what a backing device has lost.
+pub struct LossWatch {
+    disk: Option<Arc<Disk>>,
+    reported_before: u64,
+}
+
+impl LossWatch {
+    pub fn begin(engine: &Engine, name: &Name) -> Self {
+        let disk = engine.disk(name).ok().flatten();
+        Self { reported_before: disk.as_ref().map_or(0, |disk| disk.reported_losses()), disk }
+    }
+
+    /// Fails if the disk is detached by now, and a flush has reported a loss since [`Self::begin`].
+    pub fn check(self) -> Result<()> {
+        let Some(disk) =
+            self.disk.filter(|it| it.is_detached() && it.reported_losses() > self.reported_before)
+        else {
+            return Ok(());
+        };
+        let name = disk.name();
+        Err(Failure::new(
+            ErrorKind::Failed,
+            format!(
+                "disk \"{name}\" is detached, but its device failed a flush and may have lost writes. Check its filesystem before you use it again."
+            ),
+        ))
+    }
+}
+
 impl Attachments {
     pub async fn attach(&self, name: &Name, request: &Attach, caller: &Caller) -> Result<Attached> {
         request.create.iter().try_for_each(|create| check_caller(create, caller))?;
@@ -192,10 +222,11 @@ impl Attachments {
     pub async fn detach(&self, name: &Name, discard: bool) -> Result<Committed> {
         let unit = self.filesystems.lock_unit(name).await;
         let engine = self.storage.lock_disk(name).await;
+        let losses = LossWatch::begin(&engine, name);
         let detached = self.detach_locked(&engine, name, discard).await?;
         drop(engine);
         self.filesystems.forget(name, &unit).await;
-        Ok(detached)
+        if discard { Ok(detached) } else { losses.check().map(|()| detached) }
     }
 
     pub async fn detach_locked(
@@ -225,9 +256,8 @@ impl Attachments {
         if !discard && !deleted && disk.check_running().is_ok() && disk.status().unsaved_bytes > 0 {
             // If a device has lost writes, every sync fails although it saves the log. The detach
             // itself reports that loss, and only once.
-            let is_saved_on_device = || disk.is_on_device() && disk.status().unsaved_bytes == 0;
             if let Err(error) = disk.sync().await
-                && !is_saved_on_device()
+                && disk.status().unsaved_bytes > 0
             {
                 return Err(error.into());
             }

@@ -13,6 +13,7 @@ use mica_format::Name;
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, sleep_until};
 
+use crate::attachments::LossWatch;
 use crate::failure::{Audience, Failure, Result};
 use crate::node::Node;
 use crate::reports::{describe_interrupted, last_error};
@@ -32,6 +33,7 @@ pub async fn drain(node: &Arc<Node>, request: Drain, to: Audience) -> Drained {
     let deadline =
         deadline_ms.map(|ms| Instant::now() + Duration::from_millis(ms).min(LONGEST_DEADLINE));
     let outcomes = Mutex::new(BTreeMap::<Name, Result<Committed>>::new());
+    let losses = Mutex::new(Vec::new());
     let is_over = move || deadline.is_some_and(|deadline| Instant::now() >= deadline);
     // The caller has agreed to delete only the ephemeral disks that exist now.
     let deletable: BTreeSet<_> = node
@@ -58,11 +60,16 @@ pub async fn drain(node: &Arc<Node>, request: Drain, to: Audience) -> Drained {
             let mut disks = due().await;
             disks.sort_by_key(|disk| disk.unsaved_bytes);
             let drain_one = async |name: Name| {
+                let watch = LossWatch::begin(&*node.storage.engine().await, &name);
                 let (node, disk, may_delete) =
                     (node.clone(), name.clone(), deletable.contains(&name));
                 // The detach gets a task of its own, so that the deadline cannot cancel it halfway.
                 let work = async move { drain_disk(&node, &disk, may_delete, is_over).await };
                 if let Ok(outcome) = tokio::spawn(work).await {
+                    if let Err(loss) = watch.check() {
+                        let (name, error) = (name.to_string(), loss.message(to).into());
+                        losses.lock().push(Undrained { name, unsaved_bytes: 0, error });
+                    }
                     outcomes.lock().insert(name, outcome);
                 }
             };
@@ -99,7 +106,13 @@ pub async fn drain(node: &Arc<Node>, request: Drain, to: Audience) -> Drained {
         let name = subject.as_ref().map_or("gc".into(), |subject| subject.name.to_string());
         Undrained { name, unsaved_bytes: 0, error: describe_interrupted(subject) }
     });
-    let left: Vec<_> = engine.statuses().into_iter().map(describe).chain(interrupted).collect();
+    let left: Vec<_> = engine
+        .statuses()
+        .into_iter()
+        .map(describe)
+        .chain(interrupted)
+        .chain(losses.into_inner())
+        .collect();
     Drained { ok: left.is_empty(), detached: outcomes.into_values().flatten().collect(), left }
 }
 

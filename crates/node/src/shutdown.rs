@@ -63,7 +63,8 @@ async fn save_for_power_off(node: &Node, disk: &Disk) {
         let _ = filesystems.flush(name).await;
         node.endpoints.force_close(name).await;
     }
-    if (disk.writer().is_some() || disk.is_on_device())
+    if !disk.is_read_only()
+        && !disk.is_ephemeral()
         && !disk.is_detached()
         && let Err(error) = disk.sync().await
     {

@@ -25,6 +25,7 @@ use crate::cache::Placement;
 use crate::compact::Policy;
 use crate::files::Wait;
 use crate::local::{BackingProperties, LocalDisk, SaveGuard};
+use crate::policy::Mode;
 use crate::services::Services;
 use crate::settings::Edit;
 use crate::state::State;
@@ -65,8 +66,25 @@ impl Backing {
         })
     }
 
+    /// This is only for reports, which name the backing.
     pub fn is_device(&self) -> bool {
         matches!(self, Self::Device(_))
+    }
+
+    pub fn may_be_formatted(&self) -> bool {
+        match self {
+            Self::Store(_) => true,
+            // A device had its contents before mica had the device.
+            Self::Device(_) => false,
+        }
+    }
+
+    pub fn edit_needs_sync(&self, mode: Mode) -> bool {
+        match self {
+            Self::Store(_) => true,
+            // Its settings need no commit, but a mode whose writes wait needs an empty log.
+            Self::Device(_) => mode.waits(),
+        }
     }
 
     /// The backing's background work. It never ends.

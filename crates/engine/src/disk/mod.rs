@@ -95,6 +95,16 @@ impl Disk {
         self.backing.is_device()
     }
 
+    /// Whether a disk that reads as blank is known to hold nobody's data.
+    pub fn may_be_formatted(&self) -> bool {
+        self.backing.may_be_formatted()
+    }
+
+    /// Whether an edit takes its full effect only with the next [`Self::sync`].
+    pub fn edit_needs_sync(&self) -> bool {
+        self.backing.edit_needs_sync(self.mode())
+    }
+
     pub fn is_ephemeral(&self) -> bool {
         self.local.lifecycle.is_ephemeral()
     }

@@ -156,9 +156,7 @@ impl Catalog {
             let _locked = self.storage.lock_disk(name).await;
             note = self.filesystems.grow(&disk).await;
         }
-        // A device's settings need no commit. But in a mode whose writes wait for the device, the
-        // log has to be written out first.
-        if !disk.is_on_device() || disk.mode().waits() {
+        if disk.edit_needs_sync() {
             let syncing = disk.clone();
             let sync = tokio::spawn(async move { syncing.sync().await });
             if !matches!(tokio::time::timeout(EDIT_COMMIT_WAIT, sync).await, Ok(Ok(Ok(_)))) {

@@ -16,7 +16,7 @@ use mica_linux::mount_point::MountPoint;
 use mica_linux::mount_table;
 use plan::{Plan, Target};
 
-use crate::attachments::Attachments;
+use crate::attachments::{Attachments, LossWatch};
 use crate::endpoints::{Endpoints, FrontendChoice};
 use crate::failure::{Failure, Result};
 use crate::filesystems::{Filesystems, MountRecord};
@@ -148,9 +148,7 @@ impl Mounts {
     pub async fn unmount(&self, name: &Name) -> Result<Unmounted> {
         let unit = self.filesystems.lock_unit(name).await;
         let engine = self.storage.lock_disk(name).await;
-        let disk = engine.disk(name).ok().flatten();
-        let reported_losses = || disk.as_ref().map(|disk| disk.reported_losses());
-        let losses_before = reported_losses();
+        let losses = LossWatch::begin(&engine, name);
         self.filesystems.unmount(name, BUSY_PATIENCE).await?;
         let is_attached = !matches!(engine.disk(name), Ok(None));
         let detached = match self.attachments.detach_locked(&engine, name, false).await {
@@ -161,15 +159,7 @@ impl Mounts {
         };
         drop(engine);
         let record = self.filesystems.forget(name, &unit).await;
-        // The kernel's unmount succeeds even if its last flush fails, so nobody else reports this.
-        if reported_losses() > losses_before {
-            return Err(Failure::new(
-                ErrorKind::Failed,
-                format!(
-                    "disk \"{name}\" is unmounted and detached, but its device failed a flush and may have lost writes. Check its filesystem before you use it again."
-                ),
-            ));
-        }
+        losses.check()?;
         Ok(Unmounted {
             name: Some(name.to_string()),
             locked: record.as_ref().is_some_and(|record| record.persist),
@@ -235,10 +225,12 @@ impl Mounts {
         }
         let patience =
             if systemd::is_shutting_down().await { SHUTDOWN_PATIENCE } else { BUSY_PATIENCE };
+        let losses = LossWatch::begin(&engine, name);
         self.filesystems.unmount(name, patience).await?;
         if engine.disk(name)?.is_some_and(|disk| disk.is_ephemeral()) {
             return Ok(());
         }
-        self.attachments.detach_locked(&engine, name, false).await.map(drop)
+        self.attachments.detach_locked(&engine, name, false).await?;
+        losses.check()
     }
 }

@@ -72,7 +72,7 @@ impl Plan {
         let (disk, device, name) = (target.disk, &target.device, target.disk.name());
         let read_only = disk.is_read_only();
         let (filesystem, existing) = match examine(disk).await? {
-            Content::Blank if !self.at.is_remount && !disk.is_on_device() && !read_only => {
+            Content::Blank if !self.at.is_remount && disk.may_be_formatted() && !read_only => {
                 let filesystem = self.filesystem.unwrap_or(Filesystem::Ext4);
                 target.format(filesystem).await.map(|()| (filesystem, None))?
             }
