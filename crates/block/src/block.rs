@@ -75,6 +75,9 @@ pub trait Block: Send + Sync + 'static {
         self.flush(done);
     }
 
+    /// Says that a flush's error did not reach the guest, so the next flush has to report it again.
+    fn repeat_flush_error(&self) {}
+
     /// Describes a prefix of the range that is at least one byte long.
     async fn spans(&self, offset: u64, len: u64) -> Result<Vec<Span>, IoError>;
 }

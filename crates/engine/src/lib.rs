@@ -25,13 +25,14 @@
 //!
 //! 1. The engine's lock for GC.
 //! 2. A disk's save lock.
-//! 3. The journal's lock on a name, a shared pin's lock, or the lock for saving boot profiles.
-//! 4. A device's page locks.
+//! 3. The journal's lock on a name, and then a shared pin's lock.
+//! 4. A device's page locks, or the lock for saving boot profiles.
 //! 5. The table of attached disks.
 //! 6. A disk's state: the copies on the SSD, and then the one in memory.
 //! 7. A disk's read-ahead queue, or the table of downloads.
 //! 8. A log's locks, in the order of its fields.
-//! 9. The cache's pins or a device's lock on its cache lines, the IO classes, and one shard.
+//! 9. A device's lock for flushing, and then its lock on its cache lines.
+//! 10. The cache's pins, the IO classes, and then one shard.
 //!
 //! No other lock is taken while any of the remaining ones is held.
 

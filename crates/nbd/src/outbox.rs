@@ -105,6 +105,12 @@ impl Outbox {
         id
     }
 
+    /// Whether the client is still connected, and this process still owes it that reply.
+    pub fn expects_reply(&self, id: u64) -> bool {
+        let state = self.state.lock();
+        state.intake != Intake::Ended && state.deferred.contains_key(&id)
+    }
+
     pub fn complete(&self, id: u64, reply: impl IntoIterator<Item = Vec<u8>>) {
         let mut state = self.state.lock();
         let Some((request, _)) = state.deferred.remove(&id) else { return };

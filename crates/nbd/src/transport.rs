@@ -107,6 +107,10 @@ impl Deferred for DeferredRequest {
         self.reply = vec![self.request.spans_reply(spans)];
     }
 
+    fn is_client_gone(&self) -> bool {
+        !self.outbox.expects_reply(self.id)
+    }
+
     fn complete(self, outcome: Result<(), IoError>) {
         match outcome {
             Ok(()) if !self.reply.is_empty() => self.outbox.complete(self.id, self.reply),

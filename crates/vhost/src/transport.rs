@@ -118,6 +118,10 @@ impl Deferred for DeferredRequest {
             .map_err(|_| IoError::Failed)
     }
 
+    fn is_client_gone(&self) -> bool {
+        self.queue.strong_count() == 0
+    }
+
     fn complete(self, outcome: Result<(), IoError>) {
         self.queue.upgrade().inspect(|queue| queue.complete(&self.chain, outcome));
     }

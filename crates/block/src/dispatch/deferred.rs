@@ -26,6 +26,11 @@ pub trait Deferred: Sized + Send + 'static {
 
     fn complete(self, outcome: Result<(), IoError>);
 
+    /// Whether a reply may no longer reach the client.
+    fn is_client_gone(&self) -> bool {
+        false
+    }
+
     /// Called if the front end closes first. The request can no longer reach the disk.
     fn cancel(self) {
         self.complete(Err(IoError::Failed));
@@ -73,7 +78,14 @@ impl Dispatcher {
     pub fn defer(&self, request: Request, mut deferred: impl Deferred) {
         if request.op == Op::Flush {
             let kind = request.flush.unwrap_or(FlushKind::Full);
-            return kind.start(self.block(), Box::new(move |outcome| deferred.complete(outcome)));
+            let block = Arc::downgrade(&self.block);
+            let done = move |outcome: Result<(), IoError>| {
+                if outcome.is_err() && deferred.is_client_gone() {
+                    block.upgrade().inspect(|block| block.repeat_flush_error());
+                }
+                deferred.complete(outcome)
+            };
+            return kind.start(self.block(), Box::new(done));
         }
         let (block, limit, mut closing) =
             (self.block.clone(), self.limit.clone(), self.closing.clone());

@@ -213,6 +213,10 @@ impl Backing {
         }
     }
 
+    pub fn repeat_flush_error(&self) {
+        self.device().inspect(|it| it.repeat_flush_error());
+    }
+
     pub fn reported_losses(&self) -> u64 {
         self.device().map_or(0, DeviceBacking::reported_losses)
     }

@@ -297,6 +297,10 @@ impl Block for Disk {
         self.io.flush(done, true);
     }
 
+    fn repeat_flush_error(&self) {
+        self.backing.repeat_flush_error();
+    }
+
     async fn spans(&self, offset: u64, len: u64) -> Result<Vec<Span>, IoError> {
         self.io.reader.spans(offset, len).await
     }

@@ -16,10 +16,12 @@ impl FlushQueue {
     }
 
     pub fn push(&self, done: FlushDone) {
-        match &mut *self.waiting.lock() {
-            Some(waiting) => waiting.push(done),
-            None => return done(Err(IoError::Failed)),
-        }
+        let mut waiting = self.waiting.lock();
+        let Some(queue) = &mut *waiting else {
+            drop(waiting);
+            return done(Err(IoError::Failed));
+        };
+        queue.push(done);
         self.pushed.notify_one();
     }
 

@@ -76,6 +76,23 @@ fn failed_flush_of_a_round_fails_the_next_flush_of_the_guest_even_after_a_restar
 }
 
 #[test]
+fn flush_error_that_may_not_have_reached_the_guest_is_repeated() {
+    simulate(1, async |world| {
+        let mut node = world.node().await;
+        let (disk, _) = lose_writes_in_a_round(&node).await;
+        assert_eq!(flush(&disk).await, Err(IoError::Failed));
+        disk.repeat_flush_error();
+        assert_eq!(flush(&disk).await, Err(IoError::Failed));
+        for expected in [Err(IoError::Failed), Ok(())] {
+            sleep(seconds(1)).await;
+            node.start().await;
+            assert_eq!(flush(&node.disk("d")).await, expected);
+            flush(&node.disk("d")).await.unwrap();
+        }
+    });
+}
+
+#[test]
 fn detach_without_the_guest_reports_lost_writes_once_and_saves_all_else() {
     simulate(1, async |world| {
         let mut node = world.node().await;

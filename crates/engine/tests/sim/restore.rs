@@ -111,6 +111,30 @@ fn rescue_of_a_commit_that_is_nowhere_saves_the_log_on_the_restored_one_and_says
     });
 }
 
+#[test]
+fn rescue_never_lays_the_log_on_another_disk_of_the_same_name() {
+    for had_namesake in [false, true] {
+        simulate(1, async |world| {
+            let node = world.node().await;
+            let mut older = back_up(&world);
+            if had_namesake {
+                stored_disk(&world, "d", &noise(9, 8 * MIB)).await;
+                older = back_up(&world);
+                node.engine().delete(&Subject::disk(&name("d"))).await.unwrap();
+            }
+            let (disk, ..) = disk_with_backups(&world, &node).await;
+            node.cache().prune();
+            write(&disk, 4096, &[7; 4096]).await;
+            put_back(&world, &older);
+            assert!(disk.sync().await.is_err());
+            node.engine().rescue(&name("d"), &name("saved")).await.unwrap();
+            assert!(disk.damage().unwrap().contains("on top of zeros"));
+            let saved = read(&*committed(&world, "saved").await, 0, 8192).await;
+            assert_same(&saved, &[[0; 4096], [7; 4096]].concat());
+        });
+    }
+}
+
 /// Whatever else happens around a restore, a detach that succeeds has left the disk in the store,
 /// and after one that fails, a rescue brings all of it back.
 #[test]

@@ -25,7 +25,8 @@ impl Corruption {
     }
 
     /// Whether a write of `bytes` repairs corruption. The log gets no room back until one does, so
-    /// such a write must not wait for room. Each byte counts once per round of cleaning.
+    /// such a write must not wait for room. Its bytes then no longer count as corrupt, unless the
+    /// next round of cleaning finds them so again.
     pub fn is_repaired_by(&self, bytes: &Range<u64>) -> bool {
         let ranges = &mut *self.0.lock();
         let repairs = ranges.iter().any(|it| it.start < bytes.end && bytes.start < it.end);

@@ -144,7 +144,8 @@ impl Fingerprinter {
             let _ = timeout(LAST_SAMPLE_WAIT, self.sample(&guard)).await;
         }
         if local.log.is_disabled() {
-            // Writes have bypassed the fingerprint. If the SSD still fails, the next daemon asks.
+            // Writes have changed the device without updating the fingerprint. If that cannot be
+            // cleared either, the next daemon takes the device for changed, and stops the disk.
             let _ = update_state(local, |it| it.fingerprints.clear()).await;
         }
     }

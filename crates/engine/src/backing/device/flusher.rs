@@ -29,10 +29,11 @@ impl Flusher {
     pub async fn record_loss(&self) {
         let loss = self.check_no_lost_writes().err();
         loss.iter().for_each(|loss| self.local.health.report_damage(loss.to_string()));
-        if read_state(&self.local, |it| it.has_unreported_loss) != loss.is_some() {
+        let is_pending = self.device.write_cache.has_unconfirmed_loss();
+        if read_state(&self.local, |it| it.has_unreported_loss) != is_pending {
             let device = self.device.clone();
             let record = update_state(&self.local, move |it| {
-                it.has_unreported_loss = device.write_cache.has_unreported_loss()
+                it.has_unreported_loss = device.write_cache.has_unconfirmed_loss()
             });
             // If the SSD fails as well, that shows in the status.
             let _ = record.await;

@@ -166,6 +166,10 @@ impl DeviceBacking {
         self.flusher.reporting_loss(done, is_for_fua)
     }
 
+    pub fn repeat_flush_error(&self) {
+        self.device.write_cache.report_again();
+    }
+
     pub fn reported_losses(&self) -> u64 {
         self.device.write_cache.reports()
     }
@@ -173,7 +177,7 @@ impl DeviceBacking {
     pub fn must_flush(&self) -> bool {
         let write_cache = &self.device.write_cache;
         write_cache.has_unflushed_writes()
-            || write_cache.has_unreported_loss()
+            || write_cache.has_unconfirmed_loss()
             || self.local.flush_needs_save()
     }
 

@@ -25,12 +25,14 @@ struct Counts {
     lost: u64,
     /// For each [`Listener`], the last of the lost writes that it has been told of.
     reported: [u64; 3],
+    /// The last of the lost writes whose report a later flush of the guest's has followed.
+    confirmed: u64,
     /// How many of a guest's flushes have reported a loss.
     reports: u64,
     failed_flushes: u64,
 }
 
-/// Each is told of a loss once, so that none uses up the error that another is owed.
+/// Each is told of a loss at most once. None uses up the error that a guest's flush is owed.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Listener {
     /// A guest's flush, which answers for all earlier writes.
@@ -74,6 +76,19 @@ impl WriteCache {
         self.counts.lock().reports
     }
 
+    /// Whether the guest has not flushed again since a loss was reported. Until then the reply
+    /// may be lost in a restart, so the next daemon has to report the loss once more.
+    pub fn has_unconfirmed_loss(&self) -> bool {
+        let counts = self.counts.lock();
+        counts.confirmed < counts.lost
+    }
+
+    /// Takes back a report that did not reach the guest.
+    pub fn report_again(&self) {
+        let counts = &mut *self.counts.lock();
+        counts.reported = counts.reported.map(|reported| reported.min(counts.confirmed));
+    }
+
     /// Whether the guest's next flush will fail.
     pub fn has_unreported_loss(&self) -> bool {
         let counts = self.counts.lock();
@@ -102,12 +117,16 @@ impl WriteCache {
     }
 
     /// Returns whether the listener has to get an error, because writes from before its question
-    /// may be lost. Once a guest's flush has had that error, nobody else gets it.
+    /// may be lost. A guest's flush answers for all writes, so after it the other listeners
+    /// need no error.
     pub fn answer(&self, Question { listener, before }: Question) -> bool {
         let counts = &mut *self.counts.lock();
         let (lost, own) = (counts.lost.min(before.written), listener as usize);
         counts.reported[own] = counts.reported[own].max(lost);
         let is_news = before.reported[own].max(before.reported[Listener::Flush as usize]) < lost;
+        if listener == Listener::Flush && !is_news {
+            counts.confirmed = counts.confirmed.max(before.reported[own].min(counts.reported[own]));
+        }
         counts.reports += u64::from(is_news && listener != Listener::Detach);
         is_news
     }

@@ -6,6 +6,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use mica_format::PAGE_BYTES;
+use mica_format::node::Root;
 use mica_format::record::{Contents, Coverage};
 use mica_store::{Claim, Head, Origin, PackNumbers, Purpose, Subject, map};
 
@@ -90,17 +91,25 @@ async fn upload_base_again(local: &LocalDisk, packs: PackNumbers) -> Result<Head
 }
 
 /// Without its map, nothing of the lost commit can be found. The log is then saved on top of the
-/// commit that the store has.
+/// commit that the store has of this disk, or on top of zeros if it has none.
 async fn fall_back_to_stored(local: &LocalDisk, claim: &mut Claim) -> Result<Head> {
-    let (store, subject) = (&local.services.store, Subject::disk(&local.name));
-    let head = store.summary(&subject).await?.head;
-    claim.protect_root(store, &head.contents, &Origin { subject, id: head.id }).await?;
+    let (store, subject, lost) = (&local.services.store, Subject::disk(&local.name), local.head());
+    let stored = match store.summary(&subject).await {
+        Err(mica_store::Error::NotFound(_)) => None,
+        // The name may have belonged to another disk when the copy of the bucket was made.
+        found => Some(found?.head).filter(|it| it.contents.uuid == lost.contents.uuid),
+    };
+    let below =
+        stored.as_ref().map_or("zeros".into(), |it| format!("the commit {}", it.id.point()));
+    if let Some(head) = &stored {
+        claim.protect_root(store, &head.contents, &Origin { subject, id: head.id }).await?;
+    }
     local.health.report_damage(format!(
-        "the rescue found the commit {} neither in the store nor in the cache. The new disk has the unsaved writes on top of the commit {}, and lacks those in between. Check its filesystem.",
-        local.head().id.point(),
-        head.id.point()
+        "the rescue found the commit {} neither in the store nor in the cache. The new disk has the unsaved writes on top of {below}, and lacks those in between. Check its filesystem.",
+        lost.id.point()
     ));
-    Ok(head)
+    let root = Root::empty(lost.contents.root.size_bytes);
+    Ok(stored.unwrap_or(Head { contents: Contents { root, ..lost.contents }, ..lost }))
 }
 
 /// The log applies to the last confirmed commit, and just as well to one that was prepared after
