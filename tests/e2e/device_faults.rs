@@ -183,7 +183,7 @@ fn disk_has_the_sector_size_of_its_device() {
     let device = Loop::new(&node, "--sector-size 4096 image");
     node.sh(&format!("printf 'label: gpt\n2MiB,3MiB\n' | sfdisk -q --no-tell-kernel {}", device.0));
     let uri = node.uri(&format!("d --create --device {}", device.0));
-    assert!(node.sh(&format!("nbdinfo '{uri}'")).contains("block_size_minimum: 4096"));
+    assert!(node.sh(&format!("nbdinfo --no-content '{uri}'")).contains("block_size_minimum: 4096"));
     node.run("disk detach d");
 
     let cached = node.device("d");

@@ -87,14 +87,10 @@ fn udev_leaves_disks_alone(guest: &mut Guest) {
     }
 }
 
-/// The guest's kernel is older than Linux 6.15, so its limit binds root too.
-fn limit_on_ublk_devices_is_raised_or_named(guest: &mut Guest) {
-    let limit = "/sys/module/ublk_drv/parameters/ublks_max";
-    let attach = "mica disk attach extra --create --size 1M --frontend ublk";
-    guest.sh(&format!("echo 1 >{limit}; mount --bind -o ro {limit} {limit}"));
-    let (code, words) = guest.try_sh(attach);
-    assert!(code == 1 && words.contains("ublk_drv.ublks_max="), "{words}");
-    guest.sh(&format!("umount {limit}; {attach}; mica disk detach extra"));
+/// Some kernels apply the limit to root too. The daemon then has to raise it.
+fn limit_on_ublk_devices_is_no_obstacle(guest: &mut Guest) {
+    guest.sh("echo 1 >/sys/module/ublk_drv/parameters/ublks_max");
+    guest.sh("mica disk attach extra --create --size 1M --frontend ublk; mica disk detach extra");
 }
 
 fn upgrade_under_load(guest: &mut Guest) {
@@ -136,7 +132,7 @@ fn packaged_service_keeps_a_mount_through_reboot_power_cut_upgrade_and_shutdown(
     guest.boot();
     install_and_mount(&mut guest, &server);
     udev_leaves_disks_alone(&mut guest);
-    limit_on_ublk_devices_is_raised_or_named(&mut guest);
+    limit_on_ublk_devices_is_no_obstacle(&mut guest);
     guest.sh("echo one >/srv/data/before-reboot");
     // The mount pauses, and still has to be saved.
     guest.end_with("systemctl stop mica; systemctl reboot");

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use futures::future::join_all;
-use mica_engine::Disk;
+use mica_engine::{Block, Disk};
 
 use crate::node::Node;
 
