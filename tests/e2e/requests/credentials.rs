@@ -67,6 +67,7 @@ impl Seen {
             return *reply = Message::new(404, "");
         };
         *reply = Message::new(200, &body);
+        reply.add_header("x-aws-ec2-metadata-token-ttl-seconds", "21600");
     }
 }
 
