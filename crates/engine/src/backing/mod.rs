@@ -2,6 +2,9 @@
 //!
 //! Only this folder knows which backing a disk has. A backing is a folder with a type that has the
 //! methods which [`Backing`] passes on, and a catalog of its detached disks for [`Catalog`].
+//!
+//! The methods that upload return boxed futures. An `async fn` would be compiled again in each
+//! crate that awaits it, and without optimisation in the daemon's.
 
 mod catalog;
 mod device;
@@ -13,6 +16,7 @@ use std::sync::Arc;
 
 pub use catalog::Catalog;
 use device::DeviceBacking;
+use futures::future::BoxFuture;
 use mica_block::{Change, FlushDone, IoError, Span};
 use mica_format::SECTOR_BYTES;
 use mica_format::node::Root;
@@ -98,13 +102,17 @@ impl Backing {
     }
 
     /// Saves every write that was acknowledged before the call.
-    pub async fn sync(&self, guard: &SaveGuard<'_>) -> Result<()> {
-        each!(self, it => it.sync(guard).await)
+    pub fn sync<'a>(&'a self, guard: &'a SaveGuard<'_>) -> BoxFuture<'a, Result<()>> {
+        Box::pin(async move { each!(self, it => it.sync(guard).await) })
     }
 
     /// Saves or discards what is in the log, gives the disk up, and erases its local half.
-    pub async fn detach(&self, guard: &SaveGuard<'_>, discard: bool) -> Result<()> {
-        each!(self, it => it.detach(guard, discard).await)
+    pub fn detach<'a>(
+        &'a self,
+        guard: &'a SaveGuard<'_>,
+        discard: bool,
+    ) -> BoxFuture<'a, Result<()>> {
+        Box::pin(async move { each!(self, it => it.detach(guard, discard).await) })
     }
 
     pub fn check_edit(&self, edit: &Edit) -> Result<()> {
@@ -259,7 +267,7 @@ impl Backing {
         self.store()?.compact(policy).await
     }
 
-    pub async fn rescue(&self, new: &Subject) -> Result<Head> {
-        self.store()?.rescue(new).await
+    pub fn rescue<'a>(&'a self, new: &'a Subject) -> BoxFuture<'a, Result<Head>> {
+        Box::pin(async move { self.store()?.rescue(new).await })
     }
 }

@@ -7,6 +7,7 @@ use std::mem::take;
 use std::sync::Arc;
 
 use base_index::{BaseIndex, Difference};
+use futures::future::BoxFuture;
 use mica_format::node::Root;
 use mica_format::record::{Contents, Coverage};
 use mica_format::{CHUNK_BYTES, CHUNK_PAGES, MAX_DISK_BYTES, Name, PAGE, PAGE_BYTES};
@@ -83,7 +84,16 @@ impl Import {
     }
 
     /// Offsets must rise. What is skipped is zeros.
-    pub async fn write(&mut self, mut offset: u64, mut data: &[u8]) -> Result<()> {
+    pub async fn write(&mut self, offset: u64, data: &[u8]) -> Result<()> {
+        self.write_boxed(offset, data).await
+    }
+
+    /// The box keeps this code in this crate, which is optimised, and out of the daemon's.
+    fn write_boxed<'a>(&'a mut self, offset: u64, data: &'a [u8]) -> BoxFuture<'a, Result<()>> {
+        Box::pin(self.append(offset, data))
+    }
+
+    async fn append(&mut self, mut offset: u64, mut data: &[u8]) -> Result<()> {
         if offset < self.written_bytes()
             || offset.saturating_add(data.len() as u64) > MAX_DISK_BYTES
         {
