@@ -2,8 +2,10 @@
 
 use std::io;
 use std::ops::Range;
+use std::sync::Arc;
 
-use mica_format::{PAGE, PAGE_BYTES, page_crcs};
+use mica_format::{FRAME_PAGES, PAGE, PAGE_BYTES, page_crcs};
+use smallvec::SmallVec;
 
 use crate::files::{File, Wait};
 
@@ -15,6 +17,14 @@ pub enum ReadFault {
     Damaged,
     #[error(transparent)]
     Io(io::Error),
+}
+
+/// Whole pages that follow each other in one file on the SSD.
+pub struct Run {
+    pub file: Arc<dyn File>,
+    pub at: u64,
+    /// There is one for each page.
+    pub crcs: SmallVec<[u32; FRAME_PAGES]>,
 }
 
 /// Fills `buffer` from any position `at`. `crc` gives the CRC of the file's page with that number.

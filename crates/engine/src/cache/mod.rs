@@ -22,9 +22,11 @@ pub use pins::CachePin;
 pub(crate) use pins::Pinned;
 use pins::Pins;
 pub(crate) use placement::{Keep, Placement};
+pub(crate) use shard::Lease;
 use shard::Shard;
 
 use crate::files::{Files, Wait};
+use crate::pages::Run;
 use crate::policy::{Classes, MAX_CLASSES};
 use crate::units::{format_size, parse_size};
 use crate::{Error, Result};
@@ -163,6 +165,25 @@ impl Cache {
         self.split(*id, at..at + buffer.len() as u64).all(|(key, bytes, among)| {
             self.shard(id).read(&key, bytes.start, &mut buffer[among], wait)
         })
+    }
+
+    /// Gives `found` the pages that `bytes` of the frame touch, in order, and marks them as recently
+    /// used. It never waits for the SSD, and returns false unless it has found them all.
+    pub(crate) fn locate(
+        &self,
+        id: &Hash,
+        bytes: Range<u64>,
+        found: &mut dyn FnMut(Run, Lease),
+    ) -> bool {
+        self.split(*id, bytes).all(|(key, bytes, _)| {
+            self.shard(id).locate(&key, &bytes).map(|(run, lease)| found(run, lease)).is_some()
+        })
+    }
+
+    /// Whether the pages that came with `lease` have stayed in their place. If not, what was read
+    /// there may be another disk's bytes, whatever their CRC.
+    pub(crate) fn is_current(&self, lease: &Lease) -> bool {
+        self.shard(&lease.key.0).lines().peek(&lease.key).is_some_and(|it| it.stamp == lease.stamp)
     }
 
     /// Inserts a frame of the store. It evicts if it has to, and may wait for the SSD.

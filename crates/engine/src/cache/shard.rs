@@ -13,7 +13,7 @@ use tokio::time::Instant;
 use super::lines::{Key, Line, Lines, RECORD_BYTES, TRANSIT};
 use super::placement::{Keep, Placement};
 use crate::files::{File, Files, Wait};
-use crate::pages::{ReadFault, read_checked};
+use crate::pages::{ReadFault, Run, read_checked};
 use crate::policy::Classes;
 
 const GROWTH_PAUSE: Duration = Duration::from_secs(60);
@@ -24,6 +24,12 @@ pub struct Shard {
     capacity: u32,
     line_bytes: u64,
     state: Mutex<State>,
+}
+
+/// Names one use of a place in the cache.
+pub struct Lease {
+    pub(super) key: Key,
+    pub(super) stamp: u64,
 }
 
 struct State {
@@ -90,6 +96,17 @@ impl Shard {
     /// Whether the line is cached with all pages that `bytes` of it touch.
     pub fn has(&self, key: &Key, bytes: &Range<u64>) -> bool {
         self.lines().peek(key).is_some_and(|line| page_mask(bytes) & !line.pages == 0)
+    }
+
+    pub fn locate(&self, key: &Key, bytes: &Range<u64>) -> Option<(Run, Lease)> {
+        let line = self.lines().get(key).filter(|line| page_mask(bytes) & !line.pages == 0)?;
+        let pages = mica_format::segment::pages_of(bytes.clone());
+        let run = Run {
+            file: self.data.clone(),
+            at: u64::from(line.slot) * self.line_bytes + pages.start * PAGE_BYTES,
+            crcs: line.crcs[pages.start as usize..pages.end as usize].into(),
+        };
+        Some((run, Lease { key: *key, stamp: line.stamp }))
     }
 
     pub fn read(&self, key: &Key, at: u64, buffer: &mut [u8], wait: Wait) -> bool {
