@@ -20,7 +20,7 @@ fn device_and_mount_tests_pass_on_ublk() {
     let mut guest = Guest::on_host_files();
     guest.boot();
     let tests = std::env::current_exe().unwrap();
-    let filter = std::env::var("GUEST_TESTS").unwrap_or("kernel:: device_faults::disk_has".into());
+    let filter = std::env::var("GUEST_TESTS").unwrap_or("kernel:: device_faults::disk_has ssd::block_device".into());
     let report = guest.sh(&format!(
         "test -e /dev/ublk-control; CI=1 '{}' --color=never {filter}",
         tests.display()

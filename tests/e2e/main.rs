@@ -32,6 +32,7 @@ mod room;
 mod rootfs;
 mod service;
 mod settings;
+mod ssd;
 mod trust;
 mod vhost;
 mod volumes;

@@ -4,6 +4,7 @@ use async_trait::async_trait;
 use mica_format::SECTOR_BYTES;
 
 use crate::change::Change;
+use crate::ssd::PlannedRead;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum IoError {
@@ -53,6 +54,11 @@ pub trait Block: Send + Sync + 'static {
         step: &mut [u8],
         deliver: &mut dyn FnMut(&[u8]),
     ) -> bool;
+
+    /// Says where on the SSD the data of a declined read is, if it is all there.
+    fn plan_read(&self, _offset: u64, _len: usize) -> Option<Box<dyn PlannedRead>> {
+        None
+    }
 
     /// Applies `changes` in order until it declines one, and returns how many it applied.
     fn try_write(&self, changes: &[Change]) -> usize;

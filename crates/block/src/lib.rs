@@ -9,6 +9,7 @@ mod block;
 mod change;
 mod compat;
 mod dispatch;
+mod ssd;
 
 pub use block::{Block, FlushDone, IoError, Span};
 pub use change::{Change, Checksums};
@@ -16,3 +17,4 @@ pub use dispatch::{
     Backlog, Batch, Deferred, Dispatcher, FlushKind, InlineRead, MemoryLimit, Op, Request,
     Transport,
 };
+pub use ssd::{PlannedRead, ReadRing, Transfer};

@@ -27,6 +27,26 @@ pub struct Run {
     pub crcs: SmallVec<[u32; FRAME_PAGES]>,
 }
 
+impl Run {
+    pub fn len(&self) -> u64 {
+        self.crcs.len() as u64 * PAGE_BYTES
+    }
+
+    /// Where the pages are in the file.
+    pub fn bytes(&self) -> Range<u64> {
+        self.at..self.at + self.len()
+    }
+
+    pub fn is_followed_by(&self, next: &Self) -> bool {
+        Arc::ptr_eq(&self.file, &next.file) && self.bytes().end == next.at
+    }
+}
+
+/// Widens `bytes` to the pages that they touch.
+pub fn whole_pages(bytes: &Range<u64>) -> Range<u64> {
+    bytes.start - bytes.start % PAGE_BYTES..bytes.end.next_multiple_of(PAGE_BYTES)
+}
+
 /// Fills `buffer` from any position `at`. `crc` gives the CRC of the file's page with that number.
 pub fn read_checked(
     file: &dyn File,

@@ -74,11 +74,16 @@ impl Deferred for DeferredRequest {
         Ok(())
     }
 
-    fn complete(self, outcome: Result<(), IoError>) {
-        // Repeating a read does no harm, so it is not marked as done.
+    /// Repeating a read does no harm, so it is not marked as done.
+    fn complete_read(self, data: &[u8], _: bool) {
+        self.session.reply(&self.request, Ok(data));
+        self.session.free(self.slot, self.request);
+    }
+
+    fn complete(mut self, outcome: Result<(), IoError>) {
         if self.request.opcode == wire::READ && outcome.is_ok() {
-            self.session.reply(&self.request, Ok(&self.data));
-            self.session.free(self.slot, self.request);
+            let data = std::mem::take(&mut self.data);
+            self.complete_read(&data, false);
         } else {
             self.session.complete_slot(self.slot, self.request, outcome.map_err(errno));
         }

@@ -13,14 +13,12 @@ use rustix::io::Errno;
 use rustix::net::RecvFlags;
 use tokio::sync::watch;
 
-use crate::outbox::{Intake, Outbox};
+use crate::outbox::{Intake, Outbox, SEND_BYTES};
 use crate::phase::Phase;
 use crate::transport::{Received, SocketTransport};
 use crate::wire::{self, Command, Request, Terms};
 
 const RECEIVE_BYTES: usize = 256 << 10;
-/// Replies are sent once this much has gathered, so that the client can work while more are made.
-const SEND_BYTES: usize = 16 << 10;
 
 /// With this and the socket, another process can resume the connection.
 #[derive(Default, Encode, Decode)]

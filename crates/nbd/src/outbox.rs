@@ -1,6 +1,7 @@
 //! The sending half of a connection. Any thread may reply, and none waits for the client.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::io::IoSlice;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
@@ -16,6 +17,8 @@ use crate::wire::{Command, Request};
 
 /// While this much is unsent, the connection takes no further request.
 const MAX_UNSENT_BYTES: usize = 1 << 20;
+/// Replies are sent once this much has gathered, so that the client can work while more are made.
+pub const SEND_BYTES: usize = 16 << 10;
 
 pub struct Outbox {
     pub socket: OwnedFd,
@@ -123,6 +126,36 @@ impl Outbox {
         self.update_interest(&mut state);
     }
 
+    /// Replies to a read on the queue thread. A short reply waits for the next if `more_follows`.
+    pub fn complete_read(&self, id: u64, header: &[u8], data: &[u8], more_follows: bool) {
+        let mut state = self.state.lock();
+        let Some((request, _)) = state.deferred.remove(&id) else { return };
+        state.backlog.remove(cost(&request));
+        let is_long = data.len() >= SEND_BYTES;
+        let sent = if state.unsent.is_empty() && (is_long || !more_follows) {
+            self.send_parts(&[header, data].map(IoSlice::new))
+        } else {
+            0
+        };
+        let rest = [&header[sent.min(header.len())..], &data[sent.saturating_sub(header.len())..]];
+        if !rest[1].is_empty() {
+            if state.unsent.back().is_none_or(|last| last.len() >= SEND_BYTES) {
+                state.unsent.push_back(self.registration.buffers().take());
+            }
+            state
+                .unsent
+                .back_mut()
+                .into_iter()
+                .for_each(|last| rest.iter().for_each(|it| last.push(it)));
+            state.unsent_bytes += rest[0].len() + rest[1].len();
+        }
+        if more_follows && state.unsent_bytes < SEND_BYTES {
+            return;
+        }
+        self.send_unsent(&mut state, true);
+        self.update_interest(&mut state);
+    }
+
     /// Sends the unsent bytes and then `replies`, which it leaves empty. The queue thread calls it.
     pub fn send(&self, replies: &mut Buffer) {
         let mut state = self.state.lock();
@@ -188,20 +221,22 @@ impl Outbox {
         if buffer.is_empty() {
             return 0;
         }
-        let sent = match rustix::net::send(
-            &self.socket,
-            buffer.data(),
-            SendFlags::NOSIGNAL | SendFlags::DONTWAIT,
-        ) {
+        let sent = self.send_parts(&[IoSlice::new(buffer.data())]);
+        buffer.consume(sent);
+        sent
+    }
+
+    /// Returns how many bytes need not be sent again, which is all of them once the client is gone.
+    fn send_parts(&self, parts: &[IoSlice]) -> usize {
+        let flags = SendFlags::NOSIGNAL | SendFlags::DONTWAIT;
+        match rustix::net::sendmsg(&self.socket, parts, &mut Default::default(), flags) {
             Ok(sent) => sent,
             Err(Errno::AGAIN | Errno::INTR) => 0,
             Err(_) => {
                 self.hang_up();
-                buffer.len()
+                parts.iter().map(|part| part.len()).sum()
             }
-        };
-        buffer.consume(sent);
-        sent
+        }
     }
 
     fn update_interest(&self, state: &mut State) {

@@ -103,6 +103,10 @@ impl Deferred for DeferredRequest {
         Ok(())
     }
 
+    fn complete_read(self, data: &[u8], more_follows: bool) {
+        self.outbox.complete_read(self.id, &self.request.data_header(), data, more_follows);
+    }
+
     fn deliver_spans(&mut self, spans: &[Span]) {
         self.reply = vec![self.request.spans_reply(spans)];
     }

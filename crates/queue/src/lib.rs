@@ -2,6 +2,7 @@
 
 mod buffer;
 mod compat;
+mod poller;
 mod registration;
 mod scheduler;
 mod thread;

@@ -5,18 +5,15 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
 
 use rustix::event::epoll::{self, EventData, EventFlags};
 use tokio::runtime::Handle;
 
 use crate::buffer::Pool;
+use crate::poller::Poller;
 use crate::thread::{EventSource, Queue};
 
 const MAX_THREADS: usize = 8;
-/// Waking a thread takes longer than serving a request. So while requests come this close together,
-/// the thread polls for the next one instead of sleeping.
-const POLL_FOR: Duration = Duration::from_micros(50);
 const QUANTUM_BYTES: usize = 4 << 20;
 const CONTENDED_QUANTUM_BYTES: usize = 64 << 10;
 
@@ -29,9 +26,7 @@ pub struct Queues {
 impl Queues {
     pub fn start(runtime: &Handle) -> io::Result<Self> {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        // On one core, polling would only keep the client from running.
-        let poll_for = if cores > 1 { POLL_FOR } else { Duration::ZERO };
-        let start = |_| Queue::start(runtime.clone(), poll_for);
+        let start = |_| Queue::start(runtime.clone(), Poller::new(cores));
         Ok(Self {
             queues: (0..cores.min(MAX_THREADS)).map(start).collect::<io::Result<_>>()?,
             next_token: 0.into(),

@@ -7,18 +7,22 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
+use mica_block::ReadRing;
 use parking_lot::Mutex;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::event::{EventfdFlags, Timespec, eventfd};
 use tokio::runtime::Handle;
 
 use crate::buffer::{Buffer, Pool};
+use crate::poller::{Poller, WaitingFor};
 use crate::scheduler::Scheduler;
 
 /// The epoll token of [`Queue::wakeup`].
 const WAKEUP: u64 = u64::MAX;
+/// The epoll token of the thread's [`ReadRing`].
+const READS: u64 = u64::MAX - 1;
 
 /// A descriptor on which requests arrive.
 pub trait EventSource: Send + Sync + 'static {
@@ -57,7 +61,7 @@ pub struct Queue {
 }
 
 impl Queue {
-    pub fn start(runtime: Handle, poll_for: Duration) -> io::Result<Arc<Self>> {
+    pub fn start(runtime: Handle, poller: Poller) -> io::Result<Arc<Self>> {
         let (buffers, updates, disks, is_contended) = Default::default();
         let epoll = epoll::create(CreateFlags::CLOEXEC)?;
         let wakeup = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
@@ -67,7 +71,7 @@ impl Queue {
         let served = queue.clone();
         std::thread::Builder::new()
             .name("mica-queue".into())
-            .spawn(move || served.serve(poll_for))?;
+            .spawn(move || served.serve(poller))?;
         Ok(queue)
     }
 
@@ -90,28 +94,39 @@ impl Queue {
         let _ = rustix::io::write(&self.wakeup, &1u64.to_ne_bytes());
     }
 
-    fn serve(&self, poll_for: Duration) {
+    fn serve(&self, mut poller: Poller) {
         let (mut sources, mut scheduler) = (Sources::new(), Scheduler::default());
         let mut events = [MaybeUninit::uninit(); 64];
-        let mut scratch = Buffer::default();
-        let (mut idle_since, mut polling) = (Instant::now(), false);
+        let (mut scratch, mut idle_since) = (Buffer::default(), Instant::now());
+        // Without a ring, the dispatcher defers the reads that wait for the SSD.
+        let ring = ReadRing::install(|completions| {
+            Ok(epoll::add(&self.epoll, completions, EventData::new_u64(READS), EventFlags::IN)?)
+        });
+        let ring = ring.as_deref().ok();
         loop {
-            let must_poll = !scheduler.is_empty() || (polling && idle_since.elapsed() < poll_for);
-            let timeout = must_poll.then_some(Timespec::default());
-            let Ok((ready, _)) = epoll::wait(&self.epoll, &mut events, timeout.as_ref()) else {
-                continue;
+            let waiting_for = if ring.is_some_and(ReadRing::is_busy) {
+                WaitingFor::Ssd
+            } else {
+                WaitingFor::Client
             };
-            for event in ready {
+            let must_poll = !ring.is_none_or(ReadRing::submit)
+                || !scheduler.is_empty()
+                || poller.should_poll(waiting_for, || idle_since.elapsed());
+            let timeout = must_poll.then_some(Timespec::default());
+            // A completion on the ring may interrupt the wait.
+            let ready = epoll::wait(&self.epoll, &mut events, timeout.as_ref());
+            for event in ready.into_iter().flat_map(|(ready, _)| ready) {
                 let token = event.data.u64();
-                if !sources.contains_key(&token) {
+                if token != READS && !sources.contains_key(&token) {
                     self.apply_updates(&mut sources);
                 }
                 sources.get(&token).inspect(|it| scheduler.mark_ready(token, it.disk, event.flags));
             }
-            if scheduler.is_empty() {
+            let waited = idle_since.elapsed();
+            if !ring.is_some_and(ReadRing::complete) && scheduler.is_empty() {
                 continue;
             }
-            polling = idle_since.elapsed() < poll_for;
+            poller.end_wait(waiting_for, waited);
             self.is_contended.store(scheduler.is_contended(idle_since), Relaxed);
             scheduler.run_round(|token, events| {
                 let source = sources.get(&token).map(|it| it.source.clone());

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::io;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, RawFd};
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, mpsc};
@@ -10,7 +10,7 @@ use std::sync::{Arc, mpsc};
 use io_uring::IoUring;
 use io_uring::opcode::PollAdd;
 use io_uring::types::Fd;
-use mica_block::{Batch, IoError, Transport};
+use mica_block::{Batch, IoError, ReadRing, Transport};
 use mica_queue::Buffer;
 use rustix::event::PollFlags;
 use rustix::io::Errno;
@@ -26,6 +26,8 @@ const MAX_THREADS: usize = 8;
 const QUANTUM_BYTES: usize = 128 << 10;
 /// The user data of the poll on the mailbox.
 const WAKEUP: u64 = u64::MAX;
+/// The user data of the poll on the thread's [`ReadRing`].
+const READS: u64 = u64::MAX - 1;
 
 /// The threads last as long as the process.
 pub struct Rings {
@@ -62,7 +64,7 @@ struct Event {
 
 impl Event {
     fn is_request(&self) -> bool {
-        self.result == 0 && self.id.user_data() != WAKEUP
+        self.result == 0 && self.id.user_data() < READS
     }
 }
 
@@ -105,8 +107,18 @@ impl Worker {
     fn serve(mut self) {
         let (mut events, mut postponed) = (Vec::new(), Vec::new());
         self.read_mailbox();
+        // Without a ring for reads, the dispatcher defers those that wait for the SSD.
+        let mut completions = -1;
+        let reads = ReadRing::install(|descriptor| {
+            completions = descriptor.as_raw_fd();
+            self.watch(completions, READS);
+            Ok(())
+        });
+        let reads = reads.as_deref().ok();
         loop {
-            let _ = self.ring.submit_and_wait(events.is_empty().into());
+            let may_wait = reads.is_none_or(ReadRing::submit) && events.is_empty();
+            let _ = self.ring.submit_and_wait(may_wait.into());
+            reads.map(ReadRing::complete);
             events.extend(self.ring.completion().map(|entry| Event {
                 id: RequestId::from_user_data(entry.user_data()),
                 result: entry.result(),
@@ -121,6 +133,7 @@ impl Worker {
                         postponed.extend_from_slice(self.serve_requests(run, is_idle))
                     }
                     first if first.id.user_data() == WAKEUP => self.read_mailbox(),
+                    first if first.id.user_data() == READS => self.watch(completions, READS),
                     first => self.end_tag(first),
                 }
             }
@@ -182,8 +195,13 @@ impl Worker {
                 }
             }
         }
-        let wakeup = Fd(self.mailbox.wakeup.as_raw_fd());
-        push(&mut self.ring, PollAdd::new(wakeup, PollFlags::IN.bits().into()).build(), WAKEUP);
+        self.watch(self.mailbox.wakeup.as_raw_fd(), WAKEUP);
+    }
+
+    /// Asks for one event, as soon as the descriptor is readable.
+    fn watch(&mut self, descriptor: RawFd, user_data: u64) {
+        let poll = PollAdd::new(Fd(descriptor), PollFlags::IN.bits().into());
+        push(&mut self.ring, poll.build(), user_data);
     }
 
     /// The kernel sends no more requests with this tag. The queue is dropped with its last tag.

@@ -85,6 +85,12 @@ impl Deferred for DeferredRequest {
         self.queue.upgrade().ok_or(IoError::Failed)?.copy_out(self.id.tag, &data)
     }
 
+    fn complete_read(self, data: &[u8], _: bool) {
+        let queue = self.queue.upgrade().ok_or(IoError::Failed);
+        let outcome = queue.and_then(|queue| queue.copy_out(self.id.tag, data));
+        self.complete(outcome);
+    }
+
     fn complete(self, outcome: Result<(), IoError>) {
         self.mailbox.post(Message::Done(self.id, outcome));
     }

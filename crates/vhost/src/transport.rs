@@ -118,6 +118,12 @@ impl Deferred for DeferredRequest {
             .map_err(|_| IoError::Failed)
     }
 
+    fn complete_read(self, data: &[u8], _: bool) {
+        let Some(queue) = self.queue.upgrade() else { return };
+        let outcome = self.chain.writable.write(&queue.export.memory.read(), 0, data);
+        queue.complete(&self.chain, outcome);
+    }
+
     fn is_client_gone(&self) -> bool {
         self.queue.strong_count() == 0
     }

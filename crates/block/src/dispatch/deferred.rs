@@ -10,16 +10,23 @@ use tokio::sync::watch;
 use super::limits::MemoryLimit;
 use super::request::{FlushKind, Op, Request};
 use crate::block::wait_for_flush;
-use crate::{Block, Change, IoError, Span};
+use crate::{Block, Change, IoError, ReadRing, Span};
 
 /// A front end's side of one deferred request. Its methods may be called on any thread, and the last
-/// call is either [`Self::complete`] or [`Self::cancel`].
+/// call is [`Self::complete`], [`Self::complete_read`] or [`Self::cancel`].
 pub trait Deferred: Sized + Send + 'static {
     /// Returns these bytes of a write's data. Without a [`MemoryLimit`], they are all of it.
     fn payload(&self, bytes: Range<usize>) -> Result<Cow<'_, [u8]>, IoError>;
 
     /// Takes a read's data from byte `at` on. Without a [`MemoryLimit`], it all comes in one call.
     fn deliver(&mut self, at: usize, data: Vec<u8>) -> Result<(), IoError>;
+
+    /// Takes all of a read's data, and completes it. If `more_follows`, so does another read of the
+    /// same client at once, and both replies may be sent together.
+    fn complete_read(mut self, data: &[u8], _more_follows: bool) {
+        let outcome = self.deliver(0, data.to_vec());
+        self.complete(outcome);
+    }
 
     /// Takes the answer to [`Op::BlockStatus`].
     fn deliver_spans(&mut self, _spans: &[Span]) {}
@@ -38,6 +45,7 @@ pub trait Deferred: Sized + Send + 'static {
 }
 
 /// Runs one client's requests on one disk.
+#[derive(Clone)]
 pub struct Dispatcher {
     block: Arc<dyn Block>,
     runtime: Handle,
@@ -72,7 +80,23 @@ impl Dispatcher {
         self.limit.is_some() && request.data_bytes() > MemoryLimit::STEP_BYTES
     }
 
-    /// Runs the request on other threads. Every request that does not finish inline comes here.
+    /// Starts a read on this thread's ring if the SSD has all of its data, and defers it otherwise.
+    pub(super) fn read_from_ssd(&self, request: Request, deferred: impl Deferred) {
+        let planned = ReadRing::of_this_thread().and_then(|ring| {
+            let plan = self.block.plan_read(request.offset, request.data_bytes())?;
+            ring.has_room_for(&*plan).then_some((ring, plan))
+        });
+        let Some((ring, plan)) = planned else { return self.defer(request, deferred) };
+        let dispatcher = self.clone();
+        let done = move |data: Option<&[u8]>, more_follows| match data {
+            _ if dispatcher.is_closing() => deferred.cancel(),
+            Some(data) => deferred.complete_read(data, more_follows),
+            None => dispatcher.defer(request, deferred),
+        };
+        ring.start(plan, std::ptr::from_ref(self).addr(), Box::new(done));
+    }
+
+    /// Runs the request on other threads.
     ///
     /// A flush is never cancelled, and completes on the thread that synced, which saves a hop.
     pub fn defer(&self, request: Request, mut deferred: impl Deferred) {

@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 
 use super::deferred::{Deferred, Dispatcher};
 use super::request::{FlushKind, Op, Request};
-use crate::{Block, Change, IoError};
+use crate::{Block, Change, IoError, ReadRing};
 
 const MAX_BATCH_WRITES: usize = 32;
 
@@ -51,7 +51,7 @@ pub trait Transport {
         self.complete(tag, Ok(()));
     }
 
-    /// Prepares to finish the request on another thread. `op` is what remains to be done: for a FUA
+    /// Prepares to finish the request later, on any thread. `op` is what remains to be done: for a FUA
     /// write whose data is written, that is a flush. Returns `None` if it has replied with an error.
     fn defer(&mut self, tag: Self::Tag, op: Op) -> Option<Self::Deferred>;
 }
@@ -105,8 +105,9 @@ impl<'a, T: Transport> Batch<'a, T> {
             _ if dispatcher.needs_steps(&request) => defer(dispatcher, transport, tag, request),
             Op::Read => {
                 let read = InlineRead { block: dispatcher.block(), offset: request.offset, len };
-                if let Some(tag) = transport.read(tag, read) {
-                    defer(dispatcher, transport, tag, request);
+                let declined = transport.read(tag, read);
+                if let Some(deferred) = declined.and_then(|tag| transport.defer(tag, Op::Read)) {
+                    dispatcher.read_from_ssd(request, deferred);
                 }
             }
             Op::Write => match transport.stage(&tag, len) {
@@ -164,7 +165,8 @@ fn flush<T: Transport>(
     kind: FlushKind,
     is_single: bool,
 ) {
-    if is_single && transport.is_idle() && dispatcher.block().try_flush() {
+    let is_reading = || ReadRing::of_this_thread().is_some_and(|ring| ring.is_busy());
+    if is_single && transport.is_idle() && !is_reading() && dispatcher.block().try_flush() {
         transport.complete_flush(tag);
     } else {
         defer(dispatcher, transport, tag, Request { flush: Some(kind), ..Request::FLUSH });

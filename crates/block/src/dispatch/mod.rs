@@ -1,8 +1,9 @@
 //! Running the requests of every front end.
 //!
 //! A request runs *inline*, on the thread that received it, if the disk can finish it without
-//! waiting ([`Batch`]). Otherwise it is *deferred* to other threads ([`Dispatcher::defer`]). A front
-//! end supplies the data and sends the replies, through [`Transport`] and [`Deferred`] respectively.
+//! waiting ([`Batch`]). A read that waits only for the SSD stays on that thread too, in its
+//! [`ReadRing`](crate::ReadRing). Any other request is *deferred* to other threads
+//! ([`Dispatcher::defer`]). A front end supplies the data and sends the replies, through [`Transport`] and [`Deferred`] respectively.
 
 mod deferred;
 mod inline;

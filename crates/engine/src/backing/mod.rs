@@ -25,7 +25,7 @@ use mica_store::{Head, Subject};
 use store::StoreBacking;
 pub use types::{AttachOptions, PendingAttach, Written};
 
-use crate::cache::Placement;
+use crate::cache::{FoundPages, Placement};
 use crate::compact::Policy;
 use crate::files::Wait;
 use crate::local::{BackingProperties, LocalDisk, SaveGuard};
@@ -150,6 +150,12 @@ impl Backing {
     /// Fills `into` from the cache, and returns whether that had all of it.
     pub fn read_cached(&self, root: &Root, offset: u64, into: &mut [u8], wait: Wait) -> bool {
         each!(self, it => it.read_cached(root, offset, into, wait))
+    }
+
+    /// Gives `found` the cached pages that `bytes` touch, in order, and leaves out those that are
+    /// known to be zeros. It returns false if the cache lacks some.
+    pub fn locate(&self, root: &Root, bytes: Range<u64>, found: &mut FoundPages) -> bool {
+        each!(self, it => it.locate(root, bytes, found))
     }
 
     /// A long read hits or misses the cache in aligned units of this size.

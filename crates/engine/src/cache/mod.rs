@@ -4,6 +4,7 @@
 //! bad SSD has done to the files is only a miss.
 
 mod classes;
+mod found;
 mod lines;
 mod pins;
 mod placement;
@@ -13,6 +14,7 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+pub(crate) use found::{FoundPages, from_offset};
 pub(crate) use lines::{FRAME_BYTES, TRANSIT};
 use lines::{Key, RECORD_BYTES};
 use mica_format::gc::Prefixes;

@@ -3,10 +3,11 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use mica_block::{Change, FlushDone, IoError};
+use mica_block::{Change, FlushDone, IoError, PlannedRead};
 use smallvec::SmallVec;
 use tokio::time::Instant;
 
+use super::plan::SsdRead;
 use super::read::DiskReader;
 use crate::backing::{Backing, Written};
 use crate::local::{Direction, LocalDisk};
@@ -18,14 +19,14 @@ use crate::throttle::Throttle;
 pub struct DiskIo {
     local: Arc<LocalDisk>,
     backing: Arc<Backing>,
-    pub reader: DiskReader,
+    pub reader: Arc<DiskReader>,
     pub throttle: Throttle,
 }
 
 impl DiskIo {
     pub fn new(local: Arc<LocalDisk>, backing: Arc<Backing>) -> Self {
         let throttle = Throttle::new(local.settings.own.read().limits);
-        let reader = DiskReader { local: local.clone(), backing: backing.clone() };
+        let reader = Arc::new(DiskReader::new(local.clone(), backing.clone()));
         Self { local, backing, reader, throttle }
     }
 
@@ -45,6 +46,14 @@ impl DiskIo {
             self.local.counters.time(Operation::Read, began.elapsed());
         }
         is_done
+    }
+
+    pub fn plan_read(&self, offset: u64, len: u64) -> Option<Box<dyn PlannedRead>> {
+        let range =
+            self.local.lifecycle.admit(offset, len).ok().filter(|_| self.throttle.is_open())?;
+        let plan = SsdRead::plan(&self.reader, range)?;
+        self.throttle.charge(len);
+        Some(plan)
     }
 
     pub async fn read(&self, offset: u64, len: u64) -> Result<Vec<u8>, IoError> {

@@ -1,14 +1,17 @@
 //! An attached disk, which joins its local half to its backing.
 
 mod io;
+mod locate;
+mod plan;
 mod read;
+mod read_ahead;
 mod status;
 
 use std::sync::Arc;
 
 use async_trait::async_trait;
 use io::DiskIo;
-use mica_block::{Block, Change, FlushDone, IoError, Span};
+use mica_block::{Block, Change, FlushDone, IoError, PlannedRead, Span};
 use mica_format::record::{Contents, RecordId};
 use mica_format::{Name, WriterId};
 use mica_store::Head;
@@ -271,6 +274,10 @@ impl Block for Disk {
         deliver: &mut dyn FnMut(&[u8]),
     ) -> bool {
         self.io.try_read(offset, len as u64, step, deliver)
+    }
+
+    fn plan_read(&self, offset: u64, len: usize) -> Option<Box<dyn PlannedRead>> {
+        self.io.plan_read(offset, len as u64)
     }
 
     fn try_write(&self, changes: &[Change]) -> usize {

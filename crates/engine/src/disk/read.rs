@@ -8,6 +8,7 @@ use mica_block::{IoError, Span};
 use mica_format::PAGE_BYTES;
 use mica_format::node::Root;
 
+use super::read_ahead::SsdReadAhead;
 use crate::backing::Backing;
 use crate::cache::Keep;
 use crate::files::Wait;
@@ -24,9 +25,14 @@ const MAX_SPANS: usize = 4096;
 pub struct DiskReader {
     pub local: Arc<LocalDisk>,
     pub backing: Arc<Backing>,
+    pub read_ahead: SsdReadAhead,
 }
 
 impl DiskReader {
+    pub fn new(local: Arc<LocalDisk>, backing: Arc<Backing>) -> Self {
+        Self { read_ahead: SsdReadAhead::new(local.clone(), backing.clone()), local, backing }
+    }
+
     /// Passes the range through `step` to `deliver`. It returns `false` as soon as it meets data
     /// that is not in the page cache.
     pub fn read_from_memory(
@@ -47,10 +53,16 @@ impl DiskReader {
             }
             deliver(slice_of(step, at, &bytes));
         }
+        self.read_ahead.follow(&range, false);
+        self.count_hit(range);
+        true
+    }
+
+    /// Counts a read that has needed nothing from the backing.
+    pub fn count_hit(&self, range: Range<u64>) {
         self.backing.before_read(&range);
         self.count(&range, 0, false);
         self.backing.after_read(range, false);
-        true
     }
 
     pub async fn read(&self, offset: u64, len: u64) -> Result<Vec<u8>, IoError> {

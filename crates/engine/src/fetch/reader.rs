@@ -16,7 +16,7 @@ use mica_store::map::{self, Frames, Stop};
 use super::fetcher::{Fetched, Fetcher};
 use super::nodes::NodeCache;
 use super::window::Window;
-use crate::cache::Placement;
+use crate::cache::{FoundPages, Placement, from_offset};
 use crate::files::Wait;
 use crate::pages::{sector_mask, slice_of};
 use crate::{Cache, Error, Result};
@@ -90,6 +90,24 @@ impl RootReader {
             slice_of(buffer, offset, &(filled_to..request.end)).fill(0);
             true
         })
+    }
+
+    /// Gives `found` the cached pages with data that `bytes` touch, in order. It returns false if
+    /// the cache or the map in memory lacks some.
+    pub fn locate(&self, root: &Root, bytes: Range<u64>, found: &mut FoundPages) -> bool {
+        let mut locate = |extent: Extent| {
+            let Some(slice) = Slice::of(&extent, &bytes) else { return Ok(()) };
+            let in_frame = slice.frame_at..slice.frame_at + slice.bytes.end - slice.bytes.start;
+            let hit = !slice.touches_lost_sector()
+                && self.cache.locate(
+                    &slice.pages.frame.id,
+                    in_frame,
+                    &mut from_offset(slice.bytes.start, found),
+                );
+            if hit { Ok(()) } else { Err(Stop::Enough) }
+        };
+        let pages = pages_of(bytes.clone());
+        map::walk(&root.layers, pages, &|frame| self.cached_node(frame), &mut locate).is_ok()
     }
 
     /// Whether the page has data, and the cache has that.

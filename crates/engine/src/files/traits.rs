@@ -2,6 +2,7 @@
 
 use std::io::{IoSlice, Result};
 use std::ops::Range;
+use std::os::fd::RawFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
@@ -98,11 +99,31 @@ pub enum Wait {
     Later,
 }
 
+/// Where to submit a read of a [`File`].
+#[doc(hidden)]
+pub struct ReadTarget {
+    /// It stays open for as long as the file does.
+    pub descriptor: RawFd,
+    /// Whether none of the bytes is in memory, or on its way there.
+    pub is_cold: bool,
+}
+
 pub trait File: Send + Sync + 'static {
     /// Fills `buffer`, or fails with `UnexpectedEof`.
     fn read_at(&self, buffer: &mut [u8], at: u64, wait: Wait) -> Result<()>;
     /// Writes all of `parts`. After an error, any of it may have been written.
     fn write_at(&self, parts: &mut [IoSlice], at: u64) -> Result<()>;
+    /// As [`Self::write_at`], for bytes that need not stay in memory once the SSD has them.
+    fn write_uncached(&self, parts: &mut [IoSlice], at: u64) -> Result<()> {
+        self.write_at(parts, at)
+    }
+    /// Prepares for a read of these whole pages that the caller submits itself.
+    #[doc(hidden)]
+    fn read_target(&self, _: Range<u64>) -> Option<ReadTarget> {
+        None
+    }
+    /// Begins to bring these bytes into memory.
+    fn prefetch(&self, _: Range<u64>) {}
     /// After an error, what was written since the last sync may be lost, even if it still reads.
     fn sync(&self) -> Result<()>;
     fn size(&self) -> Result<u64>;

@@ -22,6 +22,9 @@ const MAX_SEAL_BYTES: usize = 1 << 20;
 /// Any disk may hold this much, even when the others have used up the node's limit.
 const GUARANTEED_BYTES: u64 = 64 << 10;
 const GROUP_ENTRIES: usize = 32;
+/// Writes of this length go past the page cache, once the log has `CACHED_BYTES` that are unsaved.
+const LONG_WRITE_BYTES: u32 = 128 << 10;
+const CACHED_BYTES: u64 = 64 << 20;
 
 /// Why a change was not appended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -184,7 +187,11 @@ impl Log {
         let entries = &active.entries[entries_from..];
         let padding = if open.is_some() { &[][..] } else { &ZEROS[entries.len()..] };
         let file = &active.segment.file;
-        let written = file.write_at(&mut group.payloads, payload_at.into()).and_then(|()| {
+        let written = match self.is_bulk(&group) {
+            true => file.write_uncached(&mut group.payloads, payload_at.into()),
+            false => file.write_at(&mut group.payloads, payload_at.into()),
+        };
+        let written = written.and_then(|()| {
             file.write_at(
                 &mut [IoSlice::new(entries), IoSlice::new(padding)],
                 u64::from(block_at) + block_used as u64,
@@ -203,6 +210,17 @@ impl Log {
         let segment = active.segment.clone();
         self.publish(tail, &group.entries, &segment);
         Ok(group.completes)
+    }
+
+    /// Whether the group is part of a large amount of new data. The SSD then begins on it at once,
+    /// and it pushes nothing else out of memory. Data that is overwritten again and again stays in
+    /// memory, because most of it never has to reach the SSD.
+    fn is_bulk(&self, group: &Group) -> bool {
+        group.payload_bytes / group.entries.len() as u32 >= LONG_WRITE_BYTES && {
+            let (view, Entry { offset, len, .. }) = (self.view.read(), group.entries[0]);
+            view.active.index.unsaved_bytes() + view.frozen.index.unsaved_bytes() >= CACHED_BYTES
+                && view.active.index.within(offset..offset + len).next().is_none()
+        }
     }
 
     fn publish(&self, tail: &Tail, entries: &[Entry], segment: &std::sync::Arc<Segment>) {

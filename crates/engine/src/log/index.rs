@@ -10,7 +10,7 @@ use mica_format::{PAGE_BYTES, SECTOR_BYTES};
 
 use super::segment::Segment;
 use crate::files::Wait;
-use crate::pages::ReadFault;
+use crate::pages::{ReadFault, Run};
 
 /// A range of one log entry that no later write has replaced.
 #[derive(Clone)]
@@ -38,6 +38,11 @@ impl LogExtent {
             return Ok(());
         };
         self.segment.read(at, buffer, wait)
+    }
+
+    /// Returns the pages that hold it, or `None` for zeros. They stay for as long as the extent does.
+    pub fn run(&self) -> Option<Run> {
+        self.at.map(|at| self.segment.run(at.into()..u64::from(at) + self.len))
     }
 
     /// Returns the part at these positions within the extent.

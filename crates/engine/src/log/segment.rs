@@ -1,13 +1,15 @@
 //! A segment, which is one use of a log file.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
-use mica_format::PAGE;
+use mica_format::segment::pages_of;
+use mica_format::{PAGE, PAGE_BYTES};
 
 use crate::files::{File, Wait};
-use crate::pages::{ReadFault, read_checked};
+use crate::pages::{ReadFault, Run, read_checked};
 
 /// Whatever needs a segment's entries holds a reference to it: an index, a read, a sync. So the
 /// file can be used again when the log's own reference is the last.
@@ -38,6 +40,14 @@ impl Segment {
             slot.store(crc, Relaxed);
             crc
         })
+    }
+
+    /// Returns the pages that these bytes of the file touch.
+    pub fn run(&self, bytes: Range<u64>) -> Run {
+        let pages = pages_of(bytes);
+        let crcs = &self.crcs[pages.start as usize..pages.end as usize];
+        let crcs = crcs.iter().map(|crc| crc.load(Relaxed)).collect();
+        Run { file: self.file.clone(), at: pages.start * PAGE_BYTES, crcs }
     }
 
     pub fn read(&self, at: u32, buffer: &mut [u8], wait: Wait) -> Result<(), ReadFault> {

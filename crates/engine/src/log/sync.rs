@@ -4,6 +4,7 @@ use std::io;
 use std::sync::Arc;
 
 use mica_block::{FlushDone, IoError};
+use mica_format::PAGE;
 use mica_format::segment::Mark;
 use mica_store::host::Work;
 
@@ -143,12 +144,9 @@ impl Log {
         {
             return;
         }
-        if held
-            .segment
-            .file
-            .write(&vec![0; (end - held.file_bytes) as usize], held.file_bytes)
-            .is_ok()
-        {
+        // One long write would give the page cache large folios, which each later flush dirties whole.
+        let mut pages = (held.file_bytes..end).step_by(PAGE);
+        if pages.all(|at| held.segment.file.write(&[0; PAGE], at).is_ok()) {
             self.grow(held, end);
         }
     }

@@ -181,6 +181,7 @@ async fn history(world: World) {
         ..Options::default()
     };
     let mut node = world.node_with(options).await;
+    node.ssd.set_cold_percent(dice.pick(&[0, 50]));
     node.load_classes(dice.pick(&["", "1,request_size:gt:8K,1,0"]));
     let (disk, drive) = node.create_on_device("d", filled(1, SECTORS)).await;
     set(&disk, "mode", "write-back").await;

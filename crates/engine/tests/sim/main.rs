@@ -23,6 +23,7 @@ mod pressure;
 mod profile;
 mod random;
 mod restore;
+mod ring;
 mod sharing;
 mod stores;
 mod verify;
@@ -35,7 +36,7 @@ use mica_engine::settings::Edit;
 use mica_engine::{AttachOptions, Block, Change, Disk, GcOptions, ImportBase, IoError, Source};
 use mica_store::gc::Report;
 use mica_store::{Problem, Subject, Verifier};
-use mica_testkit::sim::{Faults, Request, SimNode, Verb, World, name};
+use mica_testkit::sim::{Faults, Request, SimNode, Verb, World, name, read_on_ring};
 
 const GIB: u64 = 1 << 30;
 /// In seconds.
@@ -78,10 +79,17 @@ async fn write(disk: &Disk, offset: usize, data: &[u8]) {
 async fn try_read(disk: &Disk, offset: usize, len: usize) -> Result<Vec<u8>, IoError> {
     let mut buffer = vec![0xee; len];
     if disk.try_read(offset as u64, &mut buffer) {
-        Ok(buffer)
-    } else {
-        disk.read(offset as u64, len).await
+        return Ok(buffer);
     }
+    // Some reads are made as where io_uring is not permitted.
+    let pause_ms = (offset + len) as u64 / 512 % 5;
+    if pause_ms < 4
+        && let Some(data) =
+            read_on_ring(disk, offset as u64, len, Duration::from_millis(pause_ms)).await
+    {
+        return Ok(data);
+    }
+    disk.read(offset as u64, len).await
 }
 
 async fn read(disk: &Disk, offset: usize, len: usize) -> Vec<u8> {

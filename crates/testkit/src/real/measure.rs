@@ -1,11 +1,16 @@
 //! What the benchmarks share.
 
+use std::path::Path;
 use std::process::{Command, Stdio};
 
 use serde_json::Value;
 
+use super::job::Target;
 use super::{Nbd, Node, Process, run};
 use crate::{MIB, noise};
+
+/// It is prime, and so steps through any smaller number of blocks without a repeat.
+pub(super) const STRIDE: u64 = 2_654_435_761;
 
 /// From the environment.
 pub fn setting(name: &str, default: u64) -> u64 {
@@ -26,16 +31,31 @@ pub fn titles(titles: &[&str]) {
 /// Takes a figure of each of the `subjects` in turn, `ROUNDS` times.
 pub fn interleave<S, const N: usize>(
     subjects: [S; N],
-    mut measure: impl FnMut(&S) -> f64,
+    measure: impl FnMut(&S) -> f64,
 ) -> [Spread; N] {
-    let mut figures = [const { Vec::new() }; N];
+    let spreads = take_turns(&subjects, measure);
+    std::array::from_fn(|index| spreads[index])
+}
+
+fn take_turns<S>(subjects: &[S], mut measure: impl FnMut(&S) -> f64) -> Vec<Spread> {
+    let mut figures = vec![Vec::new(); subjects.len()];
     for _ in 0..setting("ROUNDS", 5) {
         subjects
             .iter()
             .zip(&mut figures)
             .for_each(|(subject, figures)| figures.push(measure(subject)));
     }
-    figures.map(Spread::of)
+    figures.into_iter().map(Spread::of).collect()
+}
+
+/// As [`interleave`], and returns a table's cells. After the figures come ratios of the first: to each
+/// subject from `rivals_end` on, and to the best of the other subjects.
+pub fn compare<S>(subjects: &[S], rivals_end: usize, measure: impl FnMut(&S) -> f64) -> String {
+    let spreads = take_turns(subjects, measure);
+    let best = spreads[1..rivals_end].iter().map(|it| it.median).fold(0.0, f64::max);
+    let others = spreads[rivals_end..].iter().map(|it| it.median).chain([best]);
+    let ratios = others.map(|other| format!("{:.2}", spreads[0].median / other));
+    spreads.iter().map(Spread::to_string).chain(ratios).collect::<Vec<_>>().join(" | ")
 }
 
 #[derive(Clone, Copy)]
@@ -103,8 +123,6 @@ pub fn fill(client: &mut Nbd, seed: u64, mib: usize) {
 
 /// Writes `count` pages, each at a place of its own among the first `pages`.
 pub fn scatter(client: &mut Nbd, seed: u64, count: u64, pages: u64, data: impl Fn(u64) -> Vec<u8>) {
-    // It is prime, and so steps through any smaller number of pages without a repeat.
-    const STRIDE: u64 = 2_654_435_761;
     let numbers: Vec<_> = (seed * count..(seed + 1) * count).collect();
     for batch in numbers.chunks(32) {
         batch.iter().for_each(|&it| {
@@ -114,7 +132,33 @@ pub fn scatter(client: &mut Nbd, seed: u64, count: u64, pages: u64, data: impl F
     }
 }
 
+fn drop_from_memory(path: &Path) {
+    if path.is_dir() {
+        path.read_dir().into_iter().flatten().flatten().for_each(|it| drop_from_memory(&it.path()));
+    } else if let Some(Ok(file)) = path.is_file().then(|| std::fs::File::open(path)) {
+        file.sync_data().unwrap();
+        rustix::fs::fadvise(&file, 0, None, rustix::fs::Advice::DontNeed).unwrap();
+    }
+}
+
 impl Node {
+    /// Attaches the disk on this front end, whose name may be in capitals.
+    pub fn serve(&self, disk: &str, frontend: &str) -> Target {
+        let attached =
+            self.run(&format!("disk attach {disk} --frontend {}", frontend.to_lowercase()));
+        let field = |name| attached[name].as_str().unwrap().into();
+        match attached["frontend"].as_str().unwrap() {
+            "nbd" => Target::Fio(field("uri")),
+            "vhost-user" => Target::VhostUser(field("path")),
+            _ => Target::Fio(field("path")),
+        }
+    }
+
+    /// Syncs every file in the node's folder, and drops it from the page cache.
+    pub fn drop_from_memory(&self) {
+        drop_from_memory(self.dir.path());
+    }
+
     /// How many entries its daemon has in this folder of `/proc`, such as `task` or `fd`.
     pub fn count_in_proc(&self, folder: &str) -> usize {
         std::fs::read_dir(format!("/proc/{}/{folder}", self.pid().unwrap())).unwrap().count()

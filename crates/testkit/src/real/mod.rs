@@ -3,9 +3,11 @@
 mod api;
 mod docker;
 mod guest;
+pub mod job;
 pub mod measure;
 mod mica;
 mod nbd;
+pub mod peer;
 mod postgres;
 mod process;
 mod proxy;

@@ -2,14 +2,16 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{Error, ErrorKind, IoSlice, Result};
+use std::os::fd::RawFd;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
 
-use mica_engine::files::{Drive, File, Files, Latency, Wait};
+use mica_engine::files::{Drive, File, Files, Latency, ReadTarget, Wait};
 use parking_lot::{Mutex, MutexGuard};
 
+use super::ring::new_descriptor;
 use super::{Dice, Hdd};
 
 const BLOCK: usize = 4096;
@@ -292,7 +294,8 @@ impl Files for Mount {
         state.names.get(path.parent().unwrap()).ok_or(ErrorKind::NotFound)?;
         let inode =
             state.names.entry(path.into()).or_insert_with(|| Some(Arc::default())).clone().unwrap();
-        Ok(Arc::new(Open {
+        Ok(Arc::new_cyclic(|this: &Weak<Open>| Open {
+            descriptor: new_descriptor(this.clone()),
             mount: self.clone(),
             inode,
             is_segment: path.to_string_lossy().contains("/log."),
@@ -338,6 +341,7 @@ impl Files for Mount {
 }
 
 struct Open {
+    descriptor: RawFd,
     mount: Mount,
     inode: Arc<Mutex<Inode>>,
     is_segment: bool,
@@ -358,6 +362,10 @@ impl File for Open {
             bytes.or(buffer.is_empty().then_some(&[])).ok_or(ErrorKind::UnexpectedEof)?,
         );
         Ok(())
+    }
+
+    fn read_target(&self, _: std::ops::Range<u64>) -> Option<ReadTarget> {
+        Some(ReadTarget { descriptor: self.descriptor, is_cold: true })
     }
 
     fn write_at(&self, parts: &mut [IoSlice], at: u64) -> Result<()> {

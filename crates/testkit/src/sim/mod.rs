@@ -7,12 +7,14 @@ mod files;
 mod hdd;
 mod host;
 mod node;
+mod ring;
 
 pub use bucket::{Faults, LastToken, MemBucket, Order, Request, Verb};
 pub use dice::Dice;
 pub use files::Ssd;
 pub use hdd::{Hdd, Platters, Traffic};
 pub use node::{Options, SimNode, World, name};
+pub use ring::read_on_ring;
 
 /// Runs `scenario` on one thread with the clock paused. It fails rather than hangs.
 pub fn simulate<T>(seed: u64, scenario: impl AsyncFnOnce(World) -> T) -> T {

@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 use super::fault::Fault;
 use super::locks::Locks;
 use super::write_cache::WriteCache;
-use crate::cache::{FRAME_BYTES, Keep, Placement};
+use crate::cache::{FRAME_BYTES, FoundPages, Keep, Placement, from_offset};
 use crate::files::{Drive, Wait};
 use crate::local::LocalDisk;
 use crate::pages::slice_of;
@@ -113,6 +113,13 @@ impl CachedDevice {
     pub fn read_cached(&self, offset: u64, buffer: &mut [u8], wait: Wait) -> bool {
         self.frames(offset..offset + buffer.len() as u64)
             .all(|(id, bytes, at)| self.cache.read(&id, at, slice_of(buffer, offset, &bytes), wait))
+    }
+
+    pub fn locate(&self, bytes: Range<u64>, found: &mut FoundPages) -> bool {
+        self.frames(bytes).all(|(id, bytes, at)| {
+            let in_frame = at..at + bytes.end - bytes.start;
+            self.cache.locate(&id, in_frame, &mut from_offset(bytes.start, found))
+        })
     }
 
     /// Runs `work` on another thread, alone on the pages that `bytes` touch. The lock lasts until

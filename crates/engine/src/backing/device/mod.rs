@@ -38,7 +38,7 @@ use mica_format::record::Contents;
 use writer::DeviceWriter;
 
 use super::types::Written;
-use crate::cache::{FRAME_BYTES, Placement};
+use crate::cache::{FRAME_BYTES, FoundPages, Placement};
 use crate::files::Wait;
 use crate::local::{Access, BackingProperties, Direction, LocalDisk, Phase, SaveGuard};
 use crate::policy::Mode;
@@ -124,6 +124,10 @@ impl DeviceBacking {
     pub fn read_cached(&self, _: &Root, offset: u64, into: &mut [u8], wait: Wait) -> bool {
         self.local.settings.mode() != Mode::PassThrough
             && self.device.read_cached(offset, into, wait)
+    }
+
+    pub fn locate(&self, _: &Root, bytes: Range<u64>, found: &mut FoundPages) -> bool {
+        self.local.settings.mode() != Mode::PassThrough && self.device.locate(bytes, found)
     }
 
     pub fn miss_unit_bytes(&self) -> u64 {

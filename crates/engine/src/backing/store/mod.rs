@@ -29,7 +29,7 @@ use pin::PinKeeper;
 use read_ahead::ReadAhead;
 
 use super::types::Written;
-use crate::cache::{Keep, Placement};
+use crate::cache::{FoundPages, Keep, Placement};
 use crate::compact::Policy;
 use crate::fetch::Window;
 use crate::files::Wait;
@@ -124,6 +124,10 @@ impl StoreBacking {
 
     pub fn read_cached(&self, root: &Root, offset: u64, into: &mut [u8], wait: Wait) -> bool {
         self.local.services.reader.read_cached(root, offset, into, wait)
+    }
+
+    pub fn locate(&self, root: &Root, bytes: Range<u64>, found: &mut FoundPages) -> bool {
+        self.local.services.reader.locate(root, bytes, found)
     }
 
     /// A miss needs no splitting, because the fetcher takes from the cache what that has of it.
