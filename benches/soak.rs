@@ -89,9 +89,29 @@ fn disk<'a>(node: &'a Node, name: &'static str) -> Disk<'a> {
     Disk { node, name, socket, bytes: Mutex::new(vec![0; DISK_BYTES]) }
 }
 
-fn footprint(node: &Node) -> String {
-    let ssd_mib = node.sh("du -sm root 2>/dev/null | cut -f1");
-    format!("{} | {} | {ssd_mib}", node.memory_bytes() as usize / MIB, node.count_in_proc("fd"))
+/// Memory and threads rise and fall with each checkpoint, so one reading would not show a trend.
+#[derive(Default)]
+struct Footprint {
+    memory_mib: Vec<usize>,
+    threads: Vec<usize>,
+}
+
+impl Footprint {
+    fn sample(&mut self, node: &Node) {
+        self.memory_mib.push(node.memory_bytes() as usize / MIB);
+        self.threads.push(node.count_in_proc("task"));
+    }
+
+    /// Returns the cells of the table for the samples since the last report.
+    fn report(&mut self, node: &Node) -> String {
+        let Self { memory_mib, threads } = std::mem::take(self);
+        let [memory_mib, threads] = [memory_mib, threads].map(|mut samples| {
+            samples.sort_unstable();
+            format!("{} ({})", samples[samples.len() / 2], samples[samples.len() - 1])
+        });
+        let ssd_mib = node.sh("du -sm root 2>/dev/null | cut -f1");
+        format!("{memory_mib} | {threads} | {} | {ssd_mib}", node.count_in_proc("fd"))
+    }
 }
 
 fn main() {
@@ -118,10 +138,12 @@ fn main() {
     titles(&[
         "minute",
         "requests",
-        "MiB of memory",
+        "MiB of memory: median (most)",
+        "threads",
         "descriptors",
         "MiB on the SSD",
         "restarted: memory",
+        "threads",
         "descriptors",
         "SSD",
         "MiB in the store",
@@ -137,7 +159,7 @@ fn main() {
                 }
             });
         }
-        let mut reports = 0;
+        let (mut reports, mut footprints) = (0, <[Footprint; 2]>::default());
         while began.elapsed() < length {
             sleep(Duration::from_secs(3));
             let (event, disk) = (dice.usize(..events.len()), &disks[dice.usize(..disks.len())]);
@@ -168,14 +190,16 @@ fn main() {
                 _ => disk.check_backing(&reader),
             }
             proxy.take();
+            footprints[0].sample(&steady);
+            footprints[1].sample(&restarted);
             if began.elapsed() >= length / 12 * (reports + 1) {
                 reports += 1;
                 let stored_mib = reader.run("store usage")["bytes"].as_u64().unwrap() >> 20;
                 let (minute, requests) = (began.elapsed().as_secs() / 60, requests.load(Relaxed));
                 println!(
                     "| {minute} | {requests} | {} | {} | {stored_mib} |",
-                    footprint(&steady),
-                    footprint(&restarted)
+                    footprints[0].report(&steady),
+                    footprints[1].report(&restarted)
                 );
             }
         }

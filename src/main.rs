@@ -4,6 +4,7 @@ mod args;
 mod commands;
 mod context;
 mod launch;
+mod memory;
 mod output;
 mod raw;
 mod rootfs;
@@ -24,7 +25,6 @@ fn main() -> ExitCode {
     };
     if matches!(args.command, args::Command::Daemon(_)) {
         mica_node::daemon::become_io_flusher();
-        give_back_large_buffers();
     }
     let outcome = match runtime.enable_all().thread_name("mica-async").build() {
         Ok(runtime) => {
@@ -41,15 +41,4 @@ fn main() -> ExitCode {
         },
         |()| ExitCode::SUCCESS,
     )
-}
-
-/// By default glibc keeps a checkpoint's largest buffers for each thread that has ever had one.
-fn give_back_large_buffers() {
-    // SAFETY: these only set two numbers, and no other thread runs yet.
-    #[cfg(target_env = "gnu")]
-    #[expect(unsafe_code)]
-    unsafe {
-        libc::mallopt(libc::M_MMAP_THRESHOLD, 3 << 20);
-        libc::mallopt(libc::M_TRIM_THRESHOLD, 8 << 20);
-    }
 }

@@ -7,7 +7,7 @@ use mica_node::service::systemd;
 
 use crate::args::{DaemonArgs, Global};
 use crate::context::{self, Context};
-use crate::{launch, output};
+use crate::{launch, memory, output};
 
 pub async fn run(global: Global, args: DaemonArgs) -> Result<()> {
     // A process that was started through /proc has the name `exe`.
@@ -36,6 +36,7 @@ pub async fn run(global: Global, args: DaemonArgs) -> Result<()> {
         report(panic);
         std::process::abort();
     }));
+    tokio::spawn(memory::keep_releasing());
     let line = args.succeed.then(Line::inherited).transpose()?;
     let serve = async {
         let context = Context::new(global)?;
