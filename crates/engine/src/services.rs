@@ -7,7 +7,7 @@ use std::time::Duration;
 use mica_format::Name;
 use mica_format::record::{Contents, Holder};
 use mica_store::Store;
-use mica_store::host::Work;
+use mica_store::host::{Host, Work};
 use parking_lot::Mutex;
 use tokio::sync::broadcast;
 use tokio::time::Instant;
@@ -24,6 +24,8 @@ use crate::{Cache, Error, Event, Result};
 const EVENT_BACKLOG: usize = 4096;
 /// Many writes may wait for a full filesystem, and the cache must not shrink once for each.
 const SHRINK_PAUSE: Duration = Duration::from_millis(150);
+/// This many requests keep an SSD busy. The flushes of guests have threads of their own.
+const MAX_THREADS: usize = 128;
 
 pub struct EngineOptions {
     pub store: Store,
@@ -51,6 +53,7 @@ pub(crate) struct Services {
     pub holder: Holder,
     pub checkpoint_interval: Duration,
     pub events: broadcast::Sender<(Name, Event)>,
+    threads: Arc<dyn Host>,
     cache_shrunk_at: Mutex<Option<Instant>>,
 }
 
@@ -66,6 +69,7 @@ impl Services {
                 .map_err(Error::file(&journal_dir))?,
             pins: Pins::new(&store, &holder),
             profiles: Profiles::new(&store, reader.clone(), cache.clone()),
+            threads: store.host().clone().limited_to(MAX_THREADS),
             store,
             files,
             cache,
@@ -84,7 +88,7 @@ impl Services {
         T: Send + 'static,
         F: FnOnce() -> T + Send + 'static,
     {
-        self.store.host().run(Work::Blocking, work)
+        self.threads.run(Work::Blocking, work)
     }
 
     /// Sleeps for about `pause`, so that nodes which failed together do not retry together.

@@ -7,7 +7,7 @@ use std::time::Duration;
 use bytes::{Buf, Bytes, BytesMut};
 use mica_format::frame::FrameRef;
 use mica_format::{CHUNK_BYTES, Hash, PAGE};
-use mica_store::host::Work;
+use mica_store::host::{Host, Work};
 use mica_store::{Error, Result, Store};
 use parking_lot::Mutex;
 use tokio::sync::{Semaphore, mpsc};
@@ -31,6 +31,8 @@ const MAX_GET_BYTES: u64 = CHUNK_BYTES + (64 << 10);
 const HINT_WAIT: Duration = Duration::from_secs(2);
 /// Whoever waits for one frame also waits while the others of its batch are decoded.
 const DECODED_AT_ONCE: usize = 8;
+/// Decoding needs a thread for each core, and at least these, since it also waits for the SSD.
+const MIN_THREADS: usize = 16;
 
 pub struct Fetcher {
     /// The store has the keys that decode frames, wherever those come from.
@@ -40,6 +42,7 @@ pub struct Fetcher {
     downloads: Downloads,
     gate: Arc<PrefetchGate>,
     slots: Semaphore,
+    threads: Arc<dyn Host>,
     /// Each disk's share of the slots, by the owner of its [`Placement`].
     shares: Mutex<HashMap<u64, Weak<Semaphore>>>,
 }
@@ -67,6 +70,7 @@ impl Fetcher {
             (Downloads::default(), Arc::default(), Semaphore::new(MISSES_IN_FLIGHT));
         Arc::new(Self {
             store: store.patient(),
+            threads: store.host().clone().limited_to(store.host().cores().max(MIN_THREADS)),
             source,
             cache,
             downloads,
@@ -251,8 +255,7 @@ impl Fetcher {
             let mut pages = vec![0; usize::from(frame.pages) * PAGE];
             cache.read(&frame.id, 0, &mut pages, Wait::Yes).then(|| (frame.id, pages.into()))
         };
-        self.store
-            .host()
+        self.threads
             .run(Work::Blocking, move || frames.into_iter().filter_map(read).collect())
             .await
     }
@@ -344,8 +347,7 @@ impl Fetcher {
             delivered.err().map(|cause| (frame.id, cause))
         };
         let failures: Vec<_> = self
-            .store
-            .host()
+            .threads
             .run(Work::Blocking, move || frames.into_iter().filter_map(deliver).collect())
             .await;
         failures.into_iter().map(|(id, cause)| (id, Error::format(key)(cause))).collect()

@@ -24,6 +24,8 @@ use crate::{Cache, Error, Result};
 
 /// Misses that lie closer together are read as one.
 const MAX_GAP_BYTES: u64 = 256 << 10;
+/// Each request at the device takes a thread. A device that hangs holds no more than these.
+const MAX_THREADS: usize = 64;
 
 pub struct CachedDevice {
     pub size_bytes: u64,
@@ -67,7 +69,7 @@ impl CachedDevice {
             owner: local.cache_policy.owner,
             drive: Mutex::new(Some(drive)),
             cache: local.services.cache.clone(),
-            host: local.services.store.host().clone(),
+            host: local.services.store.host().clone().limited_to(MAX_THREADS),
             locks: Arc::default(),
             changing: Mutex::default(),
         }))
