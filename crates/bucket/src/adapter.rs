@@ -207,7 +207,7 @@ fn classify(error: &object_store::Error) -> BucketError {
         _ if let Some(judged) = find::<BucketError>(error) => judged.clone(),
         _ if find::<quick_xml::DeError>(error).is_some() => not_an_object_store(),
         object_store::Error::NotFound { .. } => BucketError::NotFound,
-        object_store::Error::PermissionDenied { .. } => BucketError::Denied("HTTP 403".into()),
-        _ => BucketError::Unavailable(root_cause(error)),
+        object_store::Error::PermissionDenied { .. } => BucketError::denied("HTTP 403"),
+        _ => BucketError::unavailable(&root_cause(error)),
     }
 }

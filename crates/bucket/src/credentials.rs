@@ -158,7 +158,7 @@ impl Renewing {
             };
             lease.insert(renewed).credential.clone()
         });
-        renewal.await.unwrap_or_else(|_| Err(BucketError::Unavailable("mica is stopping".into())))
+        renewal.await.unwrap_or_else(|_| Err(BucketError::unavailable("mica is stopping")))
     }
 }
 

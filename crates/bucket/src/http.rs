@@ -151,7 +151,7 @@ impl Http {
         }
         match (self.proxy_for(uri), self.server) {
             (Some(proxy), _) => proxy_failed(&proxy, &cause),
-            (None, Server::Store) => BucketError::Unavailable(cause),
+            (None, Server::Store) => BucketError::unavailable(&cause),
             (None, Server::CredentialService) => BucketError::Unavailable(format!(
                 "cannot be used, because the credential service at {address} does not answer ({cause}). Check its address and the network."
             )),

@@ -111,7 +111,7 @@ impl<'a> ErrorReply<'a> {
                     "has the object in an archive storage class ({detail}). Copy it back to a class that can be read at once, and remove the lifecycle rule."
                 ))
             }
-            _ if self.is_transient() => BucketError::Unavailable(detail),
+            _ if self.is_transient() => BucketError::unavailable(&detail),
             _ if code.starts_with("KMS.") => BucketError::Denied(format!(
                 "cannot use its KMS key ({detail}). Check that the key exists and is enabled, and that the credentials have kms:GenerateDataKey and kms:Decrypt for it."
             )),
@@ -120,12 +120,12 @@ impl<'a> ErrorReply<'a> {
                 "refused the credentials, because their session token has expired ({detail}). Renew it, or use a role."
             )),
             (404, _) => BucketError::NotFound,
-            (401 | 403, _) => BucketError::Denied(detail),
+            (401 | 403, _) => BucketError::denied(&detail),
             (301, _) | (_, "AuthorizationHeaderMalformed") => BucketError::Rejected(format!(
                 "is in another region ({detail}). Set AWS_REGION to {}.",
                 region.unwrap_or("the bucket's")
             )),
-            _ => BucketError::Rejected(detail),
+            _ => BucketError::rejected(&detail),
         }
     }
 
@@ -183,7 +183,7 @@ pub fn is_last_page(body: &[u8]) -> Result<bool, BucketError> {
 }
 
 pub fn not_an_object_store() -> BucketError {
-    BucketError::Rejected("the answer is not an object store's".into())
+    BucketError::rejected("the answer is not an object store's")
 }
 
 #[cfg(test)]

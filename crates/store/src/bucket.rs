@@ -9,8 +9,8 @@ use futures::stream::{self, BoxStream, StreamExt};
 /// Each message continues "the store URL ...", and holds nothing of the request or the reply but
 /// the status, since either may hold a secret.
 ///
-/// A variant's text is either a short detail such as `HTTP 503`, which gets the usual advice, or
-/// the whole message with advice of its own, which ends with a full stop.
+/// A variant's text is the whole message, with its advice. The functions that are named after the
+/// variants make the usual message from a short detail, such as `HTTP 503`.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum BucketError {
     #[error("has no such object.")]
@@ -19,16 +19,32 @@ pub enum BucketError {
         "names a folder or bucket that does not exist. Check its name and the endpoint, or create or mount it."
     )]
     NoBucket,
-    #[error("{}", message("refused the credentials", .0, "the access key, the secret and their permissions"))]
+    #[error("{0}")]
     Denied(String),
-    #[error("{}", message("rejected the request", .0, "the endpoint, the region and the credentials"))]
+    #[error("{0}")]
     Rejected(String),
-    #[error("{}", message("is not available", .0, "the endpoint and the network"))]
+    #[error("{0}")]
     Unavailable(String),
 }
 
-fn message(what: &str, text: &str, to_check: &str) -> String {
-    if text.ends_with('.') { text.into() } else { format!("{what} ({text}). Check {to_check}.") }
+impl BucketError {
+    pub fn denied(detail: &str) -> Self {
+        Self::Denied(format!(
+            "refused the credentials ({detail}). Check the access key, the secret and their permissions."
+        ))
+    }
+
+    pub fn rejected(detail: &str) -> Self {
+        Self::Rejected(format!(
+            "rejected the request ({detail}). Check the endpoint, the region and the credentials."
+        ))
+    }
+
+    pub fn unavailable(detail: &str) -> Self {
+        Self::Unavailable(format!(
+            "is not available ({detail}). Check the endpoint and the network."
+        ))
+    }
 }
 
 /// What a HEAD request tells of an object.

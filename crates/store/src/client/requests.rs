@@ -176,7 +176,7 @@ impl Client {
                 Some(Err(cause)) => cause,
                 None => {
                     round_trip *= 2;
-                    BucketError::Unavailable(format!(
+                    BucketError::unavailable(&format!(
                         "no answer in {} s",
                         began.elapsed().as_secs()
                     ))

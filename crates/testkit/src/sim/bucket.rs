@@ -118,7 +118,7 @@ struct Objects {
 impl Objects {
     fn check_online(&self, key: &str) -> Result<(), BucketError> {
         match self.archived.contains(key) {
-            true => Err(BucketError::Rejected("HTTP 409 BlobArchived".into())),
+            true => Err(BucketError::rejected("HTTP 409 BlobArchived")),
             false => Ok(()),
         }
     }
@@ -244,7 +244,7 @@ impl MemBucket {
             std::future::pending::<()>().await;
         }
         let delay = || sleep(Duration::from_millis(self.dice.below(faults.max_delay_ms + 1)));
-        let unavailable = || Err(BucketError::Unavailable("HTTP 503".into()));
+        let unavailable = || Err(BucketError::unavailable("HTTP 503"));
         self.wait_while_held(verb, key).await;
         if faults.latency_ms > 0 {
             sleep(Duration::from_millis(faults.latency_ms)).await;
