@@ -3,11 +3,10 @@
 use std::os::unix::process::CommandExt;
 use std::time::{Duration, Instant};
 
-use mica_api::types::{Mounted, Stop};
-use mica_api::{Error, ErrorKind, Result};
+use mica_api::types::{Mounted, Status, Stop};
+use mica_api::{Error, ErrorKind, Name, Result};
 use mica_node::service::systemd;
 use serde::Serialize;
-use serde::de::DeserializeOwned;
 
 use super::control::{restart, start, stop};
 use super::setup;
@@ -34,20 +33,13 @@ pub async fn run(context: &Context, command: ServiceCommand) -> Result<()> {
         ServiceCommand::Uninstall => return setup::uninstall(context).await,
         ServiceCommand::Logs { follow, lines } => return Err(logs(context, follow, lines)),
         ServiceCommand::Mount { name } => {
-            let mounted: Mounted =
-                post_with_retries(context, &format!("disks/{name}/mount/resume"), BOOT_PATIENCE)
-                    .await?;
+            let path = format!("disks/{name}/mount/resume");
+            let resume = async || context.daemon().await?.post(&path, &()).await;
+            let mounted: Mounted = with_retries(BOOT_PATIENCE, resume).await?;
             mounted.notes.iter().for_each(|text| note(text));
             return Ok(());
         }
-        ServiceCommand::Unmount { name } => {
-            return post_with_retries(
-                context,
-                &format!("disks/{name}/mount/suspend"),
-                MOUNT_PATIENCE,
-            )
-            .await;
-        }
+        ServiceCommand::Unmount { name } => return unmount(context, &name).await,
         ServiceCommand::Start(limits) => Some(start(context, limits.into()).await?),
         ServiceCommand::Restart(limits) => Some(restart(context, limits.into()).await?),
         ServiceCommand::Stop { force } => {
@@ -97,11 +89,29 @@ fn logs(context: &Context, follow: bool, lines: u32) -> Error {
     Error::file("run", program.as_ref())(command.exec())
 }
 
+/// A failure that leaves the disk detached, such as a loss of writes, is final. Another attempt
+/// would find nothing to do, and so hide it.
+async fn unmount(context: &Context, name: &Name) -> Result<()> {
+    let is_detached = |status: Status| status.disks.iter().all(|disk| disk.name != name.as_str());
+    let suspend = async || {
+        let client = context.daemon().await?;
+        match client.post(&format!("disks/{name}/mount/suspend"), &()).await {
+            Err(error)
+                if error.kind == ErrorKind::Failed
+                    && client.get("status").await.is_ok_and(is_detached) =>
+            {
+                Ok(Err(error))
+            }
+            outcome => outcome.map(Ok),
+        }
+    };
+    with_retries(MOUNT_PATIENCE, suspend).await?
+}
+
 /// Repeats a request that fails. While the store is unavailable, it does so for `store_patience`.
-async fn post_with_retries<T: DeserializeOwned>(
-    context: &Context,
-    path: &str,
+async fn with_retries<T>(
     store_patience: Duration,
+    request: impl AsyncFn() -> Result<T>,
 ) -> Result<T> {
     let began = Instant::now();
     let may_retry = |error: &Error| match error.kind {
@@ -109,7 +119,7 @@ async fn post_with_retries<T: DeserializeOwned>(
         kind => kind.exit_code() == 1 && began.elapsed() < MOUNT_PATIENCE,
     };
     loop {
-        match async { context.daemon().await?.post(path, &()).await }.await {
+        match request().await {
             Err(error) if may_retry(&error) => {
                 note(&error.message);
                 tokio::time::sleep(Duration::from_secs(2)).await;

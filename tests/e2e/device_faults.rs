@@ -110,7 +110,7 @@ fn flush_that_a_device_fails_reaches_the_guest_and_loses_nothing_flushed() {
 #[test]
 fn unmount_and_drain_fail_if_the_device_loses_the_filesystems_last_writes() {
     let Some(_kernel) = share_kernel() else { return };
-    for command in ["disk unmount d", "node drain"] {
+    for command in ["disk unmount d", "service unmount d", "node drain"] {
         let node = lone_node();
         let _drive = FailingDrive::start(&node);
         node.sh("mkfs.ext4 -qF -b 4096 -E lazy_itable_init=0 cached; cp cached durable");
