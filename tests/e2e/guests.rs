@@ -19,8 +19,25 @@ fn device_and_mount_tests_pass_on_ublk() {
     let _turn = turn();
     let mut guest = Guest::on_host_files();
     guest.boot();
+    run_tests(&mut guest, "kernel:: device_faults::disk_has ssd::block_device");
+}
+
+#[test]
+fn ublk_devices_grow_in_use_on_a_recent_kernel() {
+    if !Guest::is_available_or_skip() {
+        return;
+    }
+    let _turn = turn();
+    let mut guest = Guest::on_host_files_with_recent_kernel();
+    guest.boot();
+    guest.sh("(echo 6.16; uname -r) | sort --check --version-sort");
+    run_tests(&mut guest, "resize_grows");
+}
+
+/// Runs the tests of this program that match `filter`, or `GUEST_TESTS` if that is set.
+fn run_tests(guest: &mut Guest, filter: &str) {
     let tests = std::env::current_exe().unwrap();
-    let filter = std::env::var("GUEST_TESTS").unwrap_or("kernel:: device_faults::disk_has ssd::block_device".into());
+    let filter = std::env::var("GUEST_TESTS").unwrap_or(filter.into());
     let report = guest.sh(&format!(
         "test -e /dev/ublk-control; CI=1 '{}' --color=never {filter}",
         tests.display()

@@ -7,7 +7,7 @@ use mica_testkit::real::{Fault, Proxy, S3Server, Writer, run, tools_dir, wait_un
 use mica_testkit::{MIB, assert_same, noise};
 use serde_json::json;
 
-use crate::kernel::{mount_new, share_kernel};
+use crate::kernel::{devices_grow_in_use, mount_new, share_kernel};
 use crate::*;
 
 fn old_node(access: &StoreAccess) -> Node {
@@ -59,6 +59,35 @@ fn upgrade_under_a_mounted_disk_keeps_its_unsaved_writes() {
         Writer::check(&reader.path("mnt/during"), records);
         reader.run("disk unmount d");
     }
+}
+
+#[test]
+fn resize_grows_a_mounted_device_that_release_1_made() {
+    let Some(_kernel) = share_kernel() else { return };
+    let (mut node, data) = (old_node(&StoreAccess::default()), noise(1, MIB));
+    mount_new(&node, "xfs");
+    let writer = Writer::start(&node.path("mnt/during"));
+    writer.wait_for_progress();
+    node.binary = MICA.into();
+    node.run("service restart");
+    assert_upgraded(&node);
+    let resized = node.run("disk resize d --size 2G");
+    assert_eq!(resized["note"].is_null(), devices_grow_in_use(), "{resized}");
+
+    // The new size has to outlast the daemon that set it.
+    node.run("service restart");
+    writer.wait_for_progress();
+    let records = writer.finish();
+    if !devices_grow_in_use() {
+        node.run("disk unmount d");
+        node.run("disk mount d mnt");
+    }
+    fs::write(node.path("data"), &data).unwrap();
+    node.sh("fallocate -l 1500M mnt/large; dd if=data of=mnt/large bs=1M seek=1499 conv=fsync");
+    node.run("disk unmount d");
+    node.run("disk mount d mnt");
+    node.sh("tail -c 1M mnt/large | cmp - data");
+    Writer::check(&node.path("mnt/during"), records);
 }
 
 #[test]

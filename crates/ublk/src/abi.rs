@@ -14,6 +14,7 @@ pub const START_RECOVERY: u32 = read_write::<Control>(b'u', 0x10);
 pub const END_RECOVERY: u32 = read_write::<Control>(b'u', 0x11);
 pub const GET_FEATURES: u32 = read::<Control>(b'u', 0x13);
 pub const DELETE_WITHOUT_WAITING: u32 = read::<Control>(b'u', 0x14);
+pub const UPDATE_SIZE: u32 = read_write::<Control>(b'u', 0x15);
 pub const FETCH: u32 = read_write::<IoCommand>(b'u', 0x20);
 pub const COMMIT_AND_FETCH: u32 = read_write::<IoCommand>(b'u', 0x21);
 
@@ -22,6 +23,8 @@ const USER_RECOVERY_REISSUE: u64 = 1 << 4;
 const CMD_IOCTL_ENCODE: u64 = 1 << 6;
 const USER_COPY: u64 = 1 << 7;
 pub const FEATURES: u64 = USER_RECOVERY | USER_RECOVERY_REISSUE | CMD_IOCTL_ENCODE | USER_COPY;
+/// The driver knows [`UPDATE_SIZE`]. Before Linux 6.16 it clears this flag in a new device.
+pub const RESIZING: u64 = 1 << 10;
 pub const STATE_DEAD: u16 = 0;
 /// The descriptors of each queue are mapped as if it had this depth.
 pub const MAX_DEPTH: usize = 4096;

@@ -19,12 +19,15 @@ const ANY_ID: u32 = u32::MAX;
 
 /// Checks that the driver can keep a device alive while its server restarts.
 pub fn probe() -> io::Result<()> {
-    let mut features = 0u64;
-    command(abi::GET_FEATURES, ANY_ID, 0, features.as_mut_bytes())?;
-    match features & abi::FEATURES {
+    match driver_features()? & abi::FEATURES {
         abi::FEATURES => Ok(()),
         _ => Err(io::Error::other("the driver cannot recover a device")),
     }
+}
+
+fn driver_features() -> io::Result<u64> {
+    let mut features = 0u64;
+    command(abi::GET_FEATURES, ANY_ID, 0, features.as_mut_bytes()).map(|()| features)
 }
 
 /// The kernel's side of a device.
@@ -50,7 +53,7 @@ impl Device {
             depth: DEPTH,
             max_io_bytes: MAX_IO_BYTES,
             id: ANY_ID,
-            features: abi::FEATURES,
+            features: abi::FEATURES | abi::RESIZING,
             owner,
             ..Info::default()
         };
@@ -87,6 +90,20 @@ impl Device {
     /// Whether it had a block device when it was found.
     pub fn was_started(&self) -> bool {
         self.0.state != abi::STATE_DEAD
+    }
+
+    /// Changes the size of the block device, even while it is in use. Before Linux 6.16, this fails
+    /// with [`io::ErrorKind::Unsupported`].
+    pub fn resize(&self, size_bytes: u64) -> io::Result<()> {
+        // The device's own flags do not matter. The driver also resizes one that release 1 added.
+        if driver_features()? & abi::RESIZING == 0 {
+            return Err(io::ErrorKind::Unsupported.into());
+        }
+        // Some drivers assume that there is a block device, though someone may have stopped it.
+        if !Self::find(self.id())?.was_started() {
+            return Err(rustix::io::Errno::NODEV.into());
+        }
+        command(abi::UPDATE_SIZE, self.id(), size_bytes / 512, &mut [])
     }
 
     /// Takes the block device away. Whoever has it open gets errors.

@@ -57,6 +57,10 @@ impl Server {
         Ok(Self { device, closing })
     }
 
+    pub fn device(&self) -> Device {
+        self.device
+    }
+
     /// Fails the deferred requests and deletes the device. Afterwards nothing can reach the disk.
     pub fn remove(self) -> io::Result<()> {
         self.closing.send_replace(true);

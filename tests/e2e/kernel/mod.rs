@@ -38,6 +38,13 @@ fn has_ublk() -> bool {
     fs::exists("/dev/ublk-control").unwrap()
 }
 
+/// A ublk device can grow while it is in use only since Linux 6.16.
+pub fn devices_grow_in_use() -> bool {
+    let release = fs::read_to_string("/proc/sys/kernel/osrelease").unwrap();
+    let numbers = release.split(|c: char| !c.is_ascii_digit()).take(2);
+    !has_ublk() || numbers.map(|it| it.parse::<u32>().unwrap()).ge([6, 16])
+}
+
 /// Overwrites all chunk objects of a folder store.
 fn scramble_chunks(node: &Node) {
     let chunks = files_below(&node.path("store/chunks"));

@@ -92,8 +92,9 @@ fn resize_grows_the_filesystem_or_says_how() {
     mount_new(&node, "xfs");
     let mib = || node.sh("df -BM --output=size mnt | tr -dc 0-9").parse::<u64>().unwrap();
     let resized = node.run("disk resize d --size 2G");
-    if has_ublk() {
-        assert!(resized["note"].as_str().unwrap().contains("Unmount and mount"));
+    if !devices_grow_in_use() {
+        let note = resized["note"].as_str().unwrap();
+        assert!(note.contains("Linux 6.16") && note.contains("Unmount and mount"), "{note}");
         node.run("disk unmount d");
         node.run("disk mount d mnt");
     }

@@ -180,7 +180,7 @@ impl Filesystems {
             }
             NewSize::NeedsReopen => {
                 return Some(format!(
-                    "A ublk device keeps its size while it is in use. Unmount and mount disk \"{name}\", which grows its filesystem too, or detach and attach it."
+                    "Before Linux 6.16, a ublk device keeps its size while it is in use. Unmount and mount disk \"{name}\", which grows its filesystem too, or detach and attach it."
                 ));
             }
         }

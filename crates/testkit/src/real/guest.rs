@@ -18,6 +18,8 @@ const PATIENCE: Duration = Duration::from_secs(900);
 
 pub struct Guest {
     dir: TempDir,
+    /// The folder with the kernel and its modules.
+    kernel: PathBuf,
     shared: PathBuf,
     network: Option<String>,
     /// QEMU's arguments for it.
@@ -30,13 +32,23 @@ impl Guest {
     pub const FORWARDED: &str = "10.0.2.100:9000";
 
     pub fn is_available_or_skip() -> bool {
-        ["kernel", "debian.raw"].iter().all(|it| tools_dir().join(it).exists())
+        ["kernel", "recent-kernel", "debian.raw"].iter().all(|it| tools_dir().join(it).exists())
             || is_root_or_skip("build the guests")
     }
 
     /// It sees this machine's files, read-only, and has a disk of its own as `$TMPDIR`.
     pub fn on_host_files() -> Self {
-        let guest = Self::new(include_str!("guest/init-host-files"), Some("/".into()), None);
+        Self::on_host_files_with("kernel")
+    }
+
+    /// As [`Self::on_host_files`], with Linux 6.16 or later instead of 6.12.
+    pub fn on_host_files_with_recent_kernel() -> Self {
+        Self::on_host_files_with("recent-kernel")
+    }
+
+    fn on_host_files_with(kernel: &str) -> Self {
+        let guest =
+            Self::new(kernel, include_str!("guest/init-host-files"), Some("/".into()), None);
         script(guest.dir.path(), "truncate -s 8G raw; mke2fs -qt ext4 -E lazy_journal_init raw");
         guest.with_disk("raw".as_ref())
     }
@@ -47,13 +59,14 @@ impl Guest {
             "user,model=virtio-net-pci,restrict=on,guestfwd=tcp:{}-cmd:busybox nc 127.0.0.1 {forwarded_port}",
             Self::FORWARDED
         );
-        Self::new(include_str!("guest/init-debian"), None, Some(network))
+        Self::new("kernel", include_str!("guest/init-debian"), None, Some(network))
             .with_disk(&tools_dir().join("debian.raw"))
     }
 
     /// Its root is the Debian image on this socket, without systemd. It has this machine's files as `/mnt/host`.
     pub fn on_vhost_user(socket: &str) -> Self {
-        let mut guest = Self::new(include_str!("guest/init-on-disk"), Some("/".into()), None);
+        let mut guest =
+            Self::new("kernel", include_str!("guest/init-on-disk"), Some("/".into()), None);
         let version = script(
             guest.dir.path(),
             "qemu-system-x86_64 --version | grep -om1 '[0-9][0-9]*' | head -n1",
@@ -67,14 +80,14 @@ impl Guest {
         guest
     }
 
-    fn new(init: &str, shared: Option<PathBuf>, network: Option<String>) -> Self {
+    fn new(kernel: &str, init: &str, shared: Option<PathBuf>, network: Option<String>) -> Self {
         let dir = TempDir::with_prefix("mica-guest-").unwrap();
         let initramfs = dir.path().join("initramfs");
         script(dir.path(), "mkdir -p shared initramfs/bin initramfs/modules");
         fs::write(initramfs.join("init"), init).unwrap();
         fs::write(initramfs.join("start"), include_str!("guest/start")).unwrap();
         fs::write(initramfs.join("agent"), include_str!("guest/agent")).unwrap();
-        let kernel = tools_dir().join("kernel").display().to_string();
+        let kernel = tools_dir().join(kernel).display().to_string();
         let pack = format!(
             r#"chmod +x init agent; cp "$(command -v busybox)" bin/; ln -s busybox bin/sh
             modprobe -d '{kernel}' -S "$(ls '{kernel}/lib/modules')" -a --show-depends {MODULES} ublk_drv |
@@ -87,6 +100,7 @@ impl Guest {
         Self {
             shared: shared.unwrap_or(dir.path().join("shared")),
             dir,
+            kernel: kernel.into(),
             network,
             disk: "-drive file=disk,if=virtio,cache=unsafe".into(),
             running: None,
@@ -119,7 +133,7 @@ impl Guest {
             .args(["-nic", self.network.as_deref().unwrap_or("none")])
             .args(["-append", "console=ttyS0 panic=-1 mitigations=off net.ifnames=0 loglevel=5"])
             .arg("-kernel")
-            .arg(tools_dir().join("kernel/vmlinuz"));
+            .arg(self.kernel.join("vmlinuz"));
         let qemu = Process::spawn(qemu.current_dir(self.dir.path()).stdin(Stdio::null()));
         listener.set_nonblocking(true).unwrap();
         let mut agent = None;

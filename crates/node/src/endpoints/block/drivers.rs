@@ -131,6 +131,13 @@ impl DeviceServer {
         }
     }
 
+    pub fn ublk_device(&self) -> Option<mica_ublk::Device> {
+        match &self.driver {
+            Driver::Ublk(server) => Some(server.device()),
+            Driver::Loop(_) => None,
+        }
+    }
+
     /// Stops serving. A ublk device is deleted, and a loop device must have been freed already.
     pub async fn close(self, resources: &Resources) {
         let Self { kernel_name, driver } = self;

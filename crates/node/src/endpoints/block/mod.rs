@@ -121,14 +121,20 @@ impl Endpoint for BlockEndpoint {
         if self.device.size_bytes() >= size_bytes {
             return NewSize::Visible;
         }
-        if self.frontend == Frontend::Ublk {
-            return NewSize::NeedsReopen;
-        }
-        match Job::GrowLoop(self.device.path.clone()).run().await {
+        let pending = |cause: String| {
+            NewSize::Pending(format!(
+                "The device keeps its size until it is attached again: {cause}"
+            ))
+        };
+        let ublk = self.server.lock().as_ref().and_then(DeviceServer::ublk_device);
+        let Some(ublk) = ublk else {
+            let grown = Job::GrowLoop(self.device.path.clone()).run().await;
+            return grown.map_or_else(|error| pending(error.to_string()), |()| NewSize::Visible);
+        };
+        match self.resources.host.run(Work::Blocking, move || ublk.resize(size_bytes)).await {
             Ok(()) => NewSize::Visible,
-            Err(error) => NewSize::Pending(format!(
-                "The device keeps its size until it is attached again: {error}"
-            )),
+            Err(cause) if cause.kind() == io::ErrorKind::Unsupported => NewSize::NeedsReopen,
+            Err(cause) => pending(format!("ublk cannot resize it ({cause}).")),
         }
     }
 
