@@ -8,7 +8,8 @@
 
 use std::collections::VecDeque;
 use std::io;
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
+use std::thread::Builder;
 use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
@@ -21,6 +22,9 @@ pub struct Pool {
     runtime: Handle,
     /// A thread ends once it has been idle for this long.
     keep_alive: Duration,
+    /// One thread starts all others, because a thread inherits the capabilities and the priority of
+    /// its parent. Jobs also come from threads that have given some up, such as ublk's.
+    ask_for_thread: mpsc::Sender<()>,
     state: Mutex<State>,
 }
 
@@ -35,28 +39,33 @@ struct State {
 impl Pool {
     /// Starts with one thread, and always keeps one. So jobs run even if the kernel refuses more.
     pub fn new(runtime: Handle, keep_alive: Duration) -> io::Result<Arc<Self>> {
-        let pool = Arc::new(Self { runtime, keep_alive, state: Mutex::default() });
-        pool.add_thread().map(|()| pool)
+        let (ask_for_thread, requests) = mpsc::channel();
+        let pool = Arc::new(Self { runtime, keep_alive, ask_for_thread, state: Mutex::default() });
+        pool.add_thread()?;
+        let growing = pool.clone();
+        let grow = move || {
+            // If the kernel refuses, the next thread that finishes its job takes the waiting one.
+            let needed = requests.iter().filter(|()| !growing.state.lock().jobs.is_empty());
+            needed.for_each(|()| _ = growing.add_thread());
+        };
+        Builder::new().name("mica-spawner".into()).spawn(grow)?;
+        Ok(pool)
     }
 
-    pub fn start(self: &Arc<Self>, job: Job) {
+    pub fn start(&self, job: Job) {
         let mut state = self.state.lock();
         state.jobs.push_back(job);
         let idle = state.idle.pop();
         drop(state);
         match idle {
             Some(wake) => _ = wake.notify_one(),
-            // If this fails, the next thread that finishes its job takes this one.
-            None => _ = self.add_thread(),
+            None => _ = self.ask_for_thread.send(()),
         }
     }
 
     fn add_thread(self: &Arc<Self>) -> io::Result<()> {
         let pool = self.clone();
-        std::thread::Builder::new()
-            .name("mica-blocking".into())
-            .spawn(move || pool.work())
-            .map(drop)
+        Builder::new().name("mica-blocking".into()).spawn(move || pool.work()).map(drop)
     }
 
     fn work(&self) {
@@ -83,7 +92,7 @@ impl Pool {
 
 #[cfg(test)]
 mod tests {
-    use std::sync::{Barrier, mpsc};
+    use std::sync::Barrier;
 
     use super::*;
 
@@ -108,5 +117,23 @@ mod tests {
             pool.state.lock().threads <= 2
         });
         assert!(is_small_again);
+    }
+
+    #[tokio::test]
+    async fn threads_inherit_nothing_from_whoever_starts_a_job() {
+        let niceness = || rustix::process::getpriority_process(None).unwrap();
+        let pool = Pool::new(Handle::current(), PATIENCE).unwrap();
+        let (all_run, (done, finished)) = (Arc::new(Barrier::new(4)), mpsc::channel());
+        std::thread::spawn(move || {
+            rustix::process::nice(1).unwrap();
+            for _ in 0..4 {
+                let (all_run, done) = (all_run.clone(), done.clone());
+                pool.start(Box::new(move || {
+                    all_run.wait();
+                    done.send(niceness()).unwrap();
+                }));
+            }
+        });
+        (0..4).for_each(|_| assert_eq!(finished.recv_timeout(PATIENCE), Ok(niceness())));
     }
 }
