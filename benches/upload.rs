@@ -3,7 +3,7 @@
 
 use std::time::{Duration, Instant};
 
-use mica_testkit::real::measure::{Spread, fill, interleave, is_wanted, scatter, titles};
+use mica_testkit::real::measure::{Spread, fill, interleave, is_wanted, scatter, setting, titles};
 use mica_testkit::real::{Node, Proxy, S3Server, StoreAccess};
 use mica_testkit::{MIB, noise};
 
@@ -43,6 +43,69 @@ fn speed() {
             .zip(shares)
     {
         println!("| {name} | {share} |");
+    }
+}
+
+/// A guest writes as fast as it can, over a link that is much slower.
+fn slowdown() {
+    let (link, log_mib) = (setting("LINK_MB", 10) as f64 * 1e6, setting("LOG_MIB", 640));
+    let time = Duration::from_secs(setting("FLOOD_SECONDS", 120));
+    titles(&["writes that outrun the link", "longest wait in ms", "percent of the link"]);
+    for (name, bytes, stride) in [("1M in order", MIB, MIB), ("4K scattered", 4096, 16 * 4096)] {
+        let server = S3Server::minio();
+        let proxy = Proxy::new(&server);
+        proxy.slow_down(Duration::from_millis(30), link);
+        let node = Node::new(env!("CARGO_BIN_EXE_mica"), &proxy.access);
+        node.run("store init");
+        node.run(&format!("service start --log-limit {log_mib}M"));
+        let mut client = node.attach("d --create --size 1T");
+        let (began, mut longest, mut first_upload) = (Instant::now(), Duration::ZERO, None);
+        for number in (0..).take_while(|_| began.elapsed() < time) {
+            // The first checkpoint begins at half of the log.
+            if number * bytes as u64 >= log_mib * MIB as u64 / 2 {
+                first_upload.get_or_insert_with(Instant::now);
+            }
+            let (data, sent) = (noise(number, bytes), Instant::now());
+            client.write(number * stride as u64, &data);
+            longest = longest.max(sent.elapsed());
+        }
+        // Uploads count when they end, so those that are under way have to end too.
+        node.run("disk sync d");
+        let carried = link * first_upload.unwrap_or(began).elapsed().as_secs_f64();
+        let percent = 100.0 * proxy.take_uploaded_bytes() as f64 / carried;
+        println!("| {name} | {} | {percent:.0} |", longest.as_millis());
+    }
+}
+
+/// The time that the daemon's threads have run, in seconds.
+fn cpu_seconds(pid: i32) -> f64 {
+    let stat = std::fs::read_to_string(format!("/proc/{pid}/stat")).unwrap();
+    let user_and_system = stat.rsplit_once(") ").unwrap().1.split(' ').skip(11).take(2);
+    let ticks: f64 = user_and_system.map(|ticks| ticks.parse::<f64>().unwrap()).sum();
+    ticks / rustix::param::clock_ticks_per_second() as f64
+}
+
+fn cpu() {
+    let (mib, server) = (setting("CPU_MIB", 1024), S3Server::minio());
+    titles(&["the daemon's CPU seconds for a checkpoint of 1 GiB", "in order", "scattered"]);
+    for (name, access) in [("to MinIO", server.access()), ("to a folder", StoreAccess::default())] {
+        let node = Node::new(env!("CARGO_BIN_EXE_mica"), &access);
+        node.run("store init");
+        node.run("service start --checkpoint-interval 1h");
+        let (mut client, mut seed) = (node.attach("d --create --size 16G"), 0);
+        let pid = node.pid().unwrap();
+        let [in_order, scattered] = interleave([true, false], |&is_in_order| {
+            seed += 1;
+            match is_in_order {
+                true => fill(&mut client, seed, mib as usize),
+                false => scatter(&mut client, seed, mib * 256, 4 << 20, |it| noise(it, 4096)),
+            }
+            client.flush();
+            let before = cpu_seconds(pid);
+            node.run("disk sync d");
+            (cpu_seconds(pid) - before) * 1024.0 / mib as f64
+        });
+        println!("| {name} | {in_order} | {scattered} |");
     }
 }
 
@@ -96,9 +159,13 @@ fn requests() {
 }
 
 fn main() {
-    for (name, run) in
-        [("speed", speed as fn()), ("amplification", amplification), ("requests", requests)]
-    {
+    for (name, run) in [
+        ("speed", speed as fn()),
+        ("slowdown", slowdown),
+        ("cpu", cpu),
+        ("amplification", amplification),
+        ("requests", requests),
+    ] {
         if is_wanted(name) {
             run();
         }

@@ -17,6 +17,9 @@ use mica_store::bucket::{BodyStream, Bucket, BucketError, ListRequest, Listed, M
 use crate::http::{Archived, LastPage, find, root_cause};
 use crate::replies::not_an_object_store;
 
+/// An object of this size holds data, of which the node has its own copy.
+const LARGE_BYTES: usize = 1 << 20;
+
 pub struct Adapter {
     objects: Arc<dyn ObjectStore>,
     /// The paged listing of a cloud. A folder has none.
@@ -102,6 +105,13 @@ impl Adapter {
     }
 }
 
+/// The file is synced, and not about to be read. The next upload can then reuse its memory.
+async fn drop_from_page_cache(path: PathBuf) {
+    if let Ok(file) = tokio::fs::File::open(path).await {
+        let _ = rustix::fs::fadvise(&file, 0, None, rustix::fs::Advice::DontNeed);
+    }
+}
+
 fn with_slash(prefix: &Path) -> String {
     if prefix.as_ref().is_empty() { String::new() } else { format!("{prefix}/") }
 }
@@ -109,8 +119,15 @@ fn with_slash(prefix: &Path) -> String {
 #[async_trait]
 impl Bucket for Adapter {
     async fn put(&self, key: &str, bytes: Bytes) -> Result<(), BucketError> {
+        let is_large = bytes.len() >= LARGE_BYTES;
         let reply = self.objects.put(&self.path(key)?, bytes.into()).await;
-        reply.map(drop).map_err(|error| without_object(classify(&error)))
+        reply.map_err(|error| without_object(classify(&error)))?;
+        if let Some(folder) =
+            self.format_dir.as_ref().and_then(|it| it.parent()).filter(|_| is_large)
+        {
+            drop_from_page_cache(folder.join(key)).await;
+        }
+        Ok(())
     }
 
     async fn get(&self, key: &str, range: Option<Range<u64>>) -> Result<Bytes, BucketError> {

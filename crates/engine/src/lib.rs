@@ -21,7 +21,7 @@
 //! # Lock order
 //!
 //! Whoever holds two locks has taken them in this order. Only the first four may be held across
-//! an `await`.
+//! an `await`, besides the queues in which requests wait for a rate limit or a slowdown.
 //!
 //! 1. The engine's lock for GC.
 //! 2. A disk's save lock.
@@ -29,7 +29,7 @@
 //! 4. A device's page locks, or the lock for saving boot profiles.
 //! 5. The table of attached disks.
 //! 6. A disk's state: the copies on the SSD, and then the one in memory.
-//! 7. A disk's read-ahead queue, or the table of downloads.
+//! 7. A disk's read-ahead queue, the state of its slowdown, or the table of downloads.
 //! 8. A log's locks, in the order of its fields.
 //! 9. A device's lock for flushing, and then its lock on its cache lines.
 //! 10. The cache's pins, the IO classes, and then one shard.

@@ -141,7 +141,7 @@ async fn reserve(
 async fn download(services: &Services, frames: &[FrameRef]) -> Result<()> {
     let (fetcher, mut gets) = (&services.reader.fetcher, JoinSet::new());
     for batch in frames.chunks(FRAMES_AT_ONCE) {
-        fetcher.prefetch(batch, Default::default(), &mut gets).await;
+        fetcher.prefetch(batch, |_| Vec::new(), Default::default(), &mut gets).await;
         std::iter::from_fn(|| gets.try_join_next())
             .flatten()
             .collect::<mica_store::Result<()>>()?;

@@ -22,6 +22,7 @@ const ZSTD_LEVEL: i32 = 3;
 thread_local! {
     static COMPRESSOR: RefCell<Compressor<'static>> =
         RefCell::new(Compressor::new(ZSTD_LEVEL).expect("the level is valid"));
+    static COMPRESSED: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) };
     static DECOMPRESSOR: RefCell<Decompressor<'static>> = RefCell::default();
 }
 
@@ -103,24 +104,43 @@ impl Codec {
 
     /// Encodes 1 to 16 whole pages.
     pub fn encode(&self, kind: FrameKind, plain: &[u8]) -> Frame {
+        let mut bytes = Vec::new();
+        let id = self.encode_into(kind, plain, &mut bytes);
+        Frame { id, pages: (plain.len() / PAGE) as u8, bytes }
+    }
+
+    /// The size of the frames for so many pages, if they do not compress.
+    pub fn max_encoded_bytes(&self, pages: usize) -> usize {
+        pages * PAGE + pages.div_ceil(FRAME_PAGES) * (HEADER_BYTES + self.cipher().2)
+    }
+
+    /// Appends the frame of 1 to 16 whole pages to `out`, and returns its id.
+    pub fn encode_into(&self, kind: FrameKind, plain: &[u8], out: &mut Vec<u8>) -> Hash {
         assert!(
             plain.len().is_multiple_of(PAGE) && (PAGE..=FRAME_PAGES * PAGE).contains(&plain.len())
         );
-        let (codec, mut payload) = match COMPRESSOR.with_borrow_mut(|zstd| zstd.compress(plain)) {
-            Ok(compressed) if compressed.len() < plain.len() => (ZSTD, Cow::Owned(compressed)),
-            _ => (STORED, Cow::Borrowed(plain)),
-        };
         let (id, pages) = (self.hash(plain), (plain.len() / PAGE) as u8);
         let (cipher, key_id, tag_bytes) = self.cipher();
-        let mut bytes = Vec::with_capacity(HEADER_BYTES + payload.len() + tag_bytes);
-        bytes.extend([VERSION, kind as u8, codec, cipher, pages, 0, 0, 0]);
-        bytes.extend(key_id.to_le_bytes());
-        bytes.extend(((payload.len() + tag_bytes) as u32).to_le_bytes());
-        if let Some(keys) = self.keys() {
-            keys.seal(&id, &bytes, payload.to_mut());
-        }
-        bytes.extend_from_slice(&payload);
-        Frame { id, pages, bytes }
+        COMPRESSED.with_borrow_mut(|compressed| {
+            // With less room than this, the encoder could give other bytes.
+            compressed.clear();
+            compressed.reserve(zstd::zstd_safe::compress_bound(plain.len()));
+            let outcome = COMPRESSOR.with_borrow_mut(|it| it.compress_to_buffer(plain, compressed));
+            let (codec, mut payload) = match outcome {
+                Ok(len) if len < plain.len() => (ZSTD, Cow::Borrowed(&compressed[..])),
+                _ => (STORED, Cow::Borrowed(plain)),
+            };
+            let start = out.len();
+            out.reserve(HEADER_BYTES + payload.len() + tag_bytes);
+            out.extend([VERSION, kind as u8, codec, cipher, pages, 0, 0, 0]);
+            out.extend(key_id.to_le_bytes());
+            out.extend(((payload.len() + tag_bytes) as u32).to_le_bytes());
+            if let Some(keys) = self.keys() {
+                keys.seal(&id, &out[start..], payload.to_mut());
+            }
+            out.extend_from_slice(&payload);
+        });
+        id
     }
 
     /// Returns the pages of `frame`, after checking them against its id.

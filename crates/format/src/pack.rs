@@ -35,13 +35,23 @@ impl PackBuilder {
         self.id
     }
 
+    /// Makes room for a pack of this size, so that it is not copied as it grows.
+    pub fn reserve(&mut self, total_bytes: usize) {
+        self.bytes.reserve_exact(total_bytes.saturating_sub(self.bytes.len()));
+    }
+
     pub fn bytes_so_far(&self) -> usize {
         self.bytes.len()
     }
 
     pub fn push(&mut self, frame: &Frame) -> FrameRef {
-        let placed = frame.placed(self.id, self.bytes.len());
-        self.bytes.extend_from_slice(&frame.bytes);
+        self.push_bytes(frame.id, frame.pages, &frame.bytes)
+    }
+
+    pub fn push_bytes(&mut self, id: Hash, pages: u8, bytes: &[u8]) -> FrameRef {
+        let (offset, len) = (self.bytes.len() as u32, bytes.len() as u32);
+        let placed = FrameRef { id, pages, object: self.id, offset, len };
+        self.bytes.extend_from_slice(bytes);
         self.frames.push((placed.id, placed.pages, placed.len));
         placed
     }

@@ -29,4 +29,4 @@ pub use ownership::{Claim, Claimed, Commit, Head, Listing, Origin, Pin, Prepared
 pub use store::{KeyInfo, Opened, Store, Usage};
 pub use subject::Subject;
 pub use verify::{Problem, Verifier};
-pub use write::{Batch, PackNumbers, Writer};
+pub use write::{Batch, PackNumbers, Progress, Writer};

@@ -148,6 +148,12 @@ impl<'a> Families<'a, '_> {
         )?;
         self.of_disks(
             Counter,
+            "mica_disk_slowed_writes",
+            "Writes that were slowed because they outran the backing.",
+            |disk| one(disk.count("slowed_writes")),
+        )?;
+        self.of_disks(
+            Counter,
             "mica_disk_cache_requests",
             "Requests, by what the SSD had of them.",
             |disk| ["read", "write"].into_iter().flat_map(move |op| outcomes(disk, op)),

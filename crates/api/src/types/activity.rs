@@ -38,7 +38,8 @@ pub struct DiskActivity {
     pub unsaved_age_ms: u64,
     /// The requests that waited for its `iops` or `bandwidth`.
     pub throttled: u64,
-    /// The counters have the same names as in the disk's statistics.
+    /// The counters have the same names as in the disk's statistics. One more, `slowed_writes`,
+    /// counts the writes that were slowed because they outran the backing.
     pub counts: BTreeMap<String, u64>,
     /// The keys are `read`, `write`, `discard` and `flush`.
     pub latencies: BTreeMap<String, Latency>,

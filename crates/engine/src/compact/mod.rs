@@ -1,4 +1,5 @@
-//! Compaction: rewriting what is still used in mostly dead objects, so that GC can delete them.
+//! Compaction: rewriting what is still used in mostly dead objects, so that GC can delete them, and
+//! in small packs, so that a scan needs fewer GETs.
 
 mod policy;
 
@@ -9,7 +10,7 @@ use mica_format::node::{ALL_SECTORS, Extent, ObjectUse, Root};
 use mica_format::record::{Contents, Coverage, Holder};
 use mica_format::{CHUNK_PAGES, Name, ObjectId, PAGE, Space};
 use mica_store::{Batch, PackNumbers, Purpose, Store, Subject, Writer, map};
-pub use policy::Policy;
+pub use policy::{MIN_SMALL_PACKS, Policy};
 
 use crate::Result;
 use crate::fetch::RootReader;

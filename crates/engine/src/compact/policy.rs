@@ -5,6 +5,11 @@ use std::collections::BTreeSet;
 use mica_format::node::{ObjectUse, Root};
 use mica_format::{ObjectId, PAGE_BYTES};
 
+/// A scan spends more time on the request for a pack with fewer used pages than on its bytes.
+const SMALL_PACK_PAGES: u64 = 256;
+/// Merging this many small packs is worth a commit.
+pub const MIN_SMALL_PACKS: usize = 128;
+
 #[derive(Clone, Copy, Debug)]
 pub struct Policy {
     /// A smaller gain is not worth a commit.
@@ -27,9 +32,39 @@ impl Policy {
             && hiding * PAGE_BYTES >= self.min_gain_bytes
     }
 
-    /// Returns the emptiest objects among those that are a third dead or more, if they hold enough
-    /// waste.
+    /// Returns the objects to rewrite in one step. None of them is `shared`.
     pub fn victims(self, rows: &[ObjectUse], shared: &BTreeSet<ObjectId>) -> BTreeSet<ObjectId> {
+        let mut victims = Self::small_packs(rows, shared);
+        victims.extend(self.sparse_objects(rows, shared));
+        let mut spent_bytes = 0;
+        let within_budget = |row: &&ObjectUse| {
+            let has_room = spent_bytes < self.budget_bytes;
+            spent_bytes += row.used_pages * PAGE_BYTES;
+            has_room
+        };
+        victims.into_iter().take_while(within_budget).map(|row| row.object).collect()
+    }
+
+    /// Many small checkpoints scatter a disk over small packs. They are merged once they are most
+    /// of its objects, and so most of the GETs of a scan. That copies little, and the result is not
+    /// small.
+    fn small_packs<'a>(rows: &'a [ObjectUse], shared: &BTreeSet<ObjectId>) -> Vec<&'a ObjectUse> {
+        let is_small = |row: &&ObjectUse| {
+            matches!(row.object, ObjectId::Pack { .. })
+                && row.used_pages < SMALL_PACK_PAGES
+                && !shared.contains(&row.object)
+        };
+        let small: Vec<_> = rows.iter().filter(is_small).collect();
+        if small.len() >= MIN_SMALL_PACKS.max(rows.len() / 2) { small } else { Vec::new() }
+    }
+
+    /// Returns the objects that are a third dead or more, the emptiest first, if they hold enough
+    /// waste.
+    fn sparse_objects<'a>(
+        self,
+        rows: &'a [ObjectUse],
+        shared: &BTreeSet<ObjectId>,
+    ) -> Vec<&'a ObjectUse> {
         let used_bytes = |row: &ObjectUse| {
             u64::from(row.total_bytes) * row.used_pages.min(row.total_pages.into())
                 / u64::from(row.total_pages.max(1))
@@ -41,22 +76,34 @@ impl Policy {
         let gain_bytes: u64 =
             sparse.iter().map(|row| u64::from(row.total_bytes) - used_bytes(row)).sum();
         if gain_bytes < self.min_gain_bytes.max(rows.iter().map(used_bytes).sum::<u64>() / 8) {
-            return BTreeSet::new();
+            return Vec::new();
         }
         sparse.sort_by_key(|row| row.used_pages * 1000 / u64::from(row.total_pages));
-        let mut spent_bytes = 0;
-        let within_budget = |row: &&ObjectUse| {
-            let has_room = spent_bytes < self.budget_bytes;
-            spent_bytes += row.used_pages * PAGE_BYTES;
-            has_room
-        };
-        sparse.into_iter().take_while(within_budget).map(|row| row.object).collect()
+        sparse
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn small_packs_are_merged_once_they_are_many_and_most_of_the_objects() {
+        let row = |number: u64, pages: u32| ObjectUse {
+            object: ObjectId::Pack { writer: mica_format::WriterId(1), number },
+            used_pages: pages.into(),
+            total_pages: pages,
+            total_bytes: pages * 4096,
+        };
+        let victims = |small: u64, large: u64, shared: u64| {
+            let rows: Vec<_> =
+                (0..small + large).map(|it| row(it, if it < small { 10 } else { 4096 })).collect();
+            let shared = (0..shared).map(|it| row(it, 0).object).collect();
+            Policy::BACKGROUND.victims(&rows, &shared).len()
+        };
+        assert_eq!([victims(127, 0, 0), victims(128, 100, 0), victims(128, 200, 0)], [0, 128, 0]);
+        assert_eq!([victims(200, 0, 50), victims(200, 0, 100)], [150, 0]);
+    }
 
     #[test]
     fn only_unshared_objects_that_are_a_third_dead_are_rewritten() {

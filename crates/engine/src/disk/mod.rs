@@ -145,6 +145,11 @@ impl Disk {
         self.backing.reported_losses()
     }
 
+    /// How many writes were slowed because they outran the backing.
+    pub fn slowed_writes(&self) -> u64 {
+        self.local.appender.slowdown.slowed_writes()
+    }
+
     pub fn activity(&self) -> Activity {
         self.local.counters.activity(self.io.throttle.delayed())
     }

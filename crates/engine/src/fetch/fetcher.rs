@@ -190,10 +190,12 @@ impl Fetcher {
     }
 
     /// Adds GETs for the missing `frames` to `gets`, each once the link has room for it. Until
-    /// then, a guest's miss does not wait for that GET.
+    /// then, a guest's miss does not wait for that GET. `following` returns frames that come after
+    /// a frame in its object, and that are worth making its GET longer for.
     pub async fn prefetch(
         self: &Arc<Self>,
         frames: &[FrameRef],
+        following: impl Fn(&FrameRef) -> Vec<FrameRef>,
         place: Placement,
         gets: &mut JoinSet<Result<()>>,
     ) {
@@ -206,11 +208,16 @@ impl Fetcher {
                 max_bytes,
             )
         };
-        let mut left = frames.to_vec();
+        let mut left = self.new_among(&self.downloads.table(), frames, HashSet::new());
         loop {
             // GETs are planned one at a time, since the pace may have changed.
             let Some(planned) = plan(&self.downloads.table(), &left).into_iter().next() else {
                 return;
+            };
+            let later = planned.frames.last().map(&following).unwrap_or_default();
+            let frames = [planned.frames, later].concat();
+            let Some(planned) = plan(&self.downloads.table(), &frames).into_iter().next() else {
+                continue;
             };
             left.retain(|frame| planned.frames.iter().all(|it| it.id != frame.id));
             let permit = Arc::new(self.permit(&planned).await);

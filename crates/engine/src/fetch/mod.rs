@@ -3,12 +3,14 @@
 mod downloads;
 mod fetcher;
 mod gate;
+mod lookahead;
 mod nodes;
 mod pattern;
 mod reader;
 mod source;
 mod window;
 
+pub use lookahead::{Lookahead, is_scattered};
 pub use pattern::Pattern;
 pub use reader::RootReader;
 pub use window::{Get, Window, depth_bytes};

@@ -84,6 +84,11 @@ impl Pattern {
         })
     }
 
+    /// How far the stream of the last read has run.
+    pub fn run_bytes(&self) -> u64 {
+        self.streams.front().map_or(0, |stream| stream.run_bytes)
+    }
+
     fn count_neighbour(&mut self, read: &Range<u64>) {
         let is_near = |at: &mut u64| {
             [read.start, read.end].iter().any(|it| NEAR_BYTES.contains(&it.abs_diff(*at)))

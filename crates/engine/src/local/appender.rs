@@ -1,9 +1,9 @@
 //! Back-pressure: appending a write to the log as soon as the log and the disk's settings allow it.
 
 use std::pin::pin;
-use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use mica_block::{Change, IoError};
@@ -15,6 +15,7 @@ use tokio::time::{Instant, timeout};
 use super::lifecycle::Lifecycle;
 use super::save_lock::Counted;
 use super::settings::LiveSettings;
+use super::slowdown::{Admitted, Slowdown};
 use crate::log::{Log, Refusal};
 use crate::services::Services;
 
@@ -51,6 +52,7 @@ pub struct Appender {
     log: Arc<Log>,
     lifecycle: Arc<Lifecycle>,
     settings: Arc<LiveSettings>,
+    pub slowdown: Slowdown,
     blocked: Mutex<Option<BlockedWrites>>,
     /// While this is above 0, a write fails instead of waiting.
     fail_blocked_writes: AtomicUsize,
@@ -83,11 +85,24 @@ impl Appender {
         settings: Arc<LiveSettings>,
     ) -> Self {
         let (blocked, fail_blocked_writes) = Default::default();
-        Self { services, log, lifecycle, settings, blocked, fail_blocked_writes }
+        let slowdown = Slowdown::new(log.clone(), lifecycle.clone(), settings.clone());
+        Self { services, log, lifecycle, settings, slowdown, blocked, fail_blocked_writes }
     }
 
-    /// How many bytes the disk's own settings let it write now.
+    /// How many bytes the disk may write now, without a wait.
     pub fn allowance(&self, is_behind: impl Fn() -> bool) -> Result<u64, Blocked> {
+        let bytes = self.allowance_by_settings(is_behind)?;
+        let may_be_slowed =
+            bytes < u64::MAX && self.is_past_half_of_max_unsaved() || self.slowdown.may_apply();
+        Ok(if may_be_slowed { bytes.min(self.slowdown.allowance()) } else { bytes })
+    }
+
+    fn is_past_half_of_max_unsaved(&self) -> bool {
+        let max_bytes = self.settings.own.read().max_unsaved_bytes;
+        max_bytes.is_some_and(|max_bytes| self.log.unsaved().bytes > max_bytes / 2)
+    }
+
+    fn allowance_by_settings(&self, is_behind: impl Fn() -> bool) -> Result<u64, Blocked> {
         let settings = *self.settings.own.read();
         if settings.wait_when_behind && is_behind() {
             return Err(Blocked::Behind);
@@ -108,22 +123,34 @@ impl Appender {
         is_behind: impl Fn() -> bool,
         is_exempt: impl Fn() -> bool,
     ) -> Result<(), IoError> {
-        let mut was_exempt = false;
-        let mut try_append = |step| {
-            was_exempt = was_exempt || is_exempt();
-            if was_exempt {
+        let was_exempt = OnceLock::new();
+        let is_exempt =
+            || was_exempt.get().is_some() || (is_exempt() && was_exempt.set(()).is_ok());
+        let try_append = |step| {
+            if is_exempt() {
                 Ok(self.log.append_past_limit(&[step]))
             } else {
-                self.allowance(&is_behind).map(|_| self.log.append(&[step]))
+                self.allowance_by_settings(&is_behind).map(|_| self.log.append(&[step]))
             }
         };
+        let mut was_slowed = false;
         while change.len > 0 {
             let half_a_segment = u64::from(self.log.budget().segment_bytes()) / 2;
             let step_bytes = (ENTRY_PAGES * PAGE_BYTES).min(half_a_segment);
             let (step, rest) =
                 change.split_at(change.data.map_or(change.len, |_| change.len.min(step_bytes)));
-            self.retry_until_appended(&step, || try_append(step)).await?;
+            let admitted = if self.slowdown.may_apply() || self.is_past_half_of_max_unsaved() {
+                let is_cancelled = || self.fail_blocked_writes.load(SeqCst) > 0 || is_exempt();
+                Some(self.slowdown.wait(is_cancelled).await)
+            } else {
+                None
+            };
+            was_slowed |= admitted.as_ref().is_some_and(|admitted| admitted.has_waited);
+            self.retry_until_appended(&step, admitted, || try_append(step)).await?;
             change = rest;
+        }
+        if was_slowed {
+            self.slowdown.count_slowed_write();
         }
         Ok(())
     }
@@ -131,6 +158,7 @@ impl Appender {
     async fn retry_until_appended(
         &self,
         change: &Change<'_>,
+        mut admitted: Option<Admitted<'_>>,
         mut try_append: impl FnMut() -> Result<Result<(), (usize, Refusal)>, Blocked>,
     ) -> Result<(), IoError> {
         let (mut waiting, mut starving) = (None, None);
@@ -139,7 +167,9 @@ impl Appender {
             let mut room = pin!(budget.room.notified());
             room.as_mut().enable();
             self.lifecycle.admit_write(change)?;
-            let cause = match try_append() {
+            let outcome = try_append();
+            drop(admitted.take());
+            let cause = match outcome {
                 Ok(Ok(())) => return Ok(()),
                 Ok(Err((_, Refusal::Failed))) => return Err(IoError::Failed),
                 Ok(Err((_, Refusal::NoDescriptors))) => Blocked::NoDescriptors,

@@ -8,6 +8,7 @@ mod lifecycle;
 mod reclaimer;
 mod save_lock;
 mod settings;
+mod slowdown;
 
 use std::io;
 use std::sync::{Arc, OnceLock};
@@ -170,6 +171,7 @@ impl LocalDisk {
     pub fn is_under_pressure(&self) -> bool {
         let (unsaved, max_bytes) = (self.log.unsaved(), self.settings.own.read().max_unsaved_bytes);
         unsaved.bytes >= max_bytes.unwrap_or(u64::MAX) / 2
+            || self.appender.slowdown.is_slowed()
             || self.log.budget().is_under_pressure(self.log.held_bytes(), unsaved.extents)
     }
 
@@ -193,6 +195,7 @@ impl LocalDisk {
 
     /// Shows the outcome of a save in the status, and returns it.
     pub fn record_save(&self, outcome: Result<()>) -> Result<()> {
+        self.appender.slowdown.set_failing(outcome.is_err());
         if self.health.record_save(outcome.as_ref().err()) {
             // The background task takes over the retries.
             self.log.dirtied.notify_one();

@@ -7,7 +7,12 @@ use mica_format::segment::MAX_SEGMENT_BYTES;
 use tokio::sync::{Notify, watch};
 
 /// This is about 200 MiB of index, or 16 GiB of random 4 KiB writes.
-const MAX_EXTENTS: u64 = 4 << 20;
+pub(super) const MAX_EXTENTS: u64 = 4 << 20;
+
+/// The last eighth of a bound is a reserve for the logs that have less than an equal share of it.
+pub(super) fn without_reserve(limit: u64) -> u64 {
+    limit - limit / 8
+}
 
 /// A total that each log adds its share to.
 #[derive(Default)]
@@ -34,6 +39,8 @@ pub struct Budget {
     pub spare_bytes: Gauge,
     pub extents: Gauge,
     pub logs: Gauge,
+    /// The logs whose writes are being slowed. They share the room that is left.
+    pub slowed_logs: Gauge,
     starved_writes: AtomicUsize,
     /// How many of the starved writes need every log to be saved.
     urgent_writes: AtomicUsize,
@@ -53,6 +60,7 @@ impl Budget {
             spare_bytes,
             extents,
             logs,
+            slowed_logs: Gauge::default(),
             starved_writes,
             urgent_writes,
             pressure,
@@ -87,9 +95,12 @@ impl Budget {
         self.has_room_for(own, self.extents.get(), MAX_EXTENTS)
     }
 
-    /// The last eighth of a bound is for the logs that have less than an equal share of it.
     fn has_room_for(&self, own: impl FnOnce() -> u64, all: u64, limit: u64) -> bool {
-        all < limit - limit / 8 || (all < limit && own() < limit / self.logs.get().max(2))
+        all < without_reserve(limit) || (all < limit && own() < limit / self.logs.get().max(2))
+    }
+
+    pub fn is_half_used(&self) -> bool {
+        self.held_bytes.get() > self.limit_bytes / 2 || self.extents.get() > MAX_EXTENTS / 2
     }
 
     /// Whether not even an empty log may grow.

@@ -13,6 +13,7 @@ mod segment;
 mod shared;
 mod sync;
 mod tail;
+mod usage;
 mod view;
 
 pub use append::Refusal;
@@ -20,4 +21,5 @@ pub use budget::Budget;
 pub use freeze::{DirtyRange, Frozen};
 pub use index::LogExtent;
 pub use shared::{Log, LogOptions, MARKS_FILE};
+pub use usage::Usage;
 pub use view::{Part, Parts, lay_over};

@@ -2,6 +2,7 @@
 
 #![allow(clippy::unwrap_used, reason = "these are tests")]
 
+mod aged;
 mod cache;
 mod checkpoint;
 mod cold;
@@ -25,6 +26,7 @@ mod random;
 mod restore;
 mod ring;
 mod sharing;
+mod slowdown;
 mod stores;
 mod verify;
 mod warm;

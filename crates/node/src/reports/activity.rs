@@ -24,10 +24,13 @@ fn by_name<T, const N: usize>(names: [&str; N], values: [T; N]) -> BTreeMap<Stri
 /// Makes no request to the store and does not scan the cache, so it is cheap enough to poll.
 pub fn activity(engine: &Engine, cache: CacheUsage) -> Activity {
     let ([log_bytes, ephemeral_log_bytes], log_limit) = engine.log_usage();
-    let mut totals: BTreeMap<_, _> =
-        engine.disks().iter().map(|disk| (disk.name().clone(), disk.activity())).collect();
+    let disks: BTreeMap<_, _> =
+        engine.disks().into_iter().map(|disk| (disk.name().clone(), disk)).collect();
     let describe = |status: DiskStatus| {
-        let totals = totals.remove(&status.name).unwrap_or_default();
+        let disk = disks.get(&status.name);
+        let totals = disk.map(|disk| disk.activity()).unwrap_or_default();
+        let mut counts = by_name(COUNTERS, totals.counts);
+        counts.insert("slowed_writes".into(), disk.map_or(0, |disk| disk.slowed_writes()));
         let latencies =
             totals.timings.map(|it| Latency { buckets: it.buckets.into(), total_ns: it.total_ns });
         DiskActivity {
@@ -37,7 +40,7 @@ pub fn activity(engine: &Engine, cache: CacheUsage) -> Activity {
             unsaved_bytes: status.unsaved_bytes,
             unsaved_age_ms: status.unsaved_age.as_millis() as u64,
             throttled: totals.throttled,
-            counts: by_name(COUNTERS, totals.counts),
+            counts,
             latencies: by_name(OPERATIONS, latencies),
         }
     };

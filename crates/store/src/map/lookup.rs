@@ -136,6 +136,25 @@ pub async fn extents_until_error(
     }
 }
 
+/// Loads the nodes that a walk of `pages` can need, a level at a time. That takes few round trips,
+/// whereas [`extents`] finds the missing nodes one by one.
+pub async fn load_range(frames: &dyn Frames, layers: &[Layer], pages: Range<u64>) -> Result<()> {
+    let mut level: Vec<_> = layers.iter().map(|layer| layer.top).collect();
+    for _ in 0..=MAX_DEPTH {
+        for node in frames.load_nodes(&std::mem::take(&mut level), &[]).await? {
+            let Node::Branch(children) = &*node else { continue };
+            let first =
+                children.partition_point(|child| child.start <= pages.start).saturating_sub(1);
+            let within = children[first..].iter().take_while(|child| child.start < pages.end);
+            level.extend(within.map(|child| child.node));
+        }
+        if level.is_empty() {
+            break;
+        }
+    }
+    Ok(())
+}
+
 /// Returns every node of the layers, a level at a time.
 pub async fn nodes(frames: &dyn Frames, layers: &[Layer]) -> Result<Vec<FrameRef>> {
     nodes_under(frames, layers.iter().map(|layer| layer.top).collect()).await

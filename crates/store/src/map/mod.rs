@@ -11,7 +11,9 @@ mod table;
 
 pub use frames::Frames;
 pub(crate) use frames::misplaced;
-pub use lookup::{Missing, Stop, extents, extents_until_error, nodes, nodes_under, walk};
+pub use lookup::{
+    Missing, Stop, extents, extents_until_error, load_range, nodes, nodes_under, walk,
+};
 pub(crate) use merge::{apply, evacuate};
 pub(crate) use rewrite::NodeSink;
 pub use table::rows;

@@ -1,7 +1,9 @@
 //! Turning pages into frames. This is where a checkpoint spends its CPU time.
 
+use std::ops::Range;
+
 use bytes::Bytes;
-use mica_format::frame::{Codec, Frame, FrameKind, FrameRef};
+use mica_format::frame::{Codec, FrameKind, FrameRef};
 use mica_format::node::{Extent, Pages};
 use mica_format::{CHUNK_PAGES, FRAME_PAGES, Hash, PAGE, is_zero};
 
@@ -19,12 +21,21 @@ pub struct Batch {
 }
 
 pub(super) struct Encoded {
-    pub frames: Vec<Frame>,
+    /// The frames, back to back.
+    pub bytes: Bytes,
+    pub frames: Vec<EncodedFrame>,
     /// The name of the object that the frames make up, if they are a chunk of their own.
-    pub chunk: Option<(Hash, Bytes)>,
+    pub chunk: Option<Hash>,
     /// The pages in the frames, in order.
     stored: Vec<(u64, u8)>,
     zeros: Vec<u64>,
+}
+
+pub(super) struct EncodedFrame {
+    pub id: Hash,
+    pub pages: u8,
+    /// Where it is in the bytes of its batch.
+    pub range: Range<usize>,
 }
 
 impl Batch {
@@ -52,8 +63,11 @@ impl Batch {
             }
             stored.push((page, lost_sectors));
         }
+        let mut bytes = Vec::with_capacity(codec.max_encoded_bytes(stored.len()));
         let encode = |(plain, pages): (_, &[(u64, u8)])| {
-            let frame = codec.encode(FrameKind::Data, plain);
+            let start = bytes.len();
+            let id = codec.encode_into(FrameKind::Data, plain, &mut bytes);
+            let frame = EncodedFrame { id, pages: pages.len() as u8, range: start..bytes.len() };
             observer.inspect(|observer| observer(pages[0].0, &frame.id, plain));
             frame
         };
@@ -62,20 +76,20 @@ impl Batch {
             .zip(stored.chunks(FRAME_PAGES))
             .map(encode)
             .collect();
-        let chunk = (self.whole_chunk && stored.len() >= Self::CHUNK_OBJECT_MIN_PAGES).then(|| {
-            let mut object = self.data;
-            object.clear();
-            frames.iter().for_each(|frame| object.extend_from_slice(&frame.bytes));
-            object.shrink_to_fit();
-            (codec.hash(&object), object.into())
-        });
-        Encoded { frames, chunk, stored, zeros }
+        let is_chunk = self.whole_chunk && stored.len() >= Self::CHUNK_OBJECT_MIN_PAGES;
+        let chunk = is_chunk.then(|| codec.hash(&bytes));
+        bytes.shrink_to_fit();
+        Encoded { bytes: bytes.into(), frames, chunk, stored, zeros }
     }
 }
 
 impl Encoded {
     pub fn stored_pages(&self) -> u32 {
         self.stored.len() as u32
+    }
+
+    pub fn zero_pages(&self) -> u64 {
+        self.zeros.len() as u64
     }
 
     /// Appends the batch's extents, given where each of its frames was put.

@@ -2,8 +2,10 @@
 
 mod batch;
 mod objects;
+mod progress;
 mod writer;
 
 pub use batch::Batch;
 pub use objects::PackNumbers;
+pub use progress::Progress;
 pub use writer::Writer;

@@ -7,13 +7,14 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use async_trait::async_trait;
 use bytes::Bytes;
 use futures::future::try_join_all;
-use mica_format::frame::{Frame, FrameKind, FrameRef};
+use mica_format::frame::{FrameKind, FrameRef};
 use mica_format::node::Node;
 use mica_format::pack::PackBuilder;
-use mica_format::{Hash, ObjectId, WriterId};
+use mica_format::{Hash, ObjectId, PAGE_BYTES, WriterId};
 use tokio::task::JoinSet;
 
-use super::batch::Encoded;
+use super::batch::{Encoded, EncodedFrame};
+use super::progress::Progress;
 use crate::gc_lists::{self, Reservation, intent_key};
 use crate::host::Work;
 use crate::map::{Frames, NodeSink};
@@ -50,7 +51,10 @@ pub(super) struct Objects {
     store: Store,
     frames: Arc<dyn Frames>,
     numbers: PackNumbers,
+    pub progress: Arc<Progress>,
     pack: Option<PackBuilder>,
+    /// The pages of data in `pack`, which leaves out those of nodes.
+    pack_data_pages: u64,
     uploads: JoinSet<Result<()>>,
     /// The pages and bytes of each object since the last [`Self::flush`].
     sizes: BTreeMap<ObjectId, (u32, u32)>,
@@ -62,15 +66,26 @@ pub(super) struct Objects {
 
 impl Objects {
     pub fn new(store: Store, frames: Arc<dyn Frames>, numbers: PackNumbers) -> Self {
-        let (uploads, sizes, existing, unsent_nodes) = Default::default();
-        Self { store, frames, numbers, pack: None, uploads, sizes, existing, unsent_nodes }
+        let (progress, pack, pack_data_pages, uploads, sizes, existing, unsent_nodes) =
+            Default::default();
+        Self {
+            store,
+            frames,
+            numbers,
+            progress,
+            pack,
+            pack_data_pages,
+            uploads,
+            sizes,
+            existing,
+            unsent_nodes,
+        }
     }
 
     /// Gives each of these batches its chunk object, unless a collector has doomed that, or it is
     /// archived. Then it goes into a pack, because Azure refuses to overwrite an archived object.
     pub async fn reserve(&mut self, batches: &mut [Encoded]) -> Result<()> {
-        let chunks: Vec<_> =
-            batches.iter().filter_map(|batch| Some(batch.chunk.as_ref()?.0)).collect();
+        let chunks: Vec<_> = batches.iter().filter_map(|batch| batch.chunk).collect();
         if chunks.is_empty() {
             return Ok(());
         }
@@ -91,11 +106,11 @@ impl Objects {
         for ((batch, reservation), found) in batches.zip(reservations).zip(found) {
             if reservation == Reservation::Doomed || found.is_some_and(|it| it.is_archived) {
                 batch.chunk = None;
-            } else if let Some((chunk, bytes)) = &batch.chunk
+            } else if let Some(chunk) = batch.chunk
                 && reservation == Reservation::Granted
-                && found.is_some_and(|it| it.bytes == bytes.len() as u64)
+                && found.is_some_and(|it| it.bytes == batch.bytes.len() as u64)
             {
-                self.existing.insert(*chunk);
+                self.existing.insert(chunk);
             }
         }
         Ok(())
@@ -104,21 +119,29 @@ impl Objects {
     /// Returns where each frame will be after [`Self::flush`]. The batch's chunk must be reserved.
     pub async fn place(&mut self, batch: &mut Encoded) -> Result<Vec<FrameRef>> {
         let mut placed = Vec::with_capacity(batch.frames.len());
-        let Some((hash, bytes)) = batch.chunk.take() else {
+        self.progress.advance(batch.zero_pages() * PAGE_BYTES);
+        let bytes = std::mem::take(&mut batch.bytes);
+        let Some(hash) = batch.chunk else {
             for frame in &batch.frames {
-                placed.push(self.pack_frame(frame).await?);
+                self.pack_data_pages += u64::from(frame.pages);
+                placed.push(
+                    self.pack_frame(frame.id, frame.pages, &bytes[frame.range.clone()]).await?,
+                );
             }
             return Ok(placed);
         };
         let object = ObjectId::Chunk(hash);
-        for frame in &batch.frames {
-            let offset = placed.last().map_or(0, |last: &FrameRef| last.range().end);
-            placed.push(frame.placed(object, offset as usize));
+        for &EncodedFrame { id, pages, ref range } in &batch.frames {
+            let (offset, len) = (range.start as u32, range.len() as u32);
+            placed.push(FrameRef { id, pages, object, offset, len });
         }
+        let data_bytes = u64::from(batch.stored_pages()) * PAGE_BYTES;
         if self.sizes.insert(object, (batch.stored_pages(), bytes.len() as u32)).is_none()
             && !self.existing.contains(&hash)
         {
-            self.upload(object, bytes).await?;
+            self.upload(object, bytes, data_bytes).await?;
+        } else {
+            self.progress.advance(data_bytes);
         }
         Ok(placed)
     }
@@ -132,14 +155,18 @@ impl Objects {
         }
     }
 
-    async fn pack_frame(&mut self, frame: &Frame) -> Result<FrameRef> {
+    async fn pack_frame(&mut self, id: Hash, pages: u8, bytes: &[u8]) -> Result<FrameRef> {
         let pack = self.pack.get_or_insert_with(|| {
             PackBuilder::new(ObjectId::Pack {
                 writer: self.numbers.writer,
                 number: self.numbers.take(),
             })
         });
-        let placed = pack.push(frame);
+        if pack.bytes_so_far() >= PACK_BYTES / 8 {
+            // The last frame and the directory come on top.
+            pack.reserve(PACK_BYTES + PACK_BYTES / 32);
+        }
+        let placed = pack.push_bytes(id, pages, bytes);
         let (pages, bytes) = self.sizes.entry(placed.object).or_default();
         (*pages, *bytes) = (*pages + u32::from(placed.pages), *bytes + placed.len);
         if pack.bytes_so_far() >= PACK_BYTES {
@@ -149,22 +176,22 @@ impl Objects {
     }
 
     async fn close_pack(&mut self) -> Result<()> {
-        match self.pack.take() {
-            Some(pack) => self.upload(pack.id(), pack.finish(self.store.codec()).into()).await,
-            None => Ok(()),
-        }
+        let Some(pack) = self.pack.take() else { return Ok(()) };
+        let data_bytes = std::mem::take(&mut self.pack_data_pages) * PAGE_BYTES;
+        self.upload(pack.id(), pack.finish(self.store.codec()).into(), data_bytes).await
     }
 
-    /// Starts the upload as soon as the node has a slot for it.
-    async fn upload(&mut self, object: ObjectId, bytes: Bytes) -> Result<()> {
+    /// Starts the upload as soon as the node has a slot for it. It counts as `data_bytes` of progress.
+    async fn upload(&mut self, object: ObjectId, bytes: Bytes, data_bytes: u64) -> Result<()> {
         while let Some(ended) = self.uploads.try_join_next() {
             ended.expect("an upload neither panics nor is aborted")?;
         }
         let slot = self.store.client.upload_slot(self.uploads.is_empty()).await;
-        let store = self.store.clone();
+        let (store, progress) = (self.store.clone(), self.progress.clone());
+        progress.start(data_bytes);
         self.uploads.spawn(async move {
             let _slot = slot;
-            store.client.put(&object.key(), bytes).await
+            store.client.put(&object.key(), bytes).await.inspect(|()| progress.finish(data_bytes))
         });
         Ok(())
     }
@@ -210,7 +237,7 @@ impl NodeSink for Objects {
             self.finish_uploads().await?;
         }
         self.unsent_nodes.insert(frame.id, node);
-        self.pack_frame(&frame).await
+        self.pack_frame(frame.id, frame.pages, &frame.bytes).await
     }
 
     fn note_replaced(&self, node: &FrameRef) {

@@ -11,6 +11,7 @@ use mica_format::{Hash, ObjectId};
 
 use super::batch::{Batch, Encoded, Observer};
 use super::objects::{Objects, PackNumbers};
+use super::progress::Progress;
 use crate::host::Work;
 use crate::map::{self, Frames};
 use crate::{Result, Store};
@@ -48,6 +49,11 @@ impl Writer {
         observer: impl Fn(u64, &Hash, &[u8]) + Send + Sync + 'static,
     ) -> Self {
         Self { observer: Some(Arc::new(observer)), ..self }
+    }
+
+    pub fn with_progress(mut self, progress: Arc<Progress>) -> Self {
+        self.objects.progress = progress;
+        self
     }
 
     pub fn zero(&mut self, pages: Range<u64>) {

@@ -138,6 +138,7 @@ impl Cleaner {
             return self.flusher.flush().await;
         }
         let frozen = local.log.freeze();
+        let _saving = local.appender.slowdown.begin_save(local.log.unsaved().bytes);
         // The device must never be ahead of the log, which a restart applies on top of it.
         local.sync_log().await?;
         let (regions, mut unreadable) = self.fingerprinter.begin_round(&frozen).await?;

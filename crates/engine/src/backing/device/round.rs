@@ -122,6 +122,7 @@ impl<'a> Round<'a> {
         for (bytes, place) in written {
             counters.add(place.class, Count::BackingWrittenBytes, bytes.end - bytes.start);
             self.local.health.staged_bytes.fetch_add(bytes.end - bytes.start, Relaxed);
+            self.local.appender.slowdown.progress.advance(bytes.end - bytes.start);
         }
         Ok(unreadable)
     }

@@ -4,7 +4,9 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
+use mica_format::PAGE_BYTES;
 use mica_format::record::Contents;
+use mica_format::segment::pages_of;
 use tokio::sync::Notify;
 use tokio::time::{Instant, timeout};
 
@@ -13,6 +15,7 @@ use super::ownership::Ownership;
 use super::upload::upload;
 use crate::Result;
 use crate::local::{Access, LocalDisk, Phase, SaveGuard, sleep_until_some};
+use crate::log::Frozen;
 
 /// To come to rest, a guest may need writes that wait for a checkpoint. After this long, the save
 /// lock is released for that checkpoint.
@@ -152,6 +155,7 @@ impl Checkpointer {
         let frozen = local.log.freeze();
         let time_ms = local.services.store.host().wall_ms();
         drop(at_rest);
+        let _saving = local.appender.slowdown.begin_save(page_bytes(&frozen));
         // This is read after the freeze, so that the size covers every frozen write.
         let description = local.state.get().description.clone();
         let (base, began) = (local.head().contents.root, Instant::now());
@@ -167,5 +171,21 @@ impl Checkpointer {
         committer.commit(Contents { root, ..description }, Some(cut)).await?;
         self.committed.notify_one();
         Ok(())
+    }
+}
+
+/// The size of the pages that the frozen writes have data for. A checkpoint uploads whole pages.
+fn page_bytes(frozen: &Frozen) -> u64 {
+    let (mut from, mut next_page, mut count) = (0, 0, 0);
+    loop {
+        // This goes in steps, because writers wait while the index is read.
+        let extents = frozen.extents(from, 4096);
+        let Some((offset, last)) = extents.last() else { return count * PAGE_BYTES };
+        from = offset + last.len;
+        for (offset, extent) in extents.iter().filter(|(_, extent)| !extent.is_zeros()) {
+            let pages = pages_of(*offset..offset + extent.len);
+            count += pages.end - pages.start.max(next_page);
+            next_page = pages.end;
+        }
     }
 }

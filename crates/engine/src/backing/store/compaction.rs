@@ -8,20 +8,24 @@ use tokio::sync::Notify;
 use super::committer::Committer;
 use super::ownership::Ownership;
 use crate::Result;
-use crate::compact::{Compactor, Policy};
+use crate::compact::{Compactor, MIN_SMALL_PACKS, Policy};
 use crate::local::LocalDisk;
 
-/// Looks for waste whenever checkpoints have added an eighth to the disk's objects.
+/// Looks for waste whenever checkpoints have added an eighth to the disk's objects, or may have
+/// added many small packs.
 pub async fn run(local: &LocalDisk, ownership: &Ownership, committed: &Notify) {
     let stored_bytes = || local.state.get().head.contents.root.stored_bytes;
-    let mut baseline = stored_bytes();
+    let (mut baseline, mut checkpoints) = (stored_bytes(), 0);
     loop {
         committed.notified().await;
         let now = stored_bytes();
-        if now >= baseline + Policy::BACKGROUND.min_gain_bytes.max(baseline / 8) {
+        checkpoints += 1;
+        if now >= baseline + Policy::BACKGROUND.min_gain_bytes.max(baseline / 8)
+            || checkpoints >= MIN_SMALL_PACKS
+        {
             while step(local, ownership, Policy::BACKGROUND).await.unwrap_or(false) {}
             if !local.save_lock.has_waiters() {
-                baseline = stored_bytes();
+                (baseline, checkpoints) = (stored_bytes(), 0);
             }
         }
         baseline = baseline.min(now);

@@ -5,14 +5,20 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::time::Duration;
 
+use mica_format::PAGE_BYTES;
+use mica_format::frame::FrameRef;
+use mica_format::node::Root;
 use mica_format::segment::pages_of;
+use mica_store::map;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::task::JoinSet;
+use tokio::time::timeout;
 
 use crate::cache::Placement;
-use crate::fetch::{Pattern, Window, depth_bytes};
+use crate::fetch::{Lookahead, Pattern, Window, depth_bytes, is_scattered};
 use crate::local::LocalDisk;
 
 const MAX_QUEUED: usize = 64;
@@ -20,6 +26,15 @@ const MAX_QUEUED: usize = 64;
 const CACHE_DIVISOR: u64 = 16;
 /// While a boot profile streams in, it has the neighbours that matter, so the window is smaller.
 const WINDOW_SHARE_BESIDE_A_PROFILE: f64 = 0.1;
+/// In scattered data, a GET takes along what the stream needs within this many times its length so
+/// far, and this many times the reach.
+const WIDTH_IN_RUNS: u64 = 8;
+const WIDTH_IN_REACHES: u64 = 32;
+/// This bounds the memory and the time that it takes to list those frames.
+const MAX_WIDTH_BYTES: u64 = 512 << 20;
+/// Those lists are kept for this many streams, and until read-ahead has been idle for this long.
+const LOOKAHEADS: usize = 4;
+const LOOKAHEAD_LIFE: Duration = Duration::from_secs(10);
 
 pub struct ReadAhead {
     local: Arc<LocalDisk>,
@@ -33,7 +48,15 @@ pub struct ReadAhead {
 
 struct Plan {
     pattern: Pattern,
-    queue: VecDeque<(Range<u64>, Placement)>,
+    queue: VecDeque<Request>,
+}
+
+/// A range that a stream is about to read.
+struct Request {
+    bytes: Range<u64>,
+    /// How far the stream has run.
+    run_bytes: u64,
+    place: Placement,
 }
 
 impl ReadAhead {
@@ -57,7 +80,7 @@ impl ReadAhead {
             if queue.len() == MAX_QUEUED {
                 queue.pop_front();
             }
-            queue.push_back((range, place));
+            queue.push_back(Request { bytes: range, run_bytes: pattern.run_bytes(), place });
             self.queued.notify_one();
         }
         self.is_watching.store(pattern.wants_reads(), Relaxed);
@@ -89,27 +112,76 @@ impl ReadAhead {
     }
 
     pub async fn run(&self, is_profile_streaming: impl Fn() -> bool) {
-        let (reader, mut gets) = (&self.local.services.reader, JoinSet::new());
+        let (mut gets, mut lookaheads) = (JoinSet::new(), VecDeque::new());
         loop {
             let next = self.plan.lock().queue.pop_front();
-            let Some((range, place)) = next else {
-                self.queued.notified().await;
+            let Some(request) = next else {
+                if lookaheads.is_empty() {
+                    self.queued.notified().await;
+                } else if timeout(LOOKAHEAD_LIFE, self.queued.notified()).await.is_err() {
+                    lookaheads.clear();
+                }
                 continue;
             };
             // Errors are dropped, because a guest that needs the data will meet them itself.
             while gets.try_join_next().is_some() {}
-            let (root, before) = (self.local.head().contents.root, gets.len());
-            if !is_profile_streaming()
-                && let Ok(extents) = reader.extents(&root, pages_of(range), usize::MAX).await
-            {
-                let frames: Vec<_> =
-                    extents.iter().filter_map(|extent| Some(extent.data?.frame)).collect();
-                reader.fetcher.prefetch(&frames, place, &mut gets).await;
+            let before = gets.len();
+            if !is_profile_streaming() {
+                let _ = self.fetch(request, &mut lookaheads, &mut gets).await;
             }
             if gets.len() > before {
                 self.plan.lock().pattern.mark_cold();
                 self.measure_reach();
             }
         }
+    }
+
+    async fn fetch(
+        &self,
+        request: Request,
+        lookaheads: &mut VecDeque<Lookahead>,
+        gets: &mut JoinSet<mica_store::Result<()>>,
+    ) -> mica_store::Result<()> {
+        let (reader, root) = (&self.local.services.reader, self.local.head().contents.root);
+        let pages = pages_of(request.bytes);
+        let extents = reader.extents(&root, pages.clone(), usize::MAX).await?;
+        let frames: Vec<_> = extents.iter().filter_map(|extent| Some(extent.data?.frame)).collect();
+        let width_bytes = (WIDTH_IN_RUNS * request.run_bytes)
+            .min(WIDTH_IN_REACHES * self.reach_bytes.load(Relaxed))
+            .min(self.local.services.cache.limit_bytes() / 4)
+            .min(MAX_WIDTH_BYTES);
+        let wide = pages.start..pages.end + width_bytes / PAGE_BYTES;
+        let lookahead = match is_scattered(&frames) {
+            true => self.lookahead(root, &wide, lookaheads).await,
+            false => None,
+        };
+        let following =
+            |frame: &FrameRef| lookahead.map_or(Vec::new(), |it| it.following(frame, &wide));
+        reader.fetcher.prefetch(&frames, following, request.place, gets).await;
+        Ok(())
+    }
+
+    /// Returns a list of frames that covers `pages`. A new one covers twice as much, so that it
+    /// serves the stream's next requests too.
+    async fn lookahead<'a>(
+        &self,
+        root: Root,
+        pages: &Range<u64>,
+        kept: &'a mut VecDeque<Lookahead>,
+    ) -> Option<&'a Lookahead> {
+        let found = kept.iter().position(|it| it.covers(&root, pages));
+        let lookahead = match found.and_then(|index| kept.remove(index)) {
+            Some(lookahead) => lookahead,
+            None => {
+                let reader = &self.local.services.reader;
+                let pages = pages.start..2 * pages.end - pages.start;
+                map::load_range(&**reader, &root.layers, pages.clone()).await.ok()?;
+                let extents = reader.extents(&root, pages.clone(), usize::MAX).await.ok()?;
+                Lookahead::new(root, pages, &extents)
+            }
+        };
+        kept.truncate(LOOKAHEADS - 1);
+        kept.push_front(lookahead);
+        kept.front()
     }
 }

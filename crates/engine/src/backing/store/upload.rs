@@ -46,6 +46,7 @@ pub async fn upload(
 ) -> Result<Root> {
     let writer =
         Writer::new(&local.services.store, local.services.reader.clone(), packs, base.clone())
+            .with_progress(local.appender.slowdown.progress.clone())
             .with_observer(cache_frames(local));
     let (chunk, scattered) = Default::default();
     let mut upload = Upload { local, frozen, base: Arc::new(base), writer, chunk, scattered };
