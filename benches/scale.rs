@@ -3,7 +3,7 @@
 
 use std::time::{Duration, Instant};
 
-use mica_testkit::real::measure::{Spread, fill, interleave, is_wanted, scatter, titles};
+use mica_testkit::real::measure::{Spread, fill, interleave, is_wanted, scatter, setting, titles};
 use mica_testkit::real::{Nbd, Node, S3Server, StoreAccess};
 use mica_testkit::{KIB, MIB, noise};
 
@@ -46,11 +46,16 @@ fn idle_forks() {
 
 /// The longest that a write takes, in ms, while the daemon is replaced.
 fn pause_ms(node: &Node, client: &mut Nbd) -> f64 {
+    longest_ms(node, || client.write(0, &[1; 4096]))
+}
+
+/// The longest that `request` takes, in ms, while the daemon is replaced.
+fn longest_ms(node: &Node, mut request: impl FnMut()) -> f64 {
     std::thread::scope(|scope| {
         let (restart, mut longest) = (scope.spawn(|| node.run("service restart")), Duration::ZERO);
         while !restart.is_finished() {
             let began = Instant::now();
-            client.write(0, &[1; 4096]);
+            request();
             longest = longest.max(began.elapsed());
             std::thread::sleep(Duration::from_millis(1));
         }
@@ -132,6 +137,32 @@ fn tenfold() {
     costs("ten times the disks", [100, 400, 100, 1000]);
 }
 
+/// Lines of 4K make a large index out of little data. `CACHED_MIB` sets the smaller cache.
+fn cache_index() {
+    titles(&["lines of 4K", "bytes of memory each", "pause of a restart for reads, in ms"]);
+    let smaller_mib = setting("CACHED_MIB", 400) as usize;
+    for mib in [smaller_mib, 10 * smaller_mib] {
+        let node = Node::new(env!("CARGO_BIN_EXE_mica"), &StoreAccess::default());
+        node.run("store init");
+        node.run(&format!("service start --cache-line 4K --cache-size {}M", mib * 5 / 4));
+        let mut client = node.attach("d --create --size 1T");
+        let memory_after_restart = || {
+            node.run("service restart");
+            // This waits until the whole index is loaded.
+            node.run("cache status");
+            node.memory_bytes()
+        };
+        let empty_bytes = memory_after_restart();
+        fill(&mut client, 0, mib);
+        node.run("disk sync d");
+        let (bytes, lines) = (memory_after_restart().saturating_sub(empty_bytes), mib * 256);
+        let [pause] = interleave([()], |()| {
+            longest_ms(&node, || drop(client.read(fastrand::u64(..lines as u64) * 4096, 4096)))
+        });
+        println!("| {lines} | {:.1} | {pause} |", bytes as f64 / lines as f64);
+    }
+}
+
 fn main() {
     let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile);
     rustix::process::setrlimit(
@@ -139,7 +170,13 @@ fn main() {
         rustix::process::Rlimit { current: limit.maximum, ..limit },
     )
     .unwrap();
-    for (name, run) in [("forks", idle_forks as fn()), ("restart", restart), ("tenfold", tenfold)] {
+    let benchmarks = [
+        ("forks", idle_forks as fn()),
+        ("restart", restart),
+        ("tenfold", tenfold),
+        ("index", cache_index),
+    ];
+    for (name, run) in benchmarks {
         if is_wanted(name) {
             run();
         }

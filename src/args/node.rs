@@ -27,7 +27,7 @@ pub struct DaemonArgs {
 
 #[derive(clap::Args)]
 pub struct LimitArgs {
-    /// The maximum size of the cache [default: a tenth of its filesystem, up to 100G]
+    /// The maximum size of the cache [default: a tenth of its filesystem, up to 2T]
     #[arg(long, env = "MICA_CACHE_SIZE", value_name = "SIZE", value_parser = parse_size)]
     cache_size: Option<u64>,
     /// The cache directory [default: cache in --root]

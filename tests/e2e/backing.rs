@@ -8,6 +8,24 @@ use crate::kernel::share_kernel;
 use crate::*;
 
 #[test]
+fn cached_pages_of_a_file_survive_a_restart_but_not_a_write_by_someone_else() {
+    let (node, mut data) = (lone_node(), noise(1, 8 * MIB));
+    fs::write(node.path("hdd"), &data).unwrap();
+    node.run("disk create d --device hdd");
+    let mut client = node.attach("d");
+    assert_same(&client.read_all(), &data);
+    node.run("service restart");
+    assert_eq!(node.run("cache status")["used_bytes"], 8 * MIB);
+    assert_same(&client.read_all(), &data);
+
+    drop(client);
+    node.run("service stop");
+    data[5 * MIB + 8192] ^= 1;
+    fs::write(node.path("hdd"), &data).unwrap();
+    assert_same(&node.attach("d").read_all(), &data);
+}
+
+#[test]
 fn file_is_cached_in_place_through_a_kill_and_stands_alone_afterwards() {
     let (node, mut data) = (lone_node(), noise(1, 4 * MIB + 512));
     fs::write(node.path("hdd"), &data).unwrap();

@@ -89,6 +89,10 @@ fn files_below(dir: &std::path::Path) -> Vec<(u64, std::path::PathBuf)> {
     files
 }
 
+/// Holes in files do not count.
 fn bytes_below(dir: &std::path::Path) -> usize {
-    files_below(dir).iter().map(|(bytes, _)| *bytes as usize).sum()
+    let blocks = |path: &std::path::Path| {
+        path.metadata().map_or(0, |it| std::os::unix::fs::MetadataExt::blocks(&it))
+    };
+    files_below(dir).iter().map(|(bytes, path)| (blocks(path) * 512).min(*bytes) as usize).sum()
 }

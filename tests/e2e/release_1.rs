@@ -91,6 +91,27 @@ fn resize_grows_a_mounted_device_that_release_1_made() {
 }
 
 #[test]
+fn upgrade_to_a_larger_cache_keeps_its_contents_and_its_pins() {
+    let (mut node, data) = (old_node(&StoreAccess::default()), noise(1, 8 * MIB));
+    node.run("store init");
+    node.run("service start --cache-size 1G");
+    let mut client = node.attach("d --create --size 8M");
+    client.write(0, &data);
+    drop(client);
+    node.run("disk sync d");
+    node.run("disk warm d --pin");
+    let before = node.run("cache status");
+
+    node.binary = MICA.into();
+    node.run("service restart --cache-size 2T");
+    assert_upgraded(&node);
+    let after = node.run("cache prune");
+    assert_eq!(after["pins"], before["pins"]);
+    node.sh("mv root/store/chunks away");
+    assert_same(&node.attach("d").read_all(), &data);
+}
+
+#[test]
 fn upgrade_moves_the_io_classes_into_the_root() {
     let mut node = old_node(&StoreAccess::default());
     node.sh(r"printf 'IO class id,Rule,Rank,Room\r\n3;lba:lt:8;;30%%\r\n' >rules.csv");

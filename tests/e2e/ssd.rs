@@ -4,6 +4,9 @@ use std::os::unix::fs::{FileExt, OpenOptionsExt};
 
 use mica_testkit::real::{Nbd, Virtio, is_root_or_skip};
 use mica_testkit::{KIB, MIB, assert_same, noise};
+use seccompiler::{
+    SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter, SeccompRule,
+};
 
 use crate::*;
 
@@ -100,4 +103,44 @@ fn block_device_reads_with_direct_io() {
         device.read_exact_at(&mut memory[..len], at as u64).unwrap();
         memory[..len].to_vec()
     });
+}
+
+/// Makes a system call fail in this thread and its children, as a container runtime would.
+fn forbid(call: libc::c_long, rules: Vec<SeccompRule>, errno: i32) {
+    let (action, cpu) = (SeccompAction::Errno(errno as u32), std::env::consts::ARCH.try_into());
+    let filter =
+        SeccompFilter::new([(call, rules)].into(), SeccompAction::Allow, action, cpu.unwrap());
+    seccompiler::apply_filter(&Vec::try_from(filter.unwrap()).unwrap()).unwrap();
+}
+
+/// Checks that the disk reads right after `restrict` has run, and that `doctor` names what is lacking.
+fn check_without(feature: &str, restrict: impl FnOnce() + Send) {
+    let restricted = || {
+        let (node, verdict) = (lone_node(), |node: &Node| {
+            let report = node.run("doctor");
+            let mut checks = report.as_array().unwrap().iter();
+            checks.find(|it| it["check"] == feature).unwrap().to_string()
+        });
+        assert!(!verdict(&node).contains("slower"));
+        node.run("service stop");
+        restrict();
+        assert!(verdict(&node).contains("slower"));
+        let (data, mut client) = (fill(&node), node.attach("d"));
+        check(&node, &data, |at, len| client.read(at as u64, len));
+    };
+    std::thread::scope(|scope| _ = scope.spawn(restricted));
+}
+
+#[test]
+fn reads_work_without_io_uring_and_doctor_says_so() {
+    check_without("io_uring", || forbid(libc::SYS_io_uring_setup, Vec::new(), libc::EPERM));
+}
+
+#[test]
+fn reads_work_without_direct_io_and_doctor_says_so() {
+    let flag = libc::O_DIRECT as u64;
+    let is_direct =
+        SeccompCondition::new(2, SeccompCmpArgLen::Dword, SeccompCmpOp::MaskedEq(flag), flag);
+    let rules = vec![SeccompRule::new(vec![is_direct.unwrap()]).unwrap()];
+    check_without("direct I/O", || forbid(libc::SYS_openat, rules, libc::EINVAL));
 }

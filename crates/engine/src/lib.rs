@@ -32,7 +32,11 @@
 //! 7. A disk's read-ahead queue, the state of its slowdown, or the table of downloads.
 //! 8. A log's locks, in the order of its fields.
 //! 9. A device's lock for flushing, and then its lock on its cache lines.
-//! 10. The cache's pins, the IO classes, and then one shard.
+//! 10. The cache's pins, the IO classes, its lock on evicting segments, one shard's locks in the
+//!     order of its fields, and then the table of segments.
+//!
+//! The cache hands evicted files to the logs of disks in the store. It may take such a log's locks
+//! under a device's, but never under its own.
 //!
 //! No other lock is taken while any of the remaining ones is held.
 

@@ -60,6 +60,7 @@ pub(crate) struct Services {
 impl Services {
     pub fn open(options: EngineOptions) -> Result<Self> {
         let EngineOptions { store, files, cache, holder, .. } = options;
+        cache.start(&files);
         let reader = Arc::new(RootReader::new(&store, cache.clone()));
         let budget = Arc::new(Budget::new(options.log_limit_bytes));
         let journal_dir = options.dir.with_file_name("operations");
@@ -104,6 +105,16 @@ impl Services {
     pub fn new_contents(&self) -> Contents {
         let host = self.store.host();
         Contents { uuid: host.new_id(), created_ms: host.wall_ms(), ..Contents::default() }
+    }
+
+    /// Loads the cache's index, a shard at a time, so that few requests have to.
+    pub async fn load_cache(&self) {
+        loop {
+            let cache = self.cache.clone();
+            if !self.blocking(move || cache.load_next()).await {
+                return;
+            }
+        }
     }
 
     /// Shrinks the cache, because a log has found their filesystem full.

@@ -3,7 +3,9 @@
 use std::os::unix::fs::MetadataExt;
 
 use mica_api::types::{Check, Filesystem, Frontend};
+use mica_block::ReadRing;
 use mica_bucket::Options;
+use mica_engine::files::SystemFiles;
 use mica_engine::units::format_size;
 use mica_linux::programs;
 use mica_store::Store;
@@ -55,6 +57,8 @@ async fn check_all(root: &Root, store: Result<Store>, to: Audience) -> Vec<Check
         Check::advice("memory reclaim", reclaim()),
         Check::advice("mkfs", mkfs()),
         filesystem(root),
+        Check::advice("io_uring", io_uring()),
+        Check::advice("direct I/O", direct_io(root)),
         Check::new("free space", free_space(root)),
     ];
     match store {
@@ -135,6 +139,24 @@ fn filesystem(root: &Root) -> Check {
         Ok("the state directory is on a local filesystem.".into())
     };
     Check::advice(NAME, outcome)
+}
+
+fn io_uring() -> Result<String, String> {
+    match ReadRing::check() {
+        Ok(()) => Ok("reads from the SSD can use it.".into()),
+        Err(cause) => Err(format!(
+            "it is not permitted ({cause}), so reads from the SSD use threads, which is slower. Allow it in the container's seccomp profile, and check the sysctl kernel.io_uring_disabled."
+        )),
+    }
+}
+
+fn direct_io(root: &Root) -> Result<String, String> {
+    match SystemFiles::check_direct_io(root.path()) {
+        Ok(()) => Ok("reads from the SSD can use it.".into()),
+        Err(cause) => Err(format!(
+            "the state directory does not permit it ({cause}), so every read from the SSD goes through the page cache, which is slower. Put the state directory on ext4, XFS or btrfs."
+        )),
+    }
 }
 
 fn free_space(root: &Root) -> Result<String, String> {

@@ -41,6 +41,7 @@ pub async fn pause(node: &Node) {
     }
     node.keeper.set_revival(None);
     node.endpoints.hand_over().await;
+    join_all(disks.iter().map(|disk| disk.hand_over())).await;
 }
 
 /// Prepares for the machine's shutdown: saves every disk, and leaves no device that could hang.

@@ -30,7 +30,6 @@ use crate::compact::Policy;
 use crate::files::Wait;
 use crate::local::{BackingProperties, LocalDisk, SaveGuard};
 use crate::policy::Mode;
-use crate::services::Services;
 use crate::settings::Edit;
 use crate::state::State;
 use crate::{Error, Result};
@@ -52,10 +51,10 @@ macro_rules! each {
 
 /// Opening, and the life of a disk.
 impl Backing {
-    pub fn properties(services: &Services, state: &State) -> BackingProperties {
+    pub fn properties(state: &State) -> BackingProperties {
         match &state.device {
             None => StoreBacking::properties(state),
-            Some(device) => DeviceBacking::properties(services, device),
+            Some(device) => DeviceBacking::properties(device, state.log_epoch),
         }
     }
 
@@ -127,6 +126,12 @@ impl Backing {
     pub async fn prepare_for_restart(&self) {
         if let Some(device) = self.device() {
             device.prepare_for_restart().await;
+        }
+    }
+
+    pub async fn hand_over(&self) {
+        if let Some(device) = self.device() {
+            device.hand_over().await;
         }
     }
 

@@ -2,84 +2,64 @@
 
 use std::cmp::Reverse;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
-use lru::LruCache;
 use mica_format::gc::Prefixes;
-use mica_format::{FRAME_PAGES, Fields, Hash, PAGE_BYTES, crc32c};
 
-use crate::policy::{Classes, MAX_CLASSES};
+use super::counters::{Totals, Versions};
+use super::groups::{Groups, Origin};
+use super::recent::Recent;
+use super::record::TRANSIT;
+use super::table::{ADOPTED, Key, Line, List, Slot, Table};
+use crate::policy::Classes;
 
-pub const FRAME_BYTES: u64 = FRAME_PAGES as u64 * PAGE_BYTES;
-pub const RECORD_BYTES: usize = 128;
-const VERSION: u32 = 1;
-/// The class of data that only passes through the cache, such as the read-ahead of a stream.
-pub const TRANSIT: u8 = MAX_CLASSES as u8;
 const TRANSIT_PERCENT: u8 = 12;
-
-/// The id of a frame, and the number of a line within that frame.
-pub type Key = (Hash, u8);
-
-#[derive(Clone, Copy, Default)]
-pub struct Line {
-    pub slot: u32,
-    /// Tells this use of the slot from others, and orders lines by age after a restart.
-    pub stamp: u64,
-    pub crcs: [u32; FRAME_PAGES],
-    /// A bit for each page that it has.
-    pub pages: u16,
-    pub ends_frame: bool,
-    pub class: u8,
-    /// The disk that brought it.
-    pub owner: u64,
-    /// When it was last used, by the clock of [`Lines`].
-    pub used: u64,
-}
-
-impl Line {
-    pub fn encode(&self, (id, part): &Key, line_pages: u8) -> Vec<u8> {
-        let mut record = [&VERSION.to_le_bytes()[..], &id.0, &self.stamp.to_le_bytes()].concat();
-        record.extend(self.crcs.iter().flat_map(|crc| crc.to_le_bytes()));
-        record.extend([line_pages, *part, self.ends_frame.into(), self.class]);
-        record.extend(self.owner.to_le_bytes());
-        record.extend(u32::from(self.pages).to_le_bytes());
-        record.extend(crc32c(&record).to_le_bytes());
-        record
-    }
-
-    pub fn decode(slot: u32, record: &[u8], line_pages: u8) -> Option<(Key, Self)> {
-        let (body, crc) = record.split_last_chunk()?;
-        let mut fields = Fields(body);
-        if u32::from_le_bytes(*crc) != crc32c(body) || fields.u32().ok()? != VERSION {
-            return None;
-        }
-        let (id, stamp) = (Hash(fields.array().ok()?), fields.u64().ok()?);
-        let crcs = std::array::from_fn(|_| fields.u32().unwrap_or(0));
-        let [written_with, part, ends_frame, class] = fields.array().ok()?;
-        let (owner, pages) = (fields.u64().ok()?, fields.u32().ok()? as u16);
-        let line =
-            Self { slot, stamp, crcs, pages, ends_frame: ends_frame != 0, class, owner, used: 0 };
-        (written_with == line_pages && class <= TRANSIT).then_some(((id, part), line))
-    }
-}
+/// Only the data of this class is adopted, since segments are evicted in one order.
+pub const ADOPTED_CLASS: u8 = 0;
 
 pub struct Lines {
+    table: Table,
     /// There is one queue for each class.
     queues: Vec<Queue>,
-    clock: u64,
+    /// The adopted lines, in the order of their first segments.
+    adopted: List,
+    pub groups: Groups,
+    pub recent: Recent,
     /// These frames are never evicted, whatever their class.
     pub pinned: Arc<Prefixes>,
+    totals: Arc<Totals>,
+    versions: Arc<Versions>,
 }
 
+#[derive(Clone, Default)]
 struct Queue {
-    lines: LruCache<Key, Line>,
+    lines: List,
     priority: Option<u8>,
     max_lines: usize,
 }
 
+/// The adopted segments, as one shard sees them.
+#[derive(Clone, Copy, Default)]
+pub struct AdoptedShare {
+    /// How many of the shard's slots must stay unused to make up for them.
+    pub slots: u32,
+    /// When the oldest was adopted, if it may be evicted.
+    pub oldest: Option<u16>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Victim {
+    /// The line in this slot has been evicted.
+    Line(Slot),
+    /// The oldest segment is next, and the caller has to evict it.
+    Segment,
+}
+
 impl Lines {
-    pub fn new() -> Self {
-        let queue = |_| Queue { lines: LruCache::unbounded(), priority: None, max_lines: 0 };
-        Self { queues: (0..=TRANSIT).map(queue).collect(), clock: 0, pinned: Arc::default() }
+    pub fn new(recent: Recent, totals: Arc<Totals>, versions: Arc<Versions>) -> Self {
+        let (table, queues) = (Table::new(), vec![Queue::default(); usize::from(TRANSIT) + 1]);
+        let (adopted, groups, pinned) = Default::default();
+        Self { table, queues, adopted, groups, recent, pinned, totals, versions }
     }
 
     /// The lines of a class that is gone are evicted first.
@@ -94,92 +74,125 @@ impl Lines {
         set(TRANSIT, classes.all()[0].priority.or(Some(u8::MAX)), TRANSIT_PERCENT);
     }
 
+    /// Counts the ordinary lines.
     pub fn len(&self) -> usize {
-        self.queues.iter().map(|queue| queue.lines.len()).sum()
+        self.queues.iter().map(|queue| queue.lines.len).sum()
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = (&Key, &Line)> {
-        self.queues.iter().flat_map(|queue| queue.lines.iter())
+    pub fn at(&self, slot: Slot) -> Option<Line> {
+        self.table.get(slot)
     }
 
-    pub fn peek(&self, key: &Key) -> Option<&Line> {
-        self.queues
-            .iter()
-            .filter(|queue| !queue.lines.is_empty())
-            .find_map(|queue| queue.lines.peek(key))
+    pub fn peek(&self, key: Key) -> Option<(Slot, Line)> {
+        self.table.find(key)
     }
 
     /// Returns the line, and marks it as recently used.
-    pub fn get(&mut self, key: &Key) -> Option<Line> {
-        self.clock += 1;
-        let line = self
-            .queues
-            .iter_mut()
-            .filter(|queue| !queue.lines.is_empty())
-            .find_map(|queue| queue.lines.get_mut(key))?;
-        line.used = self.clock;
-        Some(*line)
+    pub fn get(&mut self, key: Key) -> Option<(Slot, Line)> {
+        let (slot, line) = self.table.find(key)?;
+        if slot < ADOPTED {
+            self.promote(slot, self.groups.origin(line).class);
+        } else {
+            self.table.line_mut(slot).mark_read();
+        }
+        Some((slot, line))
     }
 
-    pub fn pop(&mut self, key: &Key) -> Option<Line> {
-        self.queues
-            .iter_mut()
-            .filter(|queue| !queue.lines.is_empty())
-            .find_map(|queue| queue.lines.pop(key))
+    fn promote(&mut self, slot: Slot, class: u8) {
+        self.table.line_mut(slot).used = self.totals.now();
+        self.table.promote(&mut self.queues[usize::from(class)].lines, slot);
     }
 
-    /// Returns the line that it replaces.
-    pub fn put(&mut self, key: Key, line: Line) -> Option<Line> {
-        let old = self.pop(&key);
-        self.clock += 1;
-        self.queues[usize::from(line.class)].lines.put(key, Line { used: self.clock, ..line });
+    /// Returns the lines that have pages in the segments up to `number`.
+    pub fn adopted_up_to(&self, number: u32) -> impl Iterator<Item = (Slot, Line)> {
+        self.table.iter(&self.adopted).take_while(move |(_, line)| line.first_segment() <= number)
+    }
+
+    /// Returns the slot that is left over: that of the line which it replaces, or its own if the
+    /// line cannot be kept.
+    pub fn put(&mut self, slot: Slot, line: Line, origin: Origin) -> Option<Slot> {
+        let has_pages = line.pages != 0;
+        let Some(group) = has_pages.then(|| self.groups.add(origin, line)).flatten() else {
+            return Some(slot);
+        };
+        let old = self.table.find(line.key()).map(|(old, _)| old);
+        old.inspect(|&old| self.remove(old));
+        let list = if slot < ADOPTED {
+            self.totals.lines.fetch_add(1, Relaxed);
+            &mut self.queues[usize::from(origin.class)].lines
+        } else {
+            &mut self.adopted
+        };
+        self.table.insert(list, slot, line);
+        self.table.line_mut(slot).group = group;
         old
     }
 
-    /// Returns the slots of the lines that it removes.
-    pub fn remove(&mut self, is_gone: impl Fn(&Key, &Line) -> bool) -> Vec<u32> {
-        let gone: Vec<_> =
-            self.iter().filter(|(key, line)| is_gone(key, line)).map(|(key, _)| *key).collect();
-        gone.iter().filter_map(|key| Some(self.pop(key)?.slot)).collect()
-    }
-
-    pub fn has_room_only_for_transit(&self, capacity: u32) -> bool {
-        let transit = &self.queues[usize::from(TRANSIT)];
-        self.len() - transit.lines.len() + transit.max_lines >= capacity as usize
-    }
-
-    pub fn has_its_share(&self, class: u8) -> bool {
-        let queue = &self.queues[usize::from(class)];
-        queue.lines.len() >= queue.max_lines
-    }
-
-    /// Frees a slot for a line of `class`. If the class has its share already, it gives up one of
-    /// its own. Otherwise a class that exceeds its share does, or else the one of the lowest
-    /// priority.
-    pub fn evict_for(&mut self, class: u8) -> Option<u32> {
-        let (own, is_full) = (self.queues[usize::from(class)].priority, self.has_its_share(class));
-        let candidate = |(id, queue): (u8, &Queue)| {
-            let (oldest, is_over) =
-                (queue.lines.peek_lru()?.1.used, queue.lines.len() > queue.max_lines);
-            let yields = queue.priority.is_some() && queue.priority >= own;
-            let is_fair = if is_full { id == class && yields } else { is_over || yields };
-            is_fair.then_some((Reverse((is_over, queue.priority)), oldest, id))
+    /// The slot then belongs to the caller.
+    pub fn remove(&mut self, slot: Slot) {
+        let Some(line) = self.table.get(slot) else { return };
+        let list = if slot < ADOPTED {
+            self.totals.lines.fetch_sub(1, Relaxed);
+            &mut self.queues[usize::from(self.groups.origin(line).class)].lines
+        } else {
+            &mut self.adopted
         };
+        self.table.remove(list, slot);
+        self.groups.remove(line);
+        self.recent.remove(slot);
+        self.versions.advance(slot);
+    }
+
+    pub fn has_room_only_for_transit(&self, capacity: u32, adopted: AdoptedShare) -> bool {
+        let transit = &self.queues[usize::from(TRANSIT)];
+        self.len() + adopted.slots as usize - transit.lines.len + transit.max_lines
+            >= capacity as usize
+    }
+
+    /// Compares the room that a class takes with its share.
+    pub fn compare_with_share(&self, class: u8, adopted: AdoptedShare) -> std::cmp::Ordering {
+        let queue = &self.queues[usize::from(class)];
+        let adopted = if class == ADOPTED_CLASS { adopted.slots as usize } else { 0 };
+        (queue.lines.len + adopted).cmp(&queue.max_lines)
+    }
+
+    /// Makes room for a line of `class`. If the class has its share already, it gives up one of
+    /// its own. Otherwise a class that exceeds its share does, or else the one of the lowest
+    /// priority. The oldest segment competes like a line that was last used at its adoption.
+    pub fn evict_for(&mut self, class: u8, adopted: AdoptedShare) -> Option<Victim> {
+        let (own, now) = (self.queues[usize::from(class)].priority, self.totals.now());
+        let is_full = self.compare_with_share(class, adopted).is_ge();
+        // `None` stands for the segment, which is of `ADOPTED_CLASS`.
+        let candidate = |(queue, used): (Option<u8>, u16)| {
+            let id = queue.unwrap_or(ADOPTED_CLASS);
+            let priority = self.queues[usize::from(id)].priority;
+            let is_over = self.compare_with_share(id, adopted).is_gt();
+            let yields = priority.is_some() && priority >= own;
+            let is_fair = if is_full { id == class && yields } else { is_over || yields };
+            is_fair.then_some((Reverse((is_over, priority, now.wrapping_sub(used))), queue))
+        };
+        let oldest = (0..)
+            .zip(&self.queues)
+            .filter_map(|(id, queue)| Some((Some(id), self.table.get(queue.lines.oldest?)?.used)));
+        let segment = adopted.oldest.map(|used| (None, used));
         let mut candidates: smallvec::SmallVec<[_; 4]> =
-            (0..).zip(&self.queues).filter_map(candidate).collect();
+            oldest.chain(segment).filter_map(candidate).collect();
         candidates.sort_unstable();
-        candidates.into_iter().find_map(|(.., id)| self.evict_of(id))
+        candidates.into_iter().find_map(|(_, queue)| match queue {
+            Some(id) => self.evict_of(id).map(Victim::Line),
+            None => Some(Victim::Segment),
+        })
     }
 
     /// A pinned frame moves to the back of the queue instead.
-    fn evict_of(&mut self, class: u8) -> Option<u32> {
-        let lines = &mut self.queues[usize::from(class)].lines;
-        for _ in 0..lines.len() {
-            let key = *lines.peek_lru()?.0;
-            if !self.pinned.contains(key.0.prefix()) {
-                return lines.pop(&key).map(|line| line.slot);
+    fn evict_of(&mut self, class: u8) -> Option<Slot> {
+        for _ in 0..self.queues[usize::from(class)].lines.len {
+            let slot = self.queues[usize::from(class)].lines.oldest?;
+            if !self.pinned.contains(self.table.get(slot)?.prefix) {
+                self.remove(slot);
+                return Some(slot);
             }
-            lines.promote(&key);
+            self.promote(slot, class);
         }
         None
     }

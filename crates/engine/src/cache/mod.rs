@@ -2,21 +2,48 @@
 //!
 //! Nothing here is ever synced. Every page is checked when it is read, so whatever a crash or a
 //! bad SSD has done to the files is only a miss.
+//!
+//! A line's pages are in a slot of its shard, or in segments that were adopted from a log. Its
+//! record on the SSD says where, and memory has only what it takes to find that record.
 
+mod adoption;
 mod classes;
+mod counters;
+mod eviction;
 mod found;
+mod groups;
+mod handover;
+mod hit;
 mod lines;
+mod load;
 mod pins;
 mod placement;
+mod recent;
+mod record;
+mod segments;
+mod shape;
 mod shard;
+mod shard_files;
+mod shards;
+mod slots;
+mod space;
+mod table;
 
+use std::collections::BTreeMap;
+use std::io;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
+use adoption::{Adopter, READS_AT_ONCE};
+pub(crate) use adoption::{LogFile, LoggedFrame};
+use eviction::Evictor;
+pub(crate) use eviction::Recycler;
 pub(crate) use found::{FoundPages, from_offset};
-pub(crate) use lines::{FRAME_BYTES, TRANSIT};
-use lines::{Key, RECORD_BYTES};
+pub(crate) use handover::DeviceVersion;
+use handover::Handover;
+pub(crate) use hit::Lease;
+pub(crate) use lines::ADOPTED_CLASS;
 use mica_format::gc::Prefixes;
 use mica_format::{Hash, PAGE_BYTES};
 use parking_lot::{Mutex, RwLock};
@@ -24,8 +51,12 @@ pub use pins::CachePin;
 pub(crate) use pins::Pinned;
 use pins::Pins;
 pub(crate) use placement::{Keep, Placement};
-pub(crate) use shard::Lease;
-use shard::Shard;
+pub(crate) use record::{FRAME_BYTES, Place, TRANSIT};
+use record::{RECORD_BYTES, Record};
+use shard::{Shard, page_mask};
+use shards::{Piece, Shards};
+use space::Evict;
+use table::{Key, Line};
 
 use crate::files::{Files, Wait};
 use crate::pages::Run;
@@ -35,15 +66,16 @@ use crate::{Error, Result};
 
 /// Pins may take this much of the cache. The rest is for what guests read and write.
 const MAX_PINNED_PERCENT: u64 = 90;
-const MAX_SHARDS: u64 = 16;
-/// Fewer frames than this in a shard would fill the shards unevenly.
-const MIN_SHARD_FRAMES: u64 = 4096;
 
 pub struct Cache {
     dir: PathBuf,
-    shards: Vec<Shard>,
+    shards: Arc<Shards>,
+    adopter: Adopter,
+    evictor: Evictor,
     pins: Mutex<Pins>,
     pub(crate) classes: RwLock<Classes>,
+    /// The devices whose lines the last daemon has left, by owner.
+    inherited: Mutex<BTreeMap<u64, DeviceVersion>>,
     /// Each [`CacheHold`] has a reference to this.
     holds: Arc<()>,
     limit_bytes: u64,
@@ -72,34 +104,50 @@ impl Cache {
     }
 
     /// `line_bytes` is from [`Self::parse_line`]. If it differs from last time, the cache starts
-    /// empty.
+    /// empty. It reads no index, so another daemon may still be using the cache.
     pub fn open(files: &dyn Files, dir: &Path, limit_bytes: u64, line_bytes: u64) -> Result<Self> {
-        let lines = limit_bytes / (line_bytes + RECORD_BYTES as u64);
-        let count =
-            1 << (lines * line_bytes / FRAME_BYTES / MIN_SHARD_FRAMES).clamp(1, MAX_SHARDS).ilog2();
-        let open = || {
-            files.create_dir(dir)?;
-            (count..MAX_SHARDS).for_each(|unused| Shard::remove(files, dir, unused));
-            let shape = (u32::try_from(lines / count).unwrap_or(u32::MAX), line_bytes);
-            let shard =
-                |number| Shard::open(files, dir, number, shape, |id| id.prefix() % count == number);
-            (0..count).map(shard).collect::<std::io::Result<Vec<_>>>()
-        };
-        let (shards, pins) =
-            (open().map_err(Error::file(dir))?, Mutex::new(Pins::load(files, dir)));
-        let classes = classes::load(files, dir);
-        shards.iter().for_each(|shard| shard.set_classes(&classes));
+        let shards = Shards::open(files, dir, limit_bytes, line_bytes).map_err(Error::file(dir))?;
+        let (shards, pins) = (Arc::new(shards), Pins::load(files, dir));
+        pins.enforce(&shards);
         let cache = Self {
             dir: dir.into(),
+            adopter: Adopter::new(shards.clone()),
+            evictor: Evictor::new(shards.clone()),
             shards,
-            pins,
-            classes: RwLock::new(classes),
+            pins: Mutex::new(pins),
+            classes: RwLock::default(),
+            inherited: Mutex::default(),
             holds: Arc::default(),
             limit_bytes,
             line_bytes,
         };
-        cache.pins.lock().enforce(&cache.shards);
+        cache.set_classes(classes::load(files, dir));
         Ok(cache)
+    }
+
+    /// Takes the cache over from the last daemon, which must have ended. Only the first call has
+    /// an effect.
+    pub(crate) fn start(&self, files: &Arc<dyn Files>) {
+        if self.shards.segments.files.set(files.clone()).is_err() {
+            return;
+        }
+        for (owner, Handover { version, digests }) in Handover::take_all(&**files, &self.dir) {
+            if digests.len() == self.shards.len() {
+                self.shards.iter().zip(digests).for_each(|(shard, it)| shard.expect(owner, it));
+                self.inherited.lock().insert(owner, version);
+            }
+        }
+    }
+
+    /// Loads one more of the shards that no request has loaded. Once there is none left, it fits
+    /// the cache to its size, and returns false.
+    pub(crate) fn load_next(&self) -> bool {
+        let next = self.shards.iter().find(|shard| !shard.is_loaded()).inspect(|it| it.load());
+        if next.is_none() {
+            self.evictor.drop_unused();
+            self.balance();
+        }
+        next.is_some()
     }
 
     pub(crate) fn hold(&self) -> CacheHold {
@@ -127,46 +175,29 @@ impl Cache {
         self.usage().used_bytes * 100 / (self.capacity_frames() * FRAME_BYTES).max(1)
     }
 
-    fn shard(&self, id: &Hash) -> &Shard {
-        &self.shards[(id.prefix() % self.shards.len() as u64) as usize]
-    }
-
-    /// Splits `bytes` of a frame by line. Each item has the line, its own bytes, and where those
-    /// are within `bytes`.
-    fn split(
-        &self,
-        id: Hash,
-        bytes: Range<u64>,
-    ) -> impl Iterator<Item = (Key, Range<u64>, Range<usize>)> {
-        let size = self.line_bytes;
-        (bytes.start / size..bytes.end.div_ceil(size)).map(move |part| {
-            let (start, end) = (bytes.start.max(part * size), bytes.end.min((part + 1) * size));
-            let among = (start - bytes.start) as usize..(end - bytes.start) as usize;
-            ((id, part as u8), start - part * size..end - part * size, among)
-        })
-    }
-
+    /// It goes by the first bytes of the id alone, so a read may still miss. Soon after a restart
+    /// it may wait for the SSD.
     pub(crate) fn contains(&self, id: &Hash) -> bool {
-        let lines = self.shard(id).lines();
-        (0..).map_while(|part| lines.peek(&(*id, part))).any(|line| line.ends_frame)
+        self.shards.has_frame(id.prefix())
     }
 
     /// As [`Self::contains`], and marks the frame as recently used.
     pub(crate) fn touch(&self, id: &Hash) -> bool {
-        let mut lines = self.shard(id).lines();
-        (0..).map_while(|part| lines.get(&(*id, part))).any(|line| line.ends_frame)
+        (0..).map_while(|part| self.shards.touch(Key::of(id, part))).any(Line::ends_frame)
     }
 
-    /// Whether it has these bytes of the frame.
+    /// Whether it is known to have these bytes of the frame. It never waits for the SSD.
     pub(crate) fn has(&self, id: &Hash, bytes: Range<u64>) -> bool {
-        self.split(*id, bytes).all(|(key, bytes, _)| self.shard(id).has(&key, &bytes))
+        self.shards.split(bytes).all(|piece| {
+            let line = self.shards.peek(Key::of(id, piece.part), Wait::No);
+            line.is_some_and(|line| page_mask(&piece.in_line) & !line.pages == 0)
+        })
     }
 
     /// Fills `buffer` from byte `at` of the frame, and says whether it could.
     pub(crate) fn read(&self, id: &Hash, at: u64, buffer: &mut [u8], wait: Wait) -> bool {
-        self.split(*id, at..at + buffer.len() as u64).all(|(key, bytes, among)| {
-            self.shard(id).read(&key, bytes.start, &mut buffer[among], wait)
-        })
+        let mut pieces = self.shards.split(at..at + buffer.len() as u64);
+        pieces.all(|piece| self.shards.read(id, &piece, &mut buffer[piece.among.clone()], wait))
     }
 
     /// Gives `found` the pages that `bytes` of the frame touch, in order, and marks them as recently
@@ -177,77 +208,162 @@ impl Cache {
         bytes: Range<u64>,
         found: &mut dyn FnMut(Run, Lease),
     ) -> bool {
-        self.split(*id, bytes).all(|(key, bytes, _)| {
-            self.shard(id).locate(&key, &bytes).map(|(run, lease)| found(run, lease)).is_some()
-        })
+        self.shards.split(bytes).all(|piece| self.shards.locate(id, piece, found))
     }
 
     /// Whether the pages that came with `lease` have stayed in their place. If not, what was read
     /// there may be another disk's bytes, whatever their CRC.
     pub(crate) fn is_current(&self, lease: &Lease) -> bool {
-        self.shard(&lease.key.0).lines().peek(&lease.key).is_some_and(|it| it.stamp == lease.stamp)
+        self.shards.is_current(lease)
     }
 
     /// Inserts a frame of the store. It evicts if it has to, and may wait for the SSD.
     pub(crate) fn insert(&self, id: &Hash, pages: &[u8], place: Placement) {
-        for (key, _, among) in
-            self.split(*id, 0..pages.len() as u64).filter(|_| place.keep == Keep::Yes)
-        {
-            self.shard(id).insert(
-                &key,
-                &pages[among.clone()],
-                among.end == pages.len(),
-                place,
-                self.may_evict(),
-            );
+        for piece in self.shards.split(0..pages.len() as u64).filter(|_| place.keep == Keep::Yes) {
+            if self.shards.touch(Key::of(id, piece.part)).is_none() {
+                let record = Record::new(*id, piece.part, place.class, place.owner);
+                let record = Record { ends_frame: piece.among.end == pages.len(), ..record };
+                self.insert_line(record, &piece, pages, place);
+            }
+        }
+    }
+
+    fn insert_line(&self, record: Record, piece: &Piece, pages: &[u8], place: Placement) {
+        let (shard, pages) = (self.shards.home(&record.id), &pages[piece.among.clone()]);
+        let insert =
+            |evict| shard.insert(record, piece.in_line.start, pages, place.is_stream, evict);
+        if self.may_evict() { self.evictor.with_room(insert) } else { _ = insert(Evict::Nothing) }
+    }
+
+    /// Whether it would now adopt a log's segment of which `live_bytes` are in frames.
+    pub(crate) fn would_adopt(&self, file_bytes: u64, live_bytes: u64) -> bool {
+        self.may_adopt() && self.adopter.wants(file_bytes, live_bytes)
+    }
+
+    /// Adopting takes room first and evicts later, so its class must be able to give room up.
+    fn may_adopt(&self) -> bool {
+        self.may_evict() && self.classes.read().all()[usize::from(ADOPTED_CLASS)].priority.is_some()
+    }
+
+    /// Caches committed `frames`, by adopting the `files` that hold them where that is worth it.
+    /// `link` gives the file with that index another name, and `nonce` is random. The cache may
+    /// then exceed its size until [`Self::balance`].
+    pub(crate) fn adopt(
+        &self,
+        files: &[LogFile],
+        mut frames: Vec<LoggedFrame>,
+        nonce: u64,
+        link: &dyn Fn(usize, &Path) -> io::Result<()>,
+    ) {
+        if self.may_adopt() {
+            let _no_eviction = self.evictor.lock();
+            frames = self.adopter.adopt(files, frames, nonce, link);
+        }
+        self.copy(files, &frames);
+    }
+
+    /// Caches `frames` by copying them out of `files`.
+    pub(crate) fn copy(&self, files: &[LogFile], frames: &[LoggedFrame]) {
+        for frames in frames.chunks(READS_AT_ONCE) {
+            frames.iter().for_each(|frame| _ = frame.read(files, Wait::Later));
+            for frame in frames {
+                let place =
+                    Placement { class: ADOPTED_CLASS, owner: frame.owner, ..Default::default() };
+                let _ = frame.read(files, Wait::Yes).map(|it| self.insert(&frame.id, &it, place));
+            }
+        }
+    }
+
+    /// Offers it the files of segments that are evicted from now on.
+    pub(crate) fn add_recycler(&self, recycler: Weak<dyn Recycler>) {
+        self.evictor.add_recycler(recycler);
+    }
+
+    /// Evicts until the cache is within its size.
+    pub(crate) fn balance(&self) {
+        if self.may_evict() {
+            self.evictor.balance();
         }
     }
 
     /// Replaces whole pages of a device's frame, from byte `at` on. Only one caller at a time may
     /// change or forget pages of a frame.
     pub(crate) fn change(&self, id: &Hash, at: u64, pages: &[u8], place: Placement) {
-        for (key, bytes, among) in self.split(*id, at..at + pages.len() as u64) {
-            match place.keep {
-                Keep::No => self.shard(id).forget(&key, &bytes),
-                _ => {
-                    self.shard(id).change(&key, bytes.start, &pages[among], place, self.may_evict())
-                }
+        let bytes = at..at + pages.len() as u64;
+        if place.keep == Keep::No {
+            return self.forget(id, bytes);
+        }
+        for piece in self.shards.split(bytes) {
+            let record = Record::new(*id, piece.part, place.class, place.owner);
+            let (record, keeps) =
+                (Record { is_of_device: true, ..record }, place.keep == Keep::Yes);
+            let needed = if keeps { u16::MAX } else { page_mask(&piece.in_line) };
+            let own = &pages[piece.among.clone()];
+            if !self.shards.home(id).change(record, needed, 0, piece.in_line.start, own) && keeps {
+                self.insert_line(record, &piece, pages, place);
             }
         }
     }
 
     /// Drops the pages that these bytes of a device's frame touch.
     pub(crate) fn forget(&self, id: &Hash, bytes: Range<u64>) {
-        self.split(*id, bytes).for_each(|(key, bytes, _)| self.shard(id).forget(&key, &bytes));
+        for Piece { part, in_line, .. } in self.shards.split(bytes) {
+            let pages = page_mask(&in_line);
+            self.shards.home(id).change(Record::new(*id, part, 0, 0), pages, pages, 0, &[]);
+        }
     }
 
+    /// Drops all lines of a device.
     pub(crate) fn forget_owner(&self, owner: u64) {
         self.shards.iter().for_each(|shard| shard.forget_owner(owner));
     }
 
+    /// Leaves a device's lines to the next daemon. They must not change from now on.
+    pub(crate) fn hand_over(
+        &self,
+        files: &dyn Files,
+        owner: u64,
+        version: DeviceVersion,
+    ) -> io::Result<()> {
+        let digests = self.shards.iter().map(|shard| shard.digest(owner)).collect();
+        Handover { version, digests }.save(files, &self.dir, owner)
+    }
+
+    /// Returns, once, the version of a device to which the last daemon's lines belong. Unless the
+    /// device still is that version, the caller has to forget them.
+    pub(crate) fn take_inherited(&self, owner: u64) -> Option<DeviceVersion> {
+        self.inherited.lock().remove(&owner)
+    }
+
+    /// Adopted segments count in full. Soon after a restart, the figure is an estimate.
     pub fn usage(&self) -> CacheUsage {
-        let lines: usize = self.shards.iter().map(|shard| shard.lines().len()).sum();
-        CacheUsage {
-            limit_bytes: self.limit_bytes,
-            used_bytes: lines as u64 * self.line_bytes,
-            line_bytes: self.line_bytes,
-        }
+        let Self { limit_bytes, line_bytes, .. } = *self;
+        CacheUsage { limit_bytes, used_bytes: self.shards.used_bytes(), line_bytes }
+    }
+
+    /// As [`Self::usage`], but it waits until the whole index is loaded.
+    pub fn exact_usage(&self) -> CacheUsage {
+        self.shards.iter().for_each(Shard::load);
+        self.usage()
     }
 
     /// Drops everything that is not pinned. It drops nothing while the cache has the only copy of a
     /// commit that the store has lost.
     pub fn prune(&self) {
-        self.shards.iter().filter(|_| self.may_evict()).for_each(Shard::prune);
+        if self.may_evict() {
+            // The lines go first, which makes room for the pinned ones in segments.
+            self.shards.loaded().for_each(Shard::prune);
+            self.evictor.prune();
+        }
     }
 
     /// Gives half of the cache's space back to a full filesystem, and does not take it again soon.
     /// Pinned frames go too, because unsaved writes matter more.
     pub(crate) fn make_room(&self) {
-        for shard in &self.shards {
-            shard.stop_growing();
-            if self.may_evict() {
-                shard.shrink(|slots| slots / 2);
-            }
+        self.shards.iter().for_each(|shard| shard.space().stop_growing());
+        if self.may_evict() {
+            self.evictor.halve();
+            self.shards.loaded().for_each(Shard::halve);
         }
     }
 
@@ -258,7 +374,8 @@ impl Cache {
     /// Replaces all IO classes, for a caller that stores them itself.
     pub fn set_classes(&self, classes: Classes) {
         let mut current = self.classes.write();
-        self.shards.iter().for_each(|shard| shard.set_classes(&classes));
+        let capacity = self.shards.shape.shard_lines;
+        self.shards.iter().for_each(|shard| shard.space().lines.set_classes(&classes, capacity));
         *current = classes;
     }
 
@@ -272,14 +389,13 @@ impl Cache {
         Ok(())
     }
 
-    /// Returns the bytes of each class, for one owner or for all. It scans every line.
+    /// Returns the bytes of each class, for one owner or for all. It may have to load shards.
     pub fn bytes_by_class(&self, owner: Option<u64>) -> [u64; MAX_CLASSES] {
         let mut bytes = [0; MAX_CLASSES];
-        for shard in &self.shards {
-            for (_, line) in
-                shard.lines().iter().filter(|(_, line)| owner.is_none_or(|it| it == line.owner))
-            {
-                bytes[usize::from(line.class % TRANSIT)] += self.line_bytes;
+        for shard in self.shards.loaded() {
+            for group in shard.space().lines.groups.of(owner) {
+                let class = usize::from(group.origin.class % TRANSIT);
+                bytes[class] += u64::from(group.lines) * self.line_bytes;
             }
         }
         bytes

@@ -9,8 +9,8 @@ use mica_format::envelope::{self, Enveloped};
 use mica_format::gc::Prefixes;
 use minicbor::{Decode, Encode};
 
-use super::lines::{FRAME_BYTES, Key, Line};
-use super::shard::Shard;
+use super::record::FRAME_BYTES;
+use super::shards::Shards;
 use crate::files::Files;
 use crate::{Error, Result};
 
@@ -51,11 +51,8 @@ fn union<'a>(sets: impl Iterator<Item = &'a Prefixes>) -> Prefixes {
     sets.flat_map(|set| set.as_slice()).copied().collect()
 }
 
-fn count_cached(shard: &Shard, frames: &Prefixes) -> u64 {
-    let whole = |((id, _), line): (&Key, &Line)| line.ends_frame.then(|| id.prefix());
-    // The search is done outside the lock, which guests need.
-    let cached: Vec<_> = shard.lines().iter().filter_map(whole).collect();
-    cached.into_iter().filter(|&prefix| frames.contains(prefix)).count() as u64
+fn count_cached(shards: &Shards, frames: &Prefixes) -> u64 {
+    frames.as_slice().iter().filter(|&&prefix| shards.has_frame(prefix)).count() as u64
 }
 
 impl Pins {
@@ -77,13 +74,13 @@ impl Pins {
         Self { cache_dir: cache_dir.into(), by_name }
     }
 
-    pub fn describe(&self, shards: &[Shard]) -> Vec<CachePin> {
+    pub fn describe(&self, shards: &Shards) -> Vec<CachePin> {
         let describe = |(name, pin): (&String, &Pinned)| CachePin {
             version: pin.version,
             is_of_profile: pin.is_of_profile,
             name: name.clone(),
             bytes: pin.frames.as_slice().len() as u64 * FRAME_BYTES,
-            cached_bytes: shards.iter().map(|it| count_cached(it, &pin.frames) * FRAME_BYTES).sum(),
+            cached_bytes: count_cached(shards, &pin.frames) * FRAME_BYTES,
         };
         self.by_name.iter().map(describe).collect()
     }
@@ -118,8 +115,8 @@ impl Pins {
     }
 
     /// Tells the shards which frames they must not evict.
-    pub fn enforce(&self, shards: &[Shard]) {
+    pub fn enforce(&self, shards: &Shards) {
         let all = std::sync::Arc::new(union(self.by_name.values().map(|pin| &pin.frames)));
-        shards.iter().for_each(|shard| shard.lines().pinned = all.clone());
+        shards.iter().for_each(|shard| shard.space().lines.pinned = all.clone());
     }
 }

@@ -1,281 +1,399 @@
-//! A shard of the cache, with its own lock: a file of lines, and a file that says what is in each.
+//! A shard of the cache, which keeps its files and what memory knows of them in step.
 
-use std::io;
+use std::collections::BTreeMap;
 use std::ops::Range;
-use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Duration;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use mica_format::{Hash, PAGE, PAGE_BYTES, page_crcs};
-use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
-use tokio::time::Instant;
+use parking_lot::{Mutex, MutexGuard, RwLock};
 
-use super::lines::{Key, Line, Lines, RECORD_BYTES, TRANSIT};
-use super::placement::{Keep, Placement};
-use crate::files::{File, Files, Wait};
-use crate::pages::{ReadFault, Run, read_checked};
-use crate::policy::Classes;
+use super::counters::{Totals, Versions};
+use super::groups::Origin;
+use super::hit::{Hit, Lease};
+use super::lines::{Lines, Victim};
+use super::load::{Stored, StoredLine};
+use super::recent::{RECENT_RECORDS, Recent};
+use super::record::{Record, TRANSIT};
+use super::segments::Segments;
+use super::shape::Shape;
+use super::shard_files::ShardFiles;
+use super::slots::Slots;
+use super::space::{Evict, NoRoom, Space};
+use super::table::{ADOPTED, Key, Line, Slot};
+use crate::files::Wait;
+use crate::pages::ReadFault;
 
-const GROWTH_PAUSE: Duration = Duration::from_secs(60);
+/// A scan takes the lock that guests need for this many slots at a time.
+const SCAN_SLOTS: u32 = 1024;
 
+/// Locks are taken in the order of their fields. Whoever changes a shard has to load it first.
 pub struct Shard {
-    data: Arc<dyn File>,
-    records: Arc<dyn File>,
-    capacity: u32,
-    line_bytes: u64,
-    state: Mutex<State>,
-}
-
-/// Names one use of a place in the cache.
-pub struct Lease {
-    pub(super) key: Key,
-    pub(super) stamp: u64,
-}
-
-struct State {
-    lines: Lines,
-    free: Vec<u32>,
-    /// How many slots the files have.
-    slots: u32,
-    next_stamp: u64,
-    /// A line that was reserved before this stamp may have lost its slot to a shrink.
-    shrunk_at: u64,
-    grow_after: Option<Instant>,
-}
-
-fn paths(dir: &Path, number: u64) -> [PathBuf; 2] {
-    ["data", "index"].map(|suffix| dir.join(format!("frames-{number}.{suffix}")))
+    number: usize,
+    shape: Shape,
+    files: ShardFiles,
+    segments: Arc<Segments>,
+    totals: Arc<Totals>,
+    versions: Arc<Versions>,
+    /// What the shard counts as in the totals until it is loaded.
+    estimated_lines: u64,
+    is_loaded: AtomicBool,
+    /// Whether it was loaded with lines whose home is now another shard.
+    has_strays: AtomicBool,
+    /// Whoever has taken a slot, and has not put it back yet, holds this for reading. Loading and
+    /// truncating hold it for writing.
+    layout: RwLock<()>,
+    /// Until the shard is loaded, this has the digests that devices' lines must have to be kept.
+    expected: Mutex<BTreeMap<u64, u64>>,
+    space: Mutex<Space>,
 }
 
 /// Returns a bit for each page of a line that `bytes` of the line touch.
-fn page_mask(bytes: &Range<u64>) -> u16 {
+pub fn page_mask(bytes: &Range<u64>) -> u16 {
     ((1u32 << bytes.end.div_ceil(PAGE_BYTES)) - (1 << (bytes.start / PAGE_BYTES))) as u16
 }
 
+/// Loading, and lookups.
 impl Shard {
-    pub fn open(
-        files: &dyn Files,
-        dir: &Path,
-        number: u64,
-        (capacity, line_bytes): (u32, u64),
-        belongs: impl Fn(&Hash) -> bool,
-    ) -> io::Result<Self> {
-        let [data, records] = paths(dir, number).map(|path| files.open(&path));
-        let (data, records) = (data?, records?);
-        let slots = data.size()?.div_ceil(line_bytes).min(capacity.into()) as u32;
-        let stored = records.read_start(u64::from(slots) * RECORD_BYTES as u64).unwrap_or_default();
-        let found = (0..).zip(stored.chunks_exact(RECORD_BYTES)).filter_map(|(slot, record)| {
-            Line::decode(slot, record, (line_bytes / PAGE_BYTES) as u8)
-        });
-        let mut found: Vec<_> = found.filter(|((id, _), _)| belongs(id)).collect();
-        found.sort_unstable_by_key(|(_, line)| line.stamp);
-
-        let next_stamp = found.last().map_or(0, |(_, line)| line.stamp + 1);
-        let mut lines = Lines::new();
-        found.into_iter().for_each(|(key, line)| _ = lines.put(key, line));
-        let state =
-            State { lines, free: Vec::new(), slots, next_stamp, shrunk_at: 0, grow_after: None };
-        let shard = Self { data, records, capacity, line_bytes, state: Mutex::new(state) };
-        shard.shrink(|slots| slots);
-        Ok(shard)
+    pub fn new(
+        number: usize,
+        shape: Shape,
+        files: ShardFiles,
+        segments: Arc<Segments>,
+        totals: Arc<Totals>,
+    ) -> Self {
+        let (versions, recent) = (Arc::new(Versions::new()), RECENT_RECORDS / shape.shards);
+        let recent = Recent::new(recent.min(2 * u64::from(shape.shard_lines)));
+        let lines = Lines::new(recent, totals.clone(), versions.clone());
+        let estimated_lines = files.data_slots().min(shape.shard_lines).into();
+        totals.lines.fetch_add(estimated_lines, Relaxed);
+        Self {
+            number,
+            shape,
+            files,
+            segments,
+            totals,
+            versions,
+            estimated_lines,
+            is_loaded: false.into(),
+            has_strays: false.into(),
+            layout: RwLock::default(),
+            expected: Mutex::default(),
+            space: Mutex::new(Space::new(lines, shape.shard_lines)),
+        }
     }
 
-    pub fn remove(files: &dyn Files, dir: &Path, number: u64) {
-        paths(dir, number).iter().for_each(|path| _ = files.remove(path));
+    pub fn is_loaded(&self) -> bool {
+        self.is_loaded.load(Acquire)
+    }
+
+    pub fn has_strays(&self) -> bool {
+        self.has_strays.load(Relaxed)
+    }
+
+    /// Reads the shard's index, if nobody has done so yet.
+    pub fn load(&self) {
+        if self.is_loaded() {
+            return;
+        }
+        self.segments.load();
+        let _alone = self.layout.write();
+        if self.is_loaded() {
+            return;
+        }
+        let stored = Stored::read(&self.files, &self.segments, self.shape.shard_lines);
+        let (mut expected, mut space) = (self.expected.lock(), self.space.lock());
+        let mut dropped = Vec::new();
+        self.totals.lines.fetch_sub(self.estimated_lines, Relaxed);
+        for StoredLine { slot, line, origin, .. } in stored.lines {
+            let is_stray = self.shape.home(line.prefix) != self.number;
+            let is_valid = match origin.is_of_device {
+                true => expected.get(&origin.owner) == stored.digests.get(&origin.owner),
+                false => {
+                    !is_stray || self.shape.former_homes(line.prefix).any(|it| it == self.number)
+                }
+            };
+            self.has_strays.fetch_or(is_stray && is_valid, Relaxed);
+            dropped.extend(if is_valid { space.lines.put(slot, line, origin) } else { Some(slot) });
+        }
+        (space.slots.count, space.adopted_slots.count) = (stored.slots, stored.adopted_slots);
+        space.next_stamp = stored.next_stamp;
+        for slot in (0..stored.slots).chain(ADOPTED..ADOPTED + stored.adopted_slots) {
+            if space.lines.at(slot).is_none() {
+                space.free(slot);
+            }
+        }
+        expected.clear();
+        drop((expected, space));
+        self.files.clear_records(&mut dropped);
+        self.files.truncate(stored.slots);
+        self.is_loaded.store(true, Release);
     }
 
     /// Removing a line through this would leak its slot.
-    pub fn lines(&self) -> MappedMutexGuard<'_, Lines> {
-        MutexGuard::map(self.state.lock(), |state| &mut state.lines)
+    pub fn space(&self) -> MutexGuard<'_, Space> {
+        self.space.lock()
     }
 
-    pub fn set_classes(&self, classes: &Classes) {
-        self.lines().set_classes(classes, self.capacity);
+    /// Finds a line that has the `wanted` pages, and marks it as recently used. With
+    /// [`Wait::Later`], its record may lack the CRCs.
+    pub fn lookup(&self, id: &Hash, part: u8, wanted: u16, wait: Wait) -> Option<Hit<'_>> {
+        self.lookup_key(Key::of(id, part), Some(id), wanted, wait)
     }
 
-    /// Whether the line is cached with all pages that `bytes` of it touch.
-    pub fn has(&self, key: &Key, bytes: &Range<u64>) -> bool {
-        self.lines().peek(key).is_some_and(|line| page_mask(bytes) & !line.pages == 0)
-    }
+    /// Without an `id`, it finds the line of any frame with that key.
+    pub fn lookup_key(
+        &self,
+        key: Key,
+        id: Option<&Hash>,
+        wanted: u16,
+        wait: Wait,
+    ) -> Option<Hit<'_>> {
+        let mut space = self.space.lock();
+        let (slot, line) = space.lines.get(key).filter(|(_, line)| wanted & !line.pages == 0)?;
+        let lease = Lease { shard: self.number as u32, slot, version: self.versions.get(slot) };
+        let recent = space.lines.recent.get(slot).copied();
+        drop(space);
 
-    pub fn locate(&self, key: &Key, bytes: &Range<u64>) -> Option<(Run, Lease)> {
-        let line = self.lines().get(key).filter(|line| page_mask(bytes) & !line.pages == 0)?;
-        let pages = mica_format::segment::pages_of(bytes.clone());
-        let run = Run {
-            file: self.data.clone(),
-            at: u64::from(line.slot) * self.line_bytes + pages.start * PAGE_BYTES,
-            crcs: line.crcs[pages.start as usize..pages.end as usize].into(),
+        let record = match (recent, id) {
+            (Some(record), _) => Ok(record),
+            (None, Some(id)) if wait == Wait::Later && slot < ADOPTED => {
+                Ok(Record::new(*id, key.part, 0, 0))
+            }
+            (None, _) => self.read_record(slot, line, wait).inspect(|&record| {
+                let mut space = self.space.lock();
+                if self.is_current(&lease) {
+                    space.lines.recent.insert(slot, record);
+                }
+            }),
         };
-        Some((run, Lease { key: *key, stamp: line.stamp }))
-    }
-
-    pub fn read(&self, key: &Key, at: u64, buffer: &mut [u8], wait: Wait) -> bool {
-        let wanted = page_mask(&(at..at + buffer.len() as u64));
-        let Some(line) = self.lines().get(key).filter(|line| wanted & !line.pages == 0) else {
-            return false;
+        let Some(record) = record.ok().filter(|it| id.is_none_or(|id| *id == it.id)) else {
+            if wait == Wait::Yes {
+                self.discard(&lease);
+            }
+            return None;
         };
-        let start = u64::from(line.slot) * self.line_bytes;
-        let crc = |page: u64| line.crcs[(page - start / PAGE_BYTES) as usize];
-        let read = read_checked(&*self.data, start + at, buffer, wait, crc);
-
-        let mut state = self.state.lock();
-        // A line that was evicted meanwhile may hold another disk's bytes, whatever their CRC.
-        if state.lines.peek(key).is_none_or(|now| now.stamp != line.stamp) {
-            return false;
-        }
-        if matches!(read, Err(ReadFault::Damaged | ReadFault::Io(_))) {
-            state.lines.pop(key);
-            state.free.push(line.slot);
-        }
-        read.is_ok()
+        let data_at = u64::from(slot) * self.shape.line_bytes;
+        Some(Hit { record, lease, data: &self.files.data, data_at, segments: &self.segments })
     }
 
-    /// Inserts a whole line of a store's frame, which never changes.
+    fn read_record(&self, slot: Slot, line: Line, wait: Wait) -> Result<Record, ReadFault> {
+        let record = self.files.read_record(slot, wait)?;
+        if line.matches(&record) { Ok(record) } else { Err(ReadFault::Damaged) }
+    }
+
+    pub fn is_current(&self, lease: &Lease) -> bool {
+        self.versions.get(lease.slot) == lease.version
+    }
+
+    /// Has the shard keep a device's lines when it is loaded, if they have this digest.
+    pub fn expect(&self, owner: u64, digest: u64) {
+        if !self.is_loaded() {
+            self.expected.lock().insert(owner, digest);
+        }
+    }
+
+    pub fn digest(&self, owner: u64) -> u64 {
+        let (expected, space) = (self.expected.lock(), self.space.lock());
+        let digests = space.lines.groups.of(Some(owner)).map(|group| group.digest);
+        expected.get(&owner).copied().unwrap_or_else(|| digests.fold(0, u64::wrapping_add))
+    }
+}
+
+/// Adding and changing lines.
+impl Shard {
+    /// Adds a line that has `pages` from byte `at` on.
     pub fn insert(
         &self,
-        key: &Key,
-        pages: &[u8],
-        ends_frame: bool,
-        place: Placement,
-        may_evict: bool,
-    ) {
-        if self.lines().get(key).is_none()
-            && let Some(line) = self.reserve(place, may_evict)
-        {
-            let record = |line: &Line| Some(line.encode(key, (self.line_bytes / PAGE_BYTES) as u8));
-            self.fill(key, Line { ends_frame, ..line }, 0, pages, record);
-        }
-    }
-
-    /// Replaces pages of a device's line, which does not outlast the process. Only one caller at a
-    /// time may change or forget pages of one line.
-    pub fn change(&self, key: &Key, at: u64, pages: &[u8], place: Placement, may_evict: bool) {
-        let old = {
-            let state = &mut *self.state.lock();
-            let touched = page_mask(&(at..at + pages.len() as u64));
-            if place.keep != Keep::Yes
-                && state.lines.peek(key).is_none_or(|line| line.pages & touched == 0)
-            {
-                return;
-            }
-            // While the line is out of the index, it is neither read nor evicted.
-            state.lines.pop(key).map(|line| Line { stamp: state.stamp(), ..line })
-        };
-        if let Some(line) = old
-            .or_else(|| (place.keep == Keep::Yes).then(|| self.reserve(place, may_evict)).flatten())
-        {
-            self.fill(key, line, at, pages, |_| old.is_none().then(|| vec![0; RECORD_BYTES]));
-        }
-    }
-
-    pub fn forget(&self, key: &Key, bytes: &Range<u64>) {
-        let mut state = self.state.lock();
-        let Some(line) = state.lines.pop(key) else { return };
-        match line.pages & !page_mask(bytes) {
-            0 => state.free.push(line.slot),
-            pages => _ = state.lines.put(*key, Line { pages, ..line }),
-        }
-    }
-
-    pub fn forget_owner(&self, owner: u64) {
-        let mut state = self.state.lock();
-        let freed = state.lines.remove(|_, line| line.owner == owner);
-        state.free.extend(freed);
-    }
-
-    fn fill(
-        &self,
-        key: &Key,
-        mut line: Line,
+        mut record: Record,
         at: u64,
         pages: &[u8],
-        record: impl Fn(&Line) -> Option<Vec<u8>>,
-    ) {
-        line.crcs[at as usize / PAGE..]
-            .iter_mut()
-            .zip(page_crcs(pages))
-            .for_each(|(slot, crc)| *slot = crc);
-        line.pages |= page_mask(&(at..at + pages.len() as u64));
-        let slot = u64::from(line.slot);
-        let written = self.data.write(pages, slot * self.line_bytes + at).and_then(|()| {
-            record(&line)
-                .map_or(Ok(()), |record| self.records.write(&record, slot * RECORD_BYTES as u64))
-        });
-
-        let mut state = self.state.lock();
-        if line.stamp < state.shrunk_at {
-            return;
+        is_stream: bool,
+        evict: Evict,
+    ) -> Result<(), NoRoom> {
+        let (_layout, adopted) = (self.layout.read(), self.segments.share());
+        let mut space = self.space.lock();
+        if is_stream && space.lines.has_room_only_for_transit(self.shape.shard_lines, adopted) {
+            record.class = TRANSIT;
         }
-        let unused = if written.is_ok() { state.lines.put(*key, line) } else { Some(line) };
-        state.free.extend(unused.map(|line| line.slot));
+        let slot = space.reserve(record.class, adopted, evict)?;
+        record.stamp = space.stamp();
+        drop(space);
+        self.totals.advance(1);
+        self.fill(slot, record, at, pages);
+        Ok(())
     }
 
-    /// Returns an empty line, in a slot that nobody else uses.
-    fn reserve(
-        &self,
-        Placement { class, owner, is_stream, .. }: Placement,
-        may_evict: bool,
-    ) -> Option<Line> {
-        let mut state = self.state.lock();
-        let class = if is_stream && state.lines.has_room_only_for_transit(self.capacity) {
-            TRANSIT
-        } else {
-            class
+    /// Adds a line whose pages are in segments. None of those may be older than the first segment
+    /// of a line that was added earlier.
+    pub fn insert_adopted(&self, record: Record) {
+        let _layout = self.layout.read();
+        let slot = self.space.lock().reserve_adopted();
+        slot.into_iter().for_each(|slot| self.fill(slot, record, 0, &[]));
+    }
+
+    /// Changes a device's line: it drops the pages in `dropped`, and adds `pages` from byte `at`
+    /// on. It does nothing, and returns false, unless the line has one of the pages in `needed`.
+    /// Only one caller at a time may change a line.
+    pub fn change(&self, empty: Record, needed: u16, dropped: u16, at: u64, pages: &[u8]) -> bool {
+        let _layout = self.layout.read();
+        let mut space = self.space.lock();
+        let found = space.lines.peek(Key::of(&empty.id, empty.part));
+        let Some((slot, line)) =
+            found.filter(|(slot, it)| *slot < ADOPTED && it.pages & needed != 0)
+        else {
+            return false;
         };
-        let may_grow = state.slots < self.capacity
-            && state.grow_after.is_none_or(|after| Instant::now() >= after);
-        let slot = if state.lines.has_its_share(class) || (state.free.is_empty() && !may_grow) {
-            may_evict.then(|| state.lines.evict_for(class))??
-        } else {
-            state.free.pop().unwrap_or_else(|| {
-                state.slots += 1;
-                state.slots - 1
-            })
-        };
-        Some(Line { slot, stamp: state.stamp(), class, owner, ..Line::default() })
+        let (recent, stamp) = (space.lines.recent.get(slot).copied(), space.stamp());
+        // While the line is out of the table, it is neither read nor evicted.
+        space.lines.remove(slot);
+        drop(space);
+        let old = recent.or_else(|| self.read_record(slot, line, Wait::Yes).ok());
+        let old = old.filter(|old| old.id == empty.id).unwrap_or(empty);
+        self.fill(slot, Record { stamp, pages: old.pages & !dropped, ..old }, at, pages);
+        true
     }
 
-    pub fn stop_growing(&self) {
-        self.state.lock().grow_after = Some(Instant::now() + GROWTH_PAUSE);
-    }
-
-    pub fn prune(&self) {
-        let end = {
-            let mut lines = self.lines();
-            let pinned = lines.pinned.clone();
-            lines.remove(|(id, _), _| !pinned.contains(id.prefix()));
-            lines.iter().map(|(_, line)| line.slot + 1).max().unwrap_or(0)
-        };
-        self.shrink(|slots| slots.min(end));
-        let state = self.state.lock();
-        for run in state.free.chunk_by(|&higher, &lower| higher == lower + 1) {
-            let slots = u64::from(run[run.len() - 1])..u64::from(run[0]) + 1;
-            self.records.punch(slots.start * RECORD_BYTES as u64..slots.end * RECORD_BYTES as u64);
-            self.data.punch(slots.start * self.line_bytes..slots.end * self.line_bytes);
-        }
-    }
-
-    /// Truncates the files. `slots` maps their present number of slots to the new one.
-    pub fn shrink(&self, slots: impl Fn(u32) -> u32) {
-        let mut state = self.state.lock();
-        let slots = slots(state.slots);
-        state.lines.remove(|_, line| line.slot >= slots);
-        let mut used = vec![false; slots as usize];
-        state.lines.iter().for_each(|(_, line)| used[line.slot as usize] = true);
-        state.free = (0..slots).rev().filter(|&slot| !used[slot as usize]).collect();
-        (state.slots, state.shrunk_at) = (slots, state.next_stamp);
-        for (file, bytes) in [(&self.records, RECORD_BYTES as u64), (&self.data, self.line_bytes)] {
-            if file.size().is_ok_and(|size| size > u64::from(slots) * bytes) {
-                // If this fails, the space stays in use, and the lines in it are still checked.
-                let _ = file.truncate(u64::from(slots) * bytes);
+    fn fill(&self, slot: Slot, mut record: Record, at: u64, pages: &[u8]) {
+        record.add_pages(at as usize / PAGE, page_crcs(pages));
+        let mut unused = Some(slot);
+        if record.pages != 0 && self.files.write(slot, &record, at, pages).is_ok() {
+            let lines = &mut self.space.lock().lines;
+            unused = lines.put(slot, Line::new(&record, self.totals.now()), Origin::of(&record));
+            // The next change of the line will need its record.
+            if record.is_of_device && unused != Some(slot) {
+                lines.recent.insert(slot, record);
             }
+        }
+        self.release(unused.as_mut_slice());
+    }
+
+    /// Puts back slots that have no line.
+    fn release(&self, slots: &mut [Slot]) {
+        self.files.clear_records(slots);
+        for some in slots.chunks(SCAN_SLOTS as usize) {
+            let mut space = self.space.lock();
+            some.iter().for_each(|&slot| space.free(slot));
         }
     }
 }
 
-impl State {
-    fn stamp(&mut self) -> u64 {
-        self.next_stamp += 1;
-        self.next_stamp - 1
+/// Removing lines, and giving space back.
+impl Shard {
+    /// Drops a damaged line, unless its slot has changed since `lease`.
+    pub fn discard(&self, lease: &Lease) {
+        let _layout = self.layout.read();
+        let mut space = self.space.lock();
+        if self.is_current(lease) {
+            space.lines.remove(lease.slot);
+            drop(space);
+            self.release(&mut [lease.slot]);
+        }
+    }
+
+    /// Removes ordinary lines from slot `first` on, and returns their slots.
+    fn remove_where(&self, first: Slot, is_gone: impl Fn(&Lines, Line) -> bool) -> Vec<Slot> {
+        let (mut removed, end) = (Vec::new(), self.space.lock().slots.count);
+        for start in (first..end).step_by(SCAN_SLOTS as usize) {
+            let lines = &mut self.space.lock().lines;
+            for slot in start..end.min(start + SCAN_SLOTS) {
+                if lines.at(slot).is_some_and(|line| is_gone(lines, line)) {
+                    lines.remove(slot);
+                    removed.push(slot);
+                }
+            }
+        }
+        removed
+    }
+
+    /// This needs no loading.
+    pub fn forget_owner(&self, owner: u64) {
+        self.expected.lock().remove(&owner);
+        if self.space.lock().lines.groups.of(Some(owner)).next().is_some() {
+            let _layout = self.layout.read();
+            let is_own = |lines: &Lines, line| lines.groups.origin(line).owner == owner;
+            self.release(&mut self.remove_where(0, is_own));
+        }
+    }
+
+    /// Drops the adopted lines that have pages in the segments up to `number`.
+    pub fn forget_adopted(&self, number: u32) {
+        let mut space = self.space.lock();
+        let leaving: Vec<_> = space.lines.adopted_up_to(number).collect();
+        for (slot, _) in leaving {
+            space.lines.remove(slot);
+            space.free(slot);
+        }
+        let is_empty = |slots: &Slots| slots.count > 0 && slots.in_use() == 0;
+        if is_empty(&space.adopted_slots) {
+            drop(space);
+            let _alone = self.layout.write();
+            let mut space = self.space.lock();
+            if is_empty(&space.adopted_slots) {
+                space.adopted_slots = Slots::default();
+                drop(space);
+                self.files.clear_adopted();
+            }
+        }
+    }
+
+    /// Evicts lines and frees their space, until there is room for the segments.
+    pub fn yield_to_segments(&self) -> Result<(), NoRoom> {
+        let (_layout, adopted) = (self.layout.read(), self.segments.share());
+        let mut evicted = Vec::new();
+        let last = loop {
+            match self.space.lock().evict_excess(adopted) {
+                Some(Victim::Line(slot)) => evicted.push(slot),
+                last => break last,
+            }
+        };
+        self.release(&mut evicted);
+        if last == Some(Victim::Segment) {
+            return Err(NoRoom::SegmentIsNext);
+        }
+        self.punch_down_to(self.shape.shard_lines.saturating_sub(adopted.slots));
+        Ok(())
+    }
+
+    /// Gives the space of free slots back, until only `allocated` slots have any.
+    fn punch_down_to(&self, allocated: u32) {
+        loop {
+            let mut space = self.space.lock();
+            let excess = space.slots.allocated().saturating_sub(allocated).min(SCAN_SLOTS);
+            let holes: Vec<_> = (0..excess).map_while(|_| space.slots.free.pop()).collect();
+            drop(space);
+            if holes.is_empty() {
+                return;
+            }
+            self.files.punch(&holes);
+            let mut space = self.space.lock();
+            holes.into_iter().for_each(|slot| space.slots.holes.insert(slot));
+        }
+    }
+
+    /// Drops the ordinary lines that are not pinned.
+    pub fn prune(&self) {
+        let _alone = self.layout.write();
+        let removed = self.remove_where(0, |lines, line| !lines.pinned.contains(line.prefix));
+        let mut space = self.space.lock();
+        removed.into_iter().for_each(|slot| space.free(slot));
+        let last = (0..space.slots.count).rfind(|&slot| space.lines.at(slot).is_some());
+        drop(space);
+        self.truncate(last.map_or(0, |last| last + 1));
+        self.punch_down_to(0);
+    }
+
+    /// Gives the upper half of the files back.
+    pub fn halve(&self) {
+        let _alone = self.layout.write();
+        let slots = self.space.lock().slots.count / 2;
+        self.remove_where(slots, |_, _| true);
+        self.truncate(slots);
+    }
+
+    fn truncate(&self, slots: u32) {
+        self.space.lock().slots.truncate(slots);
+        self.files.truncate(slots);
     }
 }

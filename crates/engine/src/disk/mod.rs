@@ -41,7 +41,7 @@ impl Disk {
         copies: StateCopies,
         state: State,
     ) -> Result<Arc<Self>> {
-        let (dir, properties) = (copies.dir.clone(), Backing::properties(services, &state));
+        let (dir, properties) = (copies.dir.clone(), Backing::properties(&state));
         let local = LocalDisk::open(services, name, copies, state, properties);
         let local = local.map_err(Error::file(&dir))?;
         let backing = Arc::new(Backing::open(&local, catalog)?);
@@ -228,6 +228,12 @@ impl Disk {
         self.backing.prepare_for_restart().await;
         let log = self.local.log.clone();
         self.local.services.blocking(move || log.seal_active()).await;
+    }
+
+    /// Leaves a device's cached data to the next daemon. Whatever needs the device waits from now
+    /// on, so the process has to end right afterwards.
+    pub async fn hand_over(&self) {
+        self.backing.hand_over().await;
     }
 
     /// Leaves the disk as safe as it can be, for a daemon that is about to exit.

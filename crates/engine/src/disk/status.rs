@@ -90,7 +90,7 @@ impl DiskStatus {
     }
 }
 
-/// This scans the whole cache index and the log's index, so it may take long.
+/// This scans the log's index, and may load the cache's, so it may take long.
 pub fn class_stats(local: &LocalDisk, reset: bool) -> [ClassStats; MAX_CLASSES] {
     let mut stats = local.counters.read(reset);
     let clean = local.services.cache.bytes_by_class(Some(local.cache_policy.owner));

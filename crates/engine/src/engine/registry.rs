@@ -50,6 +50,8 @@ impl Registry {
         };
         let release = async move { services.journal.run(&services.holder, is_claimed_here).await };
         registry.tasks.lock().spawn(release);
+        let services = registry.services.clone();
+        registry.tasks.lock().spawn(async move { services.load_cache().await });
         Ok(registry)
     }
 

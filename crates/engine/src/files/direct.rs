@@ -39,6 +39,27 @@ fn attribute(device: &fs::Metadata, name: &str) -> Option<String> {
     Some(text.ok()?.trim_end_matches('\n').into())
 }
 
+/// Describes the last change of a file, or counts all changes of a block device.
+fn changes(it: &fs::Metadata) -> Option<String> {
+    if it.is_file() {
+        return Some(format!("{} {} {}.{}", it.dev(), it.ino(), it.ctime(), it.ctime_nsec()));
+    }
+    // A write through the whole disk does not count for the partition that it hits.
+    let disk = if attribute(it, "partition").is_some() { "../" } else { "" };
+    let of_disk = |name| attribute(it, &format!("{disk}{name}"));
+    of_disk("queue/iostats").filter(|is_counting| is_counting == "1")?;
+    let counters = of_disk("stat")?;
+    let counters: Vec<_> = counters.split_whitespace().collect();
+    let (written_sectors, discarded_sectors) = (counters.get(6)?, counters.get(13)?);
+    let below = match of_disk("loop/backing_file") {
+        Some(file) => changes(&fs::metadata(file).ok()?)?,
+        None => String::new(),
+    };
+    // The sequence number tells the device from an earlier one with its number.
+    let sequence = of_disk("diskseq")?;
+    Some(format!("{} {sequence} {written_sectors} {discarded_sectors} {below}", it.rdev()))
+}
+
 /// Whether both paths lead to one drive. A loop device counts as its backing file.
 pub fn is_same(one: &Path, other: &Path) -> bool {
     let identity = |path: &Path| {
@@ -260,6 +281,11 @@ impl Drive for Direct {
             )),
             false => Ok(()),
         }
+    }
+
+    fn change_stamp(&self) -> Option<String> {
+        let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
+        Some(format!("{} {}", boot.trim(), changes(&self.file.metadata().ok()?)?))
     }
 
     fn latency(&self) -> Latency {

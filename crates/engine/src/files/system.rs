@@ -28,10 +28,13 @@ const DONT_CACHE: ReadWriteFlags = ReadWriteFlags::from_bits_retain(0x80);
 pub struct SystemFiles;
 
 impl SystemFiles {
-    /// Fails if the filesystem of this existing file does not permit direct I/O.
+    /// Fails if the filesystem of this folder does not permit direct I/O.
     #[doc(hidden)]
-    pub fn check_direct_io(file: &Path) -> Result<()> {
-        open_direct(file).map(drop)
+    pub fn check_direct_io(dir: &Path) -> Result<()> {
+        let path = dir.join(format!("direct-io-probe.{}", std::process::id()));
+        fs::write(&path, [])?;
+        let opened = open_direct(&path);
+        fs::remove_file(&path).and(opened).map(drop)
     }
 }
 
@@ -68,6 +71,14 @@ impl Files for SystemFiles {
 
     fn remove(&self, path: &Path) -> Result<()> {
         fs::remove_file(path)
+    }
+
+    fn link(&self, from: &Path, to: &Path) -> Result<()> {
+        fs::hard_link(from, to)
+    }
+
+    fn rename(&self, from: &Path, to: &Path) -> Result<()> {
+        fs::rename(from, to)
     }
 
     fn create_dir(&self, path: &Path) -> Result<()> {
@@ -202,6 +213,10 @@ impl File for SystemFile {
 
     fn size(&self) -> Result<u64> {
         Ok(self.file.metadata()?.len())
+    }
+
+    fn links(&self) -> Result<u64> {
+        Ok(std::os::unix::fs::MetadataExt::nlink(&self.file.metadata()?))
     }
 
     fn truncate(&self, size: u64) -> Result<()> {

@@ -28,6 +28,14 @@ pub trait Files: Send + Sync + 'static {
     fn is_same_drive(&self, one: &Path, other: &Path) -> bool;
     /// Returns a path that leads to the same drive after a reboot.
     fn lasting_path(&self, path: &Path) -> Result<PathBuf>;
+    /// Gives a file another name, which must be unused.
+    fn link(&self, _from: &Path, _to: &Path) -> Result<()> {
+        Err(std::io::ErrorKind::Unsupported.into())
+    }
+    /// Both folders have to be synced for this to survive a power cut.
+    fn rename(&self, _from: &Path, _to: &Path) -> Result<()> {
+        Err(std::io::ErrorKind::Unsupported.into())
+    }
 }
 
 impl dyn Files {
@@ -65,6 +73,11 @@ pub trait Drive: Send + Sync + 'static {
     /// After an error, any write since the last successful sync may be lost.
     fn sync(&self) -> Result<()>;
     fn latency(&self) -> Latency;
+    /// Returns a text that changes with each write to the drive by anyone on this machine, and
+    /// with each boot. It is `None` if there is no way to tell.
+    fn change_stamp(&self) -> Option<String> {
+        None
+    }
 }
 
 /// Memory that a [`Drive`] uses without a copy.
@@ -130,6 +143,10 @@ pub trait File: Send + Sync + 'static {
     fn truncate(&self, size: u64) -> Result<()>;
     /// Gives the room of these bytes back, if the filesystem can. Then they read as zeros.
     fn punch(&self, _: Range<u64>) {}
+    /// How many names the file has.
+    fn links(&self) -> Result<u64> {
+        Err(std::io::ErrorKind::Unsupported.into())
+    }
 }
 
 impl dyn File {

@@ -9,7 +9,7 @@ use mica_store::Commit;
 
 use super::tail::UsedSegment;
 use super::view::{self, Parts};
-use super::{Log, LogExtent};
+use super::{FrozenSegment, Log, LogExtent};
 
 /// Every write up to one instant. If this is dropped without a release, they become ordinary
 /// unsaved writes again.
@@ -31,6 +31,7 @@ impl Log {
     pub fn freeze(&self) -> Frozen<'_> {
         let mut tail = self.tail.lock();
         assert!(tail.frozen.is_none(), "one checkpoint runs at a time");
+        self.begin_sharing(&mut tail);
         tail.frozen = Some(tail.last_sequence);
         self.change_view(&tail, |view| view.frozen = take(&mut view.active));
         Frozen { log: self, sequence: tail.last_sequence }
@@ -72,6 +73,11 @@ impl Frozen<'_> {
     /// Drops the frozen writes, which a device has flushed.
     pub fn release(self) {
         self.log.release_to(self.sequence, None);
+    }
+
+    /// They are in order from old to new.
+    pub fn segments(&self) -> Vec<FrozenSegment> {
+        self.log.segments_up_to(self.sequence)
     }
 
     /// The ranges are in the order of their offsets.

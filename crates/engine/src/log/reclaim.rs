@@ -13,8 +13,6 @@ use super::tail::{Slot, Spare, Tail, UsedSegment};
 use super::{Log, LogExtent};
 use crate::files::Wait;
 
-/// Spare files are kept, because overwriting a file is faster than allocating a new one.
-const MAX_SPARES: usize = 16;
 const SCAN_EXTENTS: usize = 4096;
 /// At most this much is copied under one hold of the lock that writers need.
 const COPY_BYTES: usize = 256 << 10;
@@ -32,7 +30,7 @@ impl Log {
                 self.sync_to_drop()?;
                 self.drop_segments(false)?;
             }
-            self.delete_spares(if idle || starved { 0 } else { MAX_SPARES })?;
+            self.delete_spares(idle || starved)?;
             io::Result::Ok(moved)
         };
         let again = reclaim().inspect_err(|error| {
@@ -42,9 +40,19 @@ impl Log {
         again.unwrap_or(false)
     }
 
+    /// Drops the segments that a release has left dead, without waiting for the next round.
+    pub fn drop_released(&self) {
+        // That round reports an error.
+        let _ = self.drop_segments(false);
+        self.options.budget().room.notify_waiters();
+    }
+
     /// A dead segment that no flush has covered can be used again at once, without a sync.
     pub(super) fn recycle_unflushed(&self, tail: &mut Tail) {
-        for (slot, held) in tail.held.extract_if(.., |_, held| !held.is_flushed && held.is_dead()) {
+        let is_reusable = |slot: &Slot, held: &mut UsedSegment| {
+            !held.is_flushed && held.is_dead() && !tail.shared.contains(slot)
+        };
+        for (slot, held) in tail.held.extract_if(.., is_reusable) {
             tail.spare.push(self.to_spare(slot, &held));
         }
     }
@@ -78,19 +86,21 @@ impl Log {
                 .inspect_err(|error| self.fail(format!("a sync of the SSD failed ({error})")))?;
         }
         let mut tail = self.tail.lock();
-        let mut recovered = Vec::new();
+        let mut read_only = Vec::new();
         for (slot, ..) in droppable {
             let Some(held) = tail.held.remove(&slot) else { continue };
-            let spares = if held.recovered_to.is_none() { &mut tail.spare } else { &mut recovered };
+            let is_shared = tail.shared.remove(&slot);
+            let is_reusable = held.recovered_to.is_none() && !is_shared;
+            let spares = if is_reusable { &mut tail.spare } else { &mut read_only };
             spares.push(self.to_spare(slot, &held));
         }
         drop(no_new_marks);
-        self.delete(tail, recovered)
+        self.delete(tail, read_only)
     }
 
-    fn delete_spares(&self, keep: usize) -> io::Result<()> {
+    fn delete_spares(&self, all: bool) -> io::Result<()> {
         let mut tail = self.tail.lock();
-        let excess = tail.spare.len().saturating_sub(keep);
+        let excess = tail.spare.len().saturating_sub(if all { 0 } else { tail.max_spares() });
         let spares: Vec<_> = tail.spare.drain(..excess).collect();
         self.delete(tail, spares)
     }

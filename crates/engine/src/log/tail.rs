@@ -9,6 +9,9 @@ use mica_format::record::RecordId;
 use super::segment::Segment;
 use crate::files::File;
 
+/// Spare files are kept, because overwriting a file is faster than allocating a new one.
+const SPARES: usize = 16;
+
 /// Numbers a segment file, and its place in the file of marks.
 pub type Slot = u32;
 
@@ -20,6 +23,9 @@ pub struct Tail {
     pub spare: Vec<Spare>,
     /// The slots that have a file, whether that is in use, spare or being deleted.
     pub taken_slots: BTreeSet<Slot>,
+    /// The held segments whose files have another name, and so must not be written again.
+    pub shared: BTreeSet<Slot>,
+    pub shared_since_freeze: usize,
     pub last_sequence: u64,
     /// Entries up to here survive a power cut, or were replaced by ones that do.
     pub synced: u64,
@@ -28,6 +34,8 @@ pub struct Tail {
     pub base: RecordId,
     /// A checkpoint is reading the entries up to here.
     pub frozen: Option<u64>,
+    /// The latest freeze, whether or not it has ended, had the entries up to here.
+    pub last_frozen: u64,
     pub folder_is_synced: bool,
     pub paused: bool,
     /// A write of entries has failed, so a restart may find some that the index lacks.
@@ -80,7 +88,7 @@ impl UsedSegment {
 
 impl Tail {
     pub fn new(base: RecordId, covered: u64) -> Self {
-        let (active, held, spare, taken_slots, frozen) = Default::default();
+        let (active, held, spare, taken_slots, shared, frozen) = Default::default();
         let (last_sequence, synced) = (covered, covered);
         let (folder_is_synced, paused) = (false, false);
         Self {
@@ -88,6 +96,9 @@ impl Tail {
             held,
             spare,
             taken_slots,
+            shared,
+            shared_since_freeze: 0,
+            last_frozen: covered,
             last_sequence,
             synced,
             covered,
@@ -106,6 +117,11 @@ impl Tail {
             && (!held.is_flushed
                 || held.last_sequence <= self.covered
                 || held.segment.replaced_at.load(Relaxed) <= self.synced.max(self.covered))
+    }
+
+    /// A log that has given files away is likely to need as many before its next commit.
+    pub fn max_spares(&self) -> usize {
+        SPARES.max(self.shared_since_freeze)
     }
 
     pub fn file_bytes(&self) -> u64 {

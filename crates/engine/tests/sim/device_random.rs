@@ -1,5 +1,5 @@
 //! Random histories of a disk on a device: guests that work at once, switches of every policy,
-//! kills, power cuts, and in every third history flushes that fail. `SEED=n` replays one.
+//! restarts, kills, power cuts, and in every third history flushes that fail. `SEED=n` replays one.
 
 use std::cell::RefCell;
 use std::sync::atomic::AtomicBool;
@@ -193,7 +193,7 @@ async fn history(world: World) {
     });
     for _ in 0..6 {
         let (disk, alive) = (node.disk("d"), node.alive());
-        node.ssd.crash_after(Some(dice.below(400)));
+        node.ssd.crash_after(dice.percent(75).then(|| dice.below(400)));
         let death = async {
             while alive.load(Relaxed) {
                 sleep(seconds(1)).await;
@@ -206,7 +206,10 @@ async fn history(world: World) {
         }
         node.ssd.crash_after(None);
         drive.lock().failing_flushes = 0;
-        let was_cut = dice.percent(60);
+        if node.is_alive() {
+            node.hand_over().await;
+        }
+        let was_cut = dice.percent(50);
         if was_cut {
             node.cut_power();
         }

@@ -2,6 +2,7 @@
 
 #![allow(clippy::unwrap_used, reason = "these are tests")]
 
+mod adoption;
 mod aged;
 mod cache;
 mod checkpoint;
@@ -11,6 +12,7 @@ mod crash;
 mod device;
 mod device_faults;
 mod device_random;
+mod device_restart;
 mod ephemeral;
 mod gc;
 mod history;

@@ -54,7 +54,7 @@ impl CacheAdmin {
     pub async fn info(&self, engine: &Engine) -> CacheInfo {
         let cache = self.cache();
         let (usage, pins) =
-            self.host.run(Work::Blocking, move || (cache.usage(), cache.pins())).await;
+            self.host.run(Work::Blocking, move || (cache.exact_usage(), cache.pins())).await;
         let pins = join_all(pins.into_iter().map(|pin| describe_pin(engine, pin))).await;
         CacheInfo {
             path: self.dir.clone(),
@@ -68,8 +68,12 @@ impl CacheAdmin {
 
     pub async fn prune(&self, engine: &Engine) -> CacheInfo {
         let cache = self.cache();
-        let before = cache.usage().used_bytes;
-        self.host.run(Work::Blocking, move || cache.prune()).await;
+        let prune = move || {
+            let before = cache.exact_usage().used_bytes;
+            cache.prune();
+            before
+        };
+        let before = self.host.run(Work::Blocking, prune).await;
         let after = self.info(engine).await;
         CacheInfo { freed_bytes: Some(before.saturating_sub(after.used_bytes)), ..after }
     }

@@ -62,9 +62,9 @@ impl Prepared {
         if is_successor {
             check_disk_folders(root)?;
         }
-        // The old daemon goes on changing the cache, but that can only cost this one misses.
+        // The old daemon goes on changing the cache, whose index is read only after it has ended.
         let cache_dir = limits.cache_dir.unwrap_or_else(|| root.path().join("cache"));
-        let cache_bytes = limits.cache_size.unwrap_or_else(|| default_bytes(&cache_dir, 100 << 30));
+        let cache_bytes = limits.cache_size.unwrap_or_else(|| default_bytes(&cache_dir, 2 << 40));
         let line_bytes = limits.cache_line.unwrap_or(Cache::DEFAULT_LINE_BYTES);
         let default_roots = || DEFAULT_MOUNT_ROOTS.map(PathBuf::from).into();
         Ok(Self {

@@ -35,6 +35,9 @@ struct State {
     failing_writes: bool,
     cold_percent: u64,
     during_sync: Option<Hook>,
+    has_links: bool,
+    written_bytes: usize,
+    read_bytes: usize,
     /// They are in the same machine.
     drives: BTreeMap<PathBuf, Hdd>,
 }
@@ -45,6 +48,8 @@ type Names = BTreeMap<PathBuf, Option<Arc<Mutex<Inode>>>>;
 struct Inode {
     bytes: Vec<u8>,
     synced_len: usize,
+    /// These blocks were punched, and take no space.
+    holes: BTreeSet<usize>,
     /// For each block that changed since the last sync, what it held before each change.
     versions: BTreeMap<usize, Vec<Vec<u8>>>,
 }
@@ -61,9 +66,14 @@ impl Inode {
         for number in at / BLOCK..(at + bytes.len()).div_ceil(BLOCK) {
             let before = self.block(number);
             self.versions.entry(number).or_default().push(before);
+            self.holes.remove(&number);
         }
         self.bytes.resize(self.bytes.len().max(at + bytes.len()), 0);
         self.bytes[at..at + bytes.len()].copy_from_slice(bytes);
+    }
+
+    fn used_bytes(&self) -> usize {
+        self.bytes.len() - self.holes.range(..self.bytes.len() / BLOCK).count() * BLOCK
     }
 
     /// Each unsynced block ends up as any of its versions, a mix of two by sector, or garbage.
@@ -91,6 +101,7 @@ impl Inode {
             );
         }
         self.synced_len = self.bytes.len();
+        self.holes.split_off(&(self.bytes.len() / BLOCK));
     }
 }
 
@@ -108,6 +119,9 @@ impl Ssd {
             failing_writes: false,
             cold_percent: 0,
             during_sync: None,
+            has_links: true,
+            written_bytes: 0,
+            read_bytes: 0,
             drives: BTreeMap::new(),
         })))
     }
@@ -144,6 +158,21 @@ impl Ssd {
 
     pub fn set_failing_syncs(&self, failing: bool) {
         self.0.lock().failing_syncs = failing;
+    }
+
+    /// Without links, the cache is as on another filesystem than the logs.
+    pub fn set_has_links(&self, has_links: bool) {
+        self.0.lock().has_links = has_links;
+    }
+
+    /// Returns the bytes that were written to files since the last call.
+    pub fn take_written_bytes(&self) -> usize {
+        std::mem::take(&mut self.0.lock().written_bytes)
+    }
+
+    /// Returns the bytes that were read from files since the last call.
+    pub fn take_read_bytes(&self) -> usize {
+        std::mem::take(&mut self.0.lock().read_bytes)
     }
 
     /// How many reads find their bytes not in memory.
@@ -183,7 +212,19 @@ impl Ssd {
         self.0.lock().used_bytes(text)
     }
 
-    /// Changes the files whose path holds `text`, as rot would.
+    /// As [`Self::damage`], but it spares the files that also have a name without `text`.
+    pub fn damage_unshared(&self, text: &str, change: impl Fn(&mut Vec<u8>)) {
+        let state = self.0.lock();
+        let names = || state.names.iter().chain(&state.synced_names);
+        let others = names().filter(|(path, _)| !path.to_string_lossy().contains(text));
+        let shared: Vec<_> =
+            others.filter_map(|(_, inode)| inode.as_ref().map(Arc::as_ptr)).collect();
+        for inode in state.files(text).filter(|inode| !shared.contains(&Arc::as_ptr(inode))) {
+            change(&mut inode.lock().bytes);
+        }
+    }
+
+    /// Changes the files whose path holds `text`, as corruption would.
     pub fn damage(&self, text: &str, mut change: impl FnMut(&mut Vec<u8>)) {
         let state = self.0.lock();
         for inode in state.files(text) {
@@ -196,14 +237,16 @@ impl Ssd {
 
 impl State {
     fn files(&self, text: &str) -> impl Iterator<Item = &Arc<Mutex<Inode>>> {
+        let mut seen = BTreeSet::new();
         self.names
             .iter()
             .filter(move |(path, _)| path.to_string_lossy().contains(text))
             .filter_map(|(_, inode)| inode.as_ref())
+            .filter(move |inode| seen.insert(Arc::as_ptr(inode)))
     }
 
     fn used_bytes(&self, text: &str) -> usize {
-        self.files(text).map(|inode| inode.lock().bytes.len()).sum()
+        self.files(text).map(|inode| inode.lock().used_bytes()).sum()
     }
 
     fn crashes_now(&mut self) -> bool {
@@ -273,6 +316,10 @@ impl Drive for OpenDrive {
     fn latency(&self) -> Latency {
         self.1.lock().latency()
     }
+
+    fn change_stamp(&self) -> Option<String> {
+        Some(self.1.lock().change_stamp())
+    }
 }
 
 impl Files for Mount {
@@ -304,6 +351,23 @@ impl Files for Mount {
 
     fn remove(&self, path: &Path) -> Result<()> {
         self.change()?.names.remove(path).map(drop).ok_or(ErrorKind::NotFound.into())
+    }
+
+    fn link(&self, from: &Path, to: &Path) -> Result<()> {
+        let mut state = self.change()?;
+        state.has_links.then_some(()).ok_or(ErrorKind::CrossesDevices)?;
+        state.names.get(to.parent().unwrap()).ok_or(ErrorKind::NotFound)?;
+        state.names.get(to).map_or(Ok(()), |_| Err(ErrorKind::AlreadyExists))?;
+        let inode = state.names.get(from).cloned().ok_or(ErrorKind::NotFound)?;
+        state.names.insert(to.into(), inode);
+        Ok(())
+    }
+
+    /// A power cut may leave the file with either name, with both, or with none.
+    fn rename(&self, from: &Path, to: &Path) -> Result<()> {
+        self.link(from, to)?;
+        self.ssd.0.lock().names.remove(from);
+        Ok(())
     }
 
     fn create_dir(&self, path: &Path) -> Result<()> {
@@ -349,13 +413,14 @@ struct Open {
 
 impl File for Open {
     fn read_at(&self, buffer: &mut [u8], at: u64, wait: Wait) -> Result<()> {
-        let state = self.mount.look()?;
+        let mut state = self.mount.look()?;
         if wait == Wait::Later {
             return Ok(());
         }
         if wait == Wait::No && state.dice.percent(state.cold_percent) {
             return Err(ErrorKind::WouldBlock.into());
         }
+        state.read_bytes += buffer.len();
         let inode = self.inode.lock();
         let bytes = inode.bytes.get(at as usize..at as usize + buffer.len());
         buffer.copy_from_slice(
@@ -386,6 +451,8 @@ impl File for Open {
                 (at + state.dice.below(bytes.len() as u64 + 1) as usize) / BLOCK * BLOCK,
                 Err(killed()),
             )
+        } else if inode.holes.range(at / BLOCK..(at + bytes.len()) / BLOCK).count() * BLOCK > free {
+            (at, Err(ErrorKind::StorageFull.into()))
         } else if at + bytes.len() > (inode.bytes.len() + free).next_multiple_of(BLOCK) {
             ((inode.bytes.len() + free).next_multiple_of(BLOCK), Err(ErrorKind::StorageFull.into()))
         } else {
@@ -393,6 +460,7 @@ impl File for Open {
         };
         if end > at {
             inode.write(&bytes[..end - at], at);
+            state.written_bytes += end - at;
         }
         outcome
     }
@@ -432,6 +500,22 @@ impl File for Open {
         let mut inode = self.inode.lock();
         inode.bytes.resize(size as usize, 0);
         inode.synced_len = inode.synced_len.min(size as usize);
+        inode.holes.split_off(&(size as usize / BLOCK));
         Ok(())
+    }
+
+    fn punch(&self, bytes: std::ops::Range<u64>) {
+        let Ok(_state) = self.mount.change() else { return };
+        let mut inode = self.inode.lock();
+        let (start, end) = (bytes.start as usize, inode.bytes.len().min(bytes.end as usize));
+        if start < end {
+            inode.write(&vec![0; end - start], start);
+            inode.holes.extend(start.div_ceil(BLOCK)..end / BLOCK);
+        }
+    }
+
+    fn links(&self) -> Result<u64> {
+        let state = self.mount.look()?;
+        Ok(state.names.values().flatten().filter(|it| Arc::ptr_eq(it, &self.inode)).count() as u64)
     }
 }

@@ -28,6 +28,8 @@ pub struct Platters {
     /// What each write since the last sync has replaced.
     undo: Vec<(usize, Vec<u8>)>,
     head: usize,
+    /// Counts the writes and the power cuts.
+    changes: u64,
     traffic: Traffic,
 }
 
@@ -76,6 +78,7 @@ impl Platters {
     }
 
     fn put(&mut self, bytes: &[u8], at: usize) {
+        self.changes += 1;
         let sectors = at / SECTOR * SECTOR..(at + bytes.len()).next_multiple_of(SECTOR);
         self.undo.push((sectors.start, self.bytes[sectors].to_vec()));
         self.bytes[at..][..bytes.len()].copy_from_slice(bytes);
@@ -98,6 +101,11 @@ impl Platters {
         Err(Error::other("the drive failed a flush"))
     }
 
+    /// A test may change the bytes directly, as another program would.
+    pub(super) fn change_stamp(&self) -> String {
+        format!("{} {}", self.changes, mica_format::crc32c(&self.bytes))
+    }
+
     pub(super) fn latency(&self) -> Latency {
         let each = self.latency.unwrap_or(SEEK);
         Latency { read: each, write: each }
@@ -105,6 +113,7 @@ impl Platters {
 
     /// Each sector ends up as any of its versions since the last sync.
     pub(super) fn cut_power(&mut self, dice: &Dice) {
+        self.changes += 1;
         let lost_percent = dice.pick(&[100, 50, 5]);
         for (at, old) in std::mem::take(&mut self.undo).into_iter().rev() {
             let sectors = self.bytes[at..].chunks_mut(SECTOR).zip(old.chunks(SECTOR));

@@ -160,6 +160,14 @@ impl SimNode {
         self.ssd.cut_power();
     }
 
+    /// Does what a daemon does last in an orderly restart.
+    pub async fn hand_over(&self) {
+        for disk in self.engine().disks() {
+            disk.prepare_for_restart().await;
+            disk.hand_over().await;
+        }
+    }
+
     /// Kills the process if it runs, and starts another. That one may die as it starts.
     pub async fn start(&mut self) {
         self.kill();

@@ -13,7 +13,7 @@ use mica_store::host::{Host, Work};
 use parking_lot::Mutex;
 
 use super::fault::Fault;
-use super::locks::Locks;
+use super::locks::{Lock, Locks};
 use super::write_cache::WriteCache;
 use crate::cache::{FRAME_BYTES, FoundPages, Keep, Placement, from_offset};
 use crate::files::{Drive, Wait};
@@ -264,7 +264,11 @@ impl CachedDevice {
 
     /// Returns when all requests that have begun are over.
     pub async fn until_idle(&self) {
-        self.locks.lock(0..u64::MAX).await;
+        self.lock_all().await;
+    }
+
+    pub async fn lock_all(&self) -> Lock {
+        self.locks.lock(0..u64::MAX).await
     }
 
     /// Closes the device, so that others can use it, and drops its pages from the cache.

@@ -17,6 +17,7 @@ mod flusher;
 mod layout;
 mod locks;
 mod pacing;
+mod restart;
 mod round;
 mod state;
 mod write_cache;
@@ -35,6 +36,7 @@ use mica_block::{Change, FlushDone, IoError};
 use mica_format::Name;
 use mica_format::node::Root;
 use mica_format::record::Contents;
+use restart::Handover;
 use writer::DeviceWriter;
 
 use super::types::Written;
@@ -42,7 +44,6 @@ use crate::cache::{FRAME_BYTES, FoundPages, Placement};
 use crate::files::Wait;
 use crate::local::{Access, BackingProperties, Direction, LocalDisk, Phase, SaveGuard};
 use crate::policy::Mode;
-use crate::services::Services;
 use crate::settings::Edit;
 use crate::state::DeviceState;
 use crate::{Error, Result};
@@ -56,15 +57,16 @@ pub struct DeviceBacking {
     fingerprinter: Arc<Fingerprinter>,
     cleaner: Cleaner,
     writer: DeviceWriter,
+    handover: Handover,
 }
 
 impl DeviceBacking {
-    pub fn properties(services: &Services, state: &DeviceState) -> BackingProperties {
+    pub fn properties(state: &DeviceState, log_epoch: u64) -> BackingProperties {
         BackingProperties {
             access: if state.read_only { Access::Reader } else { Access::Writer },
             default_mode: Mode::WriteThrough,
-            // The device may change while it is detached, so no earlier cache line may match.
-            cache_owner: services.store.host().random(),
+            // This is random for each attach, since the device may change while it is detached.
+            cache_owner: log_epoch,
             reads_ahead: false,
             log_is_optional: true,
             accepts_missing_entries: state.accepts_anything(),
@@ -84,10 +86,15 @@ impl DeviceBacking {
             }
             other => other,
         };
-        let device = CachedDevice::open(local, &state, is_resumed).map_err(with_unsaved)?;
-        let flusher = Flusher { local: local.clone(), device: device.clone() };
-        let fingerprinter = Fingerprinter::open(flusher.clone(), state, is_resumed);
-        let fingerprinter = Arc::new(fingerprinter.map_err(with_unsaved)?);
+        let is_fingerprinted = !state.accepts_anything();
+        let opened = CachedDevice::open(local, &state, is_resumed).and_then(|device| {
+            let flusher = Flusher { local: local.clone(), device };
+            Ok((Arc::new(Fingerprinter::open(flusher.clone(), state, is_resumed)?), flusher))
+        });
+        let checked = opened.as_ref().ok().filter(|_| is_fingerprinted);
+        restart::inherit_pages(local, checked.map(|(_, flusher)| &flusher.device));
+        let (fingerprinter, flusher) = opened.map_err(with_unsaved)?;
+        let device = flusher.device.clone();
         let cleaner = Cleaner::new(flusher.clone(), fingerprinter.clone());
         let writer = DeviceWriter {
             local: local.clone(),
@@ -96,7 +103,8 @@ impl DeviceBacking {
             corruption: cleaner.corruption.clone(),
         };
         let (local, catalog) = (local.clone(), catalog.clone());
-        Ok(Self { local, catalog, device, flusher, fingerprinter, cleaner, writer })
+        let handover = Handover::default();
+        Ok(Self { local, catalog, device, flusher, fingerprinter, cleaner, writer, handover })
     }
 
     pub fn name(&self) -> &Name {
@@ -210,6 +218,10 @@ impl DeviceBacking {
 
     pub async fn prepare_for_restart(&self) {
         self.fingerprinter.prepare_for_restart().await;
+    }
+
+    pub async fn hand_over(&self) {
+        self.handover.hand_over(&self.flusher).await;
     }
 
     pub async fn shut_down(&self) {

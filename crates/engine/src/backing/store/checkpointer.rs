@@ -10,6 +10,7 @@ use mica_format::segment::pages_of;
 use tokio::sync::Notify;
 use tokio::time::{Instant, timeout};
 
+use super::caching::Adoption;
 use super::committer::{Committer, Cut};
 use super::ownership::Ownership;
 use super::upload::upload;
@@ -159,15 +160,22 @@ impl Checkpointer {
         // This is read after the freeze, so that the size covers every frozen write.
         let description = local.state.get().description.clone();
         let (base, began) = (local.head().contents.root, Instant::now());
-        let uploading =
-            upload(local, &frozen, base, ownership.packs()?, description.root.size_bytes);
+        let adoption = Adoption::plan(local, &frozen);
+        let uploading = upload(
+            local,
+            &frozen,
+            adoption.as_ref(),
+            base,
+            ownership.packs()?,
+            description.root.size_bytes,
+        );
         let (root, ()) = tokio::try_join!(biased; uploading, ownership.check_last_record())?;
         if began.elapsed() > LONG_UPLOAD {
             ownership.check_last_record().await?;
         }
         // A commit that is finished after a power cut must not be ahead of the log on top of it.
         local.sync_log().await?;
-        let cut = Cut { log_sequence: frozen.sequence(), time_ms };
+        let cut = Cut { log_sequence: frozen.sequence(), time_ms, adoption };
         committer.commit(Contents { root, ..description }, Some(cut)).await?;
         self.committed.notify_one();
         Ok(())

@@ -3,8 +3,9 @@
 use std::time::Duration;
 
 use mica_format::record::{Contents, Coverage, RecordKind};
-use mica_store::PreparedCommit;
+use mica_store::{Commit, PreparedCommit};
 
+use super::caching::Adoption;
 use super::ownership::Ownership;
 use crate::local::{LocalDisk, SaveGuard};
 use crate::{Event, Result};
@@ -13,10 +14,10 @@ use crate::{Event, Result};
 const TRUST_CLAIM_FOR: Duration = Duration::from_secs(24 * 3600);
 
 /// The instant at which a checkpoint froze the log.
-#[derive(Clone, Copy)]
 pub struct Cut {
     pub log_sequence: u64,
     pub time_ms: u64,
+    pub adoption: Option<Adoption>,
 }
 
 /// One exists only while the save lock is held, so a disk's records go out one at a time.
@@ -39,7 +40,9 @@ impl<'a> Committer<'a> {
             self.ownership.mark_confirmed();
         }
         match prepared.filter(|prepared| prepared.id.kind.keeps_hold()) {
-            Some(prepared) => self.send_commit(&prepared).await,
+            Some(prepared) => {
+                self.send_commit(&prepared).await.map(|it| self.local.log.release(&it))
+            }
             None => Ok(()),
         }
     }
@@ -47,7 +50,16 @@ impl<'a> Committer<'a> {
     /// Commits `contents`, and releases the log up to `cut`. A commit without a cut is maintenance,
     /// such as compaction, and covers no more of the log than the last one.
     pub async fn commit(&self, contents: Contents, cut: Option<Cut>) -> Result<()> {
-        self.send_commit(&self.prepare(RecordKind::Commit, contents, cut).await?).await
+        let prepared = self.prepare(RecordKind::Commit, contents, cut.as_ref()).await?;
+        match (self.send_commit(&prepared).await, cut.and_then(|cut| cut.adoption)) {
+            (sent, None) => self.local.log.release(&sent?),
+            (Ok(commit), Some(adoption)) => adoption.finish(self.local, commit).await,
+            (Err(error), Some(adoption)) => {
+                adoption.give_up(&self.local.services).await;
+                return Err(error);
+            }
+        }
+        Ok(())
     }
 
     pub async fn prepare_release(&self) -> Result<()> {
@@ -58,14 +70,12 @@ impl<'a> Committer<'a> {
         &self,
         kind: RecordKind,
         contents: Contents,
-        cut: Option<Cut>,
+        cut: Option<&Cut>,
     ) -> Result<PreparedCommit> {
         let (store, state) = (&self.local.services.store, &self.local.state);
         let next_pack = self.ownership.packs()?.next_unused();
-        let Cut { log_sequence, time_ms } = cut.unwrap_or_else(|| Cut {
-            log_sequence: state.get().covered,
-            time_ms: store.host().wall_ms(),
-        });
+        let log_sequence = cut.map_or_else(|| state.get().covered, |cut| cut.log_sequence);
+        let time_ms = cut.map_or_else(|| store.host().wall_ms(), |cut| cut.time_ms);
         let coverage = Coverage { log_sequence, next_pack, maintenance: cut.is_none() };
         store.open().await?;
         let claim = self.ownership.claim()?;
@@ -75,7 +85,8 @@ impl<'a> Committer<'a> {
         Ok(prepared)
     }
 
-    async fn send_commit(&self, prepared: &PreparedCommit) -> Result<()> {
+    /// The caller releases the log.
+    async fn send_commit(&self, prepared: &PreparedCommit) -> Result<Commit> {
         let (local, mut claim) = (self.local, self.ownership.claim()?);
         let commit = claim.commit(&local.services.store.patient(), prepared).await?;
         self.ownership.mark_confirmed();
@@ -86,8 +97,7 @@ impl<'a> Committer<'a> {
         });
         record.await?;
         local.announce(Event::Committed(Some(commit.head().id.point())));
-        local.log.release(&commit);
-        Ok(())
+        Ok(commit)
     }
 
     pub async fn send_release(&self) -> Result<()> {

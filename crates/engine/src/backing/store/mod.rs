@@ -1,6 +1,7 @@
 //! The store as a disk's backing. Checkpoints move the log into it, and each ends in a commit.
 
 mod boot;
+mod caching;
 mod catalog;
 mod checkpointer;
 mod committer;

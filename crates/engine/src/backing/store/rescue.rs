@@ -59,7 +59,7 @@ async fn stage(local: &Arc<LocalDisk>, pin: &PinKeeper, claim: &mut Claim) -> Re
     let frozen = local.log.freeze();
     let here = local.state.get().description.clone();
     let size_bytes = here.root.size_bytes.max(base.contents.root.size_bytes);
-    let root = upload(local, &frozen, base.contents.root, packs, size_bytes).await?;
+    let root = upload(local, &frozen, None, base.contents.root, packs, size_bytes).await?;
     let parent = Some(format!("disk:{}@{}", local.name, base.id.point()));
     Ok(Contents { uuid: new.uuid, created_ms: new.created_ms, parent, root, ..here })
 }

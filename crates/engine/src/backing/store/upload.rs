@@ -9,17 +9,16 @@ use std::time::Duration;
 use futures::{StreamExt, TryStreamExt, stream};
 use mica_format::node::{ALL_SECTORS, Root};
 use mica_format::segment::pages_of;
-use mica_format::{CHUNK_BYTES, CHUNK_PAGES, Hash, PAGE, PAGE_BYTES};
+use mica_format::{CHUNK_BYTES, CHUNK_PAGES, PAGE, PAGE_BYTES};
 use mica_store::host::Work;
 use mica_store::{Batch, PackNumbers, Writer};
 
-use crate::cache::Keep;
+use super::caching::{Adoption, Deferred, cache_frames};
 use crate::fetch::RootReader;
 use crate::files::Wait;
 use crate::local::LocalDisk;
 use crate::log::{Frozen, LogExtent, Part, Parts};
 use crate::pages::{ReadFault, sector_mask};
-use crate::stats::Count;
 use crate::{Error, Result};
 
 const SCAN_EXTENTS: usize = 4096;
@@ -28,6 +27,7 @@ const OLD_PAGES_IN_FLIGHT: usize = 32;
 struct Upload<'a> {
     local: &'a LocalDisk,
     frozen: &'a Frozen<'a>,
+    deferred: Option<Arc<Deferred>>,
     base: Arc<Root>,
     writer: Writer,
     /// The dirty pages of the chunk that the scan is in.
@@ -40,16 +40,19 @@ struct Upload<'a> {
 pub async fn upload(
     local: &Arc<LocalDisk>,
     frozen: &Frozen<'_>,
+    adoption: Option<&Adoption>,
     base: Root,
     packs: PackNumbers,
     size_bytes: u64,
 ) -> Result<Root> {
+    let deferred = adoption.map(|adoption| adoption.deferred.clone());
     let writer =
         Writer::new(&local.services.store, local.services.reader.clone(), packs, base.clone())
             .with_progress(local.appender.slowdown.progress.clone())
-            .with_observer(cache_frames(local));
+            .with_observer(cache_frames(local, deferred.clone()));
     let (chunk, scattered) = Default::default();
-    let mut upload = Upload { local, frozen, base: Arc::new(base), writer, chunk, scattered };
+    let mut upload =
+        Upload { local, frozen, deferred, base: Arc::new(base), writer, chunk, scattered };
     let mut from = 0;
     loop {
         let extents = frozen.extents(from, SCAN_EXTENTS);
@@ -63,21 +66,6 @@ pub async fn upload(
     let rest = take(&mut upload.scattered);
     upload.send(rest, false).await?;
     Ok(upload.writer.finish(size_bytes).await?)
-}
-
-/// Puts each frame into the cache as it is encoded. The first page of a frame decides where.
-fn cache_frames(local: &Arc<LocalDisk>) -> impl Fn(u64, &Hash, &[u8]) + use<> {
-    let (local, root) = (Arc::downgrade(local), local.head().contents.root);
-    move |page, id, pages| {
-        let Some(local) = local.upgrade() else { return };
-        let (offset, len) = (page * PAGE_BYTES, pages.len() as u64);
-        let mut place = local.cache_policy.place_written(&(offset..offset + len));
-        local.counters.add(place.class, Count::BackingWrittenBytes, len);
-        if place.keep == Keep::IfCached && local.services.reader.is_cached(&root, page) {
-            place.keep = Keep::Yes;
-        }
-        local.services.cache.insert(id, pages, place);
-    }
 }
 
 /// The pages that lie wholly within `bytes`.
@@ -152,7 +140,11 @@ impl Upload<'_> {
                 .plan(run[0] * PAGE_BYTES..(run[0] + run.len() as u64) * PAGE_BYTES, &mut parts);
         }
         let old_pages = self.old_pages(&parts).await?;
-        let assemble = move || assemble(pages, &parts, &old_pages, whole_chunk);
+        let deferred = self.deferred.clone();
+        let assemble = move || {
+            let batch = assemble(pages, &parts, &old_pages, whole_chunk);
+            batch.inspect(|batch| deferred.iter().for_each(|it| it.add_batch(batch, &parts)))
+        };
         let batch = self
             .local
             .services

@@ -62,11 +62,12 @@ async fn history(world: World, verbose: bool) {
     for _ in 0..2 + dice.below(2) {
         let options = Options {
             line_bytes: 4096 << dice.below(5),
-            cache_bytes: dice.pick(&[0, 300 << 10, 8 << 20]),
+            cache_bytes: dice.pick(&[0, 300 << 10, 300 << 10, 8 << 20]),
             log_limit_bytes: dice.pick(&[200 << 10, 1 << 20, 8 << 20]),
             checkpoint_interval: seconds(dice.pick(&[1, 10, 60])),
         };
         let node = world.node_with(options).await;
+        node.ssd.set_has_links(dice.percent(90));
         node.ssd.set_cold_percent(dice.pick(&[0, 30]));
         machines.push(Machine {
             node,

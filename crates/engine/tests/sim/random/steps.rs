@@ -159,9 +159,13 @@ impl Run {
         self.say(index, || format!("harm {kind}"));
         let machine = &mut self.machines[index];
         match kind {
-            0..4 => machine.node.kill(),
+            0..3 => machine.node.kill(),
+            3 => {
+                machine.node.options.cache_bytes = dice.pick(&[300 << 10, 8 << 20, 1 << 30]);
+                machine.node.kill();
+            }
             4..8 => machine.node.ssd.crash_after(Some(dice.below(12))),
-            8 => machine.node.ssd.damage("/cache/", |bytes| {
+            8 => machine.node.ssd.damage_unshared("/cache/", |bytes| {
                 bytes.iter_mut().step_by(777).for_each(|byte| *byte ^= 1)
             }),
             9 => machine
