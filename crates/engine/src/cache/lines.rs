@@ -179,16 +179,25 @@ impl Lines {
             oldest.chain(segment).filter_map(candidate).collect();
         candidates.sort_unstable();
         candidates.into_iter().find_map(|(_, queue)| match queue {
-            Some(id) => self.evict_of(id).map(Victim::Line),
+            Some(id) => {
+                let segment = adopted.oldest.filter(|_| id == ADOPTED_CLASS);
+                let min_age = segment.map_or(0, |used| now.wrapping_sub(used));
+                self.evict_of(id, min_age).map(Victim::Line)
+            }
             None => Some(Victim::Segment),
         })
     }
 
-    /// A pinned frame moves to the back of the queue instead.
-    fn evict_of(&mut self, class: u8) -> Option<Slot> {
+    /// A pinned frame moves to the back of the queue instead. The lines behind it may be too young
+    /// to go before a segment, which `min_age` says.
+    fn evict_of(&mut self, class: u8, min_age: u16) -> Option<Slot> {
         for _ in 0..self.queues[usize::from(class)].lines.len {
             let slot = self.queues[usize::from(class)].lines.oldest?;
-            if !self.pinned.contains(self.table.get(slot)?.prefix) {
+            let line = self.table.get(slot)?;
+            if self.totals.now().wrapping_sub(line.used) < min_age {
+                return None;
+            }
+            if !self.pinned.contains(line.prefix) {
                 self.remove(slot);
                 return Some(slot);
             }

@@ -176,13 +176,13 @@ fn lines_that_are_pinned_or_were_read_outlast_their_segment() {
         let (pinned, disk) = (node.disk("p"), node.disk("d"));
         fill(&disk, 0..4).await;
         read(&disk, MIB + 256 * KIB, 256 * KIB).await;
-        fill(&disk, 4..20).await;
+        fill(&disk, 4..16).await;
         // This brings the new commit's map into memory.
-        read(&disk, 19 * MIB, PAGE).await;
+        read(&disk, 15 * MIB, PAGE).await;
         let is_cached = |at: usize| disk.try_read(at as u64, &mut [0; 256 * KIB]);
         assert!(is_cached(MIB + 256 * KIB));
         assert!(!is_cached(MIB + 512 * KIB));
-        fill(&disk, 20..60).await;
+        fill(&disk, 16..60).await;
         assert!(is_local(&node, &pinned, 100..104).await);
     });
 }
