@@ -84,6 +84,8 @@ fn main() {
     fill(&mut node.attach("quiet --create --size 256M"), 0, 256);
     node.run("disk sync quiet");
     let quiet = node.uri("quiet");
+    // Data enters the page cache when it is read a second time.
+    (0..2).for_each(|_| drop(Fio::run(&quiet, "--rw=read --bs=1m --time_based=0")));
     if is_wanted("flood") {
         beside_a_flood(&node, &quiet);
     }

@@ -176,10 +176,12 @@ fn serve_long(batch: &mut Batch<GuestTransport>, chain: Chain, request: Request)
 }
 
 /// One core cannot copy at the speed of memory, so long reads use other threads while more wait.
+/// Those have no ring, so this is not done while reads go to the SSD.
 fn offload_permit(queue: &Queue, request: &Request) -> Option<OwnedSemaphorePermit> {
     let is_worthwhile = request.op == Op::Read
         && !queue.dispatcher.needs_steps(request)
         && !queue.registration.is_contended()
+        && !mica_block::ReadRing::is_busy_on_this_thread()
         && matches!(queue.state.lock().ring.has_request(), Ok(true));
     is_worthwhile.then(|| queue.export.offloaded_reads.clone().try_acquire_owned().ok())?
 }

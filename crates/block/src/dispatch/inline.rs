@@ -165,8 +165,11 @@ fn flush<T: Transport>(
     kind: FlushKind,
     is_single: bool,
 ) {
-    let is_reading = || ReadRing::of_this_thread().is_some_and(|ring| ring.is_busy());
-    if is_single && transport.is_idle() && !is_reading() && dispatcher.block().try_flush() {
+    if is_single
+        && transport.is_idle()
+        && !ReadRing::is_busy_on_this_thread()
+        && dispatcher.block().try_flush()
+    {
         transport.complete_flush(tag);
     } else {
         defer(dispatcher, transport, tag, Request { flush: Some(kind), ..Request::FLUSH });

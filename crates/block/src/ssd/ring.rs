@@ -81,6 +81,11 @@ impl ReadRing {
         RING.with(|ring| ring.get().cloned())
     }
 
+    /// Whether this thread has a ring on which reads are in flight.
+    pub fn is_busy_on_this_thread() -> bool {
+        Self::of_this_thread().is_some_and(|ring| ring.is_busy())
+    }
+
     /// Whether reads are in flight.
     pub fn is_busy(&self) -> bool {
         self.0.borrow().transfers > 0
