@@ -19,6 +19,18 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The newest writes to disk {{ $labels.disk }} exist only on {{ $labels.instance }}."
+      - alert: MicaDiskWithoutMirror
+        expr: mica_disk_mirror_state{state="in-sync"} == 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "Disk {{ $labels.disk }} has no mirror in sync, so its flushes are slow. Run `mica status` and `mica node ls`."
+      - alert: MicaMirrorNearlyFull
+        expr: mica_mirrored_log_bytes / mica_log_limit_bytes > 0.8
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} will soon have no room for the logs of other nodes. Raise its log-limit, or add a node."
       - alert: MicaDiskErrors
         expr: increase(mica_disk_errors_total[10m]) > 0
         labels: {severity: critical}

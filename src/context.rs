@@ -4,13 +4,13 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use mica_api::client::Client;
-use mica_api::types::{Launch, Status, StoreInfo, UseStore};
+use mica_api::types::{Launch, PeerSettings, Status, StoreInfo, UseStore, WithPeers};
 use mica_api::{Error, Result};
 use mica_bucket::{Location, read_key_file};
-use mica_node::config::{Config, Limits};
+use mica_node::config::Config;
 use mica_node::root::Root;
 
-use crate::args::Global;
+use crate::args::{Flags, Global};
 use crate::launch;
 use crate::output::Output;
 
@@ -18,6 +18,8 @@ pub struct Context {
     pub root: Root,
     /// The config file, overridden by the flags and the environment.
     pub config: Config,
+    /// What the config file says of peers.
+    pub peers: PeerSettings,
     /// The files that flags or the environment asked for.
     pub config_path: Option<PathBuf>,
     pub key_path: Option<PathBuf>,
@@ -40,7 +42,8 @@ impl Context {
             |path: PathBuf| std::path::absolute(&path).map_err(Error::file("find", &path));
         let config_path = path(global.config).map(absolute).transpose()?;
         let file = config_path.clone().or_else(|| root.default_config());
-        let mut config = file.map_or(Ok(Config::default()), |file| Config::load(&file))?;
+        let WithPeers { base: mut config, peers } =
+            file.map_or(Ok(WithPeers::default()), |file| Config::load_with_peers(&file))?;
         let store = global.store.filter(|url| !url.trim().is_empty()).or(config.store);
         config.store = store
             .map(|url| url.parse::<Location>().map(|location| location.to_string()))
@@ -55,14 +58,17 @@ impl Context {
         Ok(Self {
             root,
             config,
+            peers,
             config_path,
             key_path,
             output: Output { json: global.json, yes: global.yes },
         })
     }
 
-    pub fn launch(&self, limits: Limits) -> Launch {
-        Launch { config: self.config_path.clone(), key_file: self.key_path.clone(), limits }
+    pub fn launch(&self, Flags { base: limits, peers }: Flags) -> WithPeers<Launch> {
+        let base =
+            Launch { config: self.config_path.clone(), key_file: self.key_path.clone(), limits };
+        WithPeers { base, peers }
     }
 
     /// Connects to the daemon, if one runs.
@@ -72,13 +78,13 @@ impl Context {
 
     /// Connects to the daemon, which is started if none runs, and moved to the store that was asked for.
     pub async fn daemon(&self) -> Result<Client> {
-        self.daemon_with(Limits::default()).await
+        self.daemon_with(Flags::default()).await
     }
 
-    pub async fn daemon_with(&self, limits: Limits) -> Result<Client> {
+    pub async fn daemon_with(&self, flags: Flags) -> Result<Client> {
         let (client, status) = match self.running().await? {
             Some(running) => running,
-            None => launch::start(&self.root, &self.config, &self.launch(limits)).await?,
+            None => launch::start(&self.root, &self.config, &self.launch(flags)).await?,
         };
         let store = self.config.store.as_ref().unwrap_or(&status.store);
         if *store != status.store || self.config.access.key.is_some_and(|key| !status.has_key(key))

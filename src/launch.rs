@@ -4,7 +4,7 @@ use std::process::{Child, ExitStatus, Stdio};
 use std::time::Duration;
 
 use mica_api::client::{CLI_USER_AGENT, Client};
-use mica_api::types::{Launch, ServiceInfo, Status};
+use mica_api::types::{Launch, ServiceInfo, Status, WithPeers};
 use mica_api::{Error, ErrorKind, Result};
 use mica_node::config::Config;
 use mica_node::keeper;
@@ -32,7 +32,11 @@ pub async fn connect(root: &Root) -> Result<Option<(Client, Status)>> {
     }
 }
 
-pub async fn start(root: &Root, config: &Config, launch: &Launch) -> Result<(Client, Status)> {
+pub async fn start(
+    root: &Root,
+    config: &Config,
+    launch: &WithPeers<Launch>,
+) -> Result<(Client, Status)> {
     if root.is_foreign() {
         return wait_for_daemon(root, FOREIGN_PATIENCE).await.map_err(|_| {
             let root = root.path().display();
@@ -116,13 +120,14 @@ pub async fn wait_for_successor(root: &Root, old: u32, successor: u32) -> Result
 }
 
 /// Returns the daemon, and the offset in the log at which its output begins.
-fn spawn(root: &Root, config: &Config, launch: &Launch) -> Result<(Child, u64)> {
+fn spawn(root: &Root, config: &Config, launch: &WithPeers<Launch>) -> Result<(Child, u64)> {
     root.prepare()?;
     let spawn = || {
         let log = root.open_daemon_log()?;
         let log_start = log.metadata()?.len();
         let environment = config.access.environment().clone();
-        let invocation = Invocation::new(root, config.store.as_deref(), launch, environment);
+        let invocation = Invocation::new(root, config.store.as_deref(), &launch.base, environment)
+            .with_peers(&launch.peers);
         let mut command = invocation.command(&std::env::current_exe()?);
         // If this command runs within some systemd service, the daemon is not part of that.
         command.env_remove("NOTIFY_SOCKET");

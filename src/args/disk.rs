@@ -159,12 +159,11 @@ pub struct AttachArgs {
     #[arg(long, value_name = "ADDR")]
     pub listen: Option<String>,
     /// Serve the newest commit read-only, even while another node writes to the disk
-    #[arg(long)]
+    #[arg(long, conflicts_with_all = ["force", "failover"])]
     pub read_only: bool,
-    /// Take the disk over from a node that is gone; the writes that it had not uploaded are lost from the disk
-    #[arg(long, conflicts_with = "read_only")]
-    pub force: bool,
-    /// Wait this long for another node to release the disk; with --force, take it over only after the wait
+    #[command(flatten)]
+    pub takeover: TakeoverArgs,
+    /// Wait this long for another node to release the disk; with --failover or --force, take it over only after the wait
     #[arg(long, value_name = "TIME", value_parser = parse_time)]
     pub wait: Option<Duration>,
     /// Fail if the disk was written or taken over after this restore point
@@ -183,7 +182,7 @@ pub struct AttachArgs {
     #[arg(long, requires = "source")]
     pub create: bool,
     /// Keep the new disk on this node only: nothing is uploaded, and a detach deletes it
-    #[arg(long, requires = "create", conflicts_with_all = ["read_only", "force", "expect_point"])]
+    #[arg(long, requires = "create", conflicts_with_all = ["read_only", "force", "failover", "expect_point"])]
     pub ephemeral: bool,
     /// If the backing device no longer matches the log, keep the device as it is and delete the log's writes
     #[arg(long, conflicts_with = "keep_log")]
@@ -238,6 +237,21 @@ pub struct MountArgs {
     /// Do not mount the disk again after a reboot
     #[arg(long)]
     pub no_persist: bool,
+    #[command(flatten)]
+    pub takeover: TakeoverArgs,
+}
+
+#[derive(Clone, Copy, Default, clap::Args)]
+pub struct TakeoverArgs {
+    /// Take the disk over from its owner, but only if no flushed write is lost
+    #[arg(long, conflicts_with = "force")]
+    pub failover: bool,
+    /// Take the disk over from a node that is gone; unless it is mirrored, the writes that were not uploaded are lost from the disk
+    #[arg(long)]
+    pub force: bool,
+    /// With --force, go back to the last commit if the mirror's log cannot be had
+    #[arg(long, requires = "force")]
+    pub accept_loss: bool,
 }
 
 fn parse_pair(text: &str) -> Result<(String, String), String> {

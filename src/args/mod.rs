@@ -58,7 +58,7 @@ pub struct Global {
 pub enum Command {
     /// Show this node and its attached disks
     Status {
-        /// Health check: exit with 1 if a disk is behind, fenced or failed, or is attached with no daemon running
+        /// Health check: exit with 1 if a disk is behind, fenced, failed or without its mirror, or is attached with no daemon running
         #[arg(long)]
         check: bool,
         /// Also fail the check if a write has been unsaved for longer than this
@@ -74,7 +74,7 @@ pub enum Command {
         #[arg(short = 'n', long, value_name = "N", conflicts_with = "json", value_parser = clap::value_parser!(u64).range(1..))]
         count: Option<u64>,
     },
-    /// Manage the node as a whole
+    /// List the store's nodes, or drain this one
     #[command(subcommand)]
     Node(NodeCommand),
     /// Create, attach and change disks
@@ -114,7 +114,7 @@ pub enum Command {
         #[arg(long)]
         data: bool,
     },
-    /// Check the kernel, the state directory and the store, and suggest a fix for each problem
+    /// Check the kernel, the state directory, the store and the peers, and suggest a fix for each problem
     Doctor,
     /// Inspect and manage the node's cache
     #[command(subcommand)]

@@ -5,8 +5,11 @@ use std::time::Duration;
 
 use clap::Subcommand;
 use mica_api::Name;
+use mica_api::types::{PeerSettings, WithPeers};
 use mica_node::bill::parse_price;
-use mica_node::config::{Limits, parse_log_limit};
+use mica_node::config::{
+    Limits, parse_log_limit, parse_peer_address, parse_peer_listen, parse_zone,
+};
 use mica_node::settings::parse_interval;
 use mica_node::units::{parse_size, parse_time};
 
@@ -45,14 +48,40 @@ pub struct LimitArgs {
     /// Serve /metrics for Prometheus on a loopback port, or on HOST:PORT
     #[arg(long, env = "MICA_METRICS", value_name = "ADDR", value_parser = mica_node::config::parse_metrics)]
     metrics: Option<std::net::SocketAddr>,
+    /// Accept connections from the store's other nodes here, which mirrors need [default: open no port]
+    #[arg(long, env = "MICA_PEER_LISTEN", value_name = "HOST:PORT", value_parser = parse_peer_listen)]
+    peer_listen: Option<std::net::SocketAddr>,
+    /// The address that other nodes connect to [default: that of --peer-listen, with the host name for 0.0.0.0]
+    #[arg(long, env = "MICA_PEER_ADDRESS", value_name = "HOST:PORT", value_parser = parse_peer_address)]
+    peer_address: Option<String>,
+    /// The node's rack or availability zone. A mirror goes to another zone if there is one
+    #[arg(long, env = "MICA_ZONE", value_name = "NAME", value_parser = parse_zone)]
+    zone: Option<String>,
 }
 
-impl From<LimitArgs> for Limits {
-    fn from(
-        LimitArgs { cache_size, cache_dir, cache_line, log_limit, checkpoint_interval, metrics }: LimitArgs,
-    ) -> Self {
-        let cache_dir = cache_dir.map(|dir| std::path::absolute(&dir).unwrap_or(dir));
-        Self { cache_size, cache_dir, cache_line, log_limit, checkpoint_interval, metrics }
+/// The daemon's settings, as far as flags and the environment give them.
+pub type Flags = WithPeers<Limits>;
+
+impl From<LimitArgs> for Flags {
+    fn from(args: LimitArgs) -> Self {
+        let LimitArgs { cache_size, cache_line, log_limit, checkpoint_interval, metrics, .. } =
+            args;
+        let cache_dir = args.cache_dir.map(|dir| std::path::absolute(&dir).unwrap_or(dir));
+        Self {
+            base: Limits {
+                cache_size,
+                cache_dir,
+                cache_line,
+                log_limit,
+                checkpoint_interval,
+                metrics,
+            },
+            peers: PeerSettings {
+                listen: args.peer_listen,
+                address: args.peer_address,
+                zone: args.zone,
+            },
+        }
     }
 }
 
@@ -81,7 +110,15 @@ pub enum StoreCommand {
 
 #[derive(Subcommand)]
 pub enum NodeCommand {
-    /// Unmount and detach every disk, those with the least to upload first; -y also deletes ephemeral disks
+    /// List the nodes that have a peer address or hold a disk, and ask each whether it is up
+    #[command(alias = "list")]
+    Ls,
+    /// Remove the registration of a node that is gone, so that its key is no longer accepted
+    Forget {
+        /// The node's id or host name
+        node: String,
+    },
+    /// Unmount and detach every disk, and move every mirror elsewhere; -y also deletes ephemeral disks
     Drain {
         /// Retry until this much time has passed [default: try each disk once]
         #[arg(long, value_name = "TIME", value_parser = parse_time)]
@@ -131,7 +168,7 @@ pub enum ServiceCommand {
     Start(LimitArgs),
     /// Stop the daemon
     Stop {
-        /// Stop even if disks are attached; their logs are kept, and I/O to devices in use pauses
+        /// Stop even if disks are attached or mirrored here; their logs are kept, and I/O to devices in use pauses
         #[arg(long)]
         force: bool,
     },

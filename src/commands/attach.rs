@@ -6,7 +6,7 @@ use mica_api::client::Client;
 use mica_api::types::{Attach, Attached, Frontend, Info};
 use mica_api::{ErrorKind, Result};
 
-use crate::args::AttachArgs;
+use crate::args::{AttachArgs, TakeoverArgs};
 use crate::context::Context;
 use crate::output::{note, table};
 
@@ -27,6 +27,8 @@ pub async fn attach(context: &Context, client: &Client, args: AttachArgs) -> Res
         listen,
         read_only: args.read_only,
         force: false,
+        failover: false,
+        accept_loss: false,
         expect_point: args.expect_point,
         prefetch: args.prefetch,
         ephemeral: args.ephemeral,
@@ -41,7 +43,12 @@ pub async fn attach(context: &Context, client: &Client, args: AttachArgs) -> Res
     let deadline = Instant::now() + args.wait.unwrap_or_default();
     let attached: Attached = loop {
         let left = deadline.saturating_duration_since(Instant::now());
-        request.force = args.force && left.is_zero();
+        let takeover = if left.is_zero() { args.takeover } else { TakeoverArgs::default() };
+        TakeoverArgs {
+            force: request.force,
+            failover: request.failover,
+            accept_loss: request.accept_loss,
+        } = takeover;
         match client.post(&format!("disks/{name}/attach"), &request).await {
             Err(error) if error.kind == ErrorKind::Held && !left.is_zero() => {
                 tokio::time::sleep(left.min(HELD_POLL)).await

@@ -1,5 +1,6 @@
 //! `daemon`, and the hidden commands that the daemon runs.
 
+use mica_api::types::WithPeers;
 use mica_api::{ErrorKind, Result};
 use mica_node::daemon::Start;
 use mica_node::service::succession::Line;
@@ -44,7 +45,8 @@ pub async fn run(global: Global, args: DaemonArgs) -> Result<()> {
         let _ = std::env::set_current_dir("/");
         let start =
             Start { background: args.background, predecessor: line.as_ref(), failed_restart };
-        mica_node::daemon::run(context.root, context.config, launch, start).await
+        let config = WithPeers { base: context.config, peers: context.peers };
+        mica_node::daemon::run_with_peers(context.root, config, launch, start).await
     };
     let Err(error) = serve.await else { return Ok(()) };
     line.iter().for_each(|line| line.report(Err(&error)));

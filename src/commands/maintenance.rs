@@ -1,6 +1,6 @@
 //! `gc`, `verify`, `key` and `doctor`.
 
-use mica_api::types::{AddKey, Collect, Collected, Key, Problem, Verified, Verify};
+use mica_api::types::{AddKey, Check, Collect, Collected, Key, Problem, Verified, Verify};
 use mica_api::{ErrorKind, Result};
 use mica_bucket::read_key_file;
 use mica_node::units::format_size;
@@ -106,12 +106,13 @@ pub async fn key(context: &Context, command: KeyCommand) -> Result<()> {
 }
 
 pub async fn doctor(context: &Context) -> Result<()> {
-    let checks = mica_node::doctor(
+    let mut checks = mica_node::doctor(
         &context.root,
         context.config.store.as_deref(),
         context.config.access.clone(),
     )
     .await?;
+    checks.extend(check_peers(context).await);
     context.output.print(&checks, |checks| {
         table(checks.iter().map(|check| {
             [
@@ -132,4 +133,16 @@ pub async fn doctor(context: &Context) -> Result<()> {
         .into_iter()
         .find(|check| !check.ok)
         .map_or(Ok(()), |check| Err(ErrorKind::Failed.error(check.detail)))
+}
+
+/// Only a daemon has the node's port and key. One of release 1 lacks the route, and has no peers.
+async fn check_peers(context: &Context) -> Vec<Check> {
+    match context.running().await {
+        Ok(Some((client, _))) => client.post("doctor/peers", &()).await.unwrap_or_default(),
+        _ if context.peers.listen.is_none() => Vec::new(),
+        _ => {
+            let cause = "they are checked only while the daemon runs. Run `mica service start`.";
+            vec![Check::advice("peers", Err(cause.into()))]
+        }
+    }
 }

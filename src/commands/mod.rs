@@ -9,6 +9,7 @@ mod disk;
 mod drain;
 mod maintenance;
 mod mount;
+mod nodes;
 mod service;
 mod setup;
 mod snapshot;
@@ -32,6 +33,8 @@ pub async fn run(args: Args) -> Result<()> {
         Command::Status { check: false, .. } => status::show(&context()?).await,
         Command::Status { max_lag, .. } => status::check(&context()?, max_lag).await,
         Command::Top { interval, count } => top::run(&context()?, interval, count).await,
+        Command::Node(NodeCommand::Ls) => nodes::list(&context()?).await,
+        Command::Node(NodeCommand::Forget { node }) => nodes::forget(&context()?, &node).await,
         Command::Node(NodeCommand::Drain { deadline }) => drain::run(&context()?, deadline).await,
         Command::Disk(command) => disk::run(&context()?, command).await,
         Command::Snapshot(command) => snapshot::run(&context()?, command).await,

@@ -7,7 +7,7 @@ use mica_api::types::{Mount, Mounted, Status, Unmount, Unmounted};
 use mica_api::{Error, ErrorKind, Name, Result};
 
 use super::upload::uploading;
-use crate::args::MountArgs;
+use crate::args::{MountArgs, TakeoverArgs};
 use crate::context::Context;
 use crate::output::{busy, note, warn};
 
@@ -21,8 +21,10 @@ fn absolute(dir: &Path) -> Result<PathBuf> {
 }
 
 pub async fn mount(context: &Context, client: &Client, args: MountArgs) -> Result<()> {
-    let MountArgs { name, dir, fs, owner, no_persist } = args;
-    let request = Mount { dir: absolute(&dir)?, fs, owner, no_persist };
+    let MountArgs { name, dir, fs, owner, no_persist, takeover } = args;
+    let TakeoverArgs { failover, force, accept_loss } = takeover;
+    let request =
+        Mount { dir: absolute(&dir)?, fs, owner, no_persist, failover, force, accept_loss };
     let mounted: Mounted =
         busy("Mounting", client.post(&format!("disks/{name}/mount"), &request)).await?;
     mounted.notes.iter().for_each(|text| note(text));

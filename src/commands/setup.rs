@@ -7,16 +7,18 @@ use mica_node::service::setup::{self, Installation};
 use serde_json::json;
 
 use super::control;
+use crate::args::Flags;
 use crate::context::Context;
 use crate::launch;
 use crate::output::note;
 
-pub async fn setup(context: &Context, limits: Limits) -> Result<()> {
+pub async fn setup(context: &Context, Flags { base: limits, peers }: Flags) -> Result<()> {
     setup::check_host(&context.root)?;
     let config = tested_config(context, limits).await?;
     let mut installation = Installation::default();
     let installed = async {
-        let path = installation.write(&context.root, &config).await?;
+        let peers = peers.or(context.peers.clone());
+        let path = installation.write_with_peers(&context.root, &config, &peers).await?;
         Ok((path, take_over(context).await?))
     };
     let (path, pid) = match installed.await {
@@ -70,7 +72,7 @@ async fn tested_config(context: &Context, limits: Limits) -> Result<Config> {
 async fn take_over(context: &Context) -> Result<u32> {
     if let Some((client, _)) = launch::running_or_revived(&context.root).await? {
         if client.get::<ServiceInfo>("service").await?.supervised {
-            return control::restart(context, Limits::default()).await;
+            return control::restart(context, Flags::default()).await;
         }
         control::stop(context, &client, Stop { force: true, pause: true }).await?;
     }

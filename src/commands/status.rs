@@ -65,7 +65,12 @@ pub async fn show(context: &Context) -> Result<()> {
                 (format_size(disk.unsaved_bytes), format!("{}s", disk.unsaved_age_seconds));
             [
                 disk.name.clone(),
-                disk.state.clone() + if disk.ephemeral { ", ephemeral" } else { "" },
+                disk.state.clone()
+                    + if disk.ephemeral { ", ephemeral" } else { "" }
+                    + &disk
+                        .mirror
+                        .as_ref()
+                        .map_or(String::new(), |it| format!(", mirror {}", it.state.name())),
                 format_size(disk.size),
                 unsaved,
                 age,
@@ -81,10 +86,13 @@ pub async fn show(context: &Context) -> Result<()> {
             .disks
             .iter()
             .filter_map(|disk| Some(format!("{}: {}", disk.name, disk.last_error.as_ref()?)));
+        let mirroring = (!status.mirroring.is_empty())
+            .then(|| format!("This node is the mirror of: {}.", status.mirroring.join(", ")));
         [node]
             .into_iter()
             .chain(status.warning.clone())
             .chain([disks])
+            .chain(mirroring)
             .chain(errors)
             .collect::<Vec<_>>()
             .join("\n\n")

@@ -22,6 +22,7 @@ mod mistakes;
 mod mknod;
 mod monitoring;
 mod oci;
+mod peers;
 mod postgres;
 mod protocol;
 mod qcow2;

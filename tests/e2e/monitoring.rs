@@ -20,6 +20,8 @@ fn prometheus_scrapes_every_metric_that_the_alerts_use() {
     client.flush();
     client.read(0, 4096);
     node.run("disk stats --reset");
+    node.attach("mirrored --create --size 1M");
+    node.run("disk set mirrored mirror=true");
     let curl = |url: &str| node.sh(&format!("curl -sg --noproxy '*' '{url}' || true"));
     let text = curl(&format!("http://127.0.0.1:{port}/metrics"));
     for line in [

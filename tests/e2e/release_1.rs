@@ -238,3 +238,27 @@ fn both_releases_write_fork_and_collect_in_one_store() {
         }
     }
 }
+
+#[test]
+fn release_1_refuses_a_mirrored_disk_by_name_and_goes_on_with_the_others() {
+    let (new, _) = folder_pair();
+    let (mut old, data) = (old_node(&new.access), noise(1, MIB));
+    new.run("service start --peer-listen 127.0.0.1:0");
+    let mut client = new.attach("d --create --size 1M");
+    new.run("disk set d mirror=true");
+    client.write(0, &data);
+    client.flush();
+    old.fails("disk attach d --frontend nbd --force", 1, "disk \"d\"");
+    drop(client);
+    new.run("disk detach d");
+    old.fails("disk attach d --frontend nbd", 1, "newer");
+    old.attach("other --create --size 1M").write(0, &data);
+    assert_eq!(old.run("disk ls").as_array().unwrap().len(), 2);
+    old.run("gc --grace 0 --keep 0");
+
+    // The upgrade also gives it its peer address, which release 1 cannot pass on.
+    old.binary = MICA.into();
+    old.run("service restart --peer-listen 127.0.0.1:0");
+    assert_same(&old.attach("d").read_all(), &data);
+    wait_until("it has a mirror", || old.status_of("d")["mirror"]["state"] == "in-sync");
+}

@@ -12,25 +12,27 @@
 //! | `engine` | the attached disks, and the operations on names |
 //! | `disk` | one attached disk, which joins its local half to its backing |
 //! | `backing` | all that differs between a disk in the store and one on a device |
+//! | `replicas` | the logs that this node holds as the mirror of other nodes |
 //! | `local`, `state` | the half of a disk that is the same for every backing |
 //! | `compact`, `export`, `import`, `warm` | work on whole disks in the store |
-//! | `services` | what all disks of a node share: `fetch`, `profile`, `pins` and `journal` |
+//! | `services` | what all disks of a node share: `fetch`, `profile`, `pins`, `peers` and `journal` |
 //! | `log`, `cache` | the data on the SSD |
 //! | `files`, `policy`, `settings`, `stats` and the rest | the SSD's interface, and plain types |
 //!
 //! # Lock order
 //!
 //! Whoever holds two locks has taken them in this order. Only the first four may be held across
-//! an `await`, besides the queues in which requests wait for a rate limit or a slowdown.
+//! an `await`, besides the queues in which requests wait for a rate limit or a slowdown,
+//! and the lock under which the directory of nodes is read from the store.
 //!
 //! 1. The engine's lock for GC.
 //! 2. A disk's save lock.
 //! 3. The journal's lock on a name, and then a shared pin's lock.
 //! 4. A device's page locks, or the lock for saving boot profiles.
 //! 5. The table of attached disks.
-//! 6. A disk's state: the copies on the SSD, and then the one in memory.
-//! 7. A disk's read-ahead queue, the state of its slowdown, or the table of downloads.
-//! 8. A log's locks, in the order of its fields.
+//! 6. A disk's state: the copies on the SSD, and then the one in memory. Or a replica's state.
+//! 7. A disk's read-ahead queue, the state of its slowdown, its flush gate, or the table of downloads.
+//! 8. A log's locks, in the order of its fields, and then the feed of its mirror.
 //! 9. A device's lock for flushing, and then its lock on its cache lines.
 //! 10. The cache's pins, the IO classes, its lock on evicting segments, one shard's locks in the
 //!     order of its fields, and then the table of segments.
@@ -56,9 +58,11 @@ mod journal;
 mod local;
 mod log;
 mod pages;
+mod peers;
 mod pins;
 pub mod policy;
 mod profile;
+mod replicas;
 mod services;
 pub mod settings;
 mod state;
@@ -78,3 +82,9 @@ pub use import::{Import, ImportBase};
 pub use mica_block::{Block, Change, Checksums, FlushDone, IoError, Span};
 pub use services::EngineOptions;
 pub use warm::{WarmOptions, Warmth};
+#[doc(hidden)]
+pub use {
+    backing::{Loss, MirrorState, MirrorStatus, Refusal, TakeoverError},
+    peers::{Connection, Network, PeerError, PeerOptions, Peers},
+    replicas::Replicas,
+};

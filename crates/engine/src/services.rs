@@ -16,6 +16,7 @@ use crate::fetch::RootReader;
 use crate::files::Files;
 use crate::journal::Journal;
 use crate::log::Budget;
+use crate::peers::{PeerOptions, Peers};
 use crate::pins::Pins;
 use crate::profile::Profiles;
 use crate::{Cache, Error, Event, Result};
@@ -50,6 +51,7 @@ pub(crate) struct Services {
     pub pins: Pins,
     pub journal: Arc<Journal>,
     pub profiles: Profiles,
+    pub peers: Arc<Peers>,
     pub holder: Holder,
     pub checkpoint_interval: Duration,
     pub events: broadcast::Sender<(Name, Event)>,
@@ -58,7 +60,7 @@ pub(crate) struct Services {
 }
 
 impl Services {
-    pub fn open(options: EngineOptions) -> Result<Self> {
+    pub fn open(options: EngineOptions, peers: Option<PeerOptions>) -> Result<Self> {
         let EngineOptions { store, files, cache, holder, .. } = options;
         cache.start(&files);
         let reader = Arc::new(RootReader::new(&store, cache.clone()));
@@ -68,6 +70,7 @@ impl Services {
             ephemeral_budget: Arc::new(budget.sibling()),
             journal: Journal::open(files.clone(), journal_dir.clone(), store.clone())
                 .map_err(Error::file(&journal_dir))?,
+            peers: Arc::new(Peers::new(&store, &holder, peers)),
             pins: Pins::new(&store, &holder),
             profiles: Profiles::new(&store, reader.clone(), cache.clone()),
             threads: store.host().clone().limited_to(MAX_THREADS),

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use mica_format::record::Contents;
-use mica_format::{MAX_DISK_BYTES, Name, SECTOR_BYTES};
+use mica_format::{MAX_DISK_BYTES, Name, SECTOR_BYTES, mirror};
 use mica_store::gc::Retention;
 
 use crate::policy::{Caching, Mode};
@@ -12,7 +12,7 @@ pub use crate::throttle::Limits;
 use crate::units::{format_size, parse_size, parse_time};
 use crate::{Error, Result};
 
-pub const KEYS: [&str; 22] = [
+pub const KEYS: [&str; 23] = [
     "checkpoint-interval",
     "max-unsaved",
     "wait-when-behind",
@@ -35,6 +35,7 @@ pub const KEYS: [&str; 22] = [
     "alru-max-age",
     "acp-wake",
     "acp-lines",
+    mirror::SETTING,
 ];
 pub const DEFAULT_INTERVAL: Duration = Duration::from_secs(60);
 const MIN_INTERVAL: Duration = Duration::from_millis(100);
@@ -90,6 +91,8 @@ impl Settings {
             }
             "retain" => self.retain = Some(parse_retention(value)?),
             "protect" => self.protect = parse_switch(value)?,
+            // The store's layer needs this one too, so `mirror::is_mirrored` reads it.
+            mirror::SETTING => _ = parse_switch(value)?,
             "wait-when-behind" => self.wait_when_behind = parse_switch(value)?,
             _ if let Some(outcome) = self.caching.set(key, value) => outcome?,
             _ => {

@@ -23,8 +23,12 @@ impl Features {
     /// In a store's marker, this bit says that everything else in the store is encrypted.
     pub const ENCRYPTED: u32 = 1;
 
+    /// For writing, this bit marks the commits of a mirrored disk. For reading, it marks such a
+    /// disk's state on its owner.
+    pub const MIRRORED: u32 = 1 << 8;
+
     pub fn check_write(self) -> Result<(), Error> {
-        known("write", self.write)
+        known("write", self.write & !Self::MIRRORED)
     }
 
     pub fn check_gc(self) -> Result<(), Error> {
@@ -59,10 +63,22 @@ pub fn open<T: Enveloped>(bytes: &[u8], name: &str) -> Result<(T, Features), Err
     Codec::default().open(bytes, name)
 }
 
+/// Returns what follows the envelope at the start of `bytes`, which must have been opened.
+#[doc(hidden)]
+pub fn after(bytes: &[u8]) -> &[u8] {
+    let len = bytes.get(HEADER_BYTES - size_of::<u32>()..).and_then(|it| Fields(it).u32().ok());
+    bytes.get(HEADER_BYTES + len.unwrap_or(0) as usize + CHECKSUM_BYTES..).unwrap_or_default()
+}
+
 impl Codec {
     /// As [`seal`], but encrypted if the store is.
     pub fn seal<T: Enveloped>(&self, value: &T, name: &str) -> Vec<u8> {
-        wrap(value, name, Features::default(), self)
+        self.seal_with(value, name, Features::default())
+    }
+
+    #[doc(hidden)]
+    pub fn seal_with<T: Enveloped>(&self, value: &T, name: &str, features: Features) -> Vec<u8> {
+        wrap(value, name, features, self)
     }
 
     /// As [`open`]. In an encrypted store, a clear envelope is a forgery.
@@ -82,7 +98,7 @@ impl Codec {
         if version != VERSION {
             return Err(Error::Newer(format!("format version {version}")));
         }
-        known("read", features.read & !Features::ENCRYPTED)?;
+        known("read", features.read & !(Features::ENCRYPTED | Features::MIRRORED))?;
         let value = match self.keys() {
             None if cipher == 0 => from_cbor(body)?,
             Some(keys) if (cipher, key_id) == (AES_GCM_SIV.into(), keys.id) => {

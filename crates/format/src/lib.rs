@@ -10,9 +10,13 @@ pub mod frame;
 pub mod gc;
 mod id;
 pub mod marker;
+#[doc(hidden)]
+pub mod mirror;
 mod name;
 pub mod node;
 pub mod pack;
+#[doc(hidden)]
+pub mod peer;
 pub mod profile;
 pub mod record;
 pub mod segment;

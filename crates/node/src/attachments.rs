@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use mica_api::ErrorKind;
 use mica_api::types::{Attach, Attached, Committed};
-use mica_engine::{AttachOptions, Block, Condition, Disk, Engine, Event, Survivor};
+use mica_engine::{AttachOptions, Block, Condition, Disk, Engine, Event, Loss, Survivor};
 use mica_format::Name;
 use mica_linux::accounts::Caller;
 use mica_store::Subject;
@@ -103,6 +103,7 @@ impl Attachments {
         request: &Attach,
         choice: &FrontendChoice,
     ) -> Result<Attached> {
+        let loss = accepted_loss(request)?;
         let expect = request.expect_point.as_deref().map(parse_when).transpose()?;
         // A front end that cannot work is refused before the claim, which may be a takeover.
         let attachment = self.endpoints.plan(name, choice).await?.encode();
@@ -122,19 +123,21 @@ impl Attachments {
         let prefetch = request.prefetch.map_or(DEFAULT_PREFETCH, usize::from);
         let Attach { read_only, force, .. } = *request;
         let options = AttachOptions { read_only, force, expect, prefetch, attachment };
-        let disk = match &request.create {
-            _ if request.ephemeral => self.attach_ephemeral(engine, name, request, options).await?,
-            Some(create) => {
-                match self.catalog.create_locked(engine, name, create, prefetch).await? {
-                    Ok(_) | Err(mica_engine::Error::Store(mica_store::Error::Exists(_))) => {
-                        check_backing(engine, name, request)?
-                    }
-                    Err(error) => return Err(error.into()),
+        if let Some(create) = request.create.as_ref().filter(|_| !request.ephemeral) {
+            match self.catalog.create_locked(engine, name, create, prefetch).await? {
+                Ok(_) | Err(mica_engine::Error::Store(mica_store::Error::Exists(_))) => {
+                    check_backing(engine, name, request)?
                 }
-                engine.attach(name, options).await?
+                Err(error) => return Err(error.into()),
             }
+        }
+        let disk = match loss {
+            _ if request.ephemeral => self.attach_ephemeral(engine, name, request, options).await?,
+            Some(loss) => engine.take_over(name, options, loss).await?,
             None => engine.attach(name, options).await?,
         };
+        // A node that was drained is in use again.
+        engine.replicas().resume();
         let opened = self.endpoints.open(&disk, choice).await;
         match opened {
             Ok(_) => engine.announce(name, Event::Attached),
@@ -308,6 +311,26 @@ impl Attachments {
                 format!("disk \"{name}\" stays attached on node {} ({}).", holder.host, holder.node)
             });
         Ok(Committed { on_device, warning, ..Committed::new(name, head.id) })
+    }
+}
+
+/// Returns what taking the disk from its owner may lose, or `None` if the request takes nothing.
+fn accepted_loss(request: &Attach) -> Result<Option<Loss>> {
+    let usage = |message: fn([String; 5]) -> String| {
+        let options = ["failover", "force", "accept-loss", "read-only", "ephemeral"];
+        Err(Failure::worded(ErrorKind::Usage, |to| message(options.map(|it| to.option(it)))))
+    };
+    match (request.failover, request.force, request.accept_loss) {
+        (_, false, true) => usage(|[_, force, accept, ..]| format!("{accept} needs {force}.")),
+        (true, force, _) if force || request.read_only || request.ephemeral => {
+            usage(|[failover, force, _, read_only, ephemeral]| {
+                format!("{failover} goes with none of {force}, {read_only} and {ephemeral}.")
+            })
+        }
+        (true, ..) => Ok(Some(Loss::None)),
+        (false, true, false) => Ok(Some(Loss::UnlessMirrored)),
+        (false, true, true) => Ok(Some(Loss::Any)),
+        (false, false, false) => Ok(None),
     }
 }
 

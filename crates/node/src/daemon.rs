@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use futures::future::OptionFuture;
-use mica_api::types::{FailedRestart, Launch};
+use mica_api::types::{FailedRestart, Launch, Limits, WithPeers};
 use mica_api::{Error, ErrorKind, Result};
 use parking_lot::Mutex;
 use rustix::process::{Resource, Rlimit, Signal};
@@ -18,7 +18,7 @@ use crate::root::{Root, RootLock, SOCKETS, read_json};
 use crate::server::{self, Control, Ending, Server, StartedWith, metrics};
 use crate::service::succession::Line;
 use crate::service::systemd;
-use crate::shutdown;
+use crate::{peers, shutdown};
 
 /// A daemon that was just killed, or a `store init`, holds the lock for a moment.
 const LOCK_PATIENCE: Duration = Duration::from_secs(1);
@@ -47,7 +47,18 @@ pub fn become_io_flusher() {
 /// Runs until it is told to stop. The caller must then exit, which is what frees the root.
 ///
 /// It fails with [`ErrorKind::Held`] only if another process holds the root.
-pub async fn run(root: Root, config: Config, mut launch: Launch, start: Start<'_>) -> Result<()> {
+pub async fn run(root: Root, config: Config, launch: Launch, start: Start<'_>) -> Result<()> {
+    let config = WithPeers { base: config, peers: Default::default() };
+    run_with_peers(root, config, WithPeers { base: launch, peers: Default::default() }, start).await
+}
+
+#[doc(hidden)]
+pub async fn run_with_peers(
+    root: Root,
+    WithPeers { base: config, peers: configured_peers }: WithPeers<Config>,
+    WithPeers { base: mut launch, mut peers }: WithPeers<Launch>,
+    start: Start<'_>,
+) -> Result<()> {
     raise_file_limit();
     let starting = root.lock_start()?;
     let lock = match start.predecessor {
@@ -56,11 +67,11 @@ pub async fn run(root: Root, config: Config, mut launch: Launch, start: Start<'_
     };
     let limits_file = root.path().join("limits.json");
     if start.background
-        && let Ok(Some(last)) = read_json(&limits_file).inspect_err(|error| {
+        && let Ok(Some(last)) = read_json::<WithPeers<Limits>>(&limits_file).inspect_err(|error| {
             tracing::error!("the previous daemon's limits are not kept: {error}");
         })
     {
-        launch.limits = launch.limits.or(last);
+        (launch.limits, peers) = (launch.limits.or(last.base), peers.or(last.peers));
     }
     let listen = |kind| {
         signal(kind)
@@ -74,7 +85,9 @@ pub async fn run(root: Root, config: Config, mut launch: Launch, start: Start<'_
     let environment = config.access.environment().clone();
     let metrics_address = launch.limits.metrics.or(config.limits.metrics);
     let for_cli = |failure: Failure| failure.to_error(Audience::CommandLine);
-    let prepared = Prepared::new(&root, config, launch.limits.clone(), lock.is_none()).await;
+    let all_peers = peers.clone().or(configured_peers);
+    let prepared =
+        Prepared::new(&root, config, launch.limits.clone(), all_peers, lock.is_none()).await;
     let prepared = prepared.map_err(for_cli)?;
     let lock = match lock {
         Some(lock) => lock,
@@ -83,15 +96,19 @@ pub async fn run(root: Root, config: Config, mut launch: Launch, start: Start<'_
             self::lock(&root, SUCCESSOR_LOCK_PATIENCE).await?
         }
     };
-    let metrics = match OptionFuture::from(metrics_address.map(metrics::listen)).await.transpose() {
-        // Serving the disks matters more than the metrics, and no other daemon would do it.
+    let unless_disks_wait = |listener: Option<Result<_>>| match listener.transpose() {
+        // Serving the disks matters more than a port, and no other daemon would do it.
         Err(error) if root.has_disks() && start.predecessor.is_none() => {
             tracing::error!("{error}");
-            None
+            Ok(None)
         }
-        listener => listener?,
+        listener => listener,
     };
-    let node = Arc::new(Node::open(prepared, lock).await.map_err(for_cli)?);
+    let metrics =
+        unless_disks_wait(OptionFuture::from(metrics_address.map(metrics::listen)).await)?;
+    let peer_port =
+        unless_disks_wait(OptionFuture::from(prepared.peers.listen.map(peers::listen)).await)?;
+    let node = Arc::new(Node::open(prepared, lock, peer_port).await.map_err(for_cli)?);
     let socket = root.socket();
     let bind = || {
         let listener = mica_nbd::bind_private(&socket.path)?;
@@ -102,14 +119,15 @@ pub async fn run(root: Root, config: Config, mut launch: Launch, start: Start<'_
     let status = node.reports.status(Audience::CommandLine).await;
     let disks = status.disks.len();
     tracing::info!("node {} serves {} with {disks} disks attached", status.node, status.store);
-    let limits = serde_json::to_vec(&launch.limits).map_err(Into::into);
+    let limits = WithPeers { base: &launch.limits, peers: peers.clone() };
+    let limits = serde_json::to_vec(&limits).map_err(Into::into);
     if let Err(cause) = limits.and_then(|limits| std::fs::write(&limits_file, limits)) {
         tracing::error!("{}", Error::file("write", &limits_file)(cause));
     }
 
     let (end, mut endings) = mpsc::channel(1);
     let control = Control {
-        started_with: Mutex::new(StartedWith { launch, environment }),
+        started_with: Mutex::new(StartedWith { launch, peers, environment }),
         revives: start.background && !systemd::is_parent(),
         failed_restart: start.failed_restart,
         metrics_address: metrics.as_ref().and_then(|listener| listener.local_addr().ok()),

@@ -1,4 +1,4 @@
-//! Draining a node: detaching every disk, so that the machine can be retired.
+//! Draining a node: detaching every disk and giving up every mirror, so that the machine can be retired.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::future::pending;
@@ -24,6 +24,8 @@ const PASSED: &str = "the deadline has passed.";
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
 /// Without a deadline, a drain waits this long for the names of interrupted operations to be released.
 const RELEASE_PATIENCE: Duration = Duration::from_secs(10);
+/// The owners of the logs that this node mirrors get this long to choose other mirrors.
+pub const MIRROR_PATIENCE: Duration = Duration::from_secs(10);
 /// A deadline is capped at a century, so that adding it to the clock cannot overflow.
 const LONGEST_DEADLINE: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
 
@@ -74,12 +76,18 @@ pub async fn drain(node: &Arc<Node>, request: Drain, to: Audience) -> Drained {
                 }
             };
             let work: Vec<_> = disks.into_iter().map(|disk| drain_one(disk.name)).collect();
-            stream::iter(work).buffer_unordered(DISKS_AT_ONCE).count().await;
+            let give_up_mirrors =
+                async { node.storage.engine().await.replicas().drain(MIRROR_PATIENCE).await };
+            tokio::join!(
+                stream::iter(work).buffer_unordered(DISKS_AT_ONCE).count(),
+                give_up_mirrors
+            );
             let engine = node.storage.engine().await;
             engine.await_interrupted_operations(RELEASE_PATIENCE).await;
-            let holds_no_name = engine.interrupted_operations().is_empty();
+            let holds_nothing =
+                engine.interrupted_operations().is_empty() && engine.replicas().count() == 0;
             drop(engine);
-            if deadline.is_none() || (holds_no_name && due().await.is_empty()) {
+            if deadline.is_none() || (holds_nothing && due().await.is_empty()) {
                 return;
             }
             sleep(RETRY_PAUSE).await;
@@ -106,11 +114,16 @@ pub async fn drain(node: &Arc<Node>, request: Drain, to: Audience) -> Drained {
         let name = subject.as_ref().map_or("gc".into(), |subject| subject.name.to_string());
         Undrained { name, unsaved_bytes: 0, error: describe_interrupted(subject) }
     });
+    let mirrored = engine.replicas().disks().into_iter().map(|name| {
+        let error = format!("this node is its mirror, and its owner has not moved on. If that node is gone, attach the disk with {}.", to.switch("failover"));
+        Undrained { name: name.to_string(), unsaved_bytes: 0, error }
+    });
     let left: Vec<_> = engine
         .statuses()
         .into_iter()
         .map(describe)
         .chain(interrupted)
+        .chain(mirrored)
         .chain(losses.into_inner())
         .collect();
     Drained { ok: left.is_empty(), detached: outcomes.into_values().flatten().collect(), left }

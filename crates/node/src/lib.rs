@@ -10,13 +10,15 @@ mod failure;
 pub mod helper;
 pub mod keeper;
 mod locks;
+mod ports;
 mod published;
 pub mod root;
 pub mod service;
 
-// The parts that own the cache, the engine and the front ends.
+// The parts that own the cache, the engine, the front ends and the network.
 mod cache;
 mod endpoints;
+mod peers;
 mod storage;
 
 // The parts that carry out operations.

@@ -21,10 +21,14 @@ mod subject;
 mod verify;
 mod write;
 
+#[doc(hidden)]
+pub use catalog::Registrations;
 pub use catalog::{Profile, Summary, When};
 pub use client::{Pace, Tally, VERBS};
 pub use compat::*;
 pub use error::{Error, Result};
+#[doc(hidden)]
+pub use ownership::Takeover;
 pub use ownership::{Claim, Claimed, Commit, Head, Listing, Origin, Pin, PreparedCommit, Purpose};
 pub use store::{KeyInfo, Opened, Store, Usage};
 pub use subject::Subject;

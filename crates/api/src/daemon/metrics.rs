@@ -7,7 +7,7 @@ use prometheus_client::encoding::{DescriptorEncoder, MetricEncoder, NoLabelSet, 
 use prometheus_client::metrics::MetricType::{self, Counter, Gauge, Histogram};
 use prometheus_client::registry::Registry;
 
-use crate::types::{Activity, DiskActivity, StoreRequests};
+use crate::types::{Activity, DiskActivity, MirrorState, StoreRequests};
 
 pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 const STATES: [&str; 4] = ["attached", "behind", "fenced", "failed"];
@@ -112,6 +112,17 @@ impl<'a> Families<'a, '_> {
         self.of_disks(Gauge, "mica_disk_state", "1 for the state that the disk is in.", |disk| {
             STATES.map(|state| (vec![("state", state)], f64::from(disk.state == state)))
         })?;
+        self.of_disks(
+            Gauge,
+            "mica_disk_mirror_state",
+            "1 for the state of a mirrored disk's mirror.",
+            |disk| {
+                let samples = |now| {
+                    MirrorState::ALL.map(|it| (vec![("state", it.name())], f64::from(it == now)))
+                };
+                disk.mirror.into_iter().flat_map(samples)
+            },
+        )?;
         self.of_disks(Gauge, "mica_disk_size_bytes", "The disk's size.", |disk| one(disk.size))?;
         self.of_disks(Gauge, "mica_disk_unsaved_bytes", "What the backing lacks.", |disk| {
             one(disk.unsaved_bytes)
@@ -180,7 +191,17 @@ impl<'a> Families<'a, '_> {
                 "What the logs of ephemeral disks take.",
                 node.ephemeral_log_bytes,
             ),
-            ("mica_log_limit_bytes", "The limit for each of the two kinds of log.", node.log_limit),
+            ("mica_log_limit_bytes", "The limit for each kind of log.", node.log_limit),
+            (
+                "mica_mirrored_log_bytes",
+                "What the logs of other nodes take.",
+                node.mirrored_log_bytes,
+            ),
+            (
+                "mica_mirrored_logs",
+                "The logs that this node holds as a mirror.",
+                node.mirrored_logs,
+            ),
             ("mica_cache_bytes", "What the cache holds.", node.cache_bytes),
             ("mica_cache_limit_bytes", "The most that the cache holds.", node.cache_limit),
         ] {

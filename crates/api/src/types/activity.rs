@@ -5,12 +5,19 @@ use std::collections::BTreeMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::MirrorState;
+
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Activity {
     pub uptime_ms: u64,
     pub log_bytes: u64,
     pub ephemeral_log_bytes: u64,
     pub log_limit: u64,
+    /// What the logs take that this node holds as a mirror, and how many they are.
+    #[serde(default)]
+    pub mirrored_log_bytes: u64,
+    #[serde(default)]
+    pub mirrored_logs: u64,
     pub cache_bytes: u64,
     pub cache_limit: u64,
     /// The keys are `put`, `get`, `head`, `list` and `delete`.
@@ -43,6 +50,8 @@ pub struct DiskActivity {
     pub counts: BTreeMap<String, u64>,
     /// The keys are `read`, `write`, `discard` and `flush`.
     pub latencies: BTreeMap<String, Latency>,
+    /// It is null for a disk that needs no mirror.
+    pub mirror: Option<MirrorState>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]

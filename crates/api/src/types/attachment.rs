@@ -14,8 +14,15 @@ pub struct Attach {
     pub frontend: Frontend,
     pub listen: Option<String>,
     pub read_only: bool,
-    /// Takes the disk from its owner. The writes that the owner has not uploaded are lost from the disk.
+    /// Takes the disk from its owner. Unless the disk is mirrored, the writes that the owner has not
+    /// uploaded are lost from the disk.
     pub force: bool,
+    /// Takes the disk from its owner only if no flushed write is lost.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub failover: bool,
+    /// Lets `force` go ahead although the log of the disk's mirror cannot be had.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub accept_loss: bool,
     pub expect_point: Option<String>,
     /// How many downloads at once fetch the boot profile. With 0, it is not fetched.
     pub prefetch: Option<u8>,
@@ -95,6 +102,15 @@ pub struct Mount {
     pub owner: Option<String>,
     #[serde(default)]
     pub no_persist: bool,
+    /// Takes the disk from its owner, as in an attach.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub force: bool,
+    /// Takes the disk from its owner only if no flushed write is lost.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub failover: bool,
+    /// Lets `force` go ahead although the log of the disk's mirror cannot be had.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub accept_loss: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]

@@ -68,4 +68,6 @@ pub enum EventKind {
     Fenced,
     Failed,
     Detached,
+    MirrorInSync,
+    MirrorLost,
 }

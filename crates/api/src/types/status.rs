@@ -7,7 +7,7 @@ use mica_format::cipher::Secret;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Frontend, Link};
+use super::{Frontend, Link, MirrorState, MirrorStatus};
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Status {
@@ -26,6 +26,9 @@ pub struct Status {
     pub ephemeral_log_bytes: u64,
     pub log_limit: u64,
     pub disks: Vec<DiskStatus>,
+    /// The disks of other nodes whose logs this node holds as their mirror.
+    #[serde(default)]
+    pub mirroring: Vec<String>,
 }
 
 impl Status {
@@ -41,6 +44,11 @@ impl Status {
             let what = match &*disk.state {
                 "attached" if lags => {
                     format!("has had unsaved writes for {}s", disk.unsaved_age_seconds)
+                }
+                "attached"
+                    if disk.mirror.as_ref().is_some_and(|it| it.state == MirrorState::None) =>
+                {
+                    "has no mirror".into()
                 }
                 "attached" => return None,
                 state => format!("is {state}"),
@@ -72,6 +80,8 @@ pub struct DiskStatus {
     pub ephemeral: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub link: Option<Link>,
+    /// It is null for a disk that needs no mirror.
+    pub mirror: Option<MirrorStatus>,
 }
 
 #[derive(Default, Deserialize, JsonSchema)]

@@ -2,15 +2,16 @@
 //!
 //! A disk on a device hides any disk of the same name in the store.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use mica_format::Name;
 use mica_store::{Head, Subject};
 
 use super::device::DeviceCatalog;
-use super::store::StoreCatalog;
+use super::store::{Loss, StoreCatalog, TakeoverError, begin_takeover};
 use super::types::{AttachOptions, PendingAttach};
+use crate::replicas::Replicas;
 use crate::services::Services;
 use crate::settings::Edit;
 use crate::{Error, Result};
@@ -46,6 +47,26 @@ impl Catalog {
             Some(state) => self.devices.begin_attach(name, state, options),
             None => self.store.begin_attach(name, options).await,
         }
+    }
+
+    /// As [`Self::begin_attach`], whoever holds the disk. A mirror's log goes into the folder `dir`.
+    pub async fn begin_takeover(
+        &self,
+        name: &Name,
+        options: &AttachOptions,
+        loss: Loss,
+        replicas: &Replicas,
+        dir: &Path,
+    ) -> Result<PendingAttach, TakeoverError> {
+        if options.read_only || self.devices.contains(name) {
+            return Ok(self.begin_attach(name, options).await?);
+        }
+        Box::pin(begin_takeover(&self.store, replicas, name, options, loss, dir)).await
+    }
+
+    /// Fails for settings that a disk on a device cannot have.
+    pub fn check_for_device(&self, name: &Name, settings: &Edit) -> Result<()> {
+        super::device::check_edit(name, settings)
     }
 
     pub async fn newest_commit(&self, name: &Name) -> Result<Head> {

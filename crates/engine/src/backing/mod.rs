@@ -23,6 +23,7 @@ use mica_format::node::Root;
 use mica_format::record::Contents;
 use mica_store::{Head, Subject};
 use store::StoreBacking;
+pub use store::{Loss, MirrorState, MirrorStatus, Refusal, TakeoverError};
 pub use types::{AttachOptions, PendingAttach, Written};
 
 use crate::cache::{FoundPages, Placement};
@@ -244,6 +245,22 @@ impl Backing {
     pub fn must_flush(&self) -> bool {
         each!(self, it => it.must_flush())
     }
+
+    /// Answers a flush that has to wait for the backing.
+    pub fn queue_flush(&self, done: FlushDone) {
+        match self {
+            Self::Store(it) => it.ownership.gate.flush(done),
+            Self::Device(it) => it.flushes().push(done),
+        }
+    }
+
+    /// Fails the flushes that wait, and all later ones.
+    pub fn close_flushes(&self) {
+        match self {
+            Self::Store(it) => it.ownership.gate.close(),
+            Self::Device(it) => it.flushes().close(),
+        }
+    }
 }
 
 /// What only a disk with commits can do.
@@ -260,6 +277,17 @@ impl Backing {
         if let Self::Store(it) = self {
             it.after_attach(prefetch);
         }
+    }
+
+    /// The disk's new settings apply by now.
+    pub fn after_edit(&self) {
+        if let Self::Store(it) = self {
+            it.ownership.gate.settings_changed();
+        }
+    }
+
+    pub fn mirror(&self) -> Option<MirrorStatus> {
+        self.store().ok()?.mirror.status()
     }
 
     pub async fn check_ownership(&self) -> Result<()> {

@@ -124,7 +124,7 @@ impl DiskIo {
         let local = &*self.local;
         let done = self.backing.begin_flush(local.counters.timed_flush(done), is_for_fua);
         match local.lifecycle.admit(0, 0) {
-            Ok(_) if self.backing.must_flush() => local.flushes.push(done),
+            Ok(_) if self.backing.must_flush() => self.backing.queue_flush(done),
             Ok(_) if !local.log.is_synced() => local.log.flush(done),
             outcome => done(outcome.map(drop)),
         }

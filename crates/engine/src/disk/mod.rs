@@ -8,16 +8,18 @@ mod read_ahead;
 mod status;
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 
 use async_trait::async_trait;
 use io::DiskIo;
 use mica_block::{Block, Change, FlushDone, IoError, PlannedRead, Span};
+use mica_format::mirror::is_mirrored;
 use mica_format::record::{Contents, RecordId};
 use mica_format::{Name, WriterId};
 use mica_store::Head;
 pub use status::{Condition, DiskStatus};
 
-use crate::backing::{Backing, Catalog};
+use crate::backing::{Backing, Catalog, MirrorStatus};
 use crate::local::{Access, LocalDisk, Phase};
 use crate::policy::{MAX_CLASSES, Mode};
 use crate::services::Services;
@@ -55,7 +57,7 @@ impl Disk {
             () = self.local.lifecycle.until_detached() => {}
             _ = async { tokio::join!(biased; self.backing.run(), self.local.run()) } => {}
         }
-        self.local.flushes.close();
+        self.backing.close_flushes();
     }
 
     pub fn name(&self) -> &Name {
@@ -135,6 +137,12 @@ impl Disk {
         DiskStatus::of(&self.local, &self.backing)
     }
 
+    /// This is `None` for a disk that wants no mirror, or has stopped.
+    #[doc(hidden)]
+    pub fn mirror(&self) -> Option<MirrorStatus> {
+        self.backing.mirror()
+    }
+
     /// The last data that was found to be unreadable.
     pub fn damage(&self) -> Option<String> {
         self.local.health.damage.lock().clone()
@@ -185,7 +193,9 @@ impl Disk {
         let settings = Settings::of(&description.settings);
         local.lifecycle.resize(description.root.size_bytes);
         *local.settings.own.write() = settings;
+        local.settings.is_mirrored.store(is_mirrored(description), SeqCst);
         self.io.throttle.set(settings.limits);
+        self.backing.after_edit();
         local.log.dirtied.notify_one();
         local.log.budget().room.notify_waiters();
         Ok(())

@@ -59,7 +59,10 @@ impl DiskStatus {
         });
         let [save_error, read_error, damage] =
             [&health.save_error, &health.read_error, &health.damage].map(|it| it.lock().clone());
-        let errors = [stopped, blocked, save_error.or(read_error), disabled, damage];
+        let no_mirror = backing.mirror().and_then(|it| it.cause);
+        let no_mirror =
+            no_mirror.map(|cause| format!("flushes wait for the store, because {cause}."));
+        let errors = [stopped, blocked, save_error.or(read_error), no_mirror, disabled, damage];
         let errors: Vec<_> = errors.into_iter().flatten().collect();
         Self {
             name: local.name.clone(),

@@ -2,6 +2,7 @@
 
 mod collector;
 mod registry;
+mod server;
 mod source;
 
 use std::collections::BTreeMap;
@@ -22,10 +23,12 @@ pub use source::Source;
 use tokio::sync::broadcast;
 use tokio::time::Instant;
 
-use crate::backing::{AttachOptions, Catalog};
+use crate::backing::{AttachOptions, Catalog, Loss, TakeoverError};
 use crate::error::retry_if_collected;
 use crate::files::Files;
 use crate::journal::Target;
+use crate::peers::{PeerOptions, Peers};
+use crate::replicas::Replicas;
 use crate::services::{EngineOptions, Services};
 use crate::settings::{Edit, check_unprotected};
 use crate::state::{StateCopies, copies};
@@ -45,6 +48,7 @@ pub struct Engine {
     services: Arc<Services>,
     catalog: Arc<Catalog>,
     registry: Registry,
+    replicas: Arc<Replicas>,
     collector: Collector,
     opened_at: Instant,
 }
@@ -53,16 +57,28 @@ pub struct Engine {
 impl Engine {
     /// Resumes the disks that were attached. It needs no answer from the store for that.
     pub async fn open(options: EngineOptions) -> Result<Self> {
+        Self::open_with_peers(options, None).await
+    }
+
+    /// As [`Self::open`]. With `peers`, it registers in the store, and serves other nodes.
+    #[doc(hidden)]
+    pub async fn open_with_peers(
+        options: EngineOptions,
+        peers: Option<PeerOptions>,
+    ) -> Result<Self> {
         let (dir, opened_at) = (options.dir.clone(), Instant::now());
         options.files.create_dir(&dir).map_err(Error::file(&dir))?;
-        let services = Arc::new(Services::open(options)?);
+        let services = Arc::new(Services::open(options, peers)?);
         let catalog = Arc::new(Catalog::open(&services, dir.with_file_name("devices"))?);
+        let replicas = Replicas::open(services.clone(), dir.with_file_name("mirrors"))?;
         let registry = Registry::open(services.clone(), catalog.clone(), dir).await?;
+        registry.spawn(server::run(services.clone(), replicas.clone(), registry.lookup()));
         Ok(Self {
             collector: Collector::new(services.clone()),
             services,
             catalog,
             registry,
+            replicas,
             opened_at,
         })
     }
@@ -85,6 +101,17 @@ impl Engine {
 
     pub fn holder(&self) -> &Holder {
         &self.services.holder
+    }
+
+    #[doc(hidden)]
+    pub fn peers(&self) -> &Peers {
+        &self.services.peers
+    }
+
+    /// The logs that this node holds as the mirror of other nodes' disks.
+    #[doc(hidden)]
+    pub fn replicas(&self) -> &Replicas {
+        &self.replicas
     }
 
     pub fn uptime(&self) -> Duration {
@@ -158,9 +185,27 @@ impl Engine {
 
     /// This costs the same few requests whatever the size of the disk.
     pub async fn attach(&self, name: &Name, options: AttachOptions) -> Result<Arc<Disk>> {
+        if options.force {
+            return Ok(self.take_over(name, options, Loss::UnlessMirrored).await?);
+        }
         self.check_detached(name)?;
         let pending = self.catalog.begin_attach(name, &options).await?;
         self.registry.attach(name, pending, options).await
+    }
+
+    /// Attaches the disk whoever holds it, unless that would lose more than `loss` allows.
+    #[doc(hidden)]
+    pub async fn take_over(
+        &self,
+        name: &Name,
+        options: AttachOptions,
+        loss: Loss,
+    ) -> Result<Arc<Disk>, TakeoverError> {
+        self.check_detached(name)?;
+        let dir = self.registry.folder_of(name);
+        let pending =
+            self.catalog.begin_takeover(name, &options, loss, &self.replicas, &dir).await?;
+        Ok(self.registry.attach(name, pending, options).await?)
     }
 
     /// Creates a disk that exists on this node only, until it is detached or persisted. It ignores
@@ -367,6 +412,7 @@ impl Engine {
     ) -> Result<Head> {
         let (subject, new) = (Subject::disk(name), self.new_contents(settings)?);
         self.check_free_on_node(name)?;
+        self.catalog.check_for_device(name, settings)?;
         if self.store().listing(&subject).await?.live_state().is_some() {
             return Err(StoreError::Exists(subject).into());
         }

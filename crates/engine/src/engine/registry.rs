@@ -55,6 +55,17 @@ impl Registry {
         Ok(registry)
     }
 
+    /// The task ends with the registry.
+    pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
+        self.tasks.lock().spawn(task);
+    }
+
+    /// Returns a function that finds an attached disk, for a task that must not keep the registry.
+    pub fn lookup(&self) -> impl Fn(&Name) -> Option<Arc<Disk>> + Send + Sync + use<> {
+        let disks = self.disks.clone();
+        move |name| disks.lock().get(name)?.as_ref().ok().cloned()
+    }
+
     pub fn attached(&self) -> MutexGuard<'_, Disks> {
         let mut disks = self.disks.lock();
         disks.retain(|_, disk| !disk.as_ref().is_ok_and(|disk| disk.is_detached()));

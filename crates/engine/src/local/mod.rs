@@ -17,14 +17,15 @@ use std::time::Duration;
 use appender::Appender;
 use cache_policy::CachePolicy;
 pub use cache_policy::Direction;
-use flush_queue::FlushQueue;
+pub use flush_queue::FlushQueue;
 use health::Health;
 use lifecycle::Lifecycle;
 pub use lifecycle::{Access, Phase};
 use mica_block::IoError;
 use mica_format::Name;
+use mica_format::mirror::is_mirrored;
 use mica_store::Head;
-pub use reclaimer::sleep_until_some;
+pub use reclaimer::{run as keep_reclaiming, sleep_until_some};
 pub use save_lock::SaveGuard;
 use save_lock::SaveLock;
 use settings::LiveSettings;
@@ -106,6 +107,7 @@ impl LocalDisk {
         let lifecycle = Arc::new(Lifecycle::new(name, log.clone(), backing.access, &state));
         let settings = Arc::new(LiveSettings {
             own: Settings::of(&state.description.settings).into(),
+            is_mirrored: is_mirrored(&state.description).into(),
             default_mode: backing.default_mode,
             default_interval: services.checkpoint_interval,
             log: log.clone(),
@@ -182,15 +184,16 @@ impl LocalDisk {
 
     /// Answers the next batch of queued flushes with the outcome of `flush`.
     pub async fn serve_flushes(&self, flush: impl Future<Output = Result<()>>) {
-        let report = |error| {
-            // The status names corrupt pages already, for as long as they last.
-            if !matches!(error, Error::Unreadable { .. }) {
-                self.health.report_damage(format!("a flush failed: {error}"));
-            }
-            self.counters.add(0, Count::WriteErrors, 1);
-            IoError::Failed
-        };
-        self.flushes.serve(async { flush.await.map_err(report) }).await;
+        self.flushes.serve(async { flush.await.map_err(|it| self.report_failed_flush(&it)) }).await;
+    }
+
+    pub fn report_failed_flush(&self, error: &Error) -> IoError {
+        // The status names corrupt pages already, for as long as they last.
+        if !matches!(error, Error::Unreadable { .. }) {
+            self.health.report_damage(format!("a flush failed: {error}"));
+        }
+        self.counters.add(0, Count::WriteErrors, 1);
+        IoError::Failed
     }
 
     /// Shows the outcome of a save in the status, and returns it.

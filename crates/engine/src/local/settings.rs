@@ -1,6 +1,7 @@
 //! The settings that apply to a disk now: its own, or else the node's and the backing's defaults.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use parking_lot::RwLock;
@@ -11,6 +12,7 @@ use crate::settings::Settings;
 
 pub struct LiveSettings {
     pub own: RwLock<Settings>,
+    pub is_mirrored: AtomicBool,
     pub default_mode: Mode,
     pub default_interval: Duration,
     /// A disk whose log is disabled is in pass-through, whatever its settings say.

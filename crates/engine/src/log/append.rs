@@ -136,8 +136,14 @@ impl Log {
         if !tail.active.as_ref().is_some_and(has_space) {
             self.roll(tail)?;
         }
-        let Tail { active: Some(active), held, last_sequence, may_have_unindexed_entries, .. } =
-            tail
+        let Tail {
+            active: Some(active),
+            held,
+            last_sequence,
+            may_have_unindexed_entries,
+            observer,
+            ..
+        } = tail
         else {
             unreachable!("a roll leaves a active")
         };
@@ -187,7 +193,7 @@ impl Log {
         let entries = &active.entries[entries_from..];
         let padding = if open.is_some() { &[][..] } else { &ZEROS[entries.len()..] };
         let file = &active.segment.file;
-        let written = match self.is_bulk(&group) {
+        let written = match observer.is_none() && self.is_bulk(&group) {
             true => file.write_uncached(&mut group.payloads, payload_at.into()),
             false => file.write_at(&mut group.payloads, payload_at.into()),
         };
@@ -234,6 +240,9 @@ impl Log {
             }
             view.active.since.is_none() && view.active.since.replace(Instant::now()).is_none()
         });
+        if let Some(observer) = &tail.observer {
+            entries.iter().for_each(|it| observer.written(it.offset, LogExtent::of(it, segment)));
+        }
         if was_clean {
             self.dirtied.notify_one();
             self.reclaimable.notify_one();

@@ -5,8 +5,10 @@
 
 mod append;
 mod budget;
+mod close;
 mod freeze;
 mod index;
+mod observer;
 mod reclaim;
 mod recover;
 mod segment;
@@ -21,6 +23,7 @@ pub use append::Refusal;
 pub use budget::Budget;
 pub use freeze::{DirtyRange, Frozen};
 pub use index::LogExtent;
+pub use observer::Observer;
 pub use share::FrozenSegment;
 pub use shared::{Log, LogOptions, MARKS_FILE};
 pub use usage::Usage;

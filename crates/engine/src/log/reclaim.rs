@@ -21,6 +21,10 @@ impl Log {
     /// Frees what it can. With `idle` it also deletes the files that would serve further writes. It
     /// waits for the SSD, and returns whether another round is due.
     pub fn reclaim(&self, idle: bool) -> bool {
+        let is_closed = self.is_closed.lock();
+        if *is_closed {
+            return false;
+        }
         let starved = self.options.budget().is_starved();
         let reclaim = || {
             self.drop_segments(idle || starved)?;

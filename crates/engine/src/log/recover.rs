@@ -27,7 +27,7 @@ use crate::files::{File, Wait};
 use crate::pages::ReadFault;
 
 /// This is far more than a log has, and little enough that the file of marks fits in memory.
-const MAX_SLOTS: u64 = 1 << 20;
+pub(super) const MAX_SLOTS: u64 = 1 << 20;
 
 struct Found {
     slot: Slot,
@@ -114,6 +114,7 @@ impl Log {
         let log = Self {
             options,
             marks: marks_file,
+            is_closed: false.into(),
             syncing,
             tail,
             view,

@@ -41,6 +41,8 @@ pub struct LogOptions {
 pub struct Log {
     pub(super) options: LogOptions,
     pub(super) marks: Arc<dyn File>,
+    /// This is held while files are reclaimed. Once it is true, they stay as they are.
+    pub(super) is_closed: Mutex<bool>,
     /// This is held while files are synced.
     pub(super) syncing: Mutex<()>,
     /// This is held by whoever appends, and by whoever changes `view`.

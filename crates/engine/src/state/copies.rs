@@ -1,10 +1,11 @@
 //! The two files that hold a disk's state, and the folder that they are in.
 
 use std::io;
+use std::marker::PhantomData;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use mica_format::envelope;
+use mica_format::envelope::{self, Enveloped, Features};
 
 use super::stored::State;
 use crate::files::{File, Files};
@@ -17,40 +18,61 @@ const RESERVED_BYTES: usize = 16 << 10;
 /// Format 1 has no limit on a setting's value, and a state holds each value up to three times.
 const MAX_BYTES: u64 = 256 << 20;
 
-pub struct StateCopies {
-    pub dir: PathBuf,
-    copies: [Arc<dyn File>; 2],
+/// What is kept in two copies.
+pub trait Stored: Enveloped {
+    /// It rises with each write, and so tells which of the two copies is newer.
+    fn generation(&mut self) -> &mut u64;
+
+    /// What a program has to know to use it.
+    fn features(&self) -> Features {
+        Features::default()
+    }
 }
 
-impl StateCopies {
+impl Stored for State {
+    fn generation(&mut self) -> &mut u64 {
+        &mut self.generation
+    }
+
+    fn features(&self) -> Features {
+        let read = if self.needs_mirrors() { Features::MIRRORED } else { 0 };
+        Features { read, ..Features::default() }
+    }
+}
+
+pub type StateCopies = Copies<State>;
+
+pub struct Copies<T> {
+    pub dir: PathBuf,
+    copies: [Arc<dyn File>; 2],
+    stored: PhantomData<T>,
+}
+
+impl<T: Stored> Copies<T> {
     pub fn open(files: &dyn Files, dir: &Path) -> io::Result<Self> {
         let [first, second] = COPIES.map(|name| files.open(&dir.join(name)));
-        Ok(Self { dir: dir.into(), copies: [first?, second?] })
+        Ok(Self { dir: dir.into(), copies: [first?, second?], stored: PhantomData })
     }
 
     /// Returns the newest copy that is intact.
-    pub fn read(&self) -> io::Result<Option<State>> {
-        let mut newest: Option<State> = None;
+    pub fn read(&self) -> io::Result<Option<T>> {
+        let mut intact = Vec::new();
         for copy in &self.copies {
-            match envelope::open::<State>(&copy.read_start(MAX_BYTES)?, "") {
-                Ok((state, _))
-                    if newest.as_ref().is_none_or(|other| state.generation > other.generation) =>
-                {
-                    newest = Some(state)
-                }
+            match envelope::open::<T>(&copy.read_start(MAX_BYTES)?, "") {
+                Ok((mut state, _)) => intact.push((*state.generation(), state)),
                 Err(newer @ mica_format::Error::Newer(_)) => {
                     return Err(io::Error::other(format!("it {newer}")));
                 }
                 _ => {}
             }
         }
-        Ok(newest)
+        Ok(intact.into_iter().max_by_key(|(generation, _)| *generation).map(|(_, state)| state))
     }
 
-    pub fn write(&self, state: &mut State) -> io::Result<()> {
+    pub fn write(&self, state: &mut T) -> io::Result<()> {
         let held = |copy: &Arc<dyn File>| {
-            let stored = envelope::open::<State>(&copy.read_start(MAX_BYTES).ok()?, "");
-            stored.ok().map(|(state, _)| state.generation)
+            let stored = envelope::open::<T>(&copy.read_start(MAX_BYTES).ok()?, "");
+            stored.ok().map(|(mut state, _)| *state.generation())
         };
         // If a crash left the copies unequal, the newer one is written last, so that it survives a
         // tear.
@@ -61,7 +83,7 @@ impl StateCopies {
     }
 
     /// This is only for the first state. A power cut may lose it, until [`Self::sync`].
-    pub fn write_unsynced(&self, state: &mut State) -> io::Result<()> {
+    pub fn write_unsynced(&self, state: &mut T) -> io::Result<()> {
         let bytes = seal(state, 0);
         self.copies.iter().try_for_each(|copy| copy.write(&bytes, 0))
     }
@@ -76,9 +98,9 @@ impl StateCopies {
     }
 }
 
-fn seal(state: &mut State, stored_generation: u64) -> Vec<u8> {
-    state.generation = stored_generation.max(state.generation) + 1;
-    let mut bytes = envelope::seal(state, "");
+fn seal(state: &mut impl Stored, stored_generation: u64) -> Vec<u8> {
+    *state.generation() = stored_generation.max(*state.generation()) + 1;
+    let mut bytes = envelope::seal_with(state, "", state.features());
     bytes.resize(bytes.len().next_multiple_of(RESERVED_BYTES), 0);
     bytes
 }

@@ -1,6 +1,7 @@
 //! The fields of a disk's state, as the SSD stores them.
 
 use mica_format::envelope::Enveloped;
+use mica_format::mirror::is_mirrored;
 use mica_format::node::Root;
 use mica_format::record::{Contents, RecordId, RecordKind};
 use mica_format::{Id, WriterId};
@@ -127,6 +128,13 @@ impl State {
     /// Whether the size, the settings or the labels have changed since the last commit.
     pub fn has_uncommitted_edits(&self) -> bool {
         self.description != without_data(&self.head.contents)
+    }
+
+    /// Whether a program that knows no mirrors would break a promise by serving the disk.
+    pub fn needs_mirrors(&self) -> bool {
+        let prepared = self.prepared.as_ref().and_then(|it| it.record.contents.as_ref());
+        let mut contents = [&self.description, &self.head.contents].into_iter().chain(prepared);
+        self.claim.as_ref().is_some_and(|it| it.session().is_some() || contents.any(is_mirrored))
     }
 
     /// Once a release is prepared, the disk may have another owner, so it is never served again.

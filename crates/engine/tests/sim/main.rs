@@ -20,6 +20,7 @@ mod import;
 mod interrupted;
 mod io;
 mod map;
+mod mirror;
 mod ownership;
 mod policy;
 mod pressure;

@@ -1,6 +1,7 @@
 //! The config file. A flag beats the environment, which beats the file.
 
 mod limits;
+mod peers;
 #[cfg(test)]
 mod tests;
 
@@ -10,10 +11,15 @@ use std::path::{Path, PathBuf};
 pub(crate) use limits::{limits_by_key, parse_address};
 pub use limits::{parse_cache_line, parse_log_limit, parse_metrics};
 pub use mica_api::types::Limits;
+use mica_api::types::{PeerSettings, WithPeers};
 use mica_api::{Error, ErrorKind, Result};
 use mica_bucket::{Options, decode_text, is_setting, names_file, read_small_file};
 use mica_engine::settings::parse_interval;
 use mica_engine::units::parse_size;
+
+pub(crate) use peers::peers_by_key;
+#[doc(hidden)]
+pub use peers::{parse_peer_address, parse_peer_listen, parse_zone};
 
 use crate::bill::{Prices, parse_price};
 
@@ -49,16 +55,29 @@ pub struct Config {
 
 impl Config {
     pub fn load(path: &Path) -> Result<Self> {
+        Self::load_with_peers(path).map(|all| all.base)
+    }
+
+    pub fn decode(bytes: &[u8], dir: &Path) -> Result<Self, String> {
+        Self::decode_with_peers(bytes, dir).map(|all| all.base)
+    }
+
+    pub fn to_toml(&self) -> Result<String> {
+        self.to_toml_with_peers(&PeerSettings::default())
+    }
+
+    #[doc(hidden)]
+    pub fn load_with_peers(path: &Path) -> Result<WithPeers<Self>> {
         let bytes = read_small_file(path).map_err(Error::file("read the config file", path))?;
-        let parsed = Self::decode(&bytes, path.parent().unwrap_or(path));
-        let mut config = parsed
+        let parsed = Self::decode_with_peers(&bytes, path.parent().unwrap_or(path));
+        let mut all = parsed
             .map_err(|cause| ErrorKind::Usage.error(format!("{}: {cause}", path.display())))?;
-        config.access.set_config_file(path);
-        Ok(config)
+        all.base.access.set_config_file(path);
+        Ok(all)
     }
 
     /// Its errors quote no value that could be a secret. Relative paths start at `dir`.
-    pub fn decode(bytes: &[u8], dir: &Path) -> Result<Self, String> {
+    fn decode_with_peers(bytes: &[u8], dir: &Path) -> Result<WithPeers<Self>, String> {
         let text = decode_text(bytes)?;
         let table: toml::Table = text.parse().map_err(|error: toml::de::Error| {
             let line = text
@@ -70,7 +89,7 @@ impl Config {
             let cause = error.message().lines().next().unwrap_or_default();
             format!("line {line} is not valid TOML ({cause}). Write it as key = \"value\".")
         })?;
-        let mut config = Self::default();
+        let (mut config, mut peers) = (Self::default(), PeerSettings::default());
         let mut seen = BTreeSet::new();
         for (written, value) in flatten(table) {
             let key = written.trim().to_lowercase().replace('_', "-");
@@ -105,13 +124,19 @@ impl Config {
                     ));
                 }
             };
-            config.set(&key, value, dir).map_err(|cause| format!("{key}: {cause}"))?;
+            let set = match &*key {
+                "peer-listen" => parse_peer_listen(&value).map(|it| peers.listen = Some(it)),
+                "peer-address" => parse_peer_address(&value).map(|it| peers.address = Some(it)),
+                "zone" => parse_zone(&value).map(|it| peers.zone = Some(it)),
+                _ => config.set(&key, value, dir),
+            };
+            set.map_err(|cause| format!("{key}: {cause}"))?;
         }
-        Ok(config)
+        Ok(WithPeers { base: config, peers })
     }
 
-    /// Returns the text of a file that [`Self::load`] reads as this config.
-    pub fn to_toml(&self) -> Result<String> {
+    /// Returns the text of a file that [`Self::load_with_peers`] reads as these settings.
+    pub(crate) fn to_toml_with_peers(&self, peers: &PeerSettings) -> Result<String> {
         let text = |path: &PathBuf| path.display().to_string();
         let own = [
             ("store", self.store.clone()),
@@ -130,6 +155,7 @@ impl Config {
         let values = own
             .into_iter()
             .chain(limits_by_key(&self.limits))
+            .chain(peers_by_key(peers))
             .chain(variables)
             .chain(
                 self.prices
@@ -207,6 +233,7 @@ fn parse_folders(value: &toml::Value) -> Option<Vec<PathBuf>> {
 fn known_keys() -> impl Iterator<Item = &'static str> {
     KEYS.into_iter()
         .chain(limits_by_key(&Limits::default()).map(|(key, _)| key))
+        .chain(peers_by_key(&PeerSettings::default()).map(|(key, _)| key))
         .chain(VARIABLES.map(|(key, _)| key))
         .chain(Prices::default().by_key().map(|(key, _)| key))
 }

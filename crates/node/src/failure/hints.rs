@@ -1,6 +1,6 @@
 //! The exact command or request that carries out the remedy of an engine's or a store's error.
 
-use mica_engine::Error as EngineError;
+use mica_engine::{Error as EngineError, PeerError, Refusal};
 use mica_format::{Name, Space};
 use mica_store::Error as StoreError;
 
@@ -57,7 +57,10 @@ fn for_store(error: &StoreError, to: Audience) -> Option<String> {
             format!("See {}.", to.operation(&format!("{space} ls"), &format!("GET /v1/{space}s")))
         }
         Held { subject, .. } if subject.space == Space::Disk => {
-            format!("To take it over, attach it with {}.", to.switch("force"))
+            let [failover, force] = ["failover", "force"].map(|it| to.switch(it));
+            format!(
+                "To take it over, attach it with {failover}, or with {force} if writes may be lost."
+            )
         }
         Moved { subject, .. } | NoPoint(subject) | Collected(subject) => {
             let name = &subject.name;
@@ -73,6 +76,19 @@ fn for_store(error: &StoreError, to: Audience) -> Option<String> {
         Unreadable { .. } => format!("Use {}.", to.operation("verify", "POST /v1/verify")),
         _ => return None,
     })
+}
+
+/// Returns what to do about a takeover that was refused.
+pub fn for_refusal(cause: &Refusal, to: Audience) -> String {
+    let [force, accept] = ["force", "accept-loss"].map(|it| to.switch(it));
+    let repair = match cause {
+        Refusal::Unprotected => return format!("To go back to its last commit, use {force}."),
+        Refusal::Mirror { error: PeerError::NoPeers, .. } => {
+            format!("Restart this node with {}", to.pick("--peer-listen", "`peer-listen`"))
+        }
+        Refusal::Mirror { .. } => "Bring its owner or its mirror back".into(),
+    };
+    format!("{repair}, or use {force} with {accept} to go back to its last commit.")
 }
 
 fn rescue(name: &Name, to: Audience) -> String {

@@ -69,6 +69,19 @@ impl From<mica_engine::Error> for Failure {
     }
 }
 
+impl From<mica_engine::TakeoverError> for Failure {
+    fn from(error: mica_engine::TakeoverError) -> Self {
+        match error {
+            mica_engine::TakeoverError::Failed(error) => error.into(),
+            mica_engine::TakeoverError::Refused { ref cause, .. } => {
+                Self::worded(ErrorKind::Held, |to| {
+                    format!("{error} {}", hints::for_refusal(cause, to))
+                })
+            }
+        }
+    }
+}
+
 impl From<mica_store::Error> for Failure {
     fn from(error: mica_store::Error) -> Self {
         mica_engine::Error::Store(error).into()

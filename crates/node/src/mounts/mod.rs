@@ -53,8 +53,10 @@ impl Mounts {
             persist: !request.no_persist,
         };
         let _unit = self.filesystems.lock_unit(name).await;
+        let Mount { force, failover, accept_loss, .. } = request;
+        let attach = Attach { force, failover, accept_loss, ..Attach::default() };
         let mut mounted =
-            self.attach_and_mount(name, plan, false, FrontendChoice::BlockDevice).await?;
+            self.attach_and_mount(name, plan, attach, FrontendChoice::BlockDevice).await?;
         if !systemd::serves(&self.root) {
             let note = "No service is installed, so the disk is not mounted again after a reboot. See `mica service setup`.";
             mounted.notes.extend((!request.no_persist).then(|| note.into()));
@@ -83,19 +85,25 @@ impl Mounts {
         let MountRecord { dir, persist, caller, read_only, attachment } = record;
         let at = self.mount_point(dir, caller, true);
         let plan = Plan { at, filesystem: None, owner: None, persist };
-        self.attach_and_mount(name, plan, read_only, attachment.into()).await
+        self.attach_and_mount(
+            name,
+            plan,
+            Attach { read_only, ..Attach::default() },
+            attachment.into(),
+        )
+        .await
     }
 
     fn mount_point(&self, dir: PathBuf, caller: Caller, is_remount: bool) -> MountPoint {
         MountPoint { dir, caller, roots: self.allowed_roots.clone(), is_remount }
     }
 
-    /// `read_only` and `choice` apply only if the disk is not attached yet.
+    /// `request` and `choice` apply only if the disk is not attached yet.
     async fn attach_and_mount(
         &self,
         name: &Name,
         mut plan: Plan,
-        read_only: bool,
+        request: Attach,
         choice: FrontendChoice,
     ) -> Result<Mounted> {
         let (engine, records) = (self.storage.lock_disk(name).await, self.root.mounts());
@@ -104,7 +112,7 @@ impl Mounts {
         let attached = engine.disk(name)?;
         let (read_only, choice) = match &attached {
             Some(disk) => (disk.is_read_only(), FrontendChoice::BlockDevice),
-            None => (read_only, choice),
+            None => (request.read_only, choice),
         };
         if read_only && plan.owner.is_some() {
             return Err(Failure::worded(ErrorKind::Usage, |to| {
@@ -123,7 +131,7 @@ impl Mounts {
                 format!("disk \"{other}\" is to return to {dir}. Use {unmount} first.")
             }));
         }
-        let request = Attach { read_only, ..Attach::default() };
+        let request = Attach { read_only, ..request };
         self.attachments.attach_locked(&engine, name, &request, &choice).await?;
         let disk = engine.disk(name)?;
         let target =

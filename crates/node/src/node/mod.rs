@@ -12,6 +12,7 @@ use mica_linux::accounts::Group;
 use mica_queue::Queues;
 use mica_store::host::Host;
 pub use prepared::Prepared;
+use tokio::net::TcpListener;
 
 use crate::attachments::Attachments;
 use crate::cache::CacheAdmin;
@@ -22,11 +23,11 @@ use crate::filesystems::Filesystems;
 use crate::keeper::{Keeper, Kept};
 use crate::keys::Keys;
 use crate::mounts::Mounts;
-use crate::published;
 use crate::reports::Reports;
 use crate::root::{Root, RootLock};
 use crate::storage::{EngineSettings, Storage, still_in_use};
 use crate::volumes::{KnownVolumes, MountedVolumes, Volumes};
+use crate::{peers, published};
 
 /// How long a start waits for the names that interrupted operations still hold to be released.
 const RELEASE_PATIENCE: Duration = Duration::from_secs(2);
@@ -52,9 +53,13 @@ pub struct Node {
 
 impl Node {
     /// Serves the disks that were attached when the previous daemon ended.
-    pub async fn open(prepared: Prepared, lock: RootLock) -> Result<Self> {
+    pub async fn open(
+        prepared: Prepared,
+        lock: RootLock,
+        peer_port: Option<TcpListener>,
+    ) -> Result<Self> {
         let is_successor = prepared.is_successor;
-        let (node, kept) = Self::build(prepared, lock).await?;
+        let (node, kept) = Self::build(prepared, lock, peer_port).await?;
         let disks = node.storage.engine().await.disks();
         if let Err(error) = node.endpoints.resume(disks, kept, is_successor).await {
             // Its threads are serving already, so the root's lock has to last as long as the process.
@@ -67,7 +72,11 @@ impl Node {
     }
 
     /// Also returns the descriptors that the previous daemon's keeper holds.
-    async fn build(prepared: Prepared, lock: RootLock) -> Result<(Self, Kept)> {
+    async fn build(
+        prepared: Prepared,
+        lock: RootLock,
+        peer_port: Option<TcpListener>,
+    ) -> Result<(Self, Kept)> {
         let Prepared { root, host, group, cache, known_store, .. } = prepared;
         let mut file = root.identify(&lock, host.new_id().to_string())?;
         // The old daemon may have attached a disk since the store was chosen.
@@ -75,9 +84,11 @@ impl Node {
             return Err(still_in_use(&"another store"));
         }
         let host_name = rustix::system::uname().nodename().to_string_lossy().into();
+        let holder = Holder { node: file.id()?, host: host_name };
         let settings = EngineSettings {
             cache: cache.cache(),
-            holder: Holder { node: file.id()?, host: host_name },
+            peers: peers::options(&root, &lock, &holder, prepared.peers, peer_port)?,
+            holder,
             log_limit_bytes: prepared.log_limit_bytes,
             checkpoint_interval: prepared.checkpoint_interval,
         };

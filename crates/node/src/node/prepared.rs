@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use mica_api::types::{Limits, Prices};
+use mica_api::types::{Limits, PeerSettings, Prices};
 use mica_api::{Error, ErrorKind};
 use mica_engine::files::SystemFiles;
 use mica_engine::settings::DEFAULT_INTERVAL;
@@ -34,6 +34,7 @@ pub struct Prepared {
     pub checkpoint_interval: Duration,
     pub mount_roots: Vec<PathBuf>,
     pub prices: Prices,
+    pub peers: PeerSettings,
     /// Whether another daemon serves the root, and goes on if this one fails.
     pub is_successor: bool,
 }
@@ -43,12 +44,18 @@ impl Prepared {
         root: &Root,
         config: Config,
         limits: Limits,
+        peers: PeerSettings,
         is_successor: bool,
     ) -> Result<Self> {
         let (host, limits) = (system_host()?, limits.or(config.limits));
+        if peers.listen.is_none() && peers.address.is_some() {
+            let message = "a peer address is of no use to a node that does not listen. Give --peer-listen too.";
+            return Err(ErrorKind::Usage.error(message).into());
+        }
         let group = Group::find(config.group.as_deref())?;
         let choice = StoreChoice::new(root, config.store.as_deref(), config.access)?;
-        let (store, known_store) = match choice.open(&host, root.has_disks()).await {
+        let is_in_use = root.has_disks() || root.has_mirrored_logs();
+        let (store, known_store) = match choice.open(&host, is_in_use).await {
             // At boot no disk is attached yet, but the mounts' units need a daemon to wait with.
             Err(error)
                 if error.kind == ErrorKind::Unavailable
@@ -80,6 +87,7 @@ impl Prepared {
             checkpoint_interval: limits.checkpoint_interval.unwrap_or(DEFAULT_INTERVAL),
             mount_roots: config.mount_roots.unwrap_or_else(default_roots),
             prices: config.prices,
+            peers,
             is_successor,
         })
     }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use mica_api::types::{Activity, DiskActivity, Latency, StoreRequests};
+use mica_api::types::{Activity, DiskActivity, Latency, MirrorState, StoreRequests};
 use mica_engine::stats::{COUNTERS, LATENCY_BOUNDS_US, OPERATIONS};
 use mica_engine::{CacheUsage, Condition, DiskStatus, Engine};
 use mica_store::{Tally, VERBS};
@@ -15,6 +15,14 @@ pub fn state_name(condition: Condition) -> String {
         Condition::Failed => "failed",
     };
     name.into()
+}
+
+pub fn mirror_state(state: mica_engine::MirrorState) -> MirrorState {
+    match state {
+        mica_engine::MirrorState::InSync => MirrorState::InSync,
+        mica_engine::MirrorState::CatchingUp => MirrorState::CatchingUp,
+        mica_engine::MirrorState::None => MirrorState::None,
+    }
 }
 
 fn by_name<T, const N: usize>(names: [&str; N], values: [T; N]) -> BTreeMap<String, T> {
@@ -41,6 +49,7 @@ pub fn activity(engine: &Engine, cache: CacheUsage) -> Activity {
             unsaved_age_ms: status.unsaved_age.as_millis() as u64,
             throttled: totals.throttled,
             counts,
+            mirror: disk.and_then(|disk| disk.mirror()).map(|it| mirror_state(it.state)),
             latencies: by_name(OPERATIONS, latencies),
         }
     };
@@ -51,6 +60,8 @@ pub fn activity(engine: &Engine, cache: CacheUsage) -> Activity {
         log_bytes,
         ephemeral_log_bytes,
         log_limit,
+        mirrored_log_bytes: engine.replicas().bytes(),
+        mirrored_logs: engine.replicas().count(),
         cache_bytes: cache.used_bytes,
         cache_limit: cache.limit_bytes,
         store: by_name(VERBS, engine.store().tallies().map(requests)),

@@ -7,7 +7,7 @@ mod activity;
 use std::sync::Arc;
 
 use mica_api::ErrorKind;
-use mica_api::types::{Activity, DiskStatus, Filter, Info, Status, time};
+use mica_api::types::{Activity, DiskStatus, Filter, Info, MirrorStatus, Status, time};
 use mica_engine::{Block, Cache, Engine};
 use mica_format::{Id, Name, Space};
 use mica_linux::mount_table::{self, Entry};
@@ -56,6 +56,7 @@ impl Reports {
             ephemeral_log_bytes,
             log_limit,
             disks: engine.statuses().into_iter().map(describe).collect(),
+            mirroring: engine.replicas().disks().iter().map(Name::to_string).collect(),
         }
     }
 
@@ -170,9 +171,18 @@ impl Reports {
             uri: endpoint.and_then(|it| it.uri),
             mountpoint: mount.map(|entry| entry.dir.display().to_string()),
             ephemeral: status.is_ephemeral,
+            mirror: mirror_of(engine, name),
             link: if let Ok(Attachment::File { link, .. }) = attachment { link } else { None },
         }
     }
+}
+
+pub fn mirror_of(engine: &Engine, name: &Name) -> Option<MirrorStatus> {
+    let mirror = engine.disk(name).ok()??.mirror()?;
+    Some(MirrorStatus {
+        node: mirror.node.map(|id| id.to_string()),
+        state: activity::mirror_state(mirror.state),
+    })
 }
 
 /// Returns the engine's account of a disk's trouble. For a disk that has stopped, it adds the

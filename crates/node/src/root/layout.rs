@@ -174,6 +174,11 @@ impl Root {
         fs::read_dir(self.disks()).is_ok_and(|mut entries| entries.next().is_some())
     }
 
+    /// Whether it holds the log of another node's disk.
+    pub(crate) fn has_mirrored_logs(&self) -> bool {
+        fs::read_dir(self.0.join("mirrors")).is_ok_and(|mut entries| entries.next().is_some())
+    }
+
     /// Creates the folder if it is missing. One of a newer format is refused before it is touched.
     pub fn prepare(&self) -> Result<()> {
         self.node_file()?;

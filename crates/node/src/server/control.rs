@@ -6,7 +6,8 @@ use std::net::SocketAddr;
 
 use mica_api::ErrorKind;
 use mica_api::types::{
-    FailedRestart, Launch, Restart, Restarting, ServiceInfo, Status, Stop, StoreInfo, UseStore,
+    FailedRestart, Launch, PeerSettings, Restart, Restarting, ServiceInfo, Status, Stop, StoreInfo,
+    UseStore, WithPeers,
 };
 use mica_bucket::Options;
 use mica_linux::accounts::Caller;
@@ -14,6 +15,7 @@ use mica_store::host::Work;
 use parking_lot::Mutex;
 use tokio::sync::{SetOnce, mpsc};
 
+use crate::drain::MIRROR_PATIENCE;
 use crate::failure::{Audience, Failure, Result};
 use crate::node::Node;
 use crate::service::succession::Successor;
@@ -35,6 +37,7 @@ pub struct Control {
 #[derive(Clone)]
 pub struct StartedWith {
     pub launch: Launch,
+    pub peers: PeerSettings,
     /// The store's variables.
     pub environment: BTreeMap<String, String>,
 }
@@ -50,8 +53,13 @@ pub enum Ending {
 
 impl StartedWith {
     /// Lets the flags and the variables of a restart override these.
-    fn overridden_by(self, launch: Launch, variables: BTreeMap<String, String>) -> Self {
-        let Self { launch: old, mut environment } = self;
+    fn overridden_by(
+        self,
+        launch: Launch,
+        peers: PeerSettings,
+        variables: BTreeMap<String, String>,
+    ) -> Self {
+        let Self { launch: old, peers: old_peers, mut environment } = self;
         // New credentials replace all of the old variables, since parts of two sets cannot work.
         if ["AWS_ACCESS_KEY_ID", "AWS_PROFILE"].iter().any(|name| variables.contains_key(*name)) {
             environment.clear();
@@ -62,15 +70,15 @@ impl StartedWith {
             key_file: launch.key_file.or(old.key_file),
             limits: launch.limits.or(old.limits),
         };
-        Self { launch, environment }
+        Self { launch, peers: peers.or(old_peers), environment }
     }
 }
 
 impl Control {
     pub async fn invocation(&self, node: &Node) -> Invocation {
         let store = node.storage.store().await;
-        let StartedWith { launch, environment } = self.started_with.lock().clone();
-        Invocation::new(&node.root, Some(store.url()), &launch, environment)
+        let StartedWith { launch, peers, environment } = self.started_with.lock().clone();
+        Invocation::new(&node.root, Some(store.url()), &launch, environment).with_peers(&peers)
     }
 
     /// Tells the keeper how to start a daemon if this one dies.
@@ -79,13 +87,15 @@ impl Control {
         node.keeper.set_revival(self.revives.then_some(invocation));
     }
 
-    pub fn describe(&self) -> ServiceInfo {
-        ServiceInfo {
-            launch: self.started_with.lock().launch.clone(),
+    pub fn describe(&self) -> WithPeers<ServiceInfo> {
+        let StartedWith { launch, peers, .. } = self.started_with.lock().clone();
+        let base = ServiceInfo {
+            launch,
             metrics: self.metrics_address,
             supervised: systemd::is_parent(),
             failed_restart: self.failed_restart.clone(),
-        }
+        };
+        WithPeers { base, peers }
     }
 
     pub async fn stop(&self, node: &Node, request: Stop, to: Audience) -> Result<Status> {
@@ -99,6 +109,9 @@ impl Control {
                 )
             }));
         }
+        if !request.force {
+            give_up_mirrors(node).await?;
+        }
         if let Ok(end) = self.end.reserve().await {
             end.send(if request.pause { Ending::Pause } else { Ending::Stop });
         }
@@ -106,7 +119,11 @@ impl Control {
     }
 
     /// Starts a successor, and answers once that has passed its checks.
-    pub async fn restart(&self, node: &Node, request: Restart) -> Result<Restarting> {
+    pub async fn restart(
+        &self,
+        node: &Node,
+        WithPeers { base: request, peers }: WithPeers<Restart>,
+    ) -> Result<Restarting> {
         let end = self.end.try_reserve().map_err(|_| {
             Failure::new(
                 ErrorKind::Conflict,
@@ -114,10 +131,11 @@ impl Control {
             )
         })?;
         let old = self.started_with.lock().clone();
-        let StartedWith { launch, environment } =
-            old.overridden_by(request.launch, request.environment);
+        let StartedWith { launch, peers, environment } =
+            old.overridden_by(request.launch, peers, request.environment);
         let root = node.root.clone();
-        let invocation = Invocation::new(&root, request.store.as_deref(), &launch, environment);
+        let invocation = Invocation::new(&root, request.store.as_deref(), &launch, environment)
+            .with_peers(&peers);
         let start = move || Successor::start(&root, &request.program, &invocation);
         let successor = node.host.run(Work::Blocking, start).await?;
         let pid = successor.pid();
@@ -147,6 +165,23 @@ impl Control {
     }
 }
 
+/// Has the owners choose other mirrors. It fails if this node still holds a log that is needed.
+async fn give_up_mirrors(node: &Node) -> Result<()> {
+    let engine = node.storage.engine().await;
+    engine.replicas().drain(MIRROR_PATIENCE).await;
+    let names: Vec<_> = engine.replicas().disks().iter().map(ToString::to_string).collect();
+    if names.is_empty() {
+        return Ok(());
+    }
+    engine.replicas().resume();
+    Err(Failure::worded(ErrorKind::Conflict, |to| {
+        let (names, force) = (names.join(", "), to.switch("force"));
+        format!(
+            "this node is the mirror of disks whose owners have not moved on: {names}. Fail them over, or use {force} to stop anyway. They cannot be failed over while this node is stopped."
+        )
+    }))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -157,8 +192,13 @@ mod tests {
             |names: &[&str]| names.iter().map(|it| (it.to_string(), "x".into())).collect();
         let after = |given| {
             let environment = variables(&["AWS_SESSION_TOKEN"]);
-            let old = StartedWith { launch: Launch::default(), environment };
-            old.overridden_by(Launch::default(), variables(given)).environment
+            let old = StartedWith {
+                launch: Launch::default(),
+                peers: PeerSettings::default(),
+                environment,
+            };
+            old.overridden_by(Launch::default(), PeerSettings::default(), variables(given))
+                .environment
         };
         assert_eq!(after(&["AWS_REGION"]), variables(&["AWS_REGION", "AWS_SESSION_TOKEN"]));
         assert_eq!(after(&["AWS_PROFILE"]), variables(&["AWS_PROFILE"]));

@@ -4,14 +4,14 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use axum::body::Body;
-use mica_api::types::{Event, EventKind, time};
+use mica_api::types::{Event, EventKind, MirrorState, time};
 use mica_engine::{Condition, DiskStatus, Event as EngineEvent};
 use mica_format::Name;
 use tokio::sync::mpsc;
 
 use super::call::Call;
 use super::streams::lines;
-use crate::reports::last_error;
+use crate::reports::{last_error, mirror_of};
 
 /// The statuses are polled, because a disk falls behind merely as time passes, without an event.
 const POLL: Duration = Duration::from_millis(250);
@@ -23,6 +23,8 @@ struct Listener {
     is_initial: bool,
     /// The last event that was sent for each disk that is behind, fenced or failed.
     troubles: BTreeMap<Name, EventKind>,
+    /// The last event that was sent about each disk's mirror, with the mirror's node.
+    mirrors: BTreeMap<Name, (EventKind, Option<String>)>,
 }
 
 /// The stream ends with the daemon, or when its reader is so slow that events would be lost.
@@ -31,7 +33,7 @@ pub fn stream(call: Call) -> Body {
     tokio::spawn(async move {
         let (server, gone) = (call.server.clone(), sender.clone());
         tokio::select! {
-            _ = Listener { call, sender, is_initial: true, troubles: BTreeMap::new() }.listen() => {}
+            _ = Listener { call, sender, is_initial: true, troubles: BTreeMap::new(), mirrors: BTreeMap::new() }.listen() => {}
             () = gone.closed() => {}
             _ = server.control.is_ending.wait() => {}
         }
@@ -78,6 +80,7 @@ impl Listener {
             }
             EngineEvent::Detached => {
                 self.troubles.remove(&name);
+                self.mirrors.remove(&name);
                 (EventKind::Detached, None)
             }
         };
@@ -89,7 +92,18 @@ impl Listener {
         let disk = engine.disk(&status.name).ok().flatten();
         let is_leaving = disk.is_none_or(|disk| disk.check_running().is_err());
         let error = last_error(&engine, &status, self.call.audience);
+        let mirror = mirror_of(&engine, &status.name);
         drop(engine);
+        match mirror.map(|it| (it.state, it.node)) {
+            Some((MirrorState::InSync, node)) => {
+                self.set_mirror(&status.name, EventKind::MirrorInSync, node, None).await?
+            }
+            Some((MirrorState::None, _)) => {
+                self.set_mirror(&status.name, EventKind::MirrorLost, None, error.clone()).await?
+            }
+            Some((MirrorState::CatchingUp, _)) => {}
+            None => _ = self.mirrors.remove(&status.name),
+        }
         let trouble = match status.condition {
             Condition::Attached => None,
             // A detach that has only its last record to send is not worth an event.
@@ -99,6 +113,21 @@ impl Listener {
             Condition::Failed => Some(EventKind::Failed),
         };
         self.set_trouble(&status.name, trouble, error).await
+    }
+
+    /// Sends an event if the disk has lost its mirror, or has a new one.
+    async fn set_mirror(
+        &mut self,
+        name: &Name,
+        event: EventKind,
+        node: Option<String>,
+        error: Option<String>,
+    ) -> Option<()> {
+        let now = (event, node);
+        if self.mirrors.insert(name.clone(), now.clone()) == Some(now) {
+            return Some(());
+        }
+        self.send(name, event, None, error).await
     }
 
     /// Sends an event if the disk's trouble has changed.

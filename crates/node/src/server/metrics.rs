@@ -2,7 +2,6 @@
 
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use axum::Router;
 use axum::http::header;
@@ -13,23 +12,12 @@ use tokio::net::TcpListener;
 
 use crate::reports::Reports;
 
-/// The previous daemon may hold the port for a moment longer.
-const BIND_PATIENCE: Duration = Duration::from_millis(500);
-
 pub async fn listen(address: SocketAddr) -> Result<TcpListener> {
-    let deadline = Instant::now() + BIND_PATIENCE;
-    loop {
-        match TcpListener::bind(address).await {
-            Err(_) if Instant::now() < deadline => {
-                tokio::time::sleep(Duration::from_millis(2)).await
-            }
-            bound => {
-                return bound.map_err(|cause| {
-                    ErrorKind::Refused.error(format!("cannot serve metrics on {address}: {cause}. Give --metrics another address."))
-                });
-            }
-        }
-    }
+    crate::ports::bind(address).await.map_err(|cause| {
+        ErrorKind::Refused.error(format!(
+            "cannot serve metrics on {address}: {cause}. Give --metrics another address."
+        ))
+    })
 }
 
 pub async fn serve(listener: TcpListener, reports: Arc<Reports>) {

@@ -15,6 +15,7 @@ use super::table::{Input, Media, Table, named, read_body};
 use super::{events, openapi, streams};
 use crate::catalog::request::check_caller;
 use crate::drain::drain;
+use crate::peers::nodes;
 use crate::{doctor, maintenance};
 
 const IMAGE: Media = Media::Other("application/octet-stream");
@@ -23,7 +24,7 @@ pub fn table() -> Table {
     let mut table = Table::default();
     names(&mut table, Space::Disk, "Disk");
     names(&mut table, Space::Snapshot, "Snapshot");
-    for add in [disks, attachments, snapshots, watching, node, store, cache] {
+    for add in [disks, attachments, snapshots, watching, node, peers, store, cache] {
         add(&mut table);
     }
     table
@@ -249,10 +250,12 @@ fn node(table: &mut Table) {
     });
     table.json(
         "POST /doctor checkNode",
-        "Check the kernel, the state directory and the store",
+        "Check the kernel, the state directory, the store and the peers",
         async |call, ()| {
             let store = call.storage.store().await;
-            Ok(doctor::check_node(&call.root, store, call.audience).await)
+            let mut checks = doctor::check_node(&call.root, store, call.audience).await;
+            checks.extend(nodes::check(call.storage.engine().await.peers()).await);
+            Ok(checks)
         },
     );
     table.json("GET /service showService", "How the daemon was started", async |call, ()| {
@@ -265,10 +268,25 @@ fn node(table: &mut Table) {
     table.json(
         "POST /service/restart restartService",
         "Replace the daemon with another program",
-        async |call, request: Restart| {
+        async |call, request: WithPeers<Restart>| {
             call.caller.check_administrator("restart the daemon")?;
             call.server.control.restart(&call, request).await
         },
+    );
+}
+
+fn peers(table: &mut Table) {
+    table.json("GET /nodes listNodes", "List the store's nodes", async |call, ()| {
+        nodes::list(&*call.storage.engine().await).await
+    });
+    table.json("DELETE /nodes/{id} forgetNode", "Forget a node that is gone", async |call, ()| {
+        call.caller.check_administrator("forget a node")?;
+        nodes::forget(&*call.storage.engine().await, &call.target).await
+    });
+    table.json(
+        "POST /doctor/peers checkPeers",
+        "Check that the peers can be reached both ways",
+        async |call, ()| Ok(nodes::check(call.storage.engine().await.peers()).await),
     );
 }
 

@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::process::Command;
 
-use mica_api::types::Launch;
+use mica_api::types::{Launch, PeerSettings};
 use mica_bucket::VARIABLE_PREFIXES;
 use mica_linux::programs::own_command;
 use serde::{Deserialize, Serialize};
 
-use crate::config::limits_by_key;
+use crate::config::{limits_by_key, peers_by_key};
 use crate::root::Root;
 
 /// How to start a daemon in the background.
@@ -34,14 +34,17 @@ impl Invocation {
             ("config", config.as_deref().map(text)),
             ("key-file", key_file.as_deref().map(text)),
         ];
-        let flags = flags
-            .into_iter()
-            .chain(limits_by_key(limits))
-            .filter_map(|(flag, value)| Some(format!("--{flag}={}", value?)));
+        let flags = flags.into_iter().chain(limits_by_key(limits)).filter_map(argument);
         Self {
             arguments: ["daemon".into(), "--background".into()].into_iter().chain(flags).collect(),
             environment,
         }
+    }
+
+    #[doc(hidden)]
+    pub fn with_peers(mut self, peers: &PeerSettings) -> Self {
+        self.arguments.extend(peers_by_key(peers).into_iter().filter_map(argument));
+        self
     }
 
     pub fn command(&self, program: &Path) -> Command {
@@ -56,4 +59,8 @@ impl Invocation {
         command.args(&self.arguments).envs(&self.environment).current_dir("/");
         command
     }
+}
+
+fn argument((flag, value): (&str, Option<String>)) -> Option<String> {
+    Some(format!("--{flag}={}", value?))
 }

@@ -5,6 +5,7 @@ use std::io;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
+use mica_api::types::PeerSettings;
 use mica_api::{Error, ErrorKind, Result};
 use mica_linux::accounts::DEFAULT_GROUP;
 use mica_linux::programs::{self, OWN_PROGRAM};
@@ -47,10 +48,22 @@ pub fn check_host(root: &Root) -> Result<()> {
 impl Installation {
     /// Writes the config, the program and the units. Returns the config's path.
     pub async fn write(&mut self, root: &Root, config: &Config) -> Result<PathBuf> {
+        self.write_with_peers(root, config, &PeerSettings::default()).await
+    }
+
+    #[doc(hidden)]
+    pub async fn write_with_peers(
+        &mut self,
+        root: &Root,
+        config: &Config,
+        peers: &PeerSettings,
+    ) -> Result<PathBuf> {
         let path = Some(root.config()).filter(|own| own.exists()).unwrap_or(SYSTEM_CONFIG.into());
-        let text = config.to_toml()?;
+        let text = config.to_toml_with_peers(peers)?;
         // A file that says the same keeps its comments.
-        let same = Config::load(&path).and_then(|old| old.to_toml()).is_ok_and(|old| old == text);
+        let stored =
+            Config::load_with_peers(&path).and_then(|old| old.base.to_toml_with_peers(&old.peers));
+        let same = stored.is_ok_and(|old| old == text);
         let old = fs::read(&path).ok();
         if let Some(old) = old.as_ref().filter(|_| !same) {
             self.replace(&path.with_extension("toml.old"), old, 0o600)?;
@@ -143,6 +156,10 @@ pub async fn uninstall(root: &Root) -> Result<()> {
     if root.has_disks() {
         return Err(ErrorKind::Conflict
             .error("disks are attached, and may have unsaved writes. See `mica status`, and detach them first."));
+    }
+    if root.has_mirrored_logs() {
+        return Err(ErrorKind::Conflict
+            .error("this node is the mirror of other nodes' disks. Run `mica node drain` first."));
     }
     if systemd::installed_root().is_none() {
         return Ok(());

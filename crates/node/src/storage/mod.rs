@@ -10,7 +10,7 @@ pub use choice::{StoreChoice, init_store, still_in_use, system_host};
 use mica_api::types::StoreInfo;
 use mica_bucket::Options;
 use mica_engine::files::SystemFiles;
-use mica_engine::{Cache, Engine, EngineOptions};
+use mica_engine::{Cache, Engine, EngineOptions, PeerOptions};
 use mica_format::Name;
 use mica_format::record::Holder;
 use mica_store::host::Host;
@@ -42,6 +42,7 @@ pub struct EngineSettings {
     pub holder: Holder,
     pub log_limit_bytes: u64,
     pub checkpoint_interval: Duration,
+    pub peers: Option<PeerOptions>,
 }
 
 /// The engine, held together with the locks of some names. No other operation on those names runs.
@@ -69,7 +70,7 @@ impl EngineSettings {
             log_limit_bytes: self.log_limit_bytes,
             checkpoint_interval: self.checkpoint_interval,
         };
-        Ok(Engine::open(options).await?)
+        Ok(Engine::open_with_peers(options, self.peers.clone()).await?)
     }
 }
 
@@ -122,7 +123,8 @@ impl Storage {
     /// an operation runs.
     pub async fn switch(&self, url: &str, options: Options, create: bool) -> Result<StoreInfo> {
         let old = self.store().await;
-        if self.root.has_disks() {
+        let is_in_use = || self.root.has_disks() || self.root.has_mirrored_logs();
+        if is_in_use() {
             return Err(if url == old.url() && options.key.is_some() {
                 mica_store::Error::NotEncrypted(url.into()).into()
             } else {
@@ -134,7 +136,7 @@ impl Storage {
         let (store, known) = choice.open(&self.host, false).await?;
         let info = StoreInfo { store: store.url().into(), id: known.id.clone(), created };
         let engine = tokio::time::timeout(SWITCH_PATIENCE, self.engine.write()).await;
-        let Some(mut engine) = engine.ok().filter(|_| !self.root.has_disks()) else {
+        let Some(mut engine) = engine.ok().filter(|_| !is_in_use()) else {
             return Err(still_in_use(&old.url()));
         };
         // The engine opens first, because the node file must never name a store that is not in use.

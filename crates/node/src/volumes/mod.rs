@@ -21,7 +21,7 @@ use mica_format::{Name, Space};
 use mica_linux::accounts::{Caller, Owner};
 use mica_store::Subject;
 pub use mounted::MountedVolumes;
-use options::{FS_LABEL, LABEL, NewVolume, OWNER_LABEL};
+use options::{FAILOVER_LABEL, FS_LABEL, LABEL, NewVolume, OWNER_LABEL};
 use tokio_util::sync::CancellationToken;
 
 use crate::catalog::Catalog;
@@ -151,7 +151,11 @@ impl Volumes {
         let owner = labels.get(OWNER_LABEL).map(|text| Owner::parse(text)).transpose()?;
         let fs =
             labels.get(FS_LABEL).filter(|_| used_bytes == 0).and_then(|text| text.parse().ok());
-        let request = Mount { dir: self.root.volume_dir(name), fs, owner: None, no_persist: true };
+        let (dir, failover) =
+            (self.root.volume_dir(name), labels.get(FAILOVER_LABEL).is_some_and(|it| it == "true"));
+        let (force, accept_loss) = (false, false);
+        let request =
+            Mount { dir, fs, owner: None, no_persist: true, failover, force, accept_loss };
         // The users are saved first, so that a mount which is cut short is found and undone, and so
         // that stale users do not become valid again with the new mount.
         let mut users = self.mounted.users(name);

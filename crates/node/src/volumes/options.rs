@@ -11,6 +11,7 @@ use mica_linux::accounts::Owner;
 pub const LABEL: &str = "volume";
 pub const FS_LABEL: &str = "volume.fs";
 pub const OWNER_LABEL: &str = "volume.owner";
+pub const FAILOVER_LABEL: &str = "volume.failover";
 const DEFAULT_BYTES: u64 = 10 << 30;
 
 pub struct NewVolume {
@@ -33,6 +34,11 @@ pub fn parse(options: BTreeMap<String, String>) -> Result<NewVolume> {
                 fs = value.parse().map_err(invalid)?;
                 disk.labels.insert(FS_LABEL.into(), fs.to_string());
             }
+            "failover" => match value.to_ascii_lowercase().parse() {
+                Ok(true) => _ = disk.labels.insert(FAILOVER_LABEL.into(), "true".into()),
+                Ok(false) => {}
+                Err(_) => return Err(invalid("write true or false.".into())),
+            },
             "owner" => {
                 // The numbers are stored, because another node may not know the names.
                 let Owner { uid, gid } = Owner::parse(&value)?;
@@ -43,7 +49,7 @@ pub fn parse(options: BTreeMap<String, String>) -> Result<NewVolume> {
             }
             _ => {
                 return Err(ErrorKind::Usage.error(format!(
-                    "there is no option {written:?}. Use size, from-snapshot, from-disk, fs, owner, or a key of `mica disk set`."
+                    "there is no option {written:?}. Use size, from-snapshot, from-disk, fs, owner, failover, or a key of `mica disk set`."
                 )));
             }
         }

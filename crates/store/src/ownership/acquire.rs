@@ -6,9 +6,11 @@ use std::time::Duration;
 
 use mica_format::WriterId;
 use mica_format::envelope::Features;
+use mica_format::mirror::Session;
 use mica_format::record::{Coverage, Holder, RecordId, RecordKind};
 use tokio::time::sleep;
 
+use super::records::StoredRecord;
 use crate::{Claim, Error, Head, Listing, Result, Store, Subject};
 
 const ATTEMPTS: u32 = 12;
@@ -47,11 +49,38 @@ struct Contender<'a> {
     replaceable: Vec<WriterId>,
 }
 
-/// The starting point of a claim that has won.
-struct Start {
-    head: Option<Head>,
-    /// Whether a writer was replaced, which may still send a commit.
-    replaces: bool,
+/// A claim that has won. If it replaces a writer, nothing is final until [`Self::commit`].
+pub struct Takeover {
+    pub claim: Claim,
+    /// The newest commit in the listing that followed the claim.
+    pub head: Option<Head>,
+    /// The mirror that this commit names.
+    pub session: Option<Session>,
+    /// The kind of commit that voids what a replaced writer may still send.
+    fence: Option<RecordKind>,
+}
+
+impl Takeover {
+    /// Whether another writer has held the name until now.
+    pub fn replaces(&self) -> bool {
+        self.fence.is_some()
+    }
+
+    /// Commits the state again, with [`Self::session`], if a writer is replaced.
+    ///
+    /// From here on the claim is never withdrawn: the old owner would go on, and a takeover that
+    /// landed late would void what it committed.
+    pub async fn commit(self, store: &Store) -> Result<Claimed> {
+        let Self { mut claim, head, session, fence } = self;
+        let Some((contents, kind)) = head.as_ref().map(|it| it.contents.clone()).zip(fence) else {
+            return Ok(Claimed { claim, head });
+        };
+        let (coverage, now) =
+            (Coverage { maintenance: true, ..Coverage::default() }, store.host().wall_ms());
+        let takeover = claim.prepare_mirrored(store, kind, Some(contents), coverage, now, session);
+        let head = claim.commit(&store.patient(), &takeover).await?.head().clone();
+        Ok(Claimed { claim, head: Some(head) })
+    }
 }
 
 impl Store {
@@ -74,6 +103,20 @@ impl Store {
         purpose: Purpose,
         expected: Option<&Head>,
     ) -> Result<Claimed> {
+        let won = self.begin_claim(subject, holder, purpose, expected).await?;
+        Takeover { session: None, ..won }.commit(self).await
+    }
+
+    /// As [`Self::claim_at`], for a caller that recovers the log of the state's mirror before it
+    /// commits the takeover. It may still abandon the claim instead.
+    #[doc(hidden)]
+    pub async fn begin_claim(
+        &self,
+        subject: &Subject,
+        holder: &Holder,
+        purpose: Purpose,
+        expected: Option<&Head>,
+    ) -> Result<Takeover> {
         let replaceable = Vec::new();
         Contender { store: self, subject, holder, purpose, expected, replaceable }.claim().await
     }
@@ -86,8 +129,10 @@ impl Store {
     pub async fn release_abandoned(&self, subject: &Subject, holder: &Holder) -> Result<()> {
         let (listing, mut replaceable) = (self.listing(subject).await?, Vec::new());
         for hold in listing.holds().collect::<Vec<_>>() {
-            let (record, _) = self.record(subject, &hold).await?;
+            let StoredRecord { record, session, .. } = self.stored_record(subject, &hold).await?;
             let is_unused = match hold.kind {
+                // A release would drop the flushed writes that only the mirror has.
+                _ if session.is_some() => false,
                 RecordKind::Claim => !record.coverage.maintenance,
                 // This matches the commit with which one claim replaces another, before any guest
                 // has written.
@@ -102,14 +147,14 @@ impl Store {
         let purpose = if listing.live_state().is_some() { Purpose::Open } else { Purpose::Create };
         let contender =
             Contender { store: self, subject, holder, purpose, expected: None, replaceable };
-        let Claimed { claim, head } = contender.claim().await?;
+        let Claimed { claim, head } = contender.claim().await?.commit(self).await?;
         let coverage = Coverage { maintenance: true, ..Coverage::default() };
         claim.finish(self, head.map(|head| head.contents), coverage).await.map(drop)
     }
 }
 
 impl Contender<'_> {
-    async fn claim(mut self) -> Result<Claimed> {
+    async fn claim(mut self) -> Result<Takeover> {
         let Self { store, subject, holder, purpose, .. } = self;
         let (checked, first) = tokio::join!(biased; store.check_changeable(Features::check_write), store.listing(subject));
         let mut first = Some(checked.and(first)?);
@@ -125,9 +170,9 @@ impl Contender<'_> {
                 Err(error) if error.is_collected() => continue,
                 checked => checked?,
             }
-            let mut claim = Claim::after(&before, subject, holder, store);
-            match self.contend(&mut claim, before.live_state()).await {
-                Ok(Some(start)) => return self.begin(claim, start).await,
+            let claim = Claim::after(&before, subject, holder, store);
+            match self.contend(&claim, before.live_state()).await {
+                Ok(Some(won)) => return Ok(won),
                 Ok(None) => claim.withdraw(store).await?,
                 Err(error) => return Err(claim.abandon(store, error).await),
             }
@@ -190,9 +235,9 @@ impl Contender<'_> {
     }
 
     /// Writes the claim and lists its rivals. Returns `None` if it has to give way.
-    async fn contend(&self, claim: &mut Claim, likely: Option<RecordId>) -> Result<Option<Start>> {
+    async fn contend(&self, claim: &Claim, likely: Option<RecordId>) -> Result<Option<Takeover>> {
         // Records never change, so the one that will most likely be the state is read meanwhile.
-        let read_ahead = async { self.store.head_at(self.subject, likely?).await.ok() };
+        let read_ahead = async { self.store.head_and_session_at(self.subject, likely?).await.ok() };
         let announce = async {
             let id = claim.announce(self.store, self.purpose == Purpose::Maintain).await?;
             Ok::<_, Error>((id, self.store.listing(self.subject).await?))
@@ -210,37 +255,28 @@ impl Contender<'_> {
             return Err(Error::Inconsistent(self.store.url().into()));
         }
         self.check_state(&after)?;
-        let head = match after.live_state() {
-            Some(state) if likely.as_ref().is_some_and(|head| head.id == state) => likely,
-            Some(state) => match self.store.head_at(self.subject, state).await {
+        let found = match after.live_state() {
+            Some(state) if likely.as_ref().is_some_and(|(head, _)| head.id == state) => likely,
+            Some(state) => match self.store.head_and_session_at(self.subject, state).await {
                 Err(error) if error.is_damage() && self.purpose == Purpose::Delete => None,
-                head => Some(head?),
+                found => Some(found?),
             },
             None => None,
         };
+        let ((head, session), mut claim) = (found.unzip(), claim.clone());
         claim.start_from(after.state(), head.as_ref());
         if let Some((head, expected)) = head.as_ref().zip(self.expected)
             && head.id != expected.id
         {
             return Err(Error::Moved { subject: self.subject.clone(), to: head.id.point() });
         }
-        Ok(Some(Start { head, replaces: !rivals.is_empty() }))
-    }
-
-    /// From here on the claim is never withdrawn: the old owner would go on, and a takeover that
-    /// landed late would void what it committed.
-    async fn begin(&self, mut claim: Claim, start: Start) -> Result<Claimed> {
-        let Some(head) =
-            start.head.clone().filter(|_| start.replaces && self.purpose != Purpose::Maintain)
-        else {
-            return Ok(Claimed { claim, head: start.head });
+        let fence = match self.purpose {
+            _ if rivals.is_empty() => None,
+            Purpose::Maintain => None,
+            // Only an owner that was forced out has a log to rescue, and GC keeps a takeover for that.
+            Purpose::Force => Some(RecordKind::Takeover),
+            _ => Some(RecordKind::Commit),
         };
-        let coverage = Coverage { maintenance: true, ..Coverage::default() };
-        // Only an owner that was forced out has a log to rescue, and GC keeps a takeover for that.
-        let kind =
-            if self.purpose == Purpose::Force { RecordKind::Takeover } else { RecordKind::Commit };
-        let takeover = claim.prepare(self.store, kind, Some(head.contents), coverage);
-        let head = claim.commit(&self.store.patient(), &takeover).await?.head().clone();
-        Ok(Claimed { claim, head: Some(head) })
+        Ok(Some(Takeover { claim, head, session: session.flatten(), fence }))
     }
 }

@@ -3,6 +3,8 @@
 use std::time::Duration;
 
 use mica_format::WriterId;
+use mica_format::envelope::Features;
+use mica_format::mirror::{Mirroring, Session, is_mirrored};
 use mica_format::record::{Contents, Coverage, Holder, Point, Record, RecordId, RecordKind};
 use minicbor::{Decode, Encode};
 use tokio::time::sleep;
@@ -33,6 +35,9 @@ pub struct Claim {
     /// The [`Head::same_since`] of the `base` commit.
     #[n(5)]
     same_since: Option<RecordId>,
+    /// The session that the `base` commit names.
+    #[n(6)]
+    session: Option<Session>,
 }
 
 /// A record whose bytes are fixed. It is saved on the SSD before it is sent, so that it can be sent
@@ -45,6 +50,15 @@ pub struct PreparedCommit {
     pub record: Record,
     #[cbor(n(2), with = "minicbor::bytes")]
     bytes: Vec<u8>,
+    #[n(3)]
+    session: Option<Session>,
+}
+
+impl PreparedCommit {
+    #[doc(hidden)]
+    pub fn session(&self) -> Option<Session> {
+        self.session
+    }
 }
 
 /// Proof that a commit counts: no later owner can start from anything older.
@@ -84,18 +98,31 @@ impl Claim {
             },
             base: listing.state(),
             same_since: None,
+            session: None,
         }
     }
 
     pub(super) async fn announce(&self, store: &Store, maintenance: bool) -> Result<RecordId> {
         let coverage = Coverage { maintenance, ..Coverage::default() };
-        let claim = self.seal(store, self.last, None, coverage, store.host().wall_ms());
+        let claim = self.seal(store, self.last, None, coverage, store.host().wall_ms(), None);
         store.count_hold();
         store.client.put(&self.subject.key(&claim.id), claim.bytes.into()).await.map(|()| claim.id)
     }
 
     pub(super) fn start_from(&mut self, state: Option<RecordId>, head: Option<&Head>) {
         (self.base, self.same_since) = (state, head.map(|head| head.same_since));
+    }
+
+    /// The mirror that this writer's last commit names.
+    #[doc(hidden)]
+    pub fn session(&self) -> Option<Session> {
+        self.session
+    }
+
+    /// The sequence number of the next record.
+    #[doc(hidden)]
+    pub fn next_sequence(&self) -> u64 {
+        self.last.sequence + 1
     }
 
     pub fn holder(&self) -> &Holder {
@@ -134,8 +161,22 @@ impl Claim {
         coverage: Coverage,
         time_ms: u64,
     ) -> PreparedCommit {
-        let id = RecordId { sequence: self.last.sequence + 1, kind, ..self.last };
-        self.seal(store, id, contents, coverage, time_ms)
+        self.prepare_mirrored(store, kind, contents, coverage, time_ms, None)
+    }
+
+    /// As [`Self::prepare_as_of`]. `session` must have every flushed write that `contents` lack.
+    #[doc(hidden)]
+    pub fn prepare_mirrored(
+        &self,
+        store: &Store,
+        kind: RecordKind,
+        contents: Option<Contents>,
+        coverage: Coverage,
+        time_ms: u64,
+        session: Option<Session>,
+    ) -> PreparedCommit {
+        let id = RecordId { sequence: self.next_sequence(), kind, ..self.last };
+        self.seal(store, id, contents, coverage, time_ms, session)
     }
 
     fn seal(
@@ -145,7 +186,9 @@ impl Claim {
         contents: Option<Contents>,
         coverage: Coverage,
         time_ms: u64,
+        session: Option<Session>,
     ) -> PreparedCommit {
+        let needs_mirrors = session.is_some() || contents.as_ref().is_some_and(is_mirrored);
         let record = Record {
             holder: self.holder.clone(),
             claimed_ms: self.claimed_ms,
@@ -157,7 +200,13 @@ impl Claim {
                 .same_since
                 .filter(|_| coverage.maintenance && id.kind != RecordKind::Takeover),
         };
-        PreparedCommit { id, bytes: store.codec().seal(&record, &self.subject.key(&id)), record }
+        let (codec, key) = (store.codec(), self.subject.key(&id));
+        let write = if needs_mirrors { Features::MIRRORED } else { 0 };
+        let mut bytes = codec.seal_with(&record, &key, Features { write, ..Features::default() });
+        if needs_mirrors {
+            bytes.extend(codec.seal(&Mirroring { session }, &Mirroring::name(&key)));
+        }
+        PreparedCommit { id, record, bytes, session }
     }
 
     /// Sends a record without an ownership check. That is enough if no data depends on the record.
@@ -167,6 +216,7 @@ impl Claim {
         if prepared.id.kind.is_commit() {
             (self.base, self.same_since) =
                 (Some(prepared.id), prepared.record.same_since.or(Some(prepared.id)));
+            self.session = prepared.session;
         }
         Ok(())
     }
@@ -323,7 +373,13 @@ impl Claim {
     }
 
     /// Gives up the claim. No commit may have been sent under it, except a takeover that counts.
+    ///
+    /// If that names a session, the name stays held. A release would drop the session's writes.
     pub async fn withdraw(self, store: &Store) -> Result<()> {
+        if self.session.is_some() {
+            store.count_release();
+            return Ok(());
+        }
         if let Some(takeover) = self.base.filter(|base| base.writer == self.writer()) {
             let contents = store.head_at(&self.subject, takeover).await?.contents;
             return self

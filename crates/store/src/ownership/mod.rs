@@ -6,8 +6,9 @@ mod claim;
 mod origin;
 pub mod pin;
 mod records;
+mod session;
 
-pub use acquire::{Claimed, Purpose};
+pub use acquire::{Claimed, Purpose, Takeover};
 pub use claim::{Claim, Commit, PreparedCommit};
 pub use origin::{Origin, check_origin};
 pub use pin::Pin;

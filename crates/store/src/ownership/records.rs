@@ -1,7 +1,8 @@
 //! Reading the records of a name: its state, and who holds it.
 
 use mica_format::WriterId;
-use mica_format::envelope::Features;
+use mica_format::envelope::{self, Features};
+use mica_format::mirror::{Mirroring, Session};
 use mica_format::record::{Contents, Record, RecordId, RecordKind};
 use minicbor::{Decode, Encode};
 
@@ -94,6 +95,14 @@ impl Head {
     }
 }
 
+/// All that the object of a record holds.
+pub(crate) struct StoredRecord {
+    pub record: Record,
+    pub features: Features,
+    /// The mirror that has the flushed writes which the record's root lacks.
+    pub session: Option<Session>,
+}
+
 impl Store {
     /// Lists the name's newest records. With at most one, it also checks that the bucket was not
     /// emptied.
@@ -142,20 +151,51 @@ impl Store {
     }
 
     pub(crate) async fn record_at(&self, key: &str) -> Result<(Record, Features)> {
+        self.stored_record_at(key).await.map(|stored| (stored.record, stored.features))
+    }
+
+    pub(crate) async fn stored_record(
+        &self,
+        subject: &Subject,
+        id: &RecordId,
+    ) -> Result<StoredRecord> {
+        self.stored_record_at(&subject.key(id)).await
+    }
+
+    async fn stored_record_at(&self, key: &str) -> Result<StoredRecord> {
         let codec = &self.open().await?.codec;
         let decode = |bytes: &[u8]| {
             let (record, features) = codec.open::<Record>(bytes, key)?;
             record.contents.iter().try_for_each(|contents| contents.root.check())?;
-            Ok((record, features))
+            let session = match features.write & Features::MIRRORED {
+                0 => None,
+                _ => {
+                    codec
+                        .open::<Mirroring>(envelope::after(bytes), &Mirroring::name(key))?
+                        .0
+                        .session
+                }
+            };
+            Ok(StoredRecord { record, features, session })
         };
         decode(&self.get(key, None).await?).map_err(Error::format(key))
     }
 
     /// Reads the commit `id`, and checks that this version may build on it.
     pub async fn head_at(&self, subject: &Subject, id: RecordId) -> Result<Head> {
-        let (record, features) = self.record(subject, &id).await?;
+        Ok(self.head_and_session_at(subject, id).await?.0)
+    }
+
+    /// As [`Self::head_at`], with the session that the commit names.
+    #[doc(hidden)]
+    pub async fn head_and_session_at(
+        &self,
+        subject: &Subject,
+        id: RecordId,
+    ) -> Result<(Head, Option<Session>)> {
+        let StoredRecord { record, features, session } = self.stored_record(subject, &id).await?;
         features.check_write().map_err(Error::format(&subject.to_string()))?;
-        Head::of(id, record).ok_or_else(|| Error::NotFound(subject.clone()))
+        Ok((Head::of(id, record).ok_or_else(|| Error::NotFound(subject.clone()))?, session))
     }
 }
 

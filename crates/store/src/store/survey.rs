@@ -9,7 +9,7 @@ use crate::bucket::ListRequest;
 use crate::client::{Paginator, out_of_order};
 use crate::{Error, Result, Store};
 
-const FOLDERS: [&str; 10] = [
+const FOLDERS: [&str; 11] = [
     "chunks",
     "packs",
     "disks",
@@ -19,6 +19,7 @@ const FOLDERS: [&str; 10] = [
     "intents",
     "gc",
     "keys",
+    "nodes",
     "format",
 ];
 const PROBE_ROUNDS: u64 = 8;

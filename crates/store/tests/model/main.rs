@@ -7,6 +7,7 @@
 mod bucket;
 mod collector;
 mod forker;
+mod mirrors;
 mod writer;
 
 use std::collections::BTreeSet;

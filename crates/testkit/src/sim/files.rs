@@ -371,7 +371,8 @@ impl Files for Mount {
     }
 
     fn create_dir(&self, path: &Path) -> Result<()> {
-        self.change()?.names.insert(path.into(), None);
+        let folders = path.ancestors().filter(|folder| folder.parent().is_some());
+        self.change()?.names.extend(folders.map(|folder| (folder.into(), None)));
         Ok(())
     }
 

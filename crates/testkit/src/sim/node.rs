@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use mica_engine::{AttachOptions, Cache, Disk, Engine, EngineOptions, Source};
+use mica_engine::{AttachOptions, Cache, Disk, Engine, EngineOptions, PeerOptions, Source};
 use mica_format::cipher::Secret;
 use mica_format::record::Holder;
 use mica_format::{Id, Name};
@@ -14,7 +14,7 @@ use mica_store::host::Host;
 use tokio::time::Instant;
 
 use super::host::{Clock, SimHost};
-use super::{Dice, Hdd, MemBucket, Ssd};
+use super::{Dice, Hdd, MemBucket, Net, Ssd};
 
 pub fn name(text: &str) -> Name {
     text.parse().unwrap()
@@ -25,6 +25,7 @@ pub struct World {
     pub dice: Dice,
     /// A link without faults.
     pub bucket: MemBucket,
+    pub net: Net,
     clock: Clock,
     store_id: Id,
     key: Option<Secret>,
@@ -55,6 +56,8 @@ pub struct SimNode {
     pub bucket: MemBucket,
     pub holder: Holder,
     pub options: Options,
+    /// Only a node with a zone has peers.
+    zone: Option<String>,
     world: World,
     alive: Arc<AtomicBool>,
     engine: Option<Arc<Engine>>,
@@ -68,6 +71,7 @@ impl World {
         let key = (seed % 5 == 4).then_some(Secret([seed as u8; 32]));
         let mut world = Self {
             bucket: MemBucket::new(&dice, clock),
+            net: Net::new(&dice),
             dice,
             clock,
             store_id: Id::default(),
@@ -113,6 +117,15 @@ impl World {
     }
 
     pub async fn node_with(&self, options: Options) -> SimNode {
+        self.start_node(None, options).await
+    }
+
+    /// Returns a node that is on the network.
+    pub async fn peer(&self, zone: &str, options: Options) -> SimNode {
+        self.start_node(Some(zone.into()), options).await
+    }
+
+    async fn start_node(&self, zone: Option<String>, options: Options) -> SimNode {
         let node = self.host(&Arc::default()).new_id();
         let (ssd, bucket) = (Ssd::new(&self.dice), self.bucket.another_link());
         let holder = Holder { node, host: format!("host-{}", node.0[0]) };
@@ -121,6 +134,7 @@ impl World {
             bucket,
             holder,
             options,
+            zone,
             world: self.clone(),
             alive: Arc::default(),
             engine: None,
@@ -160,6 +174,16 @@ impl SimNode {
         self.ssd.cut_power();
     }
 
+    /// The machine is lost for good, with its SSD. Its connections just fall silent.
+    pub fn vanish(&mut self) {
+        self.world.net.lose(&self.address());
+        self.kill();
+    }
+
+    pub fn address(&self) -> String {
+        self.holder.node.to_string()
+    }
+
     /// Does what a daemon does last in an orderly restart.
     pub async fn hand_over(&self) {
         for disk in self.engine().disks() {
@@ -181,7 +205,12 @@ impl SimNode {
         ) else {
             return self.kill();
         };
-        let opening = Engine::open(EngineOptions {
+        let peers = self.zone.clone().map(|zone| PeerOptions {
+            network: self.world.net.join(&self.address(), &self.alive),
+            address: self.address(),
+            zone: Some(zone),
+        });
+        let options = EngineOptions {
             store: self.world.store_over(&self.bucket, &self.alive),
             files,
             cache: self.cache.insert(Arc::new(cache)).clone(),
@@ -189,7 +218,8 @@ impl SimNode {
             holder: self.holder.clone(),
             log_limit_bytes: self.options.log_limit_bytes,
             checkpoint_interval: self.options.checkpoint_interval,
-        });
+        };
+        let opening = Engine::open_with_peers(options, peers);
         self.engine = tokio::time::timeout(Duration::from_secs(1), opening)
             .await
             .ok()

@@ -27,7 +27,17 @@ pub struct DeviceCatalog {
 
 /// A disk on a device has the device's size.
 pub fn check_edit(name: &Name, edit: &Edit) -> Result<()> {
-    if matches!(edit, Edit::Resize(_)) { Err(Error::OnDevice(name.clone())) } else { Ok(()) }
+    if matches!(edit, Edit::Resize(_)) {
+        return Err(Error::OnDevice(name.clone()));
+    }
+    let mut edited = Contents::default();
+    edit.apply(&mut edited)?;
+    if mica_format::mirror::is_mirrored(&edited) {
+        return Err(Error::Invalid(format!(
+            "disk \"{name}\" is on a local device, which no other node could take over. Leave out the `mirror` setting."
+        )));
+    }
+    Ok(())
 }
 
 impl DeviceCatalog {

@@ -29,6 +29,7 @@ use std::sync::Arc;
 
 use cached::CachedDevice;
 pub use catalog::DeviceCatalog;
+pub use catalog::check_edit;
 use cleaner::Cleaner;
 use fingerprinter::Fingerprinter;
 use flusher::Flusher;
@@ -42,7 +43,7 @@ use writer::DeviceWriter;
 use super::types::Written;
 use crate::cache::{FRAME_BYTES, FoundPages, Placement};
 use crate::files::Wait;
-use crate::local::{Access, BackingProperties, Direction, LocalDisk, Phase, SaveGuard};
+use crate::local::{Access, BackingProperties, Direction, FlushQueue, LocalDisk, Phase, SaveGuard};
 use crate::policy::Mode;
 use crate::settings::Edit;
 use crate::state::DeviceState;
@@ -184,6 +185,10 @@ impl DeviceBacking {
 
     pub fn reported_losses(&self) -> u64 {
         self.device.write_cache.reports()
+    }
+
+    pub fn flushes(&self) -> &FlushQueue {
+        &self.local.flushes
     }
 
     pub fn must_flush(&self) -> bool {

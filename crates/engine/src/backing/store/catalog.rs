@@ -24,21 +24,23 @@ impl StoreCatalog {
         options: &AttachOptions,
     ) -> Result<PendingAttach> {
         let (services, subject) = (&self.0, Subject::disk(name));
-        let expected = match options.expect {
-            Some(when) => Some(services.store.unchanged_since(&subject, when).await?),
-            None => None,
-        };
+        let expected = self.expected(&subject, options).await?;
         if options.read_only {
             return retry_if_collected(|| self.pin_newest(&subject, expected.as_ref())).await;
         }
-        let purpose = if options.force { Purpose::Force } else { Purpose::Open };
         let operation = services.journal.begin_on(&subject).await;
         let Claimed { claim, head } = operation
             .store
-            .claim_at(&subject, &services.holder, purpose, expected.as_ref())
+            .claim_at(&subject, &services.holder, Purpose::Open, expected.as_ref())
             .await?;
         let state = State::new(Some(claim), head.ok_or(mica_store::Error::NotFound(subject))?);
         Ok(PendingAttach { operation: Some(operation), ..state.into() })
+    }
+
+    /// Returns the commit that the disk has to be at, if the options name one.
+    pub async fn expected(&self, disk: &Subject, options: &AttachOptions) -> Result<Option<Head>> {
+        let Some(when) = options.expect else { return Ok(None) };
+        Ok(Some(self.0.store.unchanged_since(disk, when).await?))
     }
 
     /// An ephemeral disk needs only a pin, which all forks of the commit `origin` share.

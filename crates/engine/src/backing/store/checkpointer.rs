@@ -5,13 +5,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use mica_format::PAGE_BYTES;
+use mica_format::node::Root;
 use mica_format::record::Contents;
 use mica_format::segment::pages_of;
-use tokio::sync::Notify;
+use tokio::sync::{Notify, SetOnce};
 use tokio::time::{Instant, timeout};
 
 use super::caching::Adoption;
 use super::committer::{Committer, Cut};
+use super::gate::Step;
 use super::ownership::Ownership;
 use super::upload::upload;
 use crate::Result;
@@ -25,6 +27,7 @@ const QUIESCE_WAIT: Duration = Duration::from_secs(2);
 const QUIESCE_ATTEMPTS: u32 = 4;
 /// After an upload that took this long, the check that ran beside it is made again.
 const LONG_UPLOAD: Duration = Duration::from_secs(1);
+const FLUSH_RETRY_PAUSE: Duration = Duration::from_millis(500);
 
 /// The pauses between attempts, which double from 250 ms up to 5 s.
 #[derive(Default)]
@@ -34,6 +37,13 @@ impl Backoff {
     pub fn next_pause(&mut self) -> Duration {
         self.0 = (self.0 * 2).clamp(Duration::from_millis(250), Duration::from_secs(5));
         self.0
+    }
+
+    /// Returns true if there has been no pause yet, and counts that as the first.
+    pub fn skip_once(&mut self) -> bool {
+        let is_first = self.0.is_zero();
+        self.0 = self.0.max(Duration::from_millis(1));
+        is_first
     }
 }
 
@@ -153,12 +163,14 @@ impl Checkpointer {
         if !self.has_unsaved() {
             return Ok(());
         }
+        let mut description = local.state.get().description.clone();
+        ownership.gate.before_freeze(&description);
         let frozen = local.log.freeze();
         let time_ms = local.services.store.host().wall_ms();
         drop(at_rest);
         let _saving = local.appender.slowdown.begin_save(page_bytes(&frozen));
         // This is read after the freeze, so that the size covers every frozen write.
-        let description = local.state.get().description.clone();
+        description.root.size_bytes = local.state.get().description.root.size_bytes;
         let (base, began) = (local.head().contents.root, Instant::now());
         let adoption = Adoption::plan(local, &frozen);
         let uploading = upload(
@@ -169,7 +181,7 @@ impl Checkpointer {
             ownership.packs()?,
             description.root.size_bytes,
         );
-        let (root, ()) = tokio::try_join!(biased; uploading, ownership.check_last_record())?;
+        let root = self.keep_mirrored_during(uploading, &committer).await?;
         if began.elapsed() > LONG_UPLOAD {
             ownership.check_last_record().await?;
         }
@@ -179,6 +191,68 @@ impl Checkpointer {
         committer.commit(Contents { root, ..description }, Some(cut)).await?;
         self.committed.notify_one();
         Ok(())
+    }
+
+    /// Checks the last record beside an upload, and then commits each change of mirror. Flushes wait
+    /// for that commit, and an upload may take minutes.
+    async fn keep_mirrored_during(
+        &self,
+        uploading: impl Future<Output = Result<Root>>,
+        committer: &Committer<'_>,
+    ) -> Result<Root> {
+        let (ownership, is_over) = (&self.ownership, SetOnce::new());
+        let first_pack = ownership.packs()?.next_unused();
+        // A failed upload must not cancel a commit halfway, so its error is returned last.
+        let upload = async {
+            let root = uploading.await;
+            let _ = is_over.set(());
+            Result::<_>::Ok(root)
+        };
+        let beside = async {
+            ownership.check_last_record().await?;
+            loop {
+                tokio::select! {
+                    biased;
+                    _ = is_over.wait() => return Ok(()),
+                    () = ownership.gate.until(|gate| gate.next_step() == Some(Step::NameMirror)) => {}
+                }
+                committer.change_mirror(first_pack).await?;
+            }
+        };
+        tokio::try_join!(biased; upload, beside)?.0
+    }
+
+    /// Makes the commits that flushes wait for. It returns once the disk has stopped.
+    pub async fn serve_flushes(&self) {
+        let (local, gate) = (&self.local, &self.ownership.gate);
+        loop {
+            gate.until(|gate| gate.next_step().is_some()).await;
+            let guard = local.save_lock.acquire().await;
+            let outcome = match gate.next_step() {
+                _ if local.lifecycle.check_running().is_err() => return gate.close(),
+                None => Ok(()),
+                Some(Step::Save) if self.has_unsaved() => self.save(&guard).await,
+                Some(_) => self.change_mirror(&guard).await,
+            };
+            drop(guard);
+            if outcome.is_err() && local.lifecycle.check_running().is_ok() {
+                local.services.back_off(FLUSH_RETRY_PAUSE).await;
+            }
+        }
+    }
+
+    async fn change_mirror(&self, guard: &SaveGuard<'_>) -> Result<()> {
+        let (ownership, committer) =
+            (&self.ownership, Committer::new(&self.local, &self.ownership, guard));
+        let commit = async {
+            committer.catch_up().await?;
+            if ownership.gate.next_step().is_none() {
+                return Ok(());
+            }
+            ownership.check_last_record().await?;
+            committer.change_mirror(ownership.packs()?.next_unused()).await
+        };
+        ownership.record_failure(commit.await).await
     }
 }
 

@@ -2,10 +2,12 @@
 
 use std::time::Duration;
 
+use mica_format::mirror::Session;
 use mica_format::record::{Contents, Coverage, RecordKind};
 use mica_store::{Commit, PreparedCommit};
 
 use super::caching::Adoption;
+use super::gate::Protection;
 use super::ownership::Ownership;
 use crate::local::{LocalDisk, SaveGuard};
 use crate::{Event, Result};
@@ -50,7 +52,8 @@ impl<'a> Committer<'a> {
     /// Commits `contents`, and releases the log up to `cut`. A commit without a cut is maintenance,
     /// such as compaction, and covers no more of the log than the last one.
     pub async fn commit(&self, contents: Contents, cut: Option<Cut>) -> Result<()> {
-        let prepared = self.prepare(RecordKind::Commit, contents, cut.as_ref()).await?;
+        let next_pack = self.ownership.packs()?.next_unused();
+        let prepared = self.prepare(RecordKind::Commit, contents, cut.as_ref(), next_pack).await?;
         match (self.send_commit(&prepared).await, cut.and_then(|cut| cut.adoption)) {
             (sent, None) => self.local.log.release(&sent?),
             (Ok(commit), Some(adoption)) => adoption.finish(self.local, commit).await,
@@ -62,8 +65,19 @@ impl<'a> Committer<'a> {
         Ok(())
     }
 
+    /// Commits the same root again, to name another mirror or none. A checkpoint may be uploading
+    /// meanwhile, with packs from `next_pack` on.
+    pub async fn change_mirror(&self, next_pack: u64) -> Result<()> {
+        let prepared =
+            self.prepare(RecordKind::Commit, self.local.head().contents, None, next_pack);
+        self.send_commit(&prepared.await?).await.map(drop)
+    }
+
     pub async fn prepare_release(&self) -> Result<()> {
-        self.prepare(RecordKind::Release, self.local.head().contents, None).await.map(drop)
+        let next_pack = self.ownership.packs()?.next_unused();
+        self.prepare(RecordKind::Release, self.local.head().contents, None, next_pack)
+            .await
+            .map(drop)
     }
 
     async fn prepare(
@@ -71,18 +85,42 @@ impl<'a> Committer<'a> {
         kind: RecordKind,
         contents: Contents,
         cut: Option<&Cut>,
+        next_pack: u64,
     ) -> Result<PreparedCommit> {
         let (store, state) = (&self.local.services.store, &self.local.state);
-        let next_pack = self.ownership.packs()?.next_unused();
         let log_sequence = cut.map_or_else(|| state.get().covered, |cut| cut.log_sequence);
         let time_ms = cut.map_or_else(|| store.host().wall_ms(), |cut| cut.time_ms);
         let coverage = Coverage { log_sequence, next_pack, maintenance: cut.is_none() };
         store.open().await?;
         let claim = self.ownership.claim()?;
-        let prepared = claim.prepare_as_of(store, kind, Some(contents), coverage, time_ms);
+        let session = match kind.keeps_hold() {
+            true => self.choose_mirror(&contents, log_sequence, claim.next_sequence()).await,
+            false => None,
+        };
+        let prepared =
+            claim.prepare_mirrored(store, kind, Some(contents), coverage, time_ms, session);
         let kept = prepared.clone();
         state.update(move |state| state.prepared = Some(kept)).await?;
         Ok(prepared)
+    }
+
+    /// Returns the session for the record number `record`, which has the log up to `covered`. By
+    /// then, every flush so far is safe under that record, and later ones will wait until they are.
+    async fn choose_mirror(
+        &self,
+        contents: &Contents,
+        covered: u64,
+        record: u64,
+    ) -> Option<Session> {
+        loop {
+            match self.ownership.gate.propose(contents, covered) {
+                // The session has ended, so the gate will propose something else.
+                (_, Some(feed))
+                    if !feed.sync(self.local.log.last_sequence(), Some(record)).await => {}
+                (Protection::Mirror(session), _) => return Some(session),
+                (Protection::None | Protection::Store, _) => return None,
+            }
+        }
     }
 
     /// The caller releases the log.
@@ -96,6 +134,7 @@ impl<'a> Committer<'a> {
             (state.covered, state.prepared) = (covered, None);
         });
         record.await?;
+        self.ownership.gate.reload();
         local.announce(Event::Committed(Some(commit.head().id.point())));
         Ok(commit)
     }

@@ -43,15 +43,15 @@ pub async fn step(local: &LocalDisk, ownership: &Ownership, policy: Policy) -> R
         return Ok(false);
     }
     let committer = Committer::new(local, ownership, &guard);
-    record_failure(ownership, committer.catch_up().await).await?;
+    ownership.record_failure(committer.catch_up().await).await?;
     let staged = tokio::select! {
         biased;
         () = requested => None,
         staged = stage(local, ownership, policy) => staged?,
     };
     let Some(contents) = staged else { return Ok(false) };
-    record_failure(ownership, ownership.check_last_record().await).await?;
-    record_failure(ownership, committer.commit(contents, None).await).await.map(|()| true)
+    ownership.record_failure(ownership.check_last_record().await).await?;
+    ownership.record_failure(committer.commit(contents, None).await).await.map(|()| true)
 }
 
 async fn stage(
@@ -63,9 +63,4 @@ async fn stage(
     let Some(step) = compactor.plan(&contents).await? else { return Ok(None) };
     let root = compactor.stage(&step, &contents.root, ownership.packs()?).await?;
     Ok(Some(Contents { root, ..contents }))
-}
-
-/// A success says nothing about checkpoints, so it leaves their error in the status.
-async fn record_failure(ownership: &Ownership, outcome: Result<()>) -> Result<()> {
-    if outcome.is_err() { ownership.record_outcome(outcome).await } else { outcome }
 }

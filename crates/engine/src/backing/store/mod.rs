@@ -6,16 +6,19 @@ mod catalog;
 mod checkpointer;
 mod committer;
 mod compaction;
+mod feed;
+mod gate;
+mod mirror;
 mod ownership;
 mod persist;
 mod pin;
 mod read_ahead;
 mod rescue;
+mod takeover;
 mod upload;
 
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
-use std::time::Duration;
 
 use boot::Boot;
 pub use catalog::StoreCatalog;
@@ -25,9 +28,12 @@ use mica_block::{Change, IoError, Span};
 use mica_format::node::Root;
 use mica_store::bucket::BucketError;
 use mica_store::{Head, Subject};
+use mirror::Mirror;
+pub use mirror::{MirrorState, MirrorStatus};
 use ownership::Ownership;
 use pin::PinKeeper;
 use read_ahead::ReadAhead;
+pub use takeover::{Loss, Refusal, TakeoverError, begin_takeover};
 
 use super::types::Written;
 use crate::cache::{FoundPages, Keep, Placement};
@@ -39,13 +45,12 @@ use crate::policy::Mode;
 use crate::state::State;
 use crate::{Error, Result};
 
-const FLUSH_RETRY_PAUSE: Duration = Duration::from_millis(500);
-
 /// [`Backing`](super::Backing) says what each method does.
 pub struct StoreBacking {
     local: Arc<LocalDisk>,
     pub ownership: Arc<Ownership>,
     pub checkpointer: Checkpointer,
+    pub mirror: Mirror,
     pin: PinKeeper,
     read_ahead: ReadAhead,
     /// This is set for a fork of a snapshot, unless it was resumed after a restart.
@@ -74,6 +79,7 @@ impl StoreBacking {
         Self {
             local: local.clone(),
             checkpointer: Checkpointer::new(local.clone(), ownership.clone()),
+            mirror: Mirror::new(local.clone(), ownership.clone()),
             ownership,
             pin: PinKeeper::new(local.clone()),
             read_ahead: ReadAhead::new(local.clone()),
@@ -100,11 +106,6 @@ impl StoreBacking {
                 boot.run().await;
             }
         };
-        let serve_flushes = async {
-            loop {
-                self.local.serve_flushes(self.flush()).await;
-            }
-        };
         tokio::join!(
             biased;
             save,
@@ -113,7 +114,8 @@ impl StoreBacking {
             self.pin.run(),
             self.read_ahead.run(|| self.is_profile_streaming()),
             record_boot,
-            serve_flushes,
+            self.mirror.run(),
+            self.checkpointer.serve_flushes(),
         );
     }
 
@@ -176,20 +178,7 @@ impl StoreBacking {
     }
 
     pub fn must_flush(&self) -> bool {
-        self.local.flush_needs_save()
-    }
-
-    /// Waits for as long as the store is down.
-    async fn flush(&self) -> Result<()> {
-        let local = &self.local;
-        while local.flush_needs_save() {
-            let synced = self.sync(&local.save_lock.acquire().await).await;
-            if synced.is_ok() || local.lifecycle.check_running().is_err() {
-                return synced;
-            }
-            local.services.back_off(FLUSH_RETRY_PAUSE).await;
-        }
-        local.sync_log().await
+        self.ownership.gate.applies() && self.local.log.is_dirty()
     }
 
     pub async fn sync(&self, guard: &SaveGuard<'_>) -> Result<()> {

@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 use tokio::sync::SetOnce;
 use tokio::time::{Instant, sleep, sleep_until};
 
+use super::gate::FlushGate;
 use crate::cache::CacheHold;
 use crate::local::{LocalDisk, Phase};
 use crate::{Error, Event, Result};
@@ -18,6 +19,7 @@ const RETRY_PAUSE: Duration = Duration::from_secs(5);
 
 pub struct Ownership {
     local: Arc<LocalDisk>,
+    pub gate: Arc<FlushGate>,
     /// This is set once the disk has a claim.
     packs: SetOnce<PackNumbers>,
     /// When the store last showed this node as the owner. A restart or a failure clears it.
@@ -29,7 +31,8 @@ pub struct Ownership {
 impl Ownership {
     pub fn new(local: Arc<LocalDisk>) -> Self {
         let (packs, confirmed_at, cache_hold) = Default::default();
-        let ownership = Self { local, packs, confirmed_at, cache_hold };
+        let gate = Arc::new(FlushGate::new(local.clone()));
+        let ownership = Self { local, gate, packs, confirmed_at, cache_hold };
         ownership.adopt_claim();
         ownership
     }
@@ -125,11 +128,18 @@ impl Ownership {
         self.local.lifecycle.check_running()
     }
 
+    /// As [`Self::record_outcome`], for a commit that is no checkpoint. Its success says nothing about
+    /// checkpoints, so it leaves their error in the status.
+    pub async fn record_failure(&self, outcome: Result<()>) -> Result<()> {
+        if outcome.is_err() { self.record_outcome(outcome).await } else { outcome }
+    }
+
     /// Stops the disk for good, and keeps its log.
     async fn fence(&self) {
         let local = &self.local;
         if local.lifecycle.fence() {
             local.log.set_paused(true);
+            self.gate.close();
             tracing::error!(
                 "disk \"{}\" now belongs to another node, and has stopped here",
                 local.name
@@ -149,5 +159,6 @@ impl Ownership {
             "the store has lost its last commit, {}, as when an older copy of the bucket is put back. Only this node's cache has that commit's data, and it evicts nothing until the disk is detached",
             self.local.head().id.point()
         ));
+        self.gate.close();
     }
 }

@@ -33,6 +33,7 @@ pub async fn persist(
     ownership.mark_confirmed();
     ownership.adopt_claim();
     local.lifecycle.become_writer();
+    ownership.gate.reload();
     local.log.dirtied.notify_one();
     pin.release(guard).await;
     Ok(())

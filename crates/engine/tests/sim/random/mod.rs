@@ -10,11 +10,10 @@ mod steps;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 
 use guest::{Guest, Shape};
 use mica_format::Name;
-use mica_testkit::sim::{Options, simulate};
+use mica_testkit::sim::{Options, for_each_seed, simulate};
 use oracle::Oracle;
 use parking_lot::Mutex;
 use tokio::task::JoinSet;
@@ -22,7 +21,6 @@ use tokio::task::JoinSet;
 use crate::*;
 
 const STEPS: usize = 90;
-const CI_SEEDS: &str = "0..400";
 
 struct Machine {
     node: SimNode,
@@ -89,32 +87,9 @@ async fn history(world: World, verbose: bool) {
 
 #[test]
 fn random_histories_keep_every_promise() {
-    let replay = std::env::var("SEED").ok().map(|seed| seed.parse::<u64>().unwrap());
-    let seeds = std::env::var("SEEDS").unwrap_or(CI_SEEDS.into());
-    let (first, end) = seeds
-        .split_once("..")
-        .map(|(first, end)| (first.parse().unwrap(), end.parse().unwrap()))
-        .unwrap();
-    let (next, end) = replay.map_or((AtomicU64::new(first), end), |seed| (seed.into(), seed + 1));
-    let failed = Mutex::new(Vec::new());
-    let work = || {
-        for seed in std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed))
-            .take_while(|&seed| seed < end && failed.lock().len() < 5)
-        {
-            if std::panic::catch_unwind(|| {
-                simulate(seed, async |world| history(world, replay.is_some()).await)
-            })
-            .is_err()
-            {
-                failed.lock().push(format!("SEED={seed}"));
-            }
-        }
-    };
-    std::thread::scope(|scope| {
-        (0..std::thread::available_parallelism().unwrap().get())
-            .for_each(|_| drop(scope.spawn(work)))
+    for_each_seed(0..400, |seed, is_replay| {
+        simulate(seed, async |world| history(world, is_replay).await)
     });
-    assert!(failed.lock().is_empty(), "replay with any of {:?}", failed.lock());
 }
 
 #[test]

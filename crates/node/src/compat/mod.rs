@@ -1,5 +1,7 @@
 //! The paths under which release 1 exported what now lives in `mica-api` and `mica-bucket`.
 
+mod wire;
+
 pub use mica_api::types::Filesystem;
 pub use mica_api::{Error, ErrorKind, Name, Result};
 
@@ -11,7 +13,9 @@ pub mod api {
     pub use mica_api::image;
 
     pub mod activity {
-        pub use mica_api::types::{Activity, DiskActivity, Latency, StoreRequests};
+        pub use mica_api::types::{Latency, StoreRequests};
+
+        pub use crate::compat::wire::{Activity, DiskActivity};
     }
 
     pub mod cache {
@@ -26,6 +30,8 @@ pub mod api {
 
     pub mod types {
         pub use mica_api::types::*;
+
+        pub use crate::compat::wire::{Attach, DiskStatus, Info, Mount, Status};
 
         pub type UseStore = mica_api::types::UseStore<mica_bucket::Options>;
     }

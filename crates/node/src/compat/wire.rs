@@ -1,0 +1,142 @@
+//! The API's types as release 1 had them, where they have gained fields since. A program may build
+//! or match them field by field. They read and write the same JSON, without the new fields.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use mica_api::types::{
+    self, CreateDisk, Filesystem, Frontend, Health, Latency, Link, StoreRequests,
+};
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Attach {
+    pub frontend: Frontend,
+    pub listen: Option<String>,
+    pub read_only: bool,
+    pub force: bool,
+    pub expect_point: Option<String>,
+    pub prefetch: Option<u8>,
+    pub create: Option<CreateDisk>,
+    pub ephemeral: bool,
+    pub link: Option<Link>,
+    pub keep_device: bool,
+    pub keep_log: bool,
+    pub mknod: Option<PathBuf>,
+    pub owner: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Mount {
+    pub dir: PathBuf,
+    pub fs: Option<Filesystem>,
+    pub owner: Option<String>,
+    #[serde(default)]
+    pub no_persist: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Status {
+    pub pid: u32,
+    pub version: String,
+    pub node: String,
+    pub host: String,
+    pub root: PathBuf,
+    pub store: String,
+    pub store_id: String,
+    pub key_id: Option<String>,
+    pub warning: Option<String>,
+    pub log_bytes: u64,
+    pub ephemeral_log_bytes: u64,
+    pub log_limit: u64,
+    pub disks: Vec<DiskStatus>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct DiskStatus {
+    pub name: String,
+    pub state: String,
+    pub size: u64,
+    pub unsaved_bytes: u64,
+    pub unsaved_age_seconds: u64,
+    pub unsaved_age_ms: u64,
+    pub staged_bytes: u64,
+    pub last_error: Option<String>,
+    pub frontend: Option<Frontend>,
+    pub path: Option<PathBuf>,
+    pub uri: Option<String>,
+    pub mountpoint: Option<String>,
+    pub ephemeral: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub link: Option<Link>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Info {
+    pub name: String,
+    pub size: u64,
+    pub owner: Option<String>,
+    pub owner_host: Option<String>,
+    pub uuid: String,
+    pub parent: Option<String>,
+    pub created: String,
+    pub point: String,
+    pub time: String,
+    pub used_bytes: u64,
+    pub stored_bytes: u64,
+    pub settings: BTreeMap<String, String>,
+    pub labels: BTreeMap<String, String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub device: Option<String>,
+    pub attachment: Option<DiskStatus>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub note: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Activity {
+    pub uptime_ms: u64,
+    pub log_bytes: u64,
+    pub ephemeral_log_bytes: u64,
+    pub log_limit: u64,
+    pub cache_bytes: u64,
+    pub cache_limit: u64,
+    pub store: BTreeMap<String, StoreRequests>,
+    pub latency_bounds_us: Vec<u64>,
+    pub disks: Vec<DiskActivity>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct DiskActivity {
+    pub name: String,
+    pub state: String,
+    pub size: u64,
+    pub unsaved_bytes: u64,
+    pub unsaved_age_ms: u64,
+    pub throttled: u64,
+    pub counts: BTreeMap<String, u64>,
+    pub latencies: BTreeMap<String, Latency>,
+}
+
+impl Status {
+    fn current(&self) -> types::Status {
+        let converted = serde_json::to_value(self).and_then(serde_json::from_value);
+        converted.expect("each newer field has a default")
+    }
+
+    pub fn has_key(&self, key: [u8; 32]) -> bool {
+        self.current().has_key(key)
+    }
+
+    pub fn health(&self, max_lag_ms: Option<u64>) -> Health {
+        self.current().health(max_lag_ms)
+    }
+}
+
+impl DiskActivity {
+    pub fn count(&self, name: &str) -> u64 {
+        self.counts.get(name).copied().unwrap_or(0)
+    }
+}
