@@ -265,6 +265,12 @@ impl Contender<'_> {
         };
         let ((head, session), mut claim) = (found.unzip(), claim.clone());
         claim.start_from(after.state(), head.as_ref());
+        // This node's abandoned claim may have become a takeover that landed late. Only a caller
+        // that recovers the mirror's log may replace that.
+        if session.flatten().is_some() && self.purpose != Purpose::Force {
+            let (subject, holder) = (self.subject.clone(), self.holder.clone());
+            return Err(Error::Held { subject, holder, since_ms: claim.claimed_ms() });
+        }
         if let Some((head, expected)) = head.as_ref().zip(self.expected)
             && head.id != expected.id
         {

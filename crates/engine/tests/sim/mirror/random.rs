@@ -5,6 +5,7 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
+use mica_format::record::RecordId;
 use mica_testkit::sim::{Dice, for_each_seed};
 use parking_lot::Mutex;
 use tokio::task::JoinSet;
@@ -160,6 +161,26 @@ impl Run {
 
     fn say(&self, what: std::fmt::Arguments) {
         if self.is_verbose {
+            for (index, disk) in self.machines.iter().map(Machine::disk).enumerate() {
+                let Some(disk) = disk else { continue };
+                let (point, status, mirror) =
+                    (disk.head().id.point(), disk.status(), disk.mirror().map(|it| it.state));
+                println!(
+                    "  node {index}: at {point}, {:?}, mirror {mirror:?}, {:?}",
+                    status.condition, status.last_error
+                );
+            }
+            let newest = self
+                .world
+                .bucket
+                .keys("disks/d/")
+                .into_iter()
+                .take(4)
+                .map(|key| RecordId::from_file_name(&key[8..]).unwrap());
+            println!(
+                "  store: {:?}",
+                newest.map(|it| format!("{} {:?}", it.point(), it.kind)).collect::<Vec<_>>()
+            );
             println!("{:?}: {what}", self.world.elapsed());
         }
     }
@@ -240,6 +261,7 @@ impl Run {
         // By now every operation has ended, and every request that was delayed has landed.
         sleep(seconds(100)).await;
 
+        self.say(format_args!("all is quiet"));
         let mut owner = None;
         for disk in self.machines.iter().filter_map(Machine::disk) {
             match disk.sync().await {
@@ -265,7 +287,9 @@ impl Run {
         let data = read(&disk, 0, BYTES).await;
         self.oracle.lock().check_read(u64::MAX, &floor, &data);
         disk.detach(false).await.unwrap();
-        assert_same(&read(&*self.machines[0].node.attach("d").await, 0, BYTES).await, &data);
+        let options = AttachOptions { read_only: true, ..AttachOptions::default() };
+        let saved = self.machines[0].node.engine().attach(&name("d"), options).await.unwrap();
+        assert_same(&read(&saved, 0, BYTES).await, &data);
     }
 }
 
