@@ -39,10 +39,17 @@ pub async fn run(context: &Context, deadline: Option<Duration>) -> Result<()> {
             .join("\n")
     })?;
     let names: Vec<_> = drained.left.iter().map(|disk| disk.name.as_str()).collect();
+    let is_mirrored =
+        |status: Status| names.iter().any(|name| status.mirroring.iter().any(|it| it == name));
+    let how = if client.get("status").await.is_ok_and(is_mirrored) {
+        "attached or mirrored here"
+    } else {
+        "attached"
+    };
     match drained.ok {
         true => Ok(()),
         false => Err(ErrorKind::Failed.error(format!(
-            "still attached: {}. Keep this node's state directory, and drain it again.",
+            "still {how}: {}. Keep this node's state directory, and drain it again.",
             names.join(", ")
         ))),
     }

@@ -19,7 +19,7 @@ fn cached_pages_of_a_file_survive_a_restart_but_not_a_write_by_someone_else() {
     assert_same(&client.read_all(), &data);
 
     drop(client);
-    node.run("service stop");
+    node.run("service stop --force");
     data[5 * MIB + 8192] ^= 1;
     fs::write(node.path("hdd"), &data).unwrap();
     assert_same(&node.attach("d").read_all(), &data);

@@ -54,6 +54,11 @@ fn lost_node() {
     follow("docs/guides/lost-node.md", StoreAccess::default());
 }
 
+#[test]
+fn two_nodes() {
+    follow("docs/guides/two-nodes.md", StoreAccess::default());
+}
+
 struct Step<'a> {
     command: &'a str,
     shown: Vec<&'a str>,

@@ -220,3 +220,24 @@ fn mount_that_its_engine_gave_up_on_or_that_failed_halfway_leaves_the_volume_fre
     proxy.set(Fault::None);
     wait_until("the volume is released", is_free);
 }
+
+#[test]
+fn volume_with_failover_is_taken_from_a_live_node_and_back_with_its_flushed_files() {
+    let Some(_kernel) = share_kernel() else { return };
+    let (first, second) = folder_pair();
+    for node in [&first, &second] {
+        node.run("service restart --peer-listen 127.0.0.1:0");
+    }
+    let options = json!({"size": "64M", "mirror": "true", "failover": "True"});
+    plugin(&first, "Create", json!({"Name": "v", "Opts": options}));
+    let write = |node: &Node, id: &str| {
+        let folder = mount(node, "v", id).display().to_string();
+        wait_until("it has a mirror", || node.status_of("v")["mirror"]["state"] == "in-sync");
+        node.sh(&format!("echo {id} >>{folder}/file; sync -f {folder}; cat {folder}/file"))
+    };
+    assert_eq!(write(&first, "a"), "a");
+    assert_eq!(write(&second, "b"), "a\nb");
+    wait_until("the old owner is fenced", || first.status_of("v")["state"] == "fenced");
+    first.api("POST /VolumeDriver.Unmount", &[], json!({"Name": "v", "ID": "a"}));
+    assert_eq!(write(&first, "c"), "a\nb\nc");
+}

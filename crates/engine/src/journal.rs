@@ -13,15 +13,19 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use mica_format::Name;
+use mica_format::envelope::{self, Enveloped};
 use mica_format::record::Holder;
 use mica_store::host::Work;
-use mica_store::{Error, Store, Subject};
+use mica_store::{Claim, Error, Store, Subject};
+use minicbor::{Decode, Encode};
 use parking_lot::Mutex;
 use tokio::sync::{OwnedRwLockReadGuard, RwLock, watch};
 
-use crate::files::Files;
+use crate::files::{File, Files};
 
 const RETRY_PAUSE: Duration = Duration::from_secs(2);
+
+const MAX_FILE_BYTES: u64 = 64 << 10;
 
 /// What an operation holds in the store.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -101,6 +105,12 @@ impl Journal {
         self.files.sync_dir(&self.dir)
     }
 
+    /// Returns the claim that [`Operation::while_unused`] has left in the target's file.
+    fn unused_claim(&self, target: &Target) -> Option<Claim> {
+        let file = self.files.open(&self.dir.join(target.file_name())).ok()?;
+        Some(envelope::open::<UnusedClaim>(&file.read_start(MAX_FILE_BYTES).ok()?, "").ok()?.0.0)
+    }
+
     /// A file that stays costs the next daemon one listing.
     fn remove(&self, target: &Target) {
         let _ = self.files.remove(&self.dir.join(target.file_name()));
@@ -147,6 +157,9 @@ impl Journal {
         holder: &Holder,
         is_claimed_here: impl Fn(&Name) -> bool,
     ) -> Result<(), Error> {
+        if let Some(claim) = self.unused_claim(target) {
+            claim.withdraw(&self.store).await?;
+        }
         match target {
             Target::Name(it) if *it == Subject::disk(&it.name) && is_claimed_here(&it.name) => {
                 Ok(())
@@ -167,7 +180,45 @@ fn may_pass(error: &Error) -> bool {
         )
 }
 
+#[derive(Encode, Decode)]
+struct UnusedClaim(#[n(0)] Claim);
+
+impl Enveloped for UnusedClaim {
+    const MAGIC: [u8; 4] = *b"miUC";
+}
+
+/// While the journal has such a note, nothing may be committed under its claim.
+pub struct UnusedNote<'a> {
+    journal: &'a Journal,
+    file: Option<Arc<dyn File>>,
+}
+
+impl UnusedNote<'_> {
+    pub async fn end(self) -> io::Result<()> {
+        let Some(file) = self.file else { return Ok(()) };
+        let erase = move || file.truncate(0).and_then(|()| file.sync());
+        self.journal.store.host().run(Work::Blocking, erase).await
+    }
+}
+
 impl Operation {
+    /// Notes that nothing has been sent under `claim` but the claim itself. If the operation is
+    /// interrupted before the note ends, the claim is withdrawn, even above another node's hold.
+    pub async fn while_unused(&self, claim: Option<&Claim>) -> UnusedNote<'_> {
+        let journal = &*self.journal;
+        let Some(claim) = claim else { return UnusedNote { journal, file: None } };
+        let (files, path) = (journal.files.clone(), journal.dir.join(self.target.file_name()));
+        let bytes = envelope::seal(&UnusedClaim(claim.clone()), "");
+        // Without the note, an interruption only leaves the claim open.
+        let write = move || {
+            files
+                .open(&path)
+                .ok()
+                .inspect(|file| _ = file.write(&bytes, 0).and_then(|()| file.sync()))
+        };
+        UnusedNote { journal, file: journal.store.host().run(Work::Blocking, write).await }
+    }
+
     /// An attached disk has taken the claim over, and keeps it in its own state.
     pub fn hand_over(self) {
         self.holds.store(0, SeqCst);

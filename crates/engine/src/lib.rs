@@ -84,7 +84,7 @@ pub use services::EngineOptions;
 pub use warm::{WarmOptions, Warmth};
 #[doc(hidden)]
 pub use {
-    backing::{Loss, MirrorState, MirrorStatus, Refusal, TakeoverError},
+    backing::{MirrorState, MirrorStatus, Refusal, TakeoverError, TakeoverMode},
     peers::{Connection, Network, PeerError, PeerOptions, Peers},
     replicas::Replicas,
 };

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use mica_api::ErrorKind;
 use mica_api::types::{Attach, Attached, Committed};
-use mica_engine::{AttachOptions, Block, Condition, Disk, Engine, Event, Loss, Survivor};
+use mica_engine::{AttachOptions, Block, Condition, Disk, Engine, Event, Survivor, TakeoverMode};
 use mica_format::Name;
 use mica_linux::accounts::Caller;
 use mica_store::Subject;
@@ -103,7 +103,7 @@ impl Attachments {
         request: &Attach,
         choice: &FrontendChoice,
     ) -> Result<Attached> {
-        let loss = accepted_loss(request)?;
+        let takeover = takeover_mode(request)?;
         let expect = request.expect_point.as_deref().map(parse_when).transpose()?;
         // A front end that cannot work is refused before the claim, which may be a takeover.
         let attachment = self.endpoints.plan(name, choice).await?.encode();
@@ -112,12 +112,14 @@ impl Attachments {
             check_backing(engine, name, request)?;
             let _ = tokio::time::timeout(OWNERSHIP_CHECK_WAIT, disk.check_ownership()).await;
             let status = disk.status();
-            if status.condition != Condition::Fenced || status.unsaved_bytes > 0 {
+            let is_superseded = request.failover && disk.was_failed_over().await?;
+            if !is_superseded && (status.condition != Condition::Fenced || status.unsaved_bytes > 0)
+            {
                 return self.attach_again(&disk, request, choice).await;
             }
             // The disk was fenced with nothing to rescue, so it is attached afresh.
             self.filesystems.close_endpoint(name).await?;
-            disk.detach(false).await?;
+            disk.detach(is_superseded).await?;
         }
         self.endpoints.forget_device_node(name).await;
         let prefetch = request.prefetch.map_or(DEFAULT_PREFETCH, usize::from);
@@ -131,9 +133,9 @@ impl Attachments {
                 Err(error) => return Err(error.into()),
             }
         }
-        let disk = match loss {
+        let disk = match takeover {
             _ if request.ephemeral => self.attach_ephemeral(engine, name, request, options).await?,
-            Some(loss) => engine.take_over(name, options, loss).await?,
+            Some(mode) => engine.take_over(name, options, mode).await?,
             None => engine.attach(name, options).await?,
         };
         // A node that was drained is in use again.
@@ -314,8 +316,8 @@ impl Attachments {
     }
 }
 
-/// Returns what taking the disk from its owner may lose, or `None` if the request takes nothing.
-fn accepted_loss(request: &Attach) -> Result<Option<Loss>> {
+/// Returns how the request takes the disk from its owner, if it does.
+fn takeover_mode(request: &Attach) -> Result<Option<TakeoverMode>> {
     let usage = |message: fn([String; 5]) -> String| {
         let options = ["failover", "force", "accept-loss", "read-only", "ephemeral"];
         Err(Failure::worded(ErrorKind::Usage, |to| message(options.map(|it| to.option(it)))))
@@ -327,9 +329,9 @@ fn accepted_loss(request: &Attach) -> Result<Option<Loss>> {
                 format!("{failover} goes with none of {force}, {read_only} and {ephemeral}.")
             })
         }
-        (true, ..) => Ok(Some(Loss::None)),
-        (false, true, false) => Ok(Some(Loss::UnlessMirrored)),
-        (false, true, true) => Ok(Some(Loss::Any)),
+        (true, ..) => Ok(Some(TakeoverMode::Failover)),
+        (false, true, false) => Ok(Some(TakeoverMode::Force)),
+        (false, true, true) => Ok(Some(TakeoverMode::AcceptLoss)),
         (false, false, false) => Ok(None),
     }
 }

@@ -154,7 +154,7 @@ fn direct_io(root: &Root) -> Result<String, String> {
     match SystemFiles::check_direct_io(root.path()) {
         Ok(()) => Ok("reads from the SSD can use it.".into()),
         Err(cause) => Err(format!(
-            "the state directory does not permit it ({cause}), so every read from the SSD goes through the page cache, which is slower. Put the state directory on ext4, XFS or btrfs."
+            "it cannot be used ({cause}), so every read from the SSD goes through the page cache, which is slower. It needs Linux 6.5, and the state directory on ext4, XFS or btrfs."
         )),
     }
 }

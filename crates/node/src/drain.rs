@@ -115,7 +115,7 @@ pub async fn drain(node: &Arc<Node>, request: Drain, to: Audience) -> Drained {
         Undrained { name, unsaved_bytes: 0, error: describe_interrupted(subject) }
     });
     let mirrored = engine.replicas().disks().into_iter().map(|name| {
-        let error = format!("this node is its mirror, and its owner has not moved on. If that node is gone, attach the disk with {}.", to.switch("failover"));
+        let error = format!("this node is its mirror, and its owner has not chosen another. If that node is gone, attach the disk with {}.", to.switch("failover"));
         Undrained { name: name.to_string(), unsaved_bytes: 0, error }
     });
     let left: Vec<_> = engine

@@ -26,6 +26,7 @@ pub async fn stop(node: &Node) {
     node.keeper.set_revival(None);
     node.endpoints.hand_over().await;
     join_all(disks.iter().map(|disk| disk.shut_down())).await;
+    join_all(disks.iter().filter(|disk| !disk.is_detached()).map(|disk| disk.hand_over())).await;
 }
 
 /// Pauses every guest until the next daemon. The process has to end right afterwards.

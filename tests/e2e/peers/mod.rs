@@ -120,7 +120,13 @@ fn failover_keeps_flushed_writes_and_stops_the_old_owner() {
     until_mirrored_on(&near, &far);
     write_flushed(&mut taken, 2);
     near.destroy();
+    outsider.fails(&format!("node forget {}", id(&far)), 4, "is the mirror of");
     assert_has(&mut far.attach("d --failover"), 0..3);
+
+    drop(client);
+    owner.fails("disk attach d", 4, "Rescue them");
+    until_mirrored_on(&far, &owner);
+    assert_has(&mut owner.attach("d --failover"), 0..3);
 }
 
 #[test]

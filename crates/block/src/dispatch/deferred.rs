@@ -3,6 +3,8 @@
 use std::borrow::Cow;
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 use tokio::runtime::Handle;
 use tokio::sync::watch;
@@ -51,6 +53,8 @@ pub struct Dispatcher {
     runtime: Handle,
     limit: Option<MemoryLimit>,
     closing: watch::Receiver<bool>,
+    /// No other client has this number.
+    client: usize,
 }
 
 impl Dispatcher {
@@ -58,7 +62,8 @@ impl Dispatcher {
     /// waiting cannot land on top of a later client's. The dispatcher and each of its tasks hold a
     /// receiver, so the sender can wait until none of them is left.
     pub fn new(block: Arc<dyn Block>, runtime: Handle, closing: watch::Receiver<bool>) -> Self {
-        Self { block, runtime, limit: None, closing }
+        static CLIENTS: AtomicUsize = AtomicUsize::new(0);
+        Self { block, runtime, limit: None, closing, client: CLIENTS.fetch_add(1, Relaxed) }
     }
 
     pub fn with_limit(self, limit: MemoryLimit) -> Self {
@@ -93,7 +98,7 @@ impl Dispatcher {
             Some(data) => deferred.complete_read(data, more_follows),
             None => dispatcher.defer(request, deferred),
         };
-        ring.start(plan, std::ptr::from_ref(self).addr(), Box::new(done));
+        ring.start(plan, self.client, Box::new(done));
     }
 
     /// Runs the request on other threads.

@@ -9,7 +9,7 @@ use mica_format::Name;
 use mica_store::{Head, Subject};
 
 use super::device::DeviceCatalog;
-use super::store::{Loss, StoreCatalog, TakeoverError, begin_takeover};
+use super::store::{StoreCatalog, TakeoverError, TakeoverMode, begin_takeover};
 use super::types::{AttachOptions, PendingAttach};
 use crate::replicas::Replicas;
 use crate::services::Services;
@@ -54,14 +54,14 @@ impl Catalog {
         &self,
         name: &Name,
         options: &AttachOptions,
-        loss: Loss,
+        mode: TakeoverMode,
         replicas: &Replicas,
         dir: &Path,
     ) -> Result<PendingAttach, TakeoverError> {
         if options.read_only || self.devices.contains(name) {
             return Ok(self.begin_attach(name, options).await?);
         }
-        Box::pin(begin_takeover(&self.store, replicas, name, options, loss, dir)).await
+        Box::pin(begin_takeover(&self.store, replicas, name, options, mode, dir)).await
     }
 
     /// Fails for settings that a disk on a device cannot have.

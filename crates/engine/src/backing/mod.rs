@@ -23,7 +23,7 @@ use mica_format::node::Root;
 use mica_format::record::Contents;
 use mica_store::{Head, Subject};
 use store::StoreBacking;
-pub use store::{Loss, MirrorState, MirrorStatus, Refusal, TakeoverError};
+pub use store::{MirrorState, MirrorStatus, Refusal, TakeoverError, TakeoverMode};
 pub use types::{AttachOptions, PendingAttach, Written};
 
 use crate::cache::{FoundPages, Placement};
@@ -284,6 +284,10 @@ impl Backing {
         if let Self::Store(it) = self {
             it.ownership.gate.settings_changed();
         }
+    }
+
+    pub async fn was_failed_over(&self) -> Result<bool> {
+        if let Self::Store(it) = self { it.ownership.was_failed_over().await } else { Ok(false) }
     }
 
     pub fn mirror(&self) -> Option<MirrorStatus> {

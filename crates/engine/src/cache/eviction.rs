@@ -65,6 +65,11 @@ impl Evictor {
 
     /// Calls `insert` until it no longer asks for a segment to be evicted.
     pub fn with_room(&self, insert: impl Fn(Evict) -> Result<(), NoRoom>) {
+        // Evicting a segment needs the whole index, for which no guest should wait after a restart.
+        if !self.shards.iter().all(Shard::is_loaded) {
+            let _ = insert(Evict::Lines);
+            return;
+        }
         let mut has_evicted = false;
         while insert(Evict::LinesOrSegment) == Err(NoRoom::SegmentIsNext) {
             let Some(oldest) = self.shards.segments.oldest() else { continue };

@@ -120,7 +120,7 @@ impl Disk {
 
     /// The error says why the disk serves no I/O.
     pub fn check_running(&self) -> Result<()> {
-        self.local.lifecycle.check_running()
+        self.local.check_running()
     }
 
     /// Fails if the disk is ephemeral.
@@ -141,6 +141,12 @@ impl Disk {
     #[doc(hidden)]
     pub fn mirror(&self) -> Option<MirrorStatus> {
         self.backing.mirror()
+    }
+
+    /// Whether the disk is fenced, and its new owner has every write that was flushed here.
+    #[doc(hidden)]
+    pub async fn was_failed_over(&self) -> Result<bool> {
+        self.backing.was_failed_over().await
     }
 
     /// The last data that was found to be unreadable.

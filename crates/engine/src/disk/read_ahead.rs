@@ -7,7 +7,6 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
-use mica_store::host::Work;
 use parking_lot::Mutex;
 
 use super::locate::Located;
@@ -62,6 +61,6 @@ impl SsdReadAhead {
             located.add(&local, &backing, ahead.start..ahead.end.min(end));
             located.runs.iter().for_each(|(_, run)| run.file.prefetch(run.bytes()));
         };
-        self.local.services.store.host().start(Work::Blocking, Box::new(prefetch));
+        drop(self.local.services.blocking(prefetch));
     }
 }

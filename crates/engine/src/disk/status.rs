@@ -50,7 +50,7 @@ impl DiskStatus {
             Phase::Serving if backing.is_behind() || appender.writes_hang() => Condition::Behind,
             Phase::Serving => Condition::Attached,
         };
-        let stopped = lifecycle.check_running().err().map(|error| error.to_string());
+        let stopped = local.check_running().err().map(|error| error.to_string());
         let blocked = appender.blocked().map(|cause| format!("writes wait: {cause}."));
         let disabled = log.disabled_by().map(|cause| {
             format!(

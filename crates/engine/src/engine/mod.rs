@@ -23,7 +23,7 @@ pub use source::Source;
 use tokio::sync::broadcast;
 use tokio::time::Instant;
 
-use crate::backing::{AttachOptions, Catalog, Loss, TakeoverError};
+use crate::backing::{AttachOptions, Catalog, TakeoverError, TakeoverMode};
 use crate::error::retry_if_collected;
 use crate::files::Files;
 use crate::journal::Target;
@@ -186,25 +186,25 @@ impl Engine {
     /// This costs the same few requests whatever the size of the disk.
     pub async fn attach(&self, name: &Name, options: AttachOptions) -> Result<Arc<Disk>> {
         if options.force {
-            return Ok(self.take_over(name, options, Loss::UnlessMirrored).await?);
+            return Ok(self.take_over(name, options, TakeoverMode::Force).await?);
         }
         self.check_detached(name)?;
         let pending = self.catalog.begin_attach(name, &options).await?;
         self.registry.attach(name, pending, options).await
     }
 
-    /// Attaches the disk whoever holds it, unless that would lose more than `loss` allows.
+    /// Attaches the disk whoever holds it, unless that would lose more than `mode` allows.
     #[doc(hidden)]
     pub async fn take_over(
         &self,
         name: &Name,
         options: AttachOptions,
-        loss: Loss,
+        mode: TakeoverMode,
     ) -> Result<Arc<Disk>, TakeoverError> {
         self.check_detached(name)?;
         let dir = self.registry.folder_of(name);
         let pending =
-            self.catalog.begin_takeover(name, &options, loss, &self.replicas, &dir).await?;
+            self.catalog.begin_takeover(name, &options, mode, &self.replicas, &dir).await?;
         Ok(self.registry.attach(name, pending, options).await?)
     }
 

@@ -7,13 +7,14 @@ use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
 use std::path::Path;
-use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU8, AtomicU64};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use rustix::fs::{Advice, OFlags};
 use rustix::io::{Errno, ReadWriteFlags};
+use rustix::process::{Resource, getrlimit};
 
 use super::direct;
 use super::page_cache::{RECENT_READS, resident_bytes};
@@ -23,18 +24,24 @@ use super::traits::{Drive, File, Files, ReadTarget, Wait, lacks_descriptors};
 const PROBES: u8 = 32;
 /// This is `RWF_DONTCACHE`, which starts writeback at once and drops the pages afterwards.
 const DONT_CACHE: ReadWriteFlags = ReadWriteFlags::from_bits_retain(0x80);
+/// Descriptors for direct I/O may take one in this many of those that the process can have.
+const DIRECT_DIVISOR: u64 = 16;
+
+static DIRECT_FILES: AtomicU64 = AtomicU64::new(0);
 
 /// Creates files and folders that only their owner can read: they hold guests' data.
 pub struct SystemFiles;
 
 impl SystemFiles {
-    /// Fails if the filesystem of this folder does not permit direct I/O.
+    /// Fails if reads of the files in this folder cannot use direct I/O.
     #[doc(hidden)]
     pub fn check_direct_io(dir: &Path) -> Result<()> {
         let path = dir.join(format!("direct-io-probe.{}", std::process::id()));
         fs::write(&path, [])?;
         let opened = open_direct(&path);
-        fs::remove_file(&path).and(opened).map(drop)
+        let has_cachestat = resident_bytes(&fs::remove_file(&path).and(opened)?, &(0..1)).is_some();
+        let lack = || std::io::Error::other("the system call cachestat is missing or forbidden");
+        has_cachestat.then_some(()).ok_or_else(lack)
     }
 }
 
@@ -111,10 +118,31 @@ impl Files for SystemFiles {
     }
 }
 
+/// A second descriptor of a file, for direct I/O.
+struct DirectFile(fs::File);
+
+impl DirectFile {
+    /// Returns `None` if that is not permitted, or such descriptors have used up their share.
+    fn reopen(file: &fs::File) -> Option<Self> {
+        let most = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX) / DIRECT_DIVISOR;
+        let path = format!("/proc/self/fd/{}", file.as_raw_fd());
+        let file =
+            (DIRECT_FILES.load(Relaxed) < most).then(|| open_direct(path.as_ref()).ok())??;
+        DIRECT_FILES.fetch_add(1, Relaxed);
+        Some(Self(file))
+    }
+}
+
+impl Drop for DirectFile {
+    fn drop(&mut self) {
+        DIRECT_FILES.fetch_sub(1, Relaxed);
+    }
+}
+
 struct SystemFile {
     file: fs::File,
     /// The same file for direct I/O. It is opened by the first read that needs it.
-    direct: OnceLock<Option<fs::File>>,
+    direct: OnceLock<Option<DirectFile>>,
     /// A read that must not wait still makes Linux fetch what it lacks, which direct I/O would then
     /// fetch again. So while this is above 0, such a read first asks what the page cache has.
     probes_left: AtomicU8,
@@ -180,12 +208,9 @@ impl File for SystemFile {
         let is_cold = resident.is_none_or(|bytes| bytes == 0);
         // If the kernel cannot tell, the attempt to read from memory may have begun to fetch the bytes.
         let direct = (resident == Some(0) && !RECENT_READS.is_repeated(buffered as u64, &bytes))
-            .then(|| {
-                let path = || format!("/proc/self/fd/{buffered}");
-                self.direct.get_or_init(|| open_direct(path().as_ref()).ok()).as_ref()
-            })
+            .then(|| self.direct.get_or_init(|| DirectFile::reopen(&self.file)).as_ref())
             .flatten();
-        Some(ReadTarget { descriptor: direct.map_or(buffered, AsRawFd::as_raw_fd), is_cold })
+        Some(ReadTarget { descriptor: direct.map_or(buffered, |it| it.0.as_raw_fd()), is_cold })
     }
 
     fn prefetch(&self, bytes: Range<u64>) {

@@ -23,6 +23,8 @@ use crate::services::Services;
 const ROOM_POLL: Duration = Duration::from_millis(200);
 /// A write may wait this long for a checkpoint to make room. A guest gives up at about that time.
 const HANG_AFTER: Duration = Duration::from_secs(30);
+/// While the log has room, no write is slowed for longer, however silent the backing is.
+const MAX_SLOWDOWN: Duration = Duration::from_secs(5);
 /// No checkpoint makes room for an ephemeral disk, so a short wait is a hang already.
 const EPHEMERAL_HANG_AFTER: Duration = Duration::from_millis(500);
 
@@ -133,14 +135,18 @@ impl Appender {
                 self.allowance_by_settings(&is_behind).map(|_| self.log.append(&[step]))
             }
         };
-        let mut was_slowed = false;
+        let (began, mut was_slowed) = (Instant::now(), false);
         while change.len > 0 {
             let half_a_segment = u64::from(self.log.budget().segment_bytes()) / 2;
             let step_bytes = (ENTRY_PAGES * PAGE_BYTES).min(half_a_segment);
             let (step, rest) =
                 change.split_at(change.data.map_or(change.len, |_| change.len.min(step_bytes)));
             let admitted = if self.slowdown.may_apply() || self.is_past_half_of_max_unsaved() {
-                let is_cancelled = || self.fail_blocked_writes.load(SeqCst) > 0 || is_exempt();
+                let is_cancelled = || {
+                    began.elapsed() >= MAX_SLOWDOWN
+                        || self.fail_blocked_writes.load(SeqCst) > 0
+                        || is_exempt()
+                };
                 Some(self.slowdown.wait(is_cancelled).await)
             } else {
                 None

@@ -159,6 +159,22 @@ impl LocalDisk {
         self.state.get().head.clone()
     }
 
+    /// Whether the last commit names a mirror, which has the flushed writes too.
+    pub fn has_mirrored_log(&self) -> bool {
+        self.state.get().claim.as_ref().is_some_and(|claim| claim.session().is_some())
+    }
+
+    /// The error says why the disk serves no I/O, and whether its mirror can help.
+    pub fn check_running(&self) -> Result<()> {
+        self.lifecycle.check_running().map_err(|error| match error {
+            Error::Failed { name, cause } if self.has_mirrored_log() => {
+                let cause = format!("{cause}. Its mirror has a copy of the flushed writes, so first try a failover on another node");
+                Error::Failed { name, cause }
+            }
+            error => error,
+        })
+    }
+
     pub fn announce(&self, event: Event) {
         self.services.announce(&self.name, event);
     }

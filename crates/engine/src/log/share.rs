@@ -112,7 +112,8 @@ impl Log {
 
     /// Moves a file here as a spare. It must have no other name, and durably lack a header.
     pub fn take_spare(&self, from: &Path, file_bytes: u64) -> io::Result<()> {
-        let (files, mut tail) = (&self.options.files, self.tail.lock());
+        let (files, file) = (&self.options.files, self.options.files.open(from)?);
+        let mut tail = self.tail.lock();
         // A paused log may be about to be erased, and nothing may appear in its folder then.
         let slot = (0..).find(|slot| !tail.taken_slots.contains(slot)).filter(|_| !tail.paused);
         let slot = slot.ok_or(io::ErrorKind::ResourceBusy)?;
@@ -124,9 +125,12 @@ impl Log {
 
         // The old name must not come back after a power cut.
         let synced = from.parent().map_or(Ok(()), |folder| files.sync_dir(folder));
-        let file =
-            synced.and_then(|()| files.open(&path)).inspect_err(|_| _ = files.remove(&path))?;
         let mut tail = self.tail.lock();
+        // A log that was erased meanwhile has no slots, and its folder may be another log's by now.
+        if !tail.taken_slots.contains(&slot) {
+            return Ok(());
+        }
+        synced.inspect_err(|_| _ = files.remove(&path))?;
         tail.spare.push(Spare { slot, file, file_bytes });
         self.budget().spare_bytes.change(0, file_bytes);
         // An idle log has to delete it.

@@ -46,6 +46,13 @@ impl Sealed {
             .map_err(damaged)
     }
 
+    /// Reads and checks the whole log.
+    pub async fn verify(&mut self, services: &Services) -> Result<(), PeerError> {
+        while self.read_next(services).await?.is_some() {}
+        self.next = Some(0);
+        Ok(())
+    }
+
     /// Gives the folder `dir` the log's files under second names.
     pub async fn link_into(&self, services: &Services, dir: &Path) -> io::Result<()> {
         let (log, dir) = (self.log.clone(), dir.to_owned());

@@ -185,3 +185,18 @@ fn whole_log_is_usable_once_the_store_has_failed() {
         });
     }
 }
+
+#[test]
+fn silent_store_holds_no_write_up_for_long_while_the_log_has_room() {
+    simulate(1, async |world| {
+        let node =
+            world.node_with(Options { log_limit_bytes: 32 << 20, ..Options::default() }).await;
+        let disk = node.create("d", GIB).await;
+        node.bucket.set_faults(hung());
+        for mib in 0..24 {
+            let began = tokio::time::Instant::now();
+            write(&disk, mib * MIB, &noise(mib as u64, MIB)).await;
+            assert!(began.elapsed() < seconds(6), "{:?} at {mib} MiB", began.elapsed());
+        }
+    });
+}

@@ -59,7 +59,7 @@ fn for_store(error: &StoreError, to: Audience) -> Option<String> {
         Held { subject, .. } if subject.space == Space::Disk => {
             let [failover, force] = ["failover", "force"].map(|it| to.switch(it));
             format!(
-                "To take it over, attach it with {failover}, or with {force} if writes may be lost."
+                "To take it over, attach it with {force}, or with {failover} to lose no flushed write."
             )
         }
         Moved { subject, .. } | NoPoint(subject) | Collected(subject) => {
@@ -86,7 +86,10 @@ pub fn for_refusal(cause: &Refusal, to: Audience) -> String {
         Refusal::Mirror { error: PeerError::NoPeers, .. } => {
             format!("Restart this node with {}", to.pick("--peer-listen", "`peer-listen`"))
         }
-        Refusal::Mirror { .. } => "Bring its owner or its mirror back".into(),
+        Refusal::Mirror { error: PeerError::Refused(_), .. } => "Let its owner save it".into(),
+        Refusal::Mirror { .. } => {
+            "Make its mirror reachable, attach it on the mirror itself".into()
+        }
     };
     format!("{repair}, or use {force} with {accept} to go back to its last commit.")
 }

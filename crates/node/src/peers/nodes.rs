@@ -8,6 +8,7 @@ use mica_api::types::{Check, Forgotten, NodeInfo, NodeState};
 use mica_engine::{Engine, Peers};
 use mica_format::Space;
 use mica_format::peer::Registration;
+use mica_store::Subject;
 
 use crate::failure::{Failure, Result};
 
@@ -57,6 +58,18 @@ pub async fn list(engine: &Engine) -> Result<Vec<NodeInfo>> {
     Ok(nodes)
 }
 
+/// Returns a disk whose newest commit names a session on `node`.
+async fn disk_mirrored_on(engine: &Engine, node: &Registration) -> Result<Option<Subject>> {
+    let disks = engine.store().summaries(Space::Disk, "").await?;
+    for disk in disks.into_iter().filter(|it| it.held.is_some()) {
+        let (_, session) = engine.store().head_and_session_at(&disk.subject, disk.head.id).await?;
+        if session.is_some_and(|it| it.node == node.node) {
+            return Ok(Some(disk.subject));
+        }
+    }
+    Ok(None)
+}
+
 /// Deletes the registration of the node with this id or host name, unless that node still answers.
 pub async fn forget(engine: &Engine, given: &str) -> Result<Forgotten> {
     let mut nodes = engine.peers().list().await?;
@@ -81,7 +94,14 @@ pub async fn forget(engine: &Engine, given: &str) -> Result<Forgotten> {
     let is_running_as_peer = node.node != engine.holder().node || engine.peers().own().is_some();
     if is_running_as_peer && state_of(engine, node).await == NodeState::Up {
         let cause = format!(
-            "node {} ({}) is up, and may be a mirror. Drain it and stop it first.",
+            "node {} ({}) is up, and may become a mirror. Drain it and stop it first.",
+            node.host, node.node
+        );
+        return Err(refuse(ErrorKind::Conflict, cause));
+    }
+    if let Some(disk) = disk_mirrored_on(engine, node).await? {
+        let cause = format!(
+            "node {} ({}) is the mirror of {disk}, which could not be failed over without it. Let that disk's owner choose another mirror, or take the disk over.",
             node.host, node.node
         );
         return Err(refuse(ErrorKind::Conflict, cause));

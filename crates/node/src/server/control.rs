@@ -168,7 +168,10 @@ impl Control {
 /// Has the owners choose other mirrors. It fails if this node still holds a log that is needed.
 async fn give_up_mirrors(node: &Node) -> Result<()> {
     let engine = node.storage.engine().await;
-    engine.replicas().drain(MIRROR_PATIENCE).await;
+    // Without the store no owner could name another mirror, and its flushes would hang.
+    if engine.replicas().count() > 0 && engine.store().check_present().await.is_ok() {
+        engine.replicas().drain(MIRROR_PATIENCE).await;
+    }
     let names: Vec<_> = engine.replicas().disks().iter().map(ToString::to_string).collect();
     if names.is_empty() {
         return Ok(());
@@ -177,7 +180,7 @@ async fn give_up_mirrors(node: &Node) -> Result<()> {
     Err(Failure::worded(ErrorKind::Conflict, |to| {
         let (names, force) = (names.join(", "), to.switch("force"));
         format!(
-            "this node is the mirror of disks whose owners have not moved on: {names}. Fail them over, or use {force} to stop anyway. They cannot be failed over while this node is stopped."
+            "this node is the mirror of disks whose owners have not chosen another: {names}. Fail them over if their owners are gone, or use {force} to stop anyway. They cannot be failed over while this node is stopped."
         )
     }))
 }

@@ -338,6 +338,24 @@ impl Claim {
         Ok(false)
     }
 
+    /// Whether a writer that has replaced this one has recovered the log of its mirror.
+    #[doc(hidden)]
+    pub async fn was_mirror_recovered(&self, store: &Store) -> Result<bool> {
+        let folder = self.subject.folder();
+        let objects = store.client.list_objects(&folder).await?;
+        let ids = objects
+            .iter()
+            .rev()
+            .filter_map(|it| RecordId::from_file_name(it.key.strip_prefix(&folder)?));
+        for id in ids.filter(|id| id.kind == RecordKind::Takeover && self.is_replaced_by(id)) {
+            let stored = store.stored_record(&self.subject, &id).await?;
+            if stored.record.follows.is_some_and(|it| it.writer == self.writer()) {
+                return Ok(stored.session.is_some());
+            }
+        }
+        Ok(false)
+    }
+
     /// Returns this writer's newest record, unless another writer has committed since.
     pub async fn newest_record(&self, store: &Store) -> Result<Option<RecordId>> {
         // One listing may miss both a record that is written and one that is deleted while it runs.

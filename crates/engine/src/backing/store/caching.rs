@@ -19,11 +19,11 @@ use crate::stats::Count;
 /// The segments of one freeze, some of which the cache will adopt once they are committed.
 pub struct Adoption {
     segments: Vec<FrozenSegment>,
-    pub deferred: Arc<Deferred>,
+    pub pending: Arc<PendingFrames>,
 }
 
 /// Collects the frames that wait for that commit, instead of being copied as they are encoded.
-pub struct Deferred {
+pub struct PendingFrames {
     /// These are in the order of the segments.
     files: Vec<LogFile>,
     index_by_nonce: HashMap<u64, u16>,
@@ -41,7 +41,7 @@ struct Progress {
 /// Returns an observer that caches each frame. The first page of a frame decides where.
 pub fn cache_frames(
     local: &Arc<LocalDisk>,
-    deferred: Option<Arc<Deferred>>,
+    pending: Option<Arc<PendingFrames>>,
 ) -> impl Fn(u64, &Hash, &[u8]) + use<> {
     let (local, root) = (Arc::downgrade(local), local.head().contents.root);
     move |page, id, pages| {
@@ -52,19 +52,19 @@ pub fn cache_frames(
         if place.keep == Keep::IfCached && local.services.reader.is_cached(&root, page) {
             place.keep = Keep::Yes;
         }
-        let places = deferred.as_ref().and_then(|it| it.take_places(page, pages.len() / PAGE));
+        let places = pending.as_ref().and_then(|it| it.take_places(page, pages.len() / PAGE));
         let may_wait = place.keep == Keep::Yes && place.class == ADOPTED_CLASS;
-        match deferred.as_ref().zip(places).filter(|_| may_wait && !cache.contains(id)) {
-            Some((deferred, places)) => {
+        match pending.as_ref().zip(places).filter(|_| may_wait && !cache.contains(id)) {
+            Some((pending, places)) => {
                 let (crcs, places) = (page_crcs(pages).collect(), places.into_iter().collect());
-                deferred.add_frame(LoggedFrame { id: *id, owner: place.owner, crcs, places });
+                pending.add_frame(LoggedFrame { id: *id, owner: place.owner, crcs, places });
             }
             None => cache.insert(id, pages, place),
         }
     }
 }
 
-impl Deferred {
+impl PendingFrames {
     /// Records where the pages of `batch` are. `parts` cover them exactly, in order.
     pub fn add_batch(&self, batch: &Batch, parts: &[Part]) {
         let place_of = |page: u64| {
@@ -119,8 +119,9 @@ impl Adoption {
         files.iter().any(|file| file.is_offered).then(|| {
             let index_by_nonce =
                 segments.iter().map(FrozenSegment::nonce).zip(0..=u16::MAX).collect();
-            let deferred = Arc::new(Deferred { files, index_by_nonce, progress: Mutex::default() });
-            Self { segments, deferred }
+            let pending =
+                Arc::new(PendingFrames { files, index_by_nonce, progress: Mutex::default() });
+            Self { segments, pending }
         })
     }
 
@@ -131,7 +132,7 @@ impl Adoption {
         let nonce = local.services.store.host().random();
         let adopt = move || {
             let link = |index: usize, to: &Path| log.share(&self.segments[index], &commit, to);
-            cache.adopt(&self.deferred.files, self.deferred.take_frames(), nonce, &link);
+            cache.adopt(&self.pending.files, self.pending.take_frames(), nonce, &link);
             drop(self);
             commit
         };
@@ -150,7 +151,7 @@ impl Adoption {
     pub async fn give_up(self, services: &Services) {
         let cache = services.cache.clone();
         let copy = move || {
-            cache.copy(&self.deferred.files, &self.deferred.take_frames());
+            cache.copy(&self.pending.files, &self.pending.take_frames());
             drop(self);
         };
         services.blocking(copy).await;

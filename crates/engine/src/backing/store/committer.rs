@@ -113,12 +113,12 @@ impl<'a> Committer<'a> {
         record: u64,
     ) -> Option<Session> {
         loop {
-            match self.ownership.gate.propose(contents, covered) {
-                // The session has ended, so the gate will propose something else.
-                (_, Some(feed))
-                    if !feed.sync(self.local.log.last_sequence(), Some(record)).await => {}
-                (Protection::Mirror(session), _) => return Some(session),
-                (Protection::None | Protection::Store, _) => return None,
+            let (protection, feed) = self.ownership.gate.propose(contents, covered);
+            let Protection::Mirror(session) = protection else { return None };
+            let Some(feed) = feed else { return Some(session) };
+            // If the session ends first, the gate will propose something else.
+            if feed.sync(self.local.log.last_sequence(), Some(record)).await {
+                return Some(session);
             }
         }
     }

@@ -33,7 +33,7 @@ pub use mirror::{MirrorState, MirrorStatus};
 use ownership::Ownership;
 use pin::PinKeeper;
 use read_ahead::ReadAhead;
-pub use takeover::{Loss, Refusal, TakeoverError, begin_takeover};
+pub use takeover::{Refusal, TakeoverError, TakeoverMode, begin_takeover};
 
 use super::types::Written;
 use crate::cache::{FoundPages, Keep, Placement};
@@ -203,7 +203,12 @@ impl StoreBacking {
 
     pub async fn detach(&self, guard: &SaveGuard<'_>, discard: bool) -> Result<()> {
         let LocalDisk { lifecycle, log, .. } = &*self.local;
-        if lifecycle.access() == Access::Writer && lifecycle.phase() != Phase::Fenced {
+        // A release would also drop the mirror's log, which may be the only good one.
+        let awaits_failover = discard && log.failure().is_some() && self.local.has_mirrored_log();
+        if lifecycle.access() == Access::Writer
+            && lifecycle.phase() != Phase::Fenced
+            && !awaits_failover
+        {
             match self.release(guard, discard).await {
                 Ok(()) | Err(Error::Fenced { .. }) => {}
                 Err(error) => return Err(error),

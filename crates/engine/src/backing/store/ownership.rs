@@ -116,6 +116,13 @@ impl Ownership {
         Ok(self.claim()?.check_last_record(&self.local.services.store.patient()).await?)
     }
 
+    /// Whether the disk was taken over, and its new owner has every write that was flushed here.
+    pub async fn was_failed_over(&self) -> Result<bool> {
+        Ok(self.local.lifecycle.phase() == Phase::Fenced
+            && (self.gate.has_only_committed_flushes()
+                || self.claim()?.was_mirror_recovered(&self.local.services.store).await?))
+    }
+
     /// Shows the outcome of an exchange with the store in the status. If the disk was taken over,
     /// or the store has lost its last commit, this stops the disk.
     pub async fn record_outcome(&self, outcome: Result<()>) -> Result<()> {

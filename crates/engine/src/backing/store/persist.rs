@@ -41,7 +41,9 @@ pub async fn persist(
 
 /// Creates the disk as it was before any write. An interrupted attempt may have done that already.
 async fn create_in_store(local: &LocalDisk, store: &Store, subject: &Subject) -> Result<Head> {
-    let own = local.head().contents;
+    let mut own = local.head().contents;
+    // With these, the record would tell a taker that it has every flushed write.
+    own.settings.retain(|key, _| !["mode", mica_format::mirror::SETTING].contains(&key.as_str()));
     match store.create(subject, &local.services.holder, own.clone(), None).await {
         Err(mica_store::Error::Exists(_)) => {
             let found = store.summary(subject).await?.head;

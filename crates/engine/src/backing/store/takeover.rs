@@ -30,11 +30,13 @@ const TELL_PATIENCE: Duration = Duration::from_secs(1);
 
 /// Which flushed writes a takeover may lose.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Loss {
-    None,
-    /// It may lose those of a disk whose commit promises nothing about them.
-    UnlessMirrored,
-    Any,
+pub enum TakeoverMode {
+    /// It loses none.
+    Failover,
+    /// It may lose those of a disk that is not mirrored.
+    Force,
+    /// It may also lose those of a mirror whose log cannot be had.
+    AcceptLoss,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -93,7 +95,7 @@ struct Taker<'a> {
     services: &'a Arc<Services>,
     replicas: &'a Replicas,
     name: &'a Name,
-    loss: Loss,
+    mode: TakeoverMode,
     /// The disk's folder on this node.
     dir: &'a Path,
     /// The node that held the disk before the claim.
@@ -106,14 +108,14 @@ pub async fn begin_takeover(
     replicas: &Replicas,
     name: &Name,
     options: &AttachOptions,
-    loss: Loss,
+    mode: TakeoverMode,
     dir: &Path,
 ) -> Result<PendingAttach, TakeoverError> {
     let (services, subject) = (&catalog.0, Subject::disk(name));
     let expected = catalog.expected(&subject, options).await?;
-    let mut taker = Taker { services, replicas, name, loss, dir, owner: services.holder.clone() };
+    let mut taker = Taker { services, replicas, name, mode, dir, owner: services.holder.clone() };
     // A plain forced attach needs to know nothing before its claim.
-    if loss == Loss::None || services.peers.own().is_some() {
+    if mode == TakeoverMode::Failover || services.peers.own().is_some() {
         let summary = services.store.summary(&subject).await?;
         let is_abandoned_here =
             |it: &Holder| it.node == services.holder.node && !summary.head.id.kind.keeps_hold();
@@ -127,7 +129,17 @@ pub async fn begin_takeover(
     let store = &operation.store;
     let mut takeover =
         store.begin_claim(&subject, &services.holder, Purpose::Force, expected.as_ref()).await?;
-    let recovered = match taker.recover(&mut takeover).await {
+    let recover = async {
+        // A copy takes time. If this node dies meanwhile, its claim must not stop a healthy owner.
+        let unused = operation.while_unused(takeover.session.map(|_| &takeover.claim)).await;
+        let recovered = taker.recover(&mut takeover).await?;
+        if let Err(cause) = unused.end().await {
+            let _ = taker.erase_folder().await;
+            return Err(Error::file(dir)(cause).into());
+        }
+        Ok(recovered)
+    };
+    let recovered = match recover.await {
         Ok(recovered) => recovered,
         Err(mut error) => {
             takeover.claim.abandon(store, ()).await;
@@ -178,8 +190,10 @@ impl Taker<'_> {
             found => found?.1,
         };
         match Protection::of(&head.contents, session) {
-            Protection::None if self.loss == Loss::None => Err(self.refuse(Refusal::Unprotected)),
-            Protection::Mirror(session) if self.loss != Loss::Any => self
+            Protection::None if self.mode == TakeoverMode::Failover => {
+                Err(self.refuse(Refusal::Unprotected))
+            }
+            Protection::Mirror(session) if self.mode != TakeoverMode::AcceptLoss => self
                 .inspect(session)
                 .await
                 .map_err(|error| self.refuse(Refusal::Mirror { session, error })),
@@ -206,7 +220,7 @@ impl Taker<'_> {
             return Ok(None);
         };
         let session = match Protection::of(&head.contents, takeover.session) {
-            Protection::None if self.loss == Loss::None => {
+            Protection::None if self.mode == TakeoverMode::Failover => {
                 return Err(self.refuse(Refusal::Unprotected));
             }
             Protection::None | Protection::Store => return Ok(None),
@@ -219,7 +233,7 @@ impl Taker<'_> {
         self.erase_folder().await.map_err(Error::file(self.dir))?;
         match fault {
             Fault::Local(cause) => Err(Error::file(self.dir)(cause).into()),
-            Fault::Mirror(error) if self.loss == Loss::Any => {
+            Fault::Mirror(error) if self.mode == TakeoverMode::AcceptLoss => {
                 let cause = Refusal::Mirror { session, error };
                 tracing::error!(
                     "disk \"{}\" goes back to its last commit, because {cause}",
@@ -250,7 +264,8 @@ impl Taker<'_> {
             while let Reply::Writes(writes) = reply {
                 let next = timeout(MIRROR_PATIENCE, channel.receiver.reply());
                 let (added, next) = tokio::join!(biased; copy.add(writes), next);
-                reply = added.and(Ok(next.unwrap_or(Err(PeerError::Silent))))??;
+                added?;
+                reply = next.unwrap_or(Err(PeerError::Silent))?;
             }
             return if reply == Reply::Done {
                 copy.finish().await
@@ -259,6 +274,8 @@ impl Taker<'_> {
             };
         }
         let mut sealed = self.replicas.seal(session.id).await?;
+        // The links copy nothing, so only this finds corruption while the failover can be refused.
+        sealed.verify(services).await?;
         self.create_folder(head).await?;
         if sealed.link_into(services, self.dir).await.is_ok() {
             let (info, covered) = (sealed.state.session, sealed.state.covered);

@@ -13,7 +13,7 @@ use mica_format::{CHUNK_BYTES, CHUNK_PAGES, PAGE, PAGE_BYTES};
 use mica_store::host::Work;
 use mica_store::{Batch, PackNumbers, Writer};
 
-use super::caching::{Adoption, Deferred, cache_frames};
+use super::caching::{Adoption, PendingFrames, cache_frames};
 use crate::fetch::RootReader;
 use crate::files::Wait;
 use crate::local::LocalDisk;
@@ -27,7 +27,7 @@ const OLD_PAGES_IN_FLIGHT: usize = 32;
 struct Upload<'a> {
     local: &'a LocalDisk,
     frozen: &'a Frozen<'a>,
-    deferred: Option<Arc<Deferred>>,
+    pending: Option<Arc<PendingFrames>>,
     base: Arc<Root>,
     writer: Writer,
     /// The dirty pages of the chunk that the scan is in.
@@ -45,14 +45,14 @@ pub async fn upload(
     packs: PackNumbers,
     size_bytes: u64,
 ) -> Result<Root> {
-    let deferred = adoption.map(|adoption| adoption.deferred.clone());
+    let pending = adoption.map(|adoption| adoption.pending.clone());
     let writer =
         Writer::new(&local.services.store, local.services.reader.clone(), packs, base.clone())
             .with_progress(local.appender.slowdown.progress.clone())
-            .with_observer(cache_frames(local, deferred.clone()));
+            .with_observer(cache_frames(local, pending.clone()));
     let (chunk, scattered) = Default::default();
     let mut upload =
-        Upload { local, frozen, deferred, base: Arc::new(base), writer, chunk, scattered };
+        Upload { local, frozen, pending, base: Arc::new(base), writer, chunk, scattered };
     let mut from = 0;
     loop {
         let extents = frozen.extents(from, SCAN_EXTENTS);
@@ -140,19 +140,21 @@ impl Upload<'_> {
                 .plan(run[0] * PAGE_BYTES..(run[0] + run.len() as u64) * PAGE_BYTES, &mut parts);
         }
         let old_pages = self.old_pages(&parts).await?;
-        let deferred = self.deferred.clone();
+        let pending = self.pending.clone();
+        // A rescue saves what it can. A checkpoint must not commit a loss that a failover can avoid.
+        let may_lose =
+            !self.local.has_mirrored_log() || self.local.lifecycle.check_running().is_err();
         let assemble = move || {
-            let batch = assemble(pages, &parts, &old_pages, whole_chunk);
-            batch.inspect(|batch| deferred.iter().for_each(|it| it.add_batch(batch, &parts)))
+            let batch = assemble(pages, &parts, &old_pages, whole_chunk, may_lose);
+            batch.inspect(|batch| pending.iter().for_each(|it| it.add_batch(batch, &parts)))
         };
-        let batch = self
-            .local
-            .services
-            .store
-            .host()
-            .run(Work::Background, assemble)
-            .await
-            .map_err(Error::file(&self.local.state.dir))?;
+        let batch = match self.local.services.store.host().run(Work::Background, assemble).await {
+            Err(ReadFault::Damaged) => {
+                self.local.log.fail("writes in its log are corrupt".into());
+                return self.local.check_running();
+            }
+            batch => batch.map_err(Error::file(&self.local.state.dir))?,
+        };
         if let Some((page, _)) = batch.pages.iter().find(|(_, lost_sectors)| *lost_sectors != 0) {
             self.local.health.report_damage(Error::Lost(page * PAGE_BYTES).to_string());
         }
@@ -198,6 +200,7 @@ fn assemble(
     parts: &[Part],
     old_pages: &[OldPage],
     whole_chunk: bool,
+    may_lose: bool,
 ) -> Result<Batch, ReadFault> {
     let data = vec![0; pages.len() * PAGE];
     let mut batch =
@@ -225,6 +228,7 @@ fn assemble(
                 Some(extent) => salvage(
                     &extent.slice(within.start - bytes.start..within.end - bytes.start),
                     into,
+                    may_lose,
                 )?,
                 None => {
                     let old = &old_pages[old_pages.partition_point(|old| old.page < page)];
@@ -239,11 +243,11 @@ fn assemble(
     Ok(batch)
 }
 
-/// Reads one page's share of an extent. If that is corrupt, it is saved as lost, never as older
-/// data.
-fn salvage(extent: &LogExtent, into: &mut [u8]) -> Result<u8, ReadFault> {
+/// Reads one page's share of an extent. If that is corrupt, it is saved as lost if `may_lose`,
+/// and never as older data.
+fn salvage(extent: &LogExtent, into: &mut [u8], may_lose: bool) -> Result<u8, ReadFault> {
     match extent.read(into, Wait::Yes) {
-        Err(ReadFault::Damaged) => {
+        Err(ReadFault::Damaged) if may_lose => {
             into.fill(0);
             Ok(ALL_SECTORS)
         }

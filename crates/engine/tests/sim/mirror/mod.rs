@@ -3,7 +3,7 @@
 mod oracle;
 mod random;
 
-use mica_engine::{Condition, Loss, MirrorState, PeerError, Refusal, TakeoverError};
+use mica_engine::{Condition, MirrorState, PeerError, Refusal, TakeoverError, TakeoverMode};
 use mica_testkit::sim::{NetFaults, Options, simulate};
 use mica_testkit::{KIB, MIB, assert_same, noise};
 use tokio::time::{Instant, sleep, timeout};
@@ -41,12 +41,12 @@ async fn until_mirrored_on(disk: &Disk, node: &SimNode) {
     until("the mirror is in sync", is_in_sync).await;
 }
 
-async fn take(node: &SimNode, loss: Loss) -> Result<Arc<Disk>, TakeoverError> {
-    node.engine().take_over(&name("d"), AttachOptions::default(), loss).await
+async fn take(node: &SimNode, takeover: TakeoverMode) -> Result<Arc<Disk>, TakeoverError> {
+    node.engine().take_over(&name("d"), AttachOptions::default(), takeover).await
 }
 
-async fn refusal(node: &SimNode, loss: Loss) -> Refusal {
-    match take(node, loss).await.map(drop) {
+async fn refusal(node: &SimNode, takeover: TakeoverMode) -> Refusal {
+    match take(node, takeover).await.map(drop) {
         Err(TakeoverError::Refused { cause, .. }) => cause,
         other => panic!("{other:?}"),
     }
@@ -89,7 +89,7 @@ fn failover_keeps_writes_zeros_and_the_size_on_the_mirror_and_on_any_other_node(
             nodes[taker].ssd.set_has_links(has_links);
             nodes[taker].ssd.take_written_bytes();
             nodes[taker].bucket.set_faults(held(Verb::Put, "chunks/"));
-            let disk = take(&nodes[taker], Loss::None).await.unwrap();
+            let disk = take(&nodes[taker], TakeoverMode::Failover).await.unwrap();
             let has_copied = nodes[taker].ssd.take_written_bytes() > MIB;
             assert_eq!(has_copied, (taker, has_links) != (1, true));
             assert_same(&read(&disk, 0, data.len()).await, &data);
@@ -136,7 +136,7 @@ fn lost_mirror_is_replaced_within_two_seconds_even_during_a_long_upload() {
         assert!(flushed(&disk, 1).await < seconds(2));
         until_mirrored_on(&disk, &spare).await;
         owner.vanish();
-        assert_has(&take(&spare, Loss::None).await.unwrap(), 0..2).await;
+        assert_has(&take(&spare, TakeoverMode::Failover).await.unwrap(), 0..2).await;
     });
 }
 
@@ -163,7 +163,7 @@ fn without_a_mirror_flushes_wait_for_the_store_until_a_node_comes() {
         until_mirrored_on(&disk, &new).await;
         flushed(&disk, 2).await;
         owner.vanish();
-        assert_has(&take(&new, Loss::None).await.unwrap(), 0..3).await;
+        assert_has(&take(&new, TakeoverMode::Failover).await.unwrap(), 0..3).await;
     });
 }
 
@@ -174,7 +174,7 @@ fn old_owner_acknowledges_nothing_after_a_failover_even_if_it_hears_of_none() {
         flushed(&disk, 0).await;
         owner.bucket.set_faults(hung());
         world.net.cut(&taker.address(), &owner.address());
-        assert_has(&take(&taker, Loss::None).await.unwrap(), 0..1).await;
+        assert_has(&take(&taker, TakeoverMode::Failover).await.unwrap(), 0..1).await;
         write(&disk, MIB, &noise(1, MIB)).await;
         let mut flushing = std::pin::pin!(flush(&disk));
         assert!(timeout(seconds(100), &mut flushing).await.is_err());
@@ -196,13 +196,13 @@ fn second_failover_and_a_crash_of_the_taker_lose_nothing() {
             // The first taker gets no further commit through.
             first.bucket.set_faults(held(Verb::Put, ".commit"));
             first.ssd.crash_after(changes);
-            let _ = timeout(seconds(5), take(&first, Loss::None)).await;
+            let _ = timeout(seconds(5), take(&first, TakeoverMode::Failover)).await;
             first.ssd.crash_after(None);
             first.cut_power();
             first.start().await;
             sleep(seconds(30)).await;
             first.vanish();
-            assert_has(&take(&second, Loss::None).await.unwrap(), 0..1).await;
+            assert_has(&take(&second, TakeoverMode::Failover).await.unwrap(), 0..1).await;
         });
     }
 }
@@ -214,16 +214,16 @@ fn failover_is_refused_and_the_owner_undisturbed_unless_nothing_is_lost() {
         flushed(&disk, 0).await;
         let records = world.bucket.keys("disks/");
         world.net.cut(&taker.address(), &mirror.address());
-        for loss in [Loss::None, Loss::UnlessMirrored] {
+        for takeover in [TakeoverMode::Failover, TakeoverMode::Force] {
             assert!(matches!(
-                refusal(&taker, loss).await,
+                refusal(&taker, takeover).await,
                 Refusal::Mirror { error: PeerError::Silent, .. }
             ));
         }
         assert_eq!(world.bucket.keys("disks/"), records);
         let without_peers = world.node().await;
         assert!(matches!(
-            refusal(&without_peers, Loss::UnlessMirrored).await,
+            refusal(&without_peers, TakeoverMode::Force).await,
             Refusal::Mirror { error: PeerError::NoPeers, .. }
         ));
         flushed(&disk, 1).await;
@@ -231,7 +231,7 @@ fn failover_is_refused_and_the_owner_undisturbed_unless_nothing_is_lost() {
         set(&disk, "mirror", "false").await;
         disk.sync().await.unwrap();
         until("the mirror's log is gone", || logs_on(&mirror) == 0).await;
-        assert!(matches!(refusal(&taker, Loss::None).await, Refusal::Unprotected));
+        assert!(matches!(refusal(&taker, TakeoverMode::Failover).await, Refusal::Unprotected));
         set(&disk, "mode", "write-through").await;
         flushed(&disk, 2).await;
         // Until the store knows of this, a taker would still believe that flushes wait for it.
@@ -239,7 +239,7 @@ fn failover_is_refused_and_the_owner_undisturbed_unless_nothing_is_lost() {
         set(&disk, "mode", "write-back").await;
         write(&disk, 3 * MIB, &noise(3, MIB)).await;
         assert!(timeout(seconds(10), flush(&disk)).await.is_err());
-        assert_has(&take(&without_peers, Loss::None).await.unwrap(), 0..3).await;
+        assert_has(&take(&without_peers, TakeoverMode::Failover).await.unwrap(), 0..3).await;
     });
 }
 
@@ -248,23 +248,81 @@ fn mirror_whose_log_is_damaged_or_gone_says_so() {
     type Damage = fn(&mut Vec<u8>);
     let damages: [(&str, Damage); 3] =
         [("/log.", |file| file[100_000] ^= 1), ("/log.", Vec::clear), ("/mirrors/", Vec::clear)];
-    for (files, damage) in damages {
+    for ((files, damage), taker) in damages.into_iter().flat_map(|it| [(it, 1), (it, 2)]) {
         simulate(1, async |world| {
-            let ([mut owner, mut mirror, taker], disk) = mirrored(&world).await;
+            let (mut nodes, disk) = mirrored::<3>(&world).await;
             flushed(&disk, 0).await;
-            owner.vanish();
-            mirror.kill();
-            mirror.ssd.damage(files, damage);
-            mirror.start().await;
-            let cause = refusal(&taker, Loss::UnlessMirrored).await;
+            nodes[0].vanish();
+            nodes[1].kill();
+            nodes[1].ssd.damage(files, damage);
+            nodes[1].start().await;
+            let taker = &nodes[taker];
+            let cause = refusal(taker, TakeoverMode::Force).await;
             assert!(
                 matches!(cause, Refusal::Mirror { error: PeerError::Refused(_), .. }),
                 "{cause}"
             );
             assert_eq!(taker.ssd.used_bytes("/disks/"), 0);
-            assert_same(&read(&take(&taker, Loss::Any).await.unwrap(), 0, MIB).await, &[0; MIB]);
+            let disk = take(taker, TakeoverMode::AcceptLoss).await.unwrap();
+            assert_same(&read(&disk, 0, MIB).await, &[0; MIB]);
         });
     }
+}
+
+#[test]
+fn owner_whose_log_is_damaged_leaves_the_mirrors_copy_for_a_failover() {
+    let damages: [fn(&mut Vec<u8>); 2] = [|file| file[100_000] ^= 1, Vec::clear];
+    for damage in damages {
+        simulate(1, async |world| {
+            let ([mut owner, mirror], disk) = mirrored(&world).await;
+            flushed(&disk, 0).await;
+            owner.kill();
+            owner.ssd.damage("/log.", damage);
+            owner.start().await;
+            sleep(seconds(100)).await;
+            assert!(owner.disk("d").status().last_error.unwrap().contains("try a failover"));
+            owner.disk("d").detach(true).await.unwrap();
+            sleep(seconds(100)).await;
+            assert_has(&take(&mirror, TakeoverMode::Failover).await.unwrap(), 0..1).await;
+        });
+    }
+}
+
+#[test]
+fn taker_that_dies_while_it_copies_the_log_withdraws_when_it_is_back() {
+    simulate(1, async |world| {
+        let ([_owner, _mirror, mut taker], disk) = mirrored(&world).await;
+        flushed(&disk, 0).await;
+        taker.ssd.crash_after(Some(16));
+        let _ = timeout(seconds(1), take(&taker, TakeoverMode::Failover)).await;
+        assert!(!taker.is_alive() && world.bucket.keys("disks/")[0].ends_with(".claim"));
+        taker.start().await;
+        flushed(&disk, 1).await;
+        until("it has a mirror", || {
+            disk.mirror().is_some_and(|it| it.state == MirrorState::InSync)
+        })
+        .await;
+    });
+}
+
+#[test]
+fn disk_whose_persist_was_interrupted_is_not_failed_over() {
+    simulate(1, async |world| {
+        let (first, second) = (world.node().await, world.node().await);
+        let (source, mode) = (
+            Source::Zeros { size_bytes: GIB },
+            Edit::Set(vec![("mode".into(), "write-through".into())]),
+        );
+        let disk = first
+            .engine()
+            .attach_ephemeral(&name("d"), &source, &mode, AttachOptions::default())
+            .await
+            .unwrap();
+        flushed(&disk, 0).await;
+        first.bucket.set_faults(held(Verb::Put, "chunks/"));
+        disk.persist().await.unwrap();
+        assert!(matches!(refusal(&second, TakeoverMode::Failover).await, Refusal::Unprotected));
+    });
 }
 
 #[test]
@@ -306,7 +364,7 @@ fn mirror_keeps_the_log_of_a_dead_owner_for_as_long_as_it_takes() {
         mirror.start().await;
         collect(&taker, EAGER).await;
         sleep(seconds(DAY)).await;
-        assert_has(&take(&taker, Loss::None).await.unwrap(), 0..1).await;
+        assert_has(&take(&taker, TakeoverMode::Failover).await.unwrap(), 0..1).await;
     });
 }
 
@@ -324,6 +382,6 @@ fn restart_of_either_node_is_a_pause() {
         until_mirrored_on(&owner.disk("d"), &mirror).await;
         until("one log is left", || logs_on(&mirror) == 1).await;
         owner.vanish();
-        assert_has(&take(&mirror, Loss::None).await.unwrap(), 0..3).await;
+        assert_has(&take(&mirror, TakeoverMode::Failover).await.unwrap(), 0..3).await;
     });
 }

@@ -81,6 +81,9 @@ impl Machine {
     /// Starts a guest if the node has a disk that has none.
     fn follow_disk(&mut self, dice: &Dice, oracle: &Arc<Mutex<Oracle>>) {
         [&mut self.guest, &mut self.operation].into_iter().for_each(check_tasks);
+        if self.node.is_alive() && self.disk().is_none() {
+            self.stop_guest(true);
+        }
         let Some(disk) = self
             .disk()
             .filter(|it| self.served.as_ref().is_none_or(|served| !Arc::ptr_eq(it, served)))
@@ -272,7 +275,11 @@ impl Run {
         let disk = match owner {
             Some(disk) => disk,
             None => {
-                match take(&self.machines[self.world.dice.below(2) as usize].node, Loss::None).await
+                match take(
+                    &self.machines[self.world.dice.below(2) as usize].node,
+                    TakeoverMode::Failover,
+                )
+                .await
                 {
                     Ok(disk) => disk,
                     // An earlier takeover has put the owner out of use, so this is the second node to go.
@@ -298,8 +305,8 @@ async fn operate(engine: Arc<mica_engine::Engine>, disk: Option<Arc<Disk>>, kind
     match (disk, kind) {
         (Some(disk), _) if disk.check_running().is_err() => _ = disk.detach(true).await,
         (None, 0..8) => {
-            let loss = if kind == 0 { Loss::UnlessMirrored } else { Loss::None };
-            let _ = engine.take_over(&name("d"), AttachOptions::default(), loss).await;
+            let takeover = if kind == 0 { TakeoverMode::Force } else { TakeoverMode::Failover };
+            let _ = engine.take_over(&name("d"), AttachOptions::default(), takeover).await;
         }
         (None, 8) => {
             engine.replicas().drain(seconds(1)).await;

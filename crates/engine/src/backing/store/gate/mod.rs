@@ -11,7 +11,7 @@ use mica_format::mirror::Session;
 use mica_format::record::Contents;
 use parking_lot::{Mutex, MutexGuard};
 use rules::Rules;
-pub use rules::{Protection, Step, Wish};
+pub use rules::{Durability, Protection, Step};
 use tokio::sync::Notify;
 
 use super::feed::Feed;
@@ -28,7 +28,7 @@ pub struct FlushGate {
 #[derive(Default)]
 struct State {
     rules: Rules,
-    /// That of the session in the rules.
+    /// This feeds the session that the rules know as running.
     feed: Option<Arc<Feed>>,
     /// Each flush comes with the last sequence number that it has to make safe.
     waiting: Vec<(u64, FlushDone)>,
@@ -58,7 +58,7 @@ impl FlushGate {
         let mut state = self.state.lock();
         state.rules.covered = stored.covered;
         state.rules.counted = Protection::of(&stored.head.contents, claim.session());
-        state.rules.counted_wish = Wish::of(&stored.head.contents);
+        state.rules.counted_durability = Durability::of(&stored.head.contents);
         state.rules.proposed =
             prepared.map(|(contents, session)| Protection::of(contents, session)).collect();
         drop(stored);
@@ -66,11 +66,13 @@ impl FlushGate {
     }
 
     /// What the settings ask for now.
-    pub fn wish(&self) -> Wish {
+    pub fn durability(&self) -> Durability {
         let settings = &self.local.settings;
         match self.local.lifecycle.access() {
-            Access::Writer => Wish::new(settings.mode().waits(), settings.is_mirrored.load(SeqCst)),
-            Access::Reader | Access::Ephemeral => Wish::LocalSsd,
+            Access::Writer => {
+                Durability::new(settings.mode().waits(), settings.is_mirrored.load(SeqCst))
+            }
+            Access::Reader | Access::Ephemeral => Durability::LocalSsd,
         }
     }
 
@@ -82,7 +84,7 @@ impl FlushGate {
 
     /// If this is false, a sync of the log is enough for a flush.
     pub fn applies(&self) -> bool {
-        !self.promises_nothing.load(SeqCst) || self.wish() != Wish::LocalSsd
+        !self.promises_nothing.load(SeqCst) || self.durability() != Durability::LocalSsd
     }
 
     /// Syncs the log here and on the mirror at once, and answers when the writes so far are safe.
@@ -102,12 +104,12 @@ impl FlushGate {
     }
 
     fn answer_safe_flushes(&self, mut state: MutexGuard<State>) {
-        let (wish, State { rules, waiting, .. }) = (self.wish(), &mut *state);
+        let (durability, State { rules, waiting, .. }) = (self.durability(), &mut *state);
         let safe: Vec<_> =
-            waiting.extract_if(.., |(sequence, _)| rules.is_safe(*sequence, wish)).collect();
+            waiting.extract_if(.., |(sequence, _)| rules.is_safe(*sequence, durability)).collect();
         rules.acknowledged =
             safe.iter().map(|(sequence, _)| *sequence).fold(rules.acknowledged, u64::max);
-        let needs_commit = rules.next_step(wish, !waiting.is_empty()).is_some();
+        let needs_commit = rules.next_step(durability, !waiting.is_empty()).is_some();
         drop(state);
         if needs_commit {
             self.changed.notify_waiters();
@@ -148,14 +150,16 @@ impl FlushGate {
 
     pub fn next_step(&self) -> Option<Step> {
         let state = self.state.lock();
-        state.rules.next_step(self.wish(), !state.waiting.is_empty())
+        state.rules.next_step(self.durability(), !state.waiting.is_empty())
     }
 
     /// A checkpoint is about to freeze the log, for a commit with the settings of `description`. If
     /// that is the first to promise anything, no flush of a later write may be merely local.
     pub fn before_freeze(&self, description: &Contents) {
         let mut state = self.state.lock();
-        if state.rules.counted == Protection::None && Wish::of(description) != Wish::LocalSsd {
+        if state.rules.counted == Protection::None
+            && Durability::of(description) != Durability::LocalSsd
+        {
             state.rules.propose(Protection::Store);
             self.apply(state);
         }
@@ -165,7 +169,7 @@ impl FlushGate {
     /// feed comes with it, that has to be synced before the commit is sent.
     pub fn propose(&self, contents: &Contents, covered: u64) -> (Protection, Option<Arc<Feed>>) {
         let mut state = self.state.lock();
-        let protection = state.rules.choose(Wish::of(contents), covered);
+        let protection = state.rules.choose(Durability::of(contents), covered);
         state.rules.propose(protection);
         let is_running =
             state.rules.mirror.is_some_and(|(it, _)| protection == Protection::Mirror(it));
@@ -208,7 +212,12 @@ impl FlushGate {
     pub fn wants_mirror(&self) -> bool {
         let State { rules, is_closed, .. } = &*self.state.lock();
         let is_named = rules.mirror.is_some_and(|(it, _)| rules.counted == Protection::Mirror(it));
-        !is_closed && (is_named || self.wish() == Wish::Mirror)
+        !is_closed && (is_named || self.durability() == Durability::Mirror)
+    }
+
+    /// Whether every flush has waited for a commit, since the last one that counted.
+    pub fn has_only_committed_flushes(&self) -> bool {
+        self.state.lock().rules.counted == Protection::Store
     }
 
     /// How many flushes have come to the gate.

@@ -6,7 +6,7 @@ use mica_format::record::Contents;
 use crate::policy::Mode;
 use crate::settings::Settings;
 
-/// Where a commit promises that the flushed writes are which its root lacks.
+/// A commit's root lacks the writes that came after it. This says where the flushed ones are.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Protection {
     /// They are only on the owner's SSD.
@@ -19,7 +19,7 @@ pub enum Protection {
 
 /// What a disk's settings ask of a flush.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Wish {
+pub enum Durability {
     #[default]
     LocalSsd,
     Mirror,
@@ -27,7 +27,7 @@ pub enum Wish {
     Store,
 }
 
-impl Wish {
+impl Durability {
     pub fn new(mode_waits: bool, is_mirrored: bool) -> Self {
         match (mode_waits, is_mirrored) {
             (true, _) => Self::Store,
@@ -43,12 +43,12 @@ impl Wish {
 }
 
 impl Protection {
-    /// That of a commit with these contents, which names `session`.
+    /// Returns the protection of a commit that has these contents, and names `session`.
     pub fn of(contents: &Contents, session: Option<Session>) -> Self {
-        match (session, Wish::of(contents)) {
+        match (session, Durability::of(contents)) {
             (Some(session), _) => Self::Mirror(session),
-            (None, Wish::LocalSsd) => Self::None,
-            (None, Wish::Mirror | Wish::Store) => Self::Store,
+            (None, Durability::LocalSsd) => Self::None,
+            (None, Durability::Mirror | Durability::Store) => Self::Store,
         }
     }
 }
@@ -56,9 +56,9 @@ impl Protection {
 /// The commit that is needed next.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Step {
-    /// The same root, with the mirror that has caught up.
+    /// It has the same root, and names the mirror that has caught up.
     NameMirror,
-    /// One with all that is in the log.
+    /// It has all that is in the log.
     Save,
 }
 
@@ -68,9 +68,9 @@ pub struct Rules {
     /// The last commit that counted has the log up to here.
     pub covered: u64,
     pub counted: Protection,
-    /// The settings in that commit.
-    pub counted_wish: Wish,
-    /// Those of the commits since then that were begun. Any of them may turn out to be the state.
+    /// That commit's settings ask for this.
+    pub counted_durability: Durability,
+    /// Later commits were begun with these protections. Any of them may turn out to be the state.
     pub proposed: Vec<Protection>,
     /// The session that has caught up and still runs, and how far it has the log durably.
     pub mirror: Option<(Session, u64)>,
@@ -91,7 +91,7 @@ impl Rules {
     }
 
     /// Whether the writes up to `sequence` are as safe as the settings and every possible state say.
-    pub fn is_safe(&self, sequence: u64, wish: Wish) -> bool {
+    pub fn is_safe(&self, sequence: u64, durability: Durability) -> bool {
         let keeps = |protection| match (protection, self.mirror) {
             (Protection::None, _) => true,
             (Protection::Mirror(named), Some((running, durable))) => {
@@ -99,12 +99,12 @@ impl Rules {
             }
             (Protection::Mirror(_) | Protection::Store, _) => false,
         };
-        let is_wish_met = match wish {
-            Wish::LocalSsd => true,
-            Wish::Mirror => self.counted != Protection::None,
-            Wish::Store => false,
+        let meets_settings = match durability {
+            Durability::LocalSsd => true,
+            Durability::Mirror => self.counted != Protection::None,
+            Durability::Store => false,
         };
-        sequence <= self.covered || (is_wish_met && self.commits().all(keeps))
+        sequence <= self.covered || (meets_settings && self.commits().all(keeps))
     }
 
     /// Whether every possible state names the session that runs.
@@ -115,10 +115,10 @@ impl Rules {
 
     /// Chooses the protection of a commit that has these settings, and the log up to `covered`. If it
     /// is the running session, that has to be synced before the commit is sent.
-    pub fn choose(&self, wish: Wish, covered: u64) -> Protection {
-        match (wish, self.mirror) {
-            (Wish::LocalSsd, _) => Protection::None,
-            (Wish::Mirror, Some((running, _))) => Protection::Mirror(running),
+    pub fn choose(&self, durability: Durability, covered: u64) -> Protection {
+        match (durability, self.mirror) {
+            (Durability::LocalSsd, _) => Protection::None,
+            (Durability::Mirror, Some((running, _))) => Protection::Mirror(running),
             _ if self.acknowledged <= covered => Protection::Store,
             // A later flush was acknowledged under the last commit, so only its promise is true.
             _ => self.counted,
@@ -132,12 +132,13 @@ impl Rules {
     }
 
     /// `has_waiters` says whether there are flushes that are not safe yet.
-    pub fn next_step(&self, wish: Wish, has_waiters: bool) -> Option<Step> {
-        let is_mirror_awaited =
-            self.expects_mirror && wish == Wish::Mirror && self.counted_wish == Wish::Mirror;
+    pub fn next_step(&self, durability: Durability, has_waiters: bool) -> Option<Step> {
+        let is_mirror_awaited = self.expects_mirror
+            && durability == Durability::Mirror
+            && self.counted_durability == Durability::Mirror;
         let must_save = match self.counted {
-            _ if self.is_in_sync() => has_waiters && wish == Wish::Store,
-            _ if self.mirror.is_some() && self.counted_wish == Wish::Mirror => {
+            _ if self.is_in_sync() => has_waiters && durability == Durability::Store,
+            _ if self.mirror.is_some() && self.counted_durability == Durability::Mirror => {
                 return Some(Step::NameMirror);
             }
             // The mirror is gone. Unless another comes, the flushed writes get their second copy now.
@@ -158,38 +159,47 @@ mod tests {
     const NEW: Session = Session { node: Id([2; 16]), id: Id([2; 16]) };
 
     fn in_sync() -> Rules {
-        let (counted, counted_wish) = (Protection::Mirror(OLD), Wish::Mirror);
-        Rules { covered: 10, counted, counted_wish, mirror: Some((OLD, 20)), ..Rules::default() }
+        let (counted, counted_durability) = (Protection::Mirror(OLD), Durability::Mirror);
+        Rules {
+            covered: 10,
+            counted,
+            counted_durability,
+            mirror: Some((OLD, 20)),
+            ..Rules::default()
+        }
     }
 
     #[test]
     fn flush_must_be_safe_under_every_commit_that_may_be_the_state() {
         let mut rules = in_sync();
-        assert!(rules.is_safe(20, Wish::Mirror) && !rules.is_safe(21, Wish::Mirror));
-        assert!(!rules.is_safe(20, Wish::Store));
+        assert!(rules.is_safe(20, Durability::Mirror) && !rules.is_safe(21, Durability::Mirror));
+        assert!(!rules.is_safe(20, Durability::Store));
         rules.mirror = Some((NEW, 30));
-        assert!(rules.is_safe(10, Wish::Mirror) && !rules.is_safe(11, Wish::Mirror));
-        assert_eq!(rules.next_step(Wish::Mirror, false), Some(Step::NameMirror));
+        assert!(rules.is_safe(10, Durability::Mirror) && !rules.is_safe(11, Durability::Mirror));
+        assert_eq!(rules.next_step(Durability::Mirror, false), Some(Step::NameMirror));
         let rules = Rules { proposed: vec![Protection::Store], ..in_sync() };
-        assert!(!rules.is_safe(20, Wish::Mirror));
+        assert!(!rules.is_safe(20, Durability::Mirror));
     }
 
     #[test]
     fn settings_that_ask_for_less_apply_only_once_they_are_committed() {
         let rules = Rules { counted: Protection::Store, ..Rules::default() };
-        assert!(!rules.is_safe(1, Wish::LocalSsd));
+        assert!(!rules.is_safe(1, Durability::LocalSsd));
         assert!(
-            Rules::default().is_safe(1, Wish::LocalSsd)
-                && !Rules::default().is_safe(1, Wish::Mirror)
+            Rules::default().is_safe(1, Durability::LocalSsd)
+                && !Rules::default().is_safe(1, Durability::Mirror)
         );
     }
 
     #[test]
     fn commit_names_a_lost_mirror_while_only_that_has_a_flushed_write() {
         let rules = Rules { mirror: None, acknowledged: 20, ..in_sync() };
-        assert_eq!(rules.choose(Wish::Mirror, 19), Protection::Mirror(OLD));
-        assert_eq!(rules.choose(Wish::Mirror, 20), Protection::Store);
-        assert_eq!(rules.next_step(Wish::Mirror, false), Some(Step::Save));
-        assert_eq!(Rules { expects_mirror: true, ..rules }.next_step(Wish::Mirror, true), None);
+        assert_eq!(rules.choose(Durability::Mirror, 19), Protection::Mirror(OLD));
+        assert_eq!(rules.choose(Durability::Mirror, 20), Protection::Store);
+        assert_eq!(rules.next_step(Durability::Mirror, false), Some(Step::Save));
+        assert_eq!(
+            Rules { expects_mirror: true, ..rules }.next_step(Durability::Mirror, true),
+            None
+        );
     }
 }

@@ -18,7 +18,7 @@ use tokio::time::{Instant, timeout};
 
 use super::checkpointer::Backoff;
 use super::feed::Feed;
-use super::gate::{FlushGate, Wish};
+use super::gate::{Durability, FlushGate};
 use super::ownership::Ownership;
 use crate::local::LocalDisk;
 use crate::peers::{Channel, PATIENCE, PeerError};
@@ -90,7 +90,9 @@ impl Mirror {
     }
 
     pub fn status(&self) -> Option<MirrorStatus> {
-        if self.gate().wish() != Wish::Mirror || self.local.lifecycle.check_running().is_err() {
+        if self.gate().durability() != Durability::Mirror
+            || self.local.lifecycle.check_running().is_err()
+        {
             return None;
         }
         let (is_in_sync, State { node, cause, .. }) =

@@ -62,7 +62,9 @@ impl Stream {
                     read => read,
                 };
                 let unreadable = |cause| {
-                    PeerError::Refused(format!("cannot be sent this node's log, because {cause}"))
+                    PeerError::Refused(format!(
+                        "did not get the log, since this node cannot read it: {cause}"
+                    ))
                 };
                 sender.push(&Update::Writes(writes.map_err(unreadable)?));
             }
