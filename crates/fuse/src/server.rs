@@ -79,6 +79,15 @@ impl Server {
         self.session.inbox.lock().opens() > 0
     }
 
+    /// Tells the kernel that the disk has grown. The kernel ignores a size that it asks for while
+    /// a write completes, and direct reads past the old end would then fail.
+    ///
+    /// Use this only for the file of a loop device, which is never read through the page cache.
+    pub fn announce_size(&self, size_bytes: u64) -> io::Result<()> {
+        rustix::io::write(&self.session.connection, &wire::size_notification(size_bytes))?;
+        Ok(())
+    }
+
     /// Fails the deferred requests. Once this returns, no request can reach the disk.
     pub async fn close(self) {
         let Self { session, closing } = self;

@@ -151,6 +151,16 @@ pub fn attributes(attributes: &Attributes) -> Vec<u8> {
     [&[0; 16], attributes.as_bytes()].concat()
 }
 
+/// The notification that makes the kernel's own record of the file's size at least `size_bytes`.
+/// FUSE has none for sizes alone, so this one stores the file's last byte in the page cache.
+pub fn size_notification(size_bytes: u64) -> Vec<u8> {
+    const NOTIFY_STORE: i32 = 4;
+    let place = [FILE, size_bytes.saturating_sub(1)];
+    let body = [place.as_bytes(), [1u32, 0].as_bytes(), &[0]].concat();
+    let len = (size_of::<Reply>() + body.len()) as u32;
+    [Reply { len, error: NOTIFY_STORE, unique: 0 }.as_bytes(), &body].concat()
+}
+
 pub fn entry(attributes: &Attributes) -> Vec<u8> {
     let (generation, name_valid_s) = (0, u64::from(u32::MAX));
     [[attributes.inode, generation, name_valid_s, 0, 0].as_bytes(), attributes.as_bytes()].concat()

@@ -6,12 +6,12 @@ use std::os::fd::AsRawFd;
 use std::path::Path;
 
 use linux_raw_sys::loop_device::{
-    LO_FLAGS_DIRECT_IO, LOOP_CLR_FD, LOOP_CONFIGURE, LOOP_CTL_GET_FREE, LOOP_GET_STATUS64,
-    LOOP_SET_CAPACITY, loop_config, loop_info64,
+    LO_FLAGS_DIRECT_IO, LOOP_CLR_FD, LOOP_CONFIGURE, LOOP_CTL_GET_FREE, LOOP_SET_CAPACITY,
+    loop_config,
 };
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
-use rustix::ioctl::{Getter, Setter, ioctl};
+use rustix::ioctl::{Setter, ioctl};
 
 use crate::ioctl::without_argument;
 use crate::{Error, ErrorKind, Result};
@@ -69,14 +69,7 @@ fn limit_dirty_pages(device: &str, limited: bool) {
 
 /// Has the loop device take the present size of its file.
 pub fn grow(path: &Path) -> Result<()> {
-    let grow = || {
-        let device = File::open(path)?;
-        // Reading the status refreshes the kernel's cached size of the file, which the resize uses.
-        // SAFETY: this request writes one `loop_info64`.
-        #[expect(unsafe_code)]
-        unsafe { ioctl(&device, Getter::<LOOP_GET_STATUS64, loop_info64>::new()) }?;
-        without_argument(&device, LOOP_SET_CAPACITY).map(drop)
-    };
+    let grow = || without_argument(&File::open(path)?, LOOP_SET_CAPACITY).map(drop);
     grow().map_err(Error::file("grow", path))
 }
 

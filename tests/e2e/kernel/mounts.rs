@@ -86,6 +86,21 @@ fn snapshot_of_a_mounted_disk_is_clean_and_the_writer_goes_on() {
 }
 
 #[test]
+fn new_end_of_a_loop_device_is_readable_when_it_grows_during_writes() {
+    let Some(_kernel) = share_kernel() else { return };
+    let node = lone_node();
+    let device = node.device("d --create --size 16M --frontend loop");
+    let writer = Writer::start(device.as_ref());
+    for mib in 17..80 {
+        writer.wait_for_progress();
+        node.run(&format!("disk resize d --size {mib}M"));
+        let last = format!("dd if={device} bs=1M skip={} iflag=direct | wc -c", mib - 1);
+        assert_eq!(node.sh(&last), MIB.to_string());
+    }
+    writer.finish();
+}
+
+#[test]
 fn resize_grows_the_filesystem_or_says_how() {
     let Some(_kernel) = share_kernel() else { return };
     let node = lone_node();

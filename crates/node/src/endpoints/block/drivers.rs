@@ -138,6 +138,14 @@ impl DeviceServer {
         }
     }
 
+    /// Grows the file under a loop device. It does nothing for a ublk device.
+    pub fn grow_file(&self, size_bytes: u64) -> std::io::Result<()> {
+        match &self.driver {
+            Driver::Ublk(_) => Ok(()),
+            Driver::Loop(fuse) => fuse.announce_size(size_bytes),
+        }
+    }
+
     /// Stops serving. A ublk device is deleted, and a loop device must have been freed already.
     pub async fn close(self, resources: &Resources) {
         let Self { kernel_name, driver } = self;

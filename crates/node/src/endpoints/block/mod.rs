@@ -128,6 +128,10 @@ impl Endpoint for BlockEndpoint {
         };
         let ublk = self.server.lock().as_ref().and_then(DeviceServer::ublk_device);
         let Some(ublk) = ublk else {
+            if let Some(Err(error)) = self.server.lock().as_ref().map(|it| it.grow_file(size_bytes))
+            {
+                return pending(format!("its file cannot grow ({error})."));
+            }
             let grown = Job::GrowLoop(self.device.path.clone()).run().await;
             return grown.map_or_else(|error| pending(error.to_string()), |()| NewSize::Visible);
         };
