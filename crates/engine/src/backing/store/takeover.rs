@@ -119,10 +119,15 @@ pub async fn begin_takeover(
         let summary = services.store.summary(&subject).await?;
         let is_abandoned_here =
             |it: &Holder| it.node == services.holder.node && !summary.head.id.kind.keeps_hold();
-        let Some((owner, _)) = summary.held.clone().filter(|(it, _)| !is_abandoned_here(it)) else {
-            return Ok(catalog.begin_attach(name, options).await?);
+        taker.owner = match summary.held.clone() {
+            None => return Ok(catalog.begin_attach(name, options).await?),
+            Some((owner, _)) if !is_abandoned_here(&owner) => owner,
+            // This node's abandoned claim may hide that of another node.
+            Some(_) => match catalog.begin_attach(name, options).await {
+                Err(Error::Store(mica_store::Error::Held { holder, .. })) => holder,
+                attached => return Ok(attached?),
+            },
         };
-        taker.owner = owner;
         taker.check_before_claim(&subject, &summary.head).await?;
     }
     let operation = services.journal.begin_on(&subject).await;

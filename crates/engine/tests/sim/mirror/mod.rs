@@ -306,6 +306,24 @@ fn taker_that_dies_while_it_copies_the_log_withdraws_when_it_is_back() {
 }
 
 #[test]
+fn abandoned_claim_of_the_taker_does_not_hide_that_of_a_lost_node() {
+    for taker in 0..2 {
+        simulate(1, async |world| {
+            let (nodes, disk) = mirrored::<2>(&world).await;
+            flushed(&disk, 0).await;
+            disk.detach(false).await.unwrap();
+            let subject = mica_store::Subject::disk(&name("d"));
+            for node in &nodes {
+                let (store, purpose) = (node.engine().store(), mica_store::Purpose::Force);
+                store.begin_claim(&subject, &node.holder, purpose, None).await.unwrap();
+            }
+            let disk = take(&nodes[taker], TakeoverMode::Failover).await.unwrap();
+            assert_has(&disk, 0..1).await;
+        });
+    }
+}
+
+#[test]
 fn disk_whose_persist_was_interrupted_is_not_failed_over() {
     simulate(1, async |world| {
         let (first, second) = (world.node().await, world.node().await);
