@@ -29,9 +29,10 @@ impl MemoryLimit {
     /// Moves the process and its children into the cgroup.
     fn add(&self, pid: u32) {
         let children = std::fs::read_to_string(format!("/proc/{pid}/task/{pid}/children")).unwrap();
-        for pid in [&*pid.to_string()].into_iter().chain(children.split_whitespace()) {
-            std::fs::write(self.0.join("cgroup.procs"), pid).unwrap();
-        }
+        let add = |pid: &str| std::fs::write(self.0.join("cgroup.procs"), pid);
+        add(&pid.to_string()).unwrap();
+        // A child may have ended meanwhile.
+        children.split_whitespace().for_each(|child| drop(add(child)));
     }
 }
 

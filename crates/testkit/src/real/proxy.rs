@@ -121,16 +121,25 @@ impl Proxy {
 
 impl Shared {
     fn relay(&self, client: TcpStream, port: u16) -> io::Result<()> {
-        let server = TcpStream::connect(("127.0.0.1", port))?;
-        client.set_nodelay(true).and(server.set_nodelay(true))?;
-        server.set_read_timeout(Some(Duration::from_secs(120)))?;
-        let (mut client, mut server) = (BufReader::new(client), BufReader::new(server));
+        let connect = || {
+            let server = TcpStream::connect(("127.0.0.1", port))?;
+            server.set_nodelay(true)?;
+            server.set_read_timeout(Some(Duration::from_secs(120)))?;
+            io::Result::Ok(BufReader::new(server))
+        };
+        client.set_nodelay(true)?;
+        let (mut client, mut server) = (BufReader::new(client), connect()?);
         loop {
             let (head, body) = read_message(&mut client, true)?;
             let line = head.lines().next().unwrap_or_default().to_owned();
             let latency = self.link.lock().map(|link| link.latency);
+            let arrived = Instant::now();
             thread::sleep(latency.unwrap_or_default());
             self.carry(&body, &mut io::sink())?;
+            // The server has seen nothing meanwhile, and may have closed the connection as idle.
+            if arrived.elapsed() > Duration::from_secs(1) {
+                server = connect()?;
+            }
             let reply = match self.refusal(&head) {
                 Some(status) => {
                     format!("HTTP/1.1 {status} Fault\r\ncontent-length: 0\r\n\r\n").into_bytes()
