@@ -36,7 +36,7 @@ impl Drop for Loop {
 }
 
 /// A drive with a volatile write cache, which is the file `cached`. If the file `fail` exists, the
-/// next flush fails, and takes the drive back to the file `durable`.
+/// next flush that has something to lose fails, and takes the drive back to the file `durable`.
 struct FailingDrive {
     mount: std::path::PathBuf,
     _server: Process,
@@ -55,7 +55,7 @@ impl FailingDrive {
                 "pwrite=dd of={dir}/cached seek=$4 oflag=seek_bytes conv=notrunc bs=1M status=none"
             ),
             format!(
-                "flush=cd {dir}; if rm fail; then cp durable cached; echo EIO >&2; exit 1; fi; cp cached durable"
+                "flush=cd {dir}; if ! cmp -s cached durable && rm fail; then cp durable cached; echo EIO >&2; exit 1; fi; cp cached durable"
             ),
         ];
         let mut nbdfuse = Command::new("nbdfuse");
@@ -88,12 +88,10 @@ fn flush_that_a_device_fails_reaches_the_guest_and_loses_nothing_flushed() {
     node.run("disk set d cleaning=nop seq-cutoff=always");
     client.write(MIB as u64, b"flushed");
     client.flush();
-    // The next sampling of dirty data, which flushes the device too, is then far off.
-    node.run("service restart");
+    node.sh("touch fail");
     for step in 0..16 {
         client.write(8 * MIB as u64 + step * (256 << 10), &[3; 256 << 10]);
     }
-    node.sh("touch fail");
     assert_eq!(node.try_run("disk sync d").code, Some(1));
     node.run("service restart");
     node.fails("disk sync d", 1, "may have lost writes");
@@ -118,9 +116,7 @@ fn unmount_and_drain_fail_if_the_device_loses_the_filesystems_last_writes() {
         node.run(&format!("disk create d --device {} --mode write-back", device.0));
         node.run("disk set d cleaning=nop seq-cutoff=always");
         node.run("disk mount d mnt");
-        // No flush in the background is then due before the unmount's own.
-        node.run("service restart");
-        node.sh("head -c 2M /dev/urandom >mnt/file; touch fail");
+        node.sh("sync -f mnt; touch fail; head -c 2M /dev/urandom >mnt/file");
         let outcome = node.try_run(command);
         assert!(
             outcome.code == Some(1) && format!("{outcome:?}").contains("Check its filesystem"),

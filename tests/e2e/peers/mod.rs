@@ -105,6 +105,8 @@ fn config_file_gives_the_peer_settings_and_a_copied_root_gets_its_own_key() {
 #[test]
 fn failover_keeps_flushed_writes_and_stops_the_old_owner() {
     let (outsider, [owner, near, far]) = cluster(["a", "a", "b"]);
+    // On a busy machine any node may answer too late, so each disk has only one mirror to choose.
+    near.run("node drain");
     let mut client = mirrored_disk(&owner, &far);
     write_flushed(&mut client, 0);
     assert_eq!(far.run("status")["mirroring"], json!(["d"]));
@@ -117,6 +119,7 @@ fn failover_keeps_flushed_writes_and_stops_the_old_owner() {
     assert_has(&mut taken, 0..2);
     wait_until("the old owner is fenced", || owner.status_of("d")["state"] == "fenced");
     assert!(client.try_write(0, &[0; 512]).is_err());
+    owner.kill();
     until_mirrored_on(&near, &far);
     write_flushed(&mut taken, 2);
     near.destroy();
@@ -124,6 +127,7 @@ fn failover_keeps_flushed_writes_and_stops_the_old_owner() {
     assert_has(&mut far.attach("d --failover"), 0..3);
 
     drop(client);
+    owner.run("service start --peer-listen 127.0.0.1:0");
     owner.fails("disk attach d", 4, "Rescue them");
     until_mirrored_on(&far, &owner);
     assert_has(&mut owner.attach("d --failover"), 0..3);

@@ -14,7 +14,7 @@ use crate::peers::Peers;
 pub const PINGS_AT_ONCE: usize = 8;
 /// Flushes may be waiting, so a node that is down must not hold the choice up for long.
 const PING_PATIENCE: Duration = Duration::from_millis(700);
-/// Once one node has offered itself, the others get this long to do so too.
+/// Once no better node can offer itself, those of the same rank get this long to do so too.
 const GRACE: Duration = Duration::from_millis(100);
 
 /// The lowest is the best. It prefers a node that has not failed this disk lately, and then one that
@@ -34,9 +34,14 @@ pub async fn willing<'a>(
     let ping = |node| async move { (node, peers.ping(node).await) };
     let mut pings: FuturesUnordered<_> = nodes.iter().map(ping).collect();
     let (mut willing, mut deadline) = (Vec::new(), Instant::now() + PING_PATIENCE);
+    let mut candidates: Vec<_> = nodes.iter().collect();
     while let Ok(Some((node, pong))) = timeout_at(deadline, pings.next()).await {
-        if let Some(pong) = pong.ok().filter(|pong| pong.accepts_mirrors) {
-            willing.push((node, pong.mirrors));
+        match pong.ok().filter(|pong| pong.accepts_mirrors) {
+            Some(pong) => willing.push((node, pong.mirrors)),
+            None => candidates.retain(|it| it.node != node.node),
+        }
+        let best = candidates.iter().map(|it| rank(own, it, failed)).min();
+        if willing.iter().any(|(it, _)| Some(rank(own, it, failed)) == best) {
             deadline = deadline.min(Instant::now() + GRACE);
         }
     }
