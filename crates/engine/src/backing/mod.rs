@@ -279,6 +279,12 @@ impl Backing {
         }
     }
 
+    pub fn inherit_cache(&self, node: mica_format::Id) {
+        if let Self::Store(it) = self {
+            it.inherit_cache(node);
+        }
+    }
+
     /// The disk's new settings apply by now.
     pub fn after_edit(&self) {
         if let Self::Store(it) = self {

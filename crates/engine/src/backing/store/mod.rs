@@ -8,6 +8,7 @@ mod committer;
 mod compaction;
 mod feed;
 mod gate;
+mod inheritance;
 mod mirror;
 mod ownership;
 mod persist;
@@ -24,6 +25,7 @@ use boot::Boot;
 pub use catalog::StoreCatalog;
 use checkpointer::{Backoff, Checkpointer};
 use committer::Committer;
+use inheritance::Inheritance;
 use mica_block::{Change, IoError, Span};
 use mica_format::node::Root;
 use mica_store::bucket::BucketError;
@@ -55,6 +57,7 @@ pub struct StoreBacking {
     read_ahead: ReadAhead,
     /// This is set for a fork of a snapshot, unless it was resumed after a restart.
     boot: OnceLock<Boot>,
+    inheritance: Inheritance,
 }
 
 impl StoreBacking {
@@ -84,6 +87,7 @@ impl StoreBacking {
             pin: PinKeeper::new(local.clone()),
             read_ahead: ReadAhead::new(local.clone()),
             boot: OnceLock::new(),
+            inheritance: Inheritance::default(),
         }
     }
 
@@ -93,6 +97,13 @@ impl StoreBacking {
         {
             let _ = self.boot.set(boot);
         }
+    }
+
+    /// Makes `node` the first source of this disk's frames, and copies what it has cached of the
+    /// present root in the background. A further call copies only what is still lacking. If this
+    /// comes before [`Self::after_attach`], the hot set in the store is used only if `node` fails.
+    pub fn inherit_cache(&self, node: mica_format::Id) {
+        self.inheritance.begin(node);
     }
 
     /// An idle disk makes no request in any of these tasks, but for a pin's daily renewal.
