@@ -2,6 +2,8 @@
 #![no_main]
 
 use mica_format::peer::{Opening, Reply, Update, decode};
+use mica_node::api::types::Info;
+use mica_node::{PeerAnswer, PeerCall};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let _ = decode::<Opening>(bytes);
@@ -9,4 +11,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         writes.is_valid();
     }
     let _ = decode::<Reply>(bytes);
+    let _ = decode::<minicbor::bytes::ByteVec>(bytes);
+    let _ = PeerCall::decode(bytes);
+    let _ = PeerAnswer::<Info>::decode(bytes);
 });

@@ -8,7 +8,7 @@ use mica_api::{ErrorKind, Result};
 
 use crate::args::{AttachArgs, TakeoverArgs};
 use crate::context::Context;
-use crate::output::{note, table};
+use crate::output::{note, table, warn};
 
 const HELD_POLL: Duration = Duration::from_millis(500);
 
@@ -56,6 +56,7 @@ pub async fn attach(context: &Context, client: &Client, args: AttachArgs) -> Res
             attached => break attached?,
         }
     };
+    attached.note.iter().for_each(warn);
     let from_disk = request.create.and_then(|create| create.from_disk);
     if from_disk.is_some_and(|source| source.contains('@'))
         && let Ok(Info { parent: Some(parent), .. }) = client.get(&format!("disks/{name}")).await
@@ -81,7 +82,7 @@ fn absolute_address(listen: String, is_vhost: bool) -> String {
     absolute.map_or(listen, |path| path.display().to_string())
 }
 
-fn describe(Attached { name, frontend, path, uri, reason, mknod }: &Attached) -> String {
+fn describe(Attached { name, frontend, path, uri, reason, mknod, .. }: &Attached) -> String {
     let at =
         uri.clone().or(path.as_ref().map(|path| path.display().to_string())).unwrap_or_default();
     let inspect = ["  Inspect it".into(), format!("qemu-img info '{at}'")];

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use mica_api::client::Client;
 use mica_api::types::{
-    Committed, CreateDisk, Deleted, Detach, DiskStatus, Info, Rescue, Resize, RestorePoint,
-    Rollback, Status,
+    Committed, CreateDisk, Deleted, Detach, DiskStatus, Info, NodeState, Rescue, Resize,
+    RestorePoint, Rollback, Status,
 };
 use mica_api::{Name, Result};
 use mica_node::units::format_size;
@@ -36,6 +36,7 @@ pub async fn run(context: &Context, command: DiskCommand) -> Result<()> {
         DiskCommand::Create { name, source } => {
             let info: Info =
                 client.put(&format!("disks/{name}"), &CreateDisk::from(source)).await?;
+            info.note.iter().for_each(warn);
             output.print(&info, |info| {
                 let from = info.parent.as_ref().map_or(String::new(), |it| format!(", from {it}"));
                 format!("Created disk \"{name}\" of {}{from}.", format_size(info.size))
@@ -184,11 +185,13 @@ fn list(disks: &[Info]) -> String {
             format_size(disk.size),
             if disk.device.is_some() { "-".into() } else { format_size(disk.used_bytes) },
             owner,
+            disk.owner_state.map_or("-", NodeState::name).into(),
+            disk.unsaved_bytes.map_or("-".into(), format_size),
             pairs(&disk.labels),
         ]
     };
     titled(
-        ["NAME", "SIZE", "USED", "OWNER", "LABELS"],
+        ["NAME", "SIZE", "USED", "OWNER", "STATE", "UNSAVED", "LABELS"],
         disks.iter().map(row).collect(),
         "There are no disks.",
     )
@@ -199,6 +202,15 @@ fn history(points: &[RestorePoint]) -> String {
         [it.point.clone(), it.time.clone(), format_size(it.size), format_size(it.used_bytes)]
     };
     titled(["POINT", "TIME", "SIZE", "USED"], points.iter().map(row).collect(), "")
+}
+
+/// Describes a disk that another node holds.
+fn state_elsewhere(disk: &Info) -> Option<String> {
+    let unsaved = disk.unsaved_bytes.map(|bytes| format!(", {} unsaved", format_size(bytes)));
+    match disk.owner_state? {
+        NodeState::Unknown => None,
+        state => Some(format!("its owner is {}{}", state.name(), unsaved.unwrap_or_default())),
+    }
 }
 
 fn show(disk: &Info) -> String {
@@ -227,7 +239,8 @@ fn show(disk: &Info) -> String {
         ),
         (
             "State",
-            here.map(|here| format!("{}, {} unsaved", here.state, format_size(here.unsaved_bytes))),
+            here.map(|here| format!("{}, {} unsaved", here.state, format_size(here.unsaved_bytes)))
+                .or_else(|| state_elsewhere(disk)),
         ),
         ("At", here.and_then(location)),
         ("Last error", here.and_then(|here| here.last_error.clone())),

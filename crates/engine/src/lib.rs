@@ -85,6 +85,6 @@ pub use warm::{WarmOptions, Warmth};
 #[doc(hidden)]
 pub use {
     backing::{MirrorState, MirrorStatus, Refusal, TakeoverError, TakeoverMode},
-    peers::{Connection, Network, PeerError, PeerOptions, Peers},
+    peers::{CallError, CallHandler, Connection, Network, PeerError, PeerOptions, Peers},
     replicas::Replicas,
 };

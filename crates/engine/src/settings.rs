@@ -169,6 +169,18 @@ impl Default for Edit {
 }
 
 impl Edit {
+    /// Fails if it turns `mirror` on. A mirror counts only once a commit in the store names it.
+    pub(crate) fn check_for_ephemeral(&self) -> Result<()> {
+        let mut contents = Contents::default();
+        self.apply(&mut contents)?;
+        if mica_format::mirror::is_mirrored(&contents) {
+            return Err(Error::Invalid(
+                "an ephemeral disk cannot have a mirror, because the store has no commit of it to fail over from. Persist it first.".into(),
+            ));
+        }
+        Ok(())
+    }
+
     /// After an error, `contents` may be changed in part.
     pub fn apply(&self, contents: &mut Contents) -> Result<()> {
         match self {

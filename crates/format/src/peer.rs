@@ -69,6 +69,10 @@ pub enum Request {
     /// Ends this session. The replies are [`Reply::Writes`] with all of its log, and then `Done`.
     #[n(6)]
     SealAndRead(#[n(0)] Id),
+    /// Asks the daemon to do something. After `Done`, the caller sends the call as a byte string.
+    /// The replies to that are any number of [`Reply::Working`], and then [`Reply::Answer`].
+    #[n(20)]
+    Call,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
@@ -156,7 +160,7 @@ pub enum Reply {
         #[n(1)]
         mirrors: u64,
     },
-    /// A mirror sends this while it is busy, to show that it is alive.
+    /// A node sends this while it is busy, to show that it is alive.
     #[n(3)]
     Working,
     /// The syncs up to this ticket are done.
@@ -164,6 +168,9 @@ pub enum Reply {
     Synced(#[n(0)] u64),
     #[n(5)]
     Writes(#[n(0)] Writes),
+    /// The outcome of a [`Request::Call`].
+    #[n(20)]
+    Answer(#[n(0)] ByteVec),
 }
 
 /// Appends a message to `out`, with its length.

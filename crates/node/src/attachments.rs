@@ -125,16 +125,21 @@ impl Attachments {
         let prefetch = request.prefetch.map_or(DEFAULT_PREFETCH, usize::from);
         let Attach { read_only, force, .. } = *request;
         let options = AttachOptions { read_only, force, expect, prefetch, attachment };
+        let mut note = None;
         if let Some(create) = request.create.as_ref().filter(|_| !request.ephemeral) {
             match self.catalog.create_locked(engine, name, create, prefetch).await? {
-                Ok(_) | Err(mica_engine::Error::Store(mica_store::Error::Exists(_))) => {
-                    check_backing(engine, name, request)?
-                }
+                Ok(created) => note = created.note,
+                Err(mica_engine::Error::Store(mica_store::Error::Exists(_))) => {}
                 Err(error) => return Err(error.into()),
             }
+            check_backing(engine, name, request)?;
         }
         let disk = match takeover {
-            _ if request.ephemeral => self.attach_ephemeral(engine, name, request, options).await?,
+            _ if request.ephemeral => {
+                let disk;
+                (disk, note) = self.attach_ephemeral(engine, name, request, options).await?;
+                disk
+            }
             Some(mode) => engine.take_over(name, options, mode).await?,
             None => engine.attach(name, options).await?,
         };
@@ -145,16 +150,17 @@ impl Attachments {
             Ok(_) => engine.announce(name, Event::Attached),
             Err(_) => _ = disk.detach(false).await?,
         }
-        opened
+        opened.map(|attached| Attached { note, ..attached })
     }
 
+    /// Also returns the note about the disk's source, if there is one.
     async fn attach_ephemeral(
         &self,
         engine: &Engine,
         name: &Name,
         request: &Attach,
         options: AttachOptions,
-    ) -> Result<Arc<Disk>> {
+    ) -> Result<(Arc<Disk>, Option<String>)> {
         let is_plain = !options.read_only && !options.force && options.expect.is_none();
         let create = request.create.as_ref().filter(|_| is_plain).ok_or_else(|| {
             Failure::worded(ErrorKind::Usage, |to| {
@@ -170,8 +176,11 @@ impl Attachments {
         {
             return Err(mica_store::Error::Exists(subject).into());
         }
-        let source = self.catalog.clean_source(engine, create).await?;
-        Ok(engine.attach_ephemeral(name, &source, &initial_settings(create), options).await?)
+        let (source, note) = self.catalog.clean_source(engine, create).await?;
+        Ok((
+            engine.attach_ephemeral(name, &source, &initial_settings(create), options).await?,
+            note,
+        ))
     }
 
     /// Answers a request for a disk that is attached already.

@@ -135,6 +135,7 @@ pub async fn run_with_peers(
         is_ending: Default::default(),
     };
     let server = Arc::new(Server { node: node.clone(), control, operations: Default::default() });
+    server::answer_peers(&server).await;
     if let Some(listener) = metrics {
         tokio::spawn(metrics::serve(listener, node.reports.clone()));
     }

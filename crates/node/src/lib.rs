@@ -47,5 +47,7 @@ pub use compat::*;
 pub use doctor::doctor;
 pub use mica_engine::{settings, units};
 pub use mica_format::is_zero;
+#[doc(hidden)]
+pub use peers::calls::{PeerAnswer, PeerCall};
 pub use published::files::folder_of as files_folder;
 pub use storage::init_store;

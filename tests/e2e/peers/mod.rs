@@ -1,5 +1,6 @@
 //! Peers, mirrors and failovers between real daemons.
 
+mod calls;
 mod failures;
 mod strangers;
 

@@ -56,11 +56,15 @@ pub struct Attached {
     /// The device node that `mknod` asked for.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub mknod: Option<PathBuf>,
+    /// Set if the disk was forked, and its source's owner could not be asked for its newest writes.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub note: Option<String>,
 }
 
 impl Attached {
     pub fn new(name: &Name, frontend: Frontend, path: Option<PathBuf>) -> Self {
-        Self { name: name.to_string(), frontend, path, uri: None, reason: None, mknod: None }
+        let (uri, reason, mknod, note) = Default::default();
+        Self { name: name.to_string(), frontend, path, uri, reason, mknod, note }
     }
 }
 

@@ -8,7 +8,7 @@ use mica_format::record::RecordId;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::DiskStatus;
+use super::{DiskStatus, NodeState};
 
 /// A disk or a snapshot.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
@@ -18,6 +18,10 @@ pub struct Info {
     /// The id of the node that holds it.
     pub owner: Option<String>,
     pub owner_host: Option<String>,
+    /// Whether the node that holds the disk answers. It is null if no node does, and for a snapshot.
+    pub owner_state: Option<NodeState>,
+    /// What the owner has not saved to the backing yet. It is null unless the owner has said.
+    pub unsaved_bytes: Option<u64>,
     pub uuid: String,
     pub parent: Option<String>,
     pub created: String,
@@ -37,7 +41,8 @@ pub struct Info {
     pub attachment: Option<DiskStatus>,
     /// After a resize, it says what is left to do before the guest has the room. After a rollback
     /// to a point or a time, it says which commit was taken. After a rescue, it says what data was
-    /// found damaged or missing.
+    /// found damaged or missing. After a fork, it says if the source's owner could not be asked
+    /// for its newest writes.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub note: Option<String>,
 }

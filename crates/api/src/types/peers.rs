@@ -46,6 +46,12 @@ pub enum NodeState {
     Unknown,
 }
 
+impl NodeState {
+    pub fn name(self) -> &'static str {
+        ["up", "down", "unknown"][self as usize]
+    }
+}
+
 /// A node that is registered as a peer, or that holds a disk.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct NodeInfo {

@@ -194,6 +194,9 @@ impl Disk {
                 return Err(Error::Leaving(name));
             }
             edit.apply(&mut state.description)?;
+            if state.is_ephemeral {
+                edit.check_for_ephemeral()?;
+            }
             backing.record_edit(&state.description)?;
             // A detach deletes an ephemeral disk, so nothing can protect it.
             let is_futile = state.is_ephemeral && Settings::of(&state.description.settings).protect;

@@ -219,6 +219,7 @@ impl Engine {
     ) -> Result<Arc<Disk>> {
         self.check_detached(name)?;
         let new = self.new_contents(settings)?;
+        settings.check_for_ephemeral()?;
         self.catalog.check_free_on_node(name)?;
         let fork = || async {
             let from = self.resolve(source).await?;

@@ -102,6 +102,7 @@ impl<F: Fn(&Name) -> Option<Arc<Disk>>> Server<F> {
                     let _ = disk.check_ownership().await;
                 }
             }
+            Request::Call => return peers.callee.serve(channel).await,
             Request::Mirror(info) => replicas.receive(store, info, channel).await?,
             Request::Inspect(session) => drop(replicas.find(session).await?),
             Request::SealAndRead(session) => replicas.send(session, &mut channel.sender).await?,

@@ -2,6 +2,7 @@
 //!
 //! The store is the only arbiter. A peer that is slow, full or wrong costs time, and never data.
 
+mod calls;
 mod channel;
 mod directory;
 mod network;
@@ -10,6 +11,8 @@ pub mod writes;
 use std::sync::Arc;
 use std::time::Duration;
 
+use calls::Callee;
+pub use calls::{CallError, CallHandler};
 pub use channel::{Channel, PeerError, Receiver, Sender};
 use directory::Directory;
 use futures::{StreamExt, stream};
@@ -38,6 +41,7 @@ pub struct Peers {
     directory: Directory,
     /// All who wait on this are notified when another node has started.
     pub(crate) greeted: Notify,
+    pub(crate) callee: Callee,
 }
 
 /// A node's answer to a ping.
@@ -71,6 +75,7 @@ impl Peers {
             registered,
             directory: Directory::new(store.clone()),
             greeted,
+            callee: Callee::default(),
         }
     }
 

@@ -5,6 +5,7 @@
 mod adoption;
 mod aged;
 mod cache;
+mod calls;
 mod checkpoint;
 mod cold;
 mod compaction;

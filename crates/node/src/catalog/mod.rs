@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use mica_api::ErrorKind;
 use mica_api::image::{Piece, Reader};
-use mica_api::types::{CreateDisk, ImportOptions, RestorePoint, time};
+use mica_api::types::{Committed, CreateDisk, ImportOptions, RestorePoint, time};
 use mica_engine::settings::Edit;
 use mica_engine::{Engine, ImportBase, Source};
 use mica_format::Name;
@@ -18,6 +18,8 @@ use request::parse_when;
 use crate::endpoints::Endpoints;
 use crate::failure::{Failure, Result};
 use crate::filesystems::Filesystems;
+use crate::peers::calls::PeerCall;
+use crate::peers::owners::{self, Asked};
 use crate::storage::{Locked, Storage};
 
 /// How long an edit of an attached disk waits to be committed. It applies on this node either way.
@@ -45,8 +47,7 @@ impl Changed {
 impl Catalog {
     pub async fn create_disk(&self, name: &Name, request: &CreateDisk) -> Result<Changed> {
         let engine = self.storage.lock_disk(name).await;
-        let head = self.create_locked(&engine, name, request, 0).await??;
-        Ok(Changed::unheld(Subject::disk(name), head))
+        self.create_locked(&engine, name, request, 0).await?.map_err(Into::into)
     }
 
     /// The outer error is about the request or its source. The inner one is the engine's own, so
@@ -57,30 +58,62 @@ impl Catalog {
         name: &Name,
         request: &CreateDisk,
         prefetch: usize,
-    ) -> Result<mica_engine::Result<Head>> {
+    ) -> Result<mica_engine::Result<Changed>> {
         let settings = request::initial_settings(request);
-        Ok(match request {
+        let (created, note) = match request {
             CreateDisk {
                 device: Some(path),
                 size: None,
                 from_snapshot: None,
                 from_disk: None,
                 ..
-            } if path.is_absolute() => engine.create_device_disk(name, path, &settings).await,
+            } if path.is_absolute() => {
+                (engine.create_device_disk(name, path, &settings).await, None)
+            }
             _ => {
-                let source = self.clean_source(engine, request).await?;
-                engine.create_disk_to_attach(name, &source, &settings, prefetch).await
+                let (source, note) = self.clean_source(engine, request).await?;
+                (engine.create_disk_to_attach(name, &source, &settings, prefetch).await, note)
+            }
+        };
+        Ok(created.map(|head| Changed { note, ..Changed::unheld(Subject::disk(name), head) }))
+    }
+
+    /// Returns the request's source, and a note if that lacks the newest writes of a disk.
+    pub async fn clean_source(
+        &self,
+        engine: &Engine,
+        request: &CreateDisk,
+    ) -> Result<(Source, Option<String>)> {
+        let source = request::source(request)?;
+        let Source::Disk(name, None) = source else { return Ok((source, None)) };
+        Ok(match self.commit_for_copy(engine, &name).await? {
+            Asked::Done(point) => (Source::Disk(name, Some(point)), None),
+            Asked::Left(unanswered) => {
+                let is_behind =
+                    unanswered.has_cause() && owners::holding_peer(engine, &name).await?.is_some();
+                let note = is_behind.then(|| {
+                    format!(
+                        "The fork has only the last commit of disk \"{name}\", without the writes that its owner has not uploaded. {unanswered}"
+                    )
+                });
+                (Source::Disk(name, None), note)
             }
         })
     }
 
-    /// Returns the request's source. If that is a disk which is mounted here, it is committed with
-    /// its filesystem clean, and that commit is the source.
-    pub async fn clean_source(&self, engine: &Engine, request: &CreateDisk) -> Result<Source> {
-        let source = request::source(request)?;
-        let Source::Disk(name, None) = source else { return Ok(source) };
-        let head = self.filesystems.commit_frozen(engine.disk(&name)?).await?;
-        Ok(Source::Disk(name, head.map(|head| When::Point(head.id.point()))))
+    /// Commits a disk that a peer holds, or that is mounted here, with its filesystem clean. Any
+    /// other disk is left to the engine.
+    async fn commit_for_copy(&self, engine: &Engine, name: &Name) -> Result<Asked<When>> {
+        let call = PeerCall::Commit { disk: name.to_string() };
+        Ok(match owners::ask::<Committed>(engine, name, &call).await? {
+            Asked::Done(committed) => Asked::Done(parse_when(&committed.point)?),
+            Asked::Left(unanswered) => {
+                match self.filesystems.commit_frozen(engine.disk(name)?).await? {
+                    Some(head) => Asked::Done(When::Point(head.id.point())),
+                    None => Asked::Left(unanswered),
+                }
+            }
+        })
     }
 
     pub async fn create_snapshot(
@@ -90,15 +123,16 @@ impl Catalog {
         last_commit: bool,
     ) -> Result<Changed> {
         let engine = self.storage.lock(&[Subject::snapshot(name)]).await;
-        let frozen = match last_commit {
-            true => None,
-            false => self.filesystems.commit_frozen(engine.disk(disk)?).await?,
+        let committed = match last_commit {
+            true => Asked::Left(Default::default()),
+            false => self.commit_for_copy(&engine, disk).await?,
         };
-        let head = match frozen {
-            Some(head) => {
-                engine.create_snapshot_at(disk, name, When::Point(head.id.point())).await?
+        let head = match committed {
+            Asked::Done(point) => engine.create_snapshot_at(disk, name, point).await?,
+            Asked::Left(unanswered) => {
+                let created = engine.create_snapshot(disk, name, last_commit).await;
+                created.map_err(|error| unanswered.explain(error.into()))?
             }
-            None => engine.create_snapshot(disk, name, last_commit).await?,
         };
         Ok(Changed::unheld(Subject::snapshot(name), head))
     }

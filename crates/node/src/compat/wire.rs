@@ -28,6 +28,19 @@ pub struct Attach {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Attached {
+    pub name: String,
+    pub frontend: Frontend,
+    pub path: Option<PathBuf>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub uri: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reason: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub mknod: Option<PathBuf>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Mount {
     pub dir: PathBuf,

@@ -10,10 +10,11 @@ use std::fmt::{self, Display};
 
 pub use audience::Audience;
 use mica_api::{Error, ErrorKind};
+use serde::{Deserialize, Serialize};
 
 pub type Result<T, E = Failure> = std::result::Result<T, E>;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Failure {
     pub kind: ErrorKind,
     for_command_line: String,
@@ -33,6 +34,11 @@ impl Failure {
             for_command_line: message(Audience::CommandLine),
             for_api: message(Audience::Api),
         }
+    }
+
+    /// Adds a sentence to the message.
+    pub fn followed_by(&self, sentence: impl Display) -> Self {
+        Self::worded(self.kind, |to| format!("{} {sentence}", self.message(to)))
     }
 
     pub fn message(&self, to: Audience) -> &str {

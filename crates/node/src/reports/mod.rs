@@ -7,7 +7,7 @@ mod activity;
 use std::sync::Arc;
 
 use mica_api::ErrorKind;
-use mica_api::types::{Activity, DiskStatus, Filter, Info, MirrorStatus, Status, time};
+use mica_api::types::{Activity, DiskStatus, Filter, Info, MirrorStatus, NodeState, Status, time};
 use mica_engine::{Block, Cache, Engine};
 use mica_format::{Id, Name, Space};
 use mica_linux::mount_table::{self, Entry};
@@ -117,11 +117,18 @@ impl Reports {
         let (used_bytes, stored_bytes) =
             (head.contents.root.used_bytes(), head.contents.root.stored_bytes);
         let contents = writer.map_or(head.contents, |disk| disk.description());
+        let is_own =
+            held.as_ref().filter(|_| is_disk).map(|(it, _)| it.node == engine.holder().node);
         Info {
             name: name.to_string(),
             size: contents.root.size_bytes,
             owner: held.as_ref().map(|(holder, _)| holder.node.to_string()),
             owner_host: held.map(|(holder, _)| holder.host),
+            owner_state: is_own.map(|own| if own { NodeState::Up } else { NodeState::Unknown }),
+            unsaved_bytes: status
+                .as_ref()
+                .filter(|_| is_own == Some(true))
+                .map(|it| it.unsaved_bytes),
             uuid: contents.uuid.to_string(),
             parent: contents.parent,
             created: time(contents.created_ms),

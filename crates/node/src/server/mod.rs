@@ -6,6 +6,7 @@ mod events;
 pub mod metrics;
 mod openapi;
 mod operations;
+mod peer_calls;
 mod progress;
 mod router;
 mod routes;
@@ -15,4 +16,5 @@ mod volume_plugin;
 
 pub use call::Server;
 pub use control::{Control, Ending, StartedWith};
+pub use peer_calls::answer_peers;
 pub use router::serve;

@@ -12,10 +12,10 @@ use mica_store::Subject;
 
 use super::call::{Call, Server};
 use super::table::{Input, Media, Table, named, read_body};
-use super::{events, openapi, streams};
+use super::{events, openapi, peer_calls, streams};
 use crate::catalog::request::check_caller;
 use crate::drain::drain;
-use crate::peers::nodes;
+use crate::peers::{nodes, owners};
 use crate::{doctor, maintenance};
 
 const IMAGE: Media = Media::Other("application/octet-stream");
@@ -37,13 +37,20 @@ fn names(table: &mut Table, space: Space, title: &str) {
         &format!("GET /{space}s list{title}s"),
         &format!("List the store's {space}s"),
         move |call, filter: Filter| async move {
-            call.reports.list(space, &filter, call.audience).await
+            let mut found = call.reports.list(space, &filter, call.audience).await?;
+            owners::describe(&*call.storage.engine().await, &filter.prefix, &mut found).await;
+            Ok(found)
         },
     );
     table.json(
         &format!("GET /{space}s/{{name}} show{title}"),
         &format!("Describe a {space}"),
-        move |call, ()| async move { call.reports.show(&subject(&call)?, call.audience).await },
+        move |call, ()| async move {
+            let mut found = [call.reports.show(&subject(&call)?, call.audience).await?];
+            owners::describe(&*call.storage.engine().await, &call.target, &mut found).await;
+            let [found] = found;
+            Ok(found)
+        },
     );
     table.json(
         &format!("DELETE /{space}s/{{name}} delete{title}"),
@@ -78,16 +85,13 @@ fn disks(table: &mut Table) {
     table.json(
         "POST /disks/{name}/resize resizeDisk",
         "Grow a disk",
-        async |call, Resize { size }| {
-            call.describe(call.catalog.edit(&call.name()?, Edit::Resize(size)).await).await
-        },
+        async |call, Resize { size }| peer_calls::edit(&call, Edit::Resize(size)).await,
     );
     table.json(
         "POST /disks/{name}/settings setDisk",
         "Change a disk's settings or labels",
         async |call, pairs: BTreeMap<String, String>| {
-            let edit = Edit::Set(pairs.into_iter().collect());
-            call.describe(call.catalog.edit(&call.name()?, edit).await).await
+            peer_calls::edit(&call, Edit::Set(pairs.into_iter().collect())).await
         },
     );
     table.json(
@@ -135,7 +139,7 @@ fn attachments(table: &mut Table) {
     table.json(
         "POST /disks/{name}/sync syncDisk",
         "Save everything and stay attached",
-        async |call, ()| call.attachments.sync(&call.watch_upload().await?).await,
+        async |call, ()| peer_calls::sync(&call).await,
     );
     table.json(
         "POST /disks/{name}/persist persistDisk",

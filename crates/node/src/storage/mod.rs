@@ -3,14 +3,14 @@
 mod choice;
 
 use std::ops::Deref;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 pub use choice::{StoreChoice, init_store, still_in_use, system_host};
 use mica_api::types::StoreInfo;
 use mica_bucket::Options;
 use mica_engine::files::SystemFiles;
-use mica_engine::{Cache, Engine, EngineOptions, PeerOptions};
+use mica_engine::{Cache, CallHandler, Engine, EngineOptions, PeerOptions};
 use mica_format::Name;
 use mica_format::record::Holder;
 use mica_store::host::Host;
@@ -32,6 +32,8 @@ pub struct Storage {
     settings: EngineSettings,
     node_file: Mutex<NodeFile>,
     names: LockMap<Subject>,
+    /// The engine for another store gets this too.
+    call_handler: OnceLock<Arc<dyn CallHandler>>,
     /// Every operation holds this for reading, so the store changes only while none runs.
     engine: RwLock<Engine>,
 }
@@ -86,7 +88,14 @@ impl Storage {
     ) -> Result<Self> {
         let engine = RwLock::new(settings.open(&root, store).await?);
         let (node_file, names) = (Mutex::new(node_file), LockMap::default());
-        Ok(Self { root, root_lock, host, settings, node_file, names, engine })
+        let call_handler = OnceLock::new();
+        Ok(Self { root, root_lock, host, settings, node_file, names, call_handler, engine })
+    }
+
+    /// Passes the calls of other nodes to `handler`.
+    pub async fn answer_calls(&self, handler: Arc<dyn CallHandler>) {
+        let _ = self.call_handler.set(handler.clone());
+        self.engine().await.peers().answer_calls(handler);
     }
 
     /// Returns the engine without locking any name. See [`crate::locks`] for the order.
@@ -145,6 +154,9 @@ impl Storage {
         file.store = Some(known);
         self.root.save(&self.root_lock, &file)?;
         *self.node_file.lock() = file;
+        if let Some(handler) = self.call_handler.get() {
+            opened.peers().answer_calls(handler.clone());
+        }
         *engine = opened;
         Ok(info)
     }

@@ -110,6 +110,7 @@ impl Volumes {
             return self.mounted.save_users(name, &self.mounted.users(name));
         }
         let created = self.catalog.create_disk(name, &disk).await?;
+        created.note.iter().for_each(|note| tracing::warn!("volume \"{name}\": {note}"));
         if let Some(size_bytes) = grow_to
             && let Err(error) = self.catalog.edit(name, Edit::Resize(size_bytes)).await
         {

@@ -1,0 +1,133 @@
+//! Both ends of the requests that a node passes to the peer that holds their disk.
+
+use std::sync::{Arc, Weak};
+
+use async_trait::async_trait;
+use mica_api::ErrorKind;
+use mica_api::types::{Committed, Info};
+use mica_engine::settings::Edit;
+use mica_engine::{CallHandler, Disk};
+use mica_format::Name;
+use mica_format::record::Contents;
+use serde::Serialize;
+use serde_json::Value;
+
+use super::call::{Call, Server};
+use crate::failure::{Audience, Failure, Result};
+use crate::node::Node;
+use crate::peers::calls::{PeerAnswer, PeerCall, UnsavedBytes};
+use crate::peers::owners::{self, Asked};
+
+/// Saves a disk, wherever it is attached.
+pub async fn sync(call: &Call) -> Result<Committed> {
+    let name = call.name()?;
+    let for_owner = PeerCall::Sync { disk: name.to_string() };
+    let asked = owners::ask(&*call.storage.engine().await, &name, &for_owner).await?;
+    match asked {
+        Asked::Done(synced) => Ok(synced),
+        Asked::Left(unanswered) => {
+            let synced = call.attachments.sync(&call.watch_upload().await?).await;
+            synced.map_err(|failure| unanswered.explain(failure))
+        }
+    }
+}
+
+/// Edits a disk, wherever it is attached.
+pub async fn edit(call: &Call, edit: Edit) -> Result<Info> {
+    let (name, disk) = (call.name()?, call.target.clone());
+    let for_owner = match edit.clone() {
+        Edit::Resize(size) => PeerCall::Resize { disk, size },
+        Edit::Set(pairs) => PeerCall::Set { disk, pairs },
+    };
+    let engine = call.storage.engine().await;
+    if !owners::is_held_here(&engine, &name) {
+        // An edit that could never work is refused as such, even while the store is down.
+        edit.apply(&mut Contents::default())?;
+    }
+    let asked = owners::ask(&engine, &name, &for_owner).await?;
+    drop(engine);
+    match asked {
+        Asked::Done(info) => {
+            // The owner's device or socket means nothing on this node.
+            let attached = call.reports.status(call.audience).await.disks;
+            let attachment = attached.into_iter().find(|it| it.name == name.as_str());
+            Ok(Info { attachment, ..info })
+        }
+        Asked::Left(unanswered) => {
+            let edited = call.catalog.edit(&name, edit).await;
+            call.describe(edited.map_err(|failure| unanswered.explain(failure))).await
+        }
+    }
+}
+
+/// The engine holds this, and the server holds the engine.
+struct Handler(Weak<Server>);
+
+/// Has the server answer the calls of other nodes.
+pub async fn answer_peers(server: &Arc<Server>) {
+    server.node.storage.answer_calls(Arc::new(Handler(Arc::downgrade(server)))).await;
+}
+
+#[async_trait]
+impl CallHandler for Handler {
+    async fn answer(&self, call: &[u8]) -> Vec<u8> {
+        let server = self.0.upgrade().filter(|server| !server.control.is_ending.initialized());
+        let answer = match (server, PeerCall::decode(call)) {
+            (None, _) => PeerAnswer::Refused("is stopping or restarting".into()),
+            (_, Err(_)) => PeerAnswer::Refused(format!(
+                "does not understand the request, and runs version {}",
+                env!("CARGO_PKG_VERSION")
+            )),
+            (Some(server), Ok(call)) => {
+                carry_out(&server.node, call).await.unwrap_or_else(PeerAnswer::Failed)
+            }
+        };
+        serde_json::to_vec(&answer).expect("an answer is JSON already")
+    }
+}
+
+/// Nothing here asks another node, so a call cannot go round in circles.
+async fn carry_out(node: &Node, call: PeerCall) -> Result<PeerAnswer<Value>> {
+    match call {
+        PeerCall::Sync { disk } => {
+            let Some(disk) = held(node, &disk).await? else { return Ok(PeerAnswer::NotHeld) };
+            done(node.attachments.sync(disk.name()).await?)
+        }
+        PeerCall::Commit { disk } => {
+            let Some(disk) = held(node, &disk).await? else { return Ok(PeerAnswer::NotHeld) };
+            let head = match node.filesystems.commit_frozen(Some(disk.clone())).await? {
+                Some(head) => head,
+                None => disk.sync().await?,
+            };
+            done(Committed::new(disk.name(), head.id))
+        }
+        PeerCall::Resize { disk, size } => edit_held(node, &disk, Edit::Resize(size)).await,
+        PeerCall::Set { disk, pairs } => edit_held(node, &disk, Edit::Set(pairs)).await,
+        PeerCall::Unsaved { prefix } => {
+            let engine = node.storage.engine().await;
+            let mut disks = engine.disks();
+            disks.retain(|it| it.name().as_str().starts_with(&prefix));
+            disks.retain(|it| owners::answers_for(&engine, it));
+            let unsaved = disks.iter().map(|it| (it.name().to_string(), it.status().unsaved_bytes));
+            done(unsaved.collect::<UnsavedBytes>())
+        }
+    }
+}
+
+async fn edit_held(node: &Node, disk: &str, edit: Edit) -> Result<PeerAnswer<Value>> {
+    let Some(disk) = held(node, disk).await? else { return Ok(PeerAnswer::NotHeld) };
+    let edited = node.catalog.edit(disk.name(), edit).await?;
+    done(Info { attachment: None, ..node.reports.show_changed(edited, Audience::Api).await })
+}
+
+/// Returns the store's disk of that name, if this node holds it.
+async fn held(node: &Node, disk: &str) -> Result<Option<Arc<Disk>>> {
+    let name: Name = disk.parse()?;
+    let engine = node.storage.engine().await;
+    Ok(engine.disk(&name)?.filter(|disk| owners::answers_for(&engine, disk)))
+}
+
+fn done(answer: impl Serialize) -> Result<PeerAnswer<Value>> {
+    let encoded = serde_json::to_value(answer);
+    encoded.map(PeerAnswer::Done).map_err(|error| Failure::new(ErrorKind::Failed, error))
+}
