@@ -116,6 +116,8 @@ fn unmount_and_drain_fail_if_the_device_loses_the_filesystems_last_writes() {
         node.run(&format!("disk create d --device {} --mode write-back", device.0));
         node.run("disk set d cleaning=nop seq-cutoff=always");
         node.run("disk mount d mnt");
+        // A commit of the journal must not meet the failure before the command does.
+        node.sh("mount -o remount,commit=600 mnt");
         node.sh("sync -f mnt; touch fail; head -c 2M /dev/urandom >mnt/file");
         let outcome = node.try_run(command);
         assert!(

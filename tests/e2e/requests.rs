@@ -103,7 +103,11 @@ fn import_or_export_with_one_failed_part_leaves_nothing() {
     assert_eq!(first.run("snapshot ls"), serde_json::json!([]));
     first.run("snapshot import image.raw s");
 
-    proxy.set(Fault::RefuseOne("GET /disks/some/prefix/chunks", 404, 7));
+    // A GET that lags is sent twice, so every request for this object has to fail.
+    let seen = proxy.take();
+    let chunks = seen.iter().filter_map(|it| it.line.strip_prefix("PUT "));
+    let chunk = chunks.filter(|it| it.contains("/chunks/")).nth(6).unwrap();
+    proxy.set(Fault::Refuse(format!("GET {}", chunk.split(' ').next().unwrap()).leak(), 404));
     second.fails("snapshot export s out.raw", 1, "missing");
     assert!(files_below(second.dir.path()).iter().all(|(_, path)| path.starts_with(&second.root)));
 }

@@ -7,7 +7,7 @@ use mica_testkit::real::{Process, Volume, Writer, boot, run, tools_dir, wait_unt
 use mica_testkit::{MIB, assert_same, noise};
 use serde_json::{Value, json};
 
-use crate::kernel::share_kernel;
+use crate::kernel::{own_kernel, share_kernel};
 use crate::*;
 
 const DATA_BYTES: i64 = 24 << 20;
@@ -287,7 +287,7 @@ fn moved_link_keeps_its_fork() {
 
 #[test]
 fn fork_that_is_open_in_another_namespace_is_not_released() {
-    let Some(_kernel) = share_kernel() else { return };
+    let Some(_kernel) = own_kernel() else { return };
     let node = node_with_lazy_dest(&[7; 4096]);
     let mut jailed = Command::new("unshare");
     jailed.args(["-m", "sh", "-c", "exec 3<dest; touch open; exec sleep 600"]);

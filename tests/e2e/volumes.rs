@@ -2,6 +2,8 @@
 
 mod docker;
 
+use std::sync::{Arc, Mutex};
+
 use mica_testkit::real::{Fault, Process, Proxy, S3Server, wait_until};
 use serde_json::{Value, json};
 
@@ -196,24 +198,36 @@ fn mount_that_its_engine_gave_up_on_or_that_failed_halfway_leaves_the_volume_fre
     plugin(&node, "Create", json!({"Name": "v", "Opts": {"size": "64M"}}));
     let is_free = || other.run("disk show v")["owner"].is_null();
 
-    // The engine hangs up once the disk is claimed, and the slow store keeps the mount from ending first.
+    // While this is locked, the node hears nothing of its claim, however slow the test is.
+    let gate = Arc::new(Mutex::new(()));
+    let waiting = gate.clone();
+    proxy.edit_replies(move |head, _| {
+        if head.starts_with("PUT ") {
+            drop(waiting.lock());
+        }
+    });
+    assert!(is_free());
+
+    // The engine hangs up once the disk is claimed, and the slow store lets the node notice that.
     proxy.slow_down(std::time::Duration::from_millis(700), 1e9);
-    let request = json!({"Name": "v", "ID": "gone"}).to_string();
+    let (request, closed) = (json!({"Name": "v", "ID": "gone"}).to_string(), gate.lock());
     let engine = Process::spawn(node.curl("/VolumeDriver.Mount").args(["-d", &request]));
     wait_until("the disk is claimed", || !is_free());
-    drop(engine);
-    proxy.slow_down(std::time::Duration::ZERO, 1e9);
+    drop((engine, closed));
     wait_until("the volume is released", is_free);
+    proxy.slow_down(std::time::Duration::ZERO, 1e9);
+    wait_until("the node has detached it", || node.status_of("v").is_null());
 
     // The store goes down between the claim and the first read.
     std::fs::write(mount(&other, "v", "a").join("file"), "new").unwrap();
     plugin(&other, "Unmount", json!({"Name": "v", "ID": "a"}));
-    proxy.slow_down(std::time::Duration::from_millis(700), 1e9);
+    wait_until("the other node has released it", is_free);
     std::thread::scope(|scope| {
+        let closed = gate.lock();
         let mounting = scope.spawn(|| plugin(&node, "Mount", json!({"Name": "v", "ID": "b"})));
         wait_until("the disk is claimed", || !is_free());
         proxy.set(Fault::Refuse("", 403));
-        proxy.slow_down(std::time::Duration::ZERO, 1e9);
+        drop(closed);
         assert!(mounting.join().unwrap()["Err"].is_string());
     });
     assert!(!is_free());

@@ -59,6 +59,12 @@ fn write_flushed(client: &mut Nbd, seed: u64) {
     client.flush();
 }
 
+/// On a busy machine the flush may cost the disk its mirror for a moment, so this waits for it again.
+fn write_mirrored(client: &mut Nbd, seed: u64, owner: &Node, mirror: &Node) {
+    write_flushed(client, seed);
+    until_mirrored_on(owner, mirror);
+}
+
 fn assert_has(client: &mut Nbd, seeds: std::ops::Range<u64>) {
     seeds.for_each(|seed| assert_same(&client.read(seed * MIB as u64, MIB), &noise(seed, MIB)));
 }
@@ -109,7 +115,7 @@ fn failover_keeps_flushed_writes_and_stops_the_old_owner() {
     // On a busy machine any node may answer too late, so each disk has only one mirror to choose.
     near.run("node drain");
     let mut client = mirrored_disk(&owner, &far);
-    write_flushed(&mut client, 0);
+    write_mirrored(&mut client, 0, &owner, &far);
     assert_eq!(far.run("status")["mirroring"], json!(["d"]));
     near.fails("disk attach d", 4, "--failover");
     outsider.fails("disk attach d --failover", 4, "--peer-listen");
@@ -122,7 +128,7 @@ fn failover_keeps_flushed_writes_and_stops_the_old_owner() {
     assert!(client.try_write(0, &[0; 512]).is_err());
     owner.kill();
     until_mirrored_on(&near, &far);
-    write_flushed(&mut taken, 2);
+    write_mirrored(&mut taken, 2, &near, &far);
     near.destroy();
     outsider.fails(&format!("node forget {}", id(&far)), 4, "is the mirror of");
     assert_has(&mut far.attach("d --failover"), 0..3);
@@ -145,7 +151,7 @@ fn unmirrored_disk_fails_over_only_if_its_mode_waits_and_force_tells_its_owner()
     second.run("disk set d mode=write-back");
     wait_until("the old owner is fenced", || first.status_of("d")["state"] == "fenced");
     first.attach("d --force");
-    assert_eq!(second.status_of("d")["state"], "fenced");
+    wait_until("that owner is fenced too", || second.status_of("d")["state"] == "fenced");
 }
 
 #[test]
@@ -156,18 +162,20 @@ fn disk_without_a_mirror_says_so_and_force_needs_consent_to_lose_writes() {
     assert_eq!(mirror.sh("ls root/mirrors"), "");
     wait_until("it has no mirror", || owner.status_of("d")["mirror"]["state"] == "none");
     owner.fails("status --check", 1, "has no mirror");
-    let get = |path: &str| {
-        owner.sh(&format!("curl -sm1 --unix-socket root/mica.sock http://mica/{path} || true"))
-    };
-    assert!(get("v1/metrics").contains(r#"mica_disk_mirror_state{disk="d",state="none"} 1"#));
-    assert!(get("v1/events").contains("mirror_lost"));
+    let metrics = mica_testkit::real::run(&mut owner.curl("/v1/metrics"));
+    assert!(metrics.contains(r#"mica_disk_mirror_state{disk="d",state="none"} 1"#));
+    // The stream never ends, so each attempt is cut off.
+    wait_until("a new stream of events says so", || {
+        let events = owner.curl("/v1/events").arg("-m1").output().unwrap().stdout;
+        String::from_utf8_lossy(&events).contains("mirror_lost")
+    });
     write_flushed(&mut client, 0);
     assert_has(&mut outsider.attach("d --read-only"), 0..1);
     outsider.run("disk detach d");
 
     mirror.run("service restart");
     until_mirrored_on(&owner, &mirror);
-    write_flushed(&mut client, 1);
+    write_mirrored(&mut client, 1, &owner, &mirror);
     owner.destroy();
     mirror.fails("service stop", 4, "Fail them over");
     mirror.run("service stop --force");

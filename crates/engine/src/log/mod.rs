@@ -9,6 +9,7 @@ mod close;
 mod freeze;
 mod index;
 mod observer;
+mod pressure;
 mod reclaim;
 mod recover;
 mod segment;

@@ -3,6 +3,8 @@
 use std::net::TcpListener;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command};
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 /// Where `scripts/test` puts what it installs or builds for the tests.
@@ -66,8 +68,13 @@ pub fn wait_until(what: &str, mut done: impl FnMut() -> bool) {
     }
 }
 
+/// Returns a port that stays free until a test uses it. It lies below those that the kernel picks for
+/// connections and for port 0, and each process begins at another place among them.
 pub fn free_port() -> u16 {
-    TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
+    static TRIED: AtomicU32 = AtomicU32::new(0);
+    let next = || 20_000 + (std::process::id() % 50 * 240 + TRIED.fetch_add(1, Relaxed)) % 12_000;
+    let is_free = |port: &u16| TcpListener::bind(("127.0.0.1", *port)).is_ok();
+    (0..12_000).map(|_| next() as u16).find(is_free).expect("no port is free")
 }
 
 /// Whether the test can go on. One that needs root says that it was skipped, which CI does not allow.
