@@ -124,6 +124,8 @@ pub enum NodeCommand {
         #[arg(long, value_name = "TIME", value_parser = parse_time)]
         deadline: Option<Duration>,
     },
+    /// Let a drained node be a mirror again; attaching a disk does so too
+    Undrain,
 }
 
 #[derive(Subcommand)]

@@ -1,4 +1,4 @@
-//! `node drain`.
+//! `node drain` and `node undrain`.
 
 use std::time::Duration;
 
@@ -53,4 +53,9 @@ pub async fn run(context: &Context, deadline: Option<Duration>) -> Result<()> {
             names.join(", ")
         ))),
     }
+}
+
+pub async fn undo(context: &Context) -> Result<()> {
+    let status: Status = context.daemon().await?.post("undrain", &()).await?;
+    context.output.print(&status, |_| "The node is no longer drained.".into())
 }

@@ -33,6 +33,7 @@ pub async fn run(args: Args) -> Result<()> {
         Command::Status { check: false, .. } => status::show(&context()?).await,
         Command::Status { max_lag, .. } => status::check(&context()?, max_lag).await,
         Command::Top { interval, count } => top::run(&context()?, interval, count).await,
+        Command::Node(NodeCommand::Undrain) => drain::undo(&context()?).await,
         Command::Node(NodeCommand::Ls) => nodes::list(&context()?).await,
         Command::Node(NodeCommand::Forget { node }) => nodes::forget(&context()?, &node).await,
         Command::Node(NodeCommand::Drain { deadline }) => drain::run(&context()?, deadline).await,

@@ -1,7 +1,7 @@
 //! `node ls` and `node forget`.
 
 use mica_api::Result;
-use mica_api::types::{Forgotten, NodeInfo, NodeState};
+use mica_api::types::{Forgotten, NodeInfo};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 
 use crate::context::Context;
@@ -12,18 +12,13 @@ pub async fn list(context: &Context) -> Result<()> {
     let row = |node: &NodeInfo| {
         let [zone, address, version] =
             [&node.zone, &node.address, &node.version].map(|it| it.clone().unwrap_or_default());
-        let state = match node.state {
-            NodeState::Up => "up",
-            NodeState::Down => "down",
-            NodeState::Unknown => "unknown",
-        };
         [
             node.node.clone(),
             node.host.clone(),
             zone,
             address,
             version,
-            state.into(),
+            node.state.name().into(),
             node.disks.join(", "),
         ]
     };

@@ -93,6 +93,9 @@ pub async fn show(context: &Context) -> Result<()> {
             .chain(status.warning.clone())
             .chain([disks])
             .chain(mirroring)
+            .chain(status.drained.then(|| {
+                "This node is drained, so it becomes no disk's mirror. Run `mica node undrain` to end that.".into()
+            }))
             .chain(errors)
             .collect::<Vec<_>>()
             .join("\n\n")

@@ -143,8 +143,7 @@ impl Attachments {
             Some(mode) => engine.take_over(name, options, mode).await?,
             None => engine.attach(name, options).await?,
         };
-        // A node that was drained is in use again.
-        engine.replicas().resume();
+        self.storage.end_drain(engine);
         let opened = self.endpoints.open(&disk, choice).await;
         match opened {
             Ok(_) => engine.announce(name, Event::Attached),

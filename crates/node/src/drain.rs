@@ -17,6 +17,7 @@ use crate::attachments::LossWatch;
 use crate::failure::{Audience, Failure, Result};
 use crate::node::Node;
 use crate::reports::{describe_interrupted, last_error};
+use crate::storage::drained;
 
 /// Uploads have a limit of their own, so more disks at once would only delay the small ones.
 const DISKS_AT_ONCE: usize = 16;
@@ -32,6 +33,10 @@ const LONGEST_DEADLINE: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
 /// Detaches every disk, the smallest backlog first. With a deadline it tries again until then.
 pub async fn drain(node: &Arc<Node>, request: Drain, to: Audience) -> Drained {
     let Drain { deadline_ms, delete_ephemeral } = request;
+    // A full SSD must not keep the disks from being saved.
+    if let Err(error) = drained::mark(&node.root, &*node.storage.engine().await) {
+        tracing::error!("a restart will end this drain: {error}");
+    }
     let deadline =
         deadline_ms.map(|ms| Instant::now() + Duration::from_millis(ms).min(LONGEST_DEADLINE));
     let outcomes = Mutex::new(BTreeMap::<Name, Result<Committed>>::new());

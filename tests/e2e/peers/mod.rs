@@ -124,6 +124,7 @@ fn failover_keeps_flushed_writes_and_stops_the_old_owner() {
 
     let mut taken = near.attach("d --failover");
     assert_has(&mut taken, 0..2);
+    assert_eq!(near.run("status")["drained"], false);
     wait_until("the old owner is fenced", || owner.status_of("d")["state"] == "fenced");
     assert!(client.try_write(0, &[0; 512]).is_err());
     owner.kill();
@@ -174,6 +175,11 @@ fn disk_without_a_mirror_says_so_and_force_needs_consent_to_lose_writes() {
     outsider.run("disk detach d");
 
     mirror.run("service restart");
+    assert_eq!(mirror.run("status")["drained"], true);
+    // The owner looks for a mirror as soon as the restarted node greets it.
+    std::thread::sleep(std::time::Duration::from_secs(2));
+    assert_eq!(mirror.run("status")["mirroring"], json!([]));
+    assert_eq!(mirror.run("node undrain")["drained"], false);
     until_mirrored_on(&owner, &mirror);
     write_mirrored(&mut client, 1, &owner, &mirror);
     owner.destroy();

@@ -29,6 +29,9 @@ pub struct Status {
     /// The disks of other nodes whose logs this node holds as their mirror.
     #[serde(default)]
     pub mirroring: Vec<String>,
+    /// Whether the node is a peer that was drained, and so is no disk's mirror.
+    #[serde(default)]
+    pub drained: bool,
 }
 
 impl Status {

@@ -18,7 +18,7 @@ use crate::endpoints::{Attachment, Endpoints};
 use crate::failure::{Audience, Failure, Result, hints};
 use crate::filesystems::{Filesystems, MountRecord};
 use crate::root::Root;
-use crate::storage::Storage;
+use crate::storage::{Storage, drained};
 
 pub struct Reports {
     pub root: Root,
@@ -56,6 +56,7 @@ impl Reports {
             ephemeral_log_bytes,
             log_limit,
             disks: engine.statuses().into_iter().map(describe).collect(),
+            drained: drained::is_marked(&self.root),
             mirroring: engine.replicas().disks().iter().map(Name::to_string).collect(),
         }
     }

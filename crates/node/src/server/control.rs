@@ -20,6 +20,7 @@ use crate::failure::{Audience, Failure, Result};
 use crate::node::Node;
 use crate::service::succession::Successor;
 use crate::service::{Invocation, systemd};
+use crate::storage::drained;
 
 pub struct Control {
     pub started_with: Mutex<StartedWith>,
@@ -176,7 +177,7 @@ async fn give_up_mirrors(node: &Node) -> Result<()> {
     if names.is_empty() {
         return Ok(());
     }
-    engine.replicas().resume();
+    drained::apply(&node.root, &engine).await;
     Err(Failure::worded(ErrorKind::Conflict, |to| {
         let (names, force) = (names.join(", "), to.switch("force"));
         format!(

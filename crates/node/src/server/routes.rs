@@ -16,6 +16,7 @@ use super::{events, openapi, peer_calls, streams};
 use crate::catalog::request::check_caller;
 use crate::drain::drain;
 use crate::peers::{nodes, owners};
+use crate::storage::drained;
 use crate::{doctor, maintenance};
 
 const IMAGE: Media = Media::Other("application/octet-stream");
@@ -252,6 +253,14 @@ fn node(table: &mut Table) {
         call.meter.watch_uploads(&disks);
         Ok(drain(&call.server.node, request, call.audience).await)
     });
+    table.json(
+        "POST /undrain undrainNode",
+        "Let a drained node be a mirror again",
+        async |call, ()| {
+            drained::clear(&call.root, &*call.storage.engine().await)?;
+            Ok(call.reports.status(call.audience).await)
+        },
+    );
     table.json(
         "POST /doctor checkNode",
         "Check the kernel, the state directory, the store and the peers",

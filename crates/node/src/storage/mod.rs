@@ -1,6 +1,7 @@
 //! The engine and its store, and the locks under which operations use them.
 
 mod choice;
+pub mod drained;
 
 use std::ops::Deref;
 use std::sync::{Arc, OnceLock};
@@ -72,7 +73,9 @@ impl EngineSettings {
             log_limit_bytes: self.log_limit_bytes,
             checkpoint_interval: self.checkpoint_interval,
         };
-        Ok(Engine::open_with_peers(options, self.peers.clone()).await?)
+        let engine = Engine::open_with_peers(options, self.peers.clone()).await?;
+        drained::apply(root, &engine).await;
+        Ok(engine)
     }
 }
 
@@ -122,6 +125,13 @@ impl Storage {
     /// Returns the present store. It holds no lock, so the node may move to another meanwhile.
     pub async fn store(&self) -> Store {
         self.engine().await.store().clone()
+    }
+
+    /// Records that the node is in use again. A failure costs others only a choice of mirror.
+    pub fn end_drain(&self, engine: &Engine) {
+        if let Err(error) = drained::clear(&self.root, engine) {
+            tracing::error!("this node stays drained: {error}");
+        }
     }
 
     pub fn known_store(&self) -> Option<KnownStore> {
