@@ -1,5 +1,6 @@
 //! vhost-user-blk, with QEMU, libblkio, and a VMM that misbehaves.
 
+mod dirty_log;
 mod restart;
 
 use std::io::Read;

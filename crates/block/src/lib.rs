@@ -11,7 +11,7 @@ mod compat;
 mod dispatch;
 mod ssd;
 
-pub use block::{Block, FlushDone, IoError, Span};
+pub use block::{Block, FlushDone, IoError, Span, wait_for_flush};
 pub use change::{Change, Checksums};
 pub use dispatch::{
     Backlog, Batch, Deferred, Dispatcher, FlushKind, InlineRead, MemoryLimit, Op, Request,

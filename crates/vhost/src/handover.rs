@@ -9,7 +9,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use serde::{Deserialize, Serialize};
 
 use crate::fault::Fault;
-use crate::wire::{InflightLayout, Region, RingAddresses};
+use crate::wire::{InflightLayout, LogLayout, Region, RingAddresses};
 
 /// The VMM notices only a pause, as long as someone keeps the descriptors open.
 pub struct Handover {
@@ -32,6 +32,8 @@ pub struct SessionState {
     pub channel: Option<FdIndex>,
     pub memory: Vec<(Region, FdIndex)>,
     pub inflight: Option<(InflightLayout, FdIndex)>,
+    #[serde(default)]
+    pub dirty_log: Option<(LogLayout, FdIndex)>,
     pub rings: BTreeMap<u32, RingState>,
 }
 

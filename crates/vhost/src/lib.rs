@@ -5,6 +5,7 @@
 //! every field is read once, and data is copied before the disk sees it.
 
 mod blk;
+mod dirty_log;
 mod export;
 mod fault;
 mod handover;

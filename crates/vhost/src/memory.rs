@@ -132,6 +132,15 @@ impl Buffers {
         self.len
     }
 
+    /// Returns the addresses and lengths of the bytes from `at` on.
+    pub fn ranges_from(&self, mut at: usize) -> impl Iterator<Item = (u64, u64)> {
+        self.list.iter().map(move |&(address, len)| {
+            let skipped = at.min(len as usize);
+            at -= skipped;
+            (address.saturating_add(skipped as u64), u64::from(len) - skipped as u64)
+        })
+    }
+
     /// As [`Memory::visit`], for `len` of the bytes from `at` on.
     fn visit(
         &self,

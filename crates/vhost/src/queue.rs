@@ -65,16 +65,21 @@ impl Queue {
     }
 
     pub fn complete<E>(&self, chain: &Chain, outcome: Result<(), E>) {
-        self.answer(chain, if outcome.is_ok() { Status::Done } else { Status::Failed });
+        self.answer(chain, if outcome.is_ok() { Status::Done } else { Status::Failed }, 0);
     }
 
-    pub fn answer(&self, chain: &Chain, status: Status) {
+    /// Answers a request that was not carried out, so that only its status is written.
+    pub fn refuse(&self, chain: &Chain, status: Status) {
+        self.answer(chain, status, chain.writable.len() - 1);
+    }
+
+    fn answer(&self, chain: &Chain, status: Status, dirty_from: usize) {
         let len = chain.writable.len();
         let is_told =
             chain.writable.write(&self.export.memory.read(), len - 1, &[status as u8]).is_ok();
         let written_bytes = if status == Status::Done { len as u32 } else { is_told.into() };
         let mut state = self.state.lock();
-        let wants_interrupt = state.ring.answer(chain.head, written_bytes).unwrap_or(true);
+        let wants_interrupt = state.ring.answer(chain, dirty_from, written_bytes).unwrap_or(true);
         if let Some(call) = state.call.as_ref().filter(|_| wants_interrupt) {
             signal(call);
         }

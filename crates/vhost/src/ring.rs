@@ -9,6 +9,7 @@ use vm_memory::Bytes;
 use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
+use crate::dirty_log::RingLog;
 use crate::fault::{Fault, require};
 use crate::handover::Position;
 use crate::inflight::Tracker;
@@ -35,6 +36,10 @@ fn available_entry_at(slot: usize) -> usize {
 
 fn used_entry_at(slot: usize) -> usize {
     4 + 8 * slot
+}
+
+pub fn used_bytes(size: u16) -> usize {
+    used_entry_at(size.into()) + 2
 }
 
 #[derive(FromBytes, IntoBytes)]
@@ -67,6 +72,7 @@ pub struct Ring {
     tracker: Option<Tracker>,
     /// The requests that an earlier daemon took and did not answer. They are served first.
     inherited: VecDeque<u16>,
+    log: RingLog,
 }
 
 impl Ring {
@@ -84,7 +90,7 @@ impl Ring {
             "a ring's size is not a power of two up to 4096",
         )?;
         let count = usize::from(size);
-        let used = memory.at_vmm_address(at.used, used_entry_at(count) + 2)?;
+        let used = memory.at_vmm_address(at.used, used_bytes(size))?;
         let next_used = Wrapping(u16::from_le(used.load(INDEX_AT)?));
         let Position { next_available, unanswered } = match &mut tracker {
             Some(tracker) => {
@@ -105,7 +111,14 @@ impl Ring {
             is_taken: vec![false; count],
             tracker,
             inherited: unanswered.into(),
+            log: RingLog::default(),
         })
+    }
+
+    pub fn set_log(&mut self, log: RingLog) {
+        // An earlier daemon may have died between a write to the used ring and its mark.
+        log.mark_used(0, used_bytes(self.size));
+        self.log = log;
     }
 
     pub fn position(&self) -> Position {
@@ -128,6 +141,10 @@ impl Ring {
         self.available.load(at).map(u16::from_le)
     }
 
+    fn store_used(&self, at: usize, index: u16) -> Result<(), Fault> {
+        self.used.store(at, index.to_le()).inspect(|()| self.log.mark_used(at, size_of::<u16>()))
+    }
+
     pub fn has_request(&self) -> Result<bool, Fault> {
         let waiting = Wrapping(self.available_at(INDEX_AT)?) - self.next_available;
         require(waiting.0 <= self.size, "more requests wait than the ring holds")?;
@@ -137,7 +154,7 @@ impl Ring {
     /// Asks the guest to kick at its next request. Returns whether one has already arrived.
     pub fn ask_for_kick(&self) -> Result<bool, Fault> {
         if self.has_event_index {
-            self.used.store(used_entry_at(self.size.into()), self.next_available.0.to_le())?;
+            self.store_used(used_entry_at(self.size.into()), self.next_available.0)?;
             fence(SeqCst);
         }
         self.has_request()
@@ -205,13 +222,26 @@ impl Ring {
         Err(Fault::Invalid("a chain of descriptors does not end"))
     }
 
-    /// Puts the request on the used ring, and returns whether the guest wants an interrupt.
-    pub fn answer(&mut self, head: u16, written_bytes: u32) -> Result<bool, Fault> {
-        let (index, element) = (self.next_used, [u32::from(head).to_le(), written_bytes.to_le()]);
-        self.used.slice()?.write_slice(element.as_bytes(), used_entry_at(self.slot(index)))?;
+    /// Puts the request on the used ring, and returns whether the guest wants an interrupt. Its
+    /// writable buffers may have changed from their byte `dirty_from` on.
+    ///
+    /// Every request ends here, so no other place has to log those buffers. One that is never
+    /// answered is served again.
+    pub fn answer(
+        &mut self,
+        chain: &Chain,
+        dirty_from: usize,
+        written_bytes: u32,
+    ) -> Result<bool, Fault> {
+        self.log.mark_buffers(&chain.writable, dirty_from);
+        let (head, index) = (chain.head, self.next_used);
+        let (element, at) =
+            ([u32::from(head).to_le(), written_bytes.to_le()], used_entry_at(self.slot(index)));
+        self.used.slice()?.write_slice(element.as_bytes(), at)?;
+        self.log.mark_used(at, size_of_val(&element));
         self.tracker.as_ref().map_or(Ok(()), |it| it.mark_answering(head))?;
         self.next_used += 1;
-        self.used.store(INDEX_AT, self.next_used.0.to_le())?;
+        self.store_used(INDEX_AT, self.next_used.0)?;
         self.tracker.as_ref().map_or(Ok(()), |it| it.mark_answered(head, self.next_used.0))?;
         self.is_taken[usize::from(head)] = false;
         fence(SeqCst);

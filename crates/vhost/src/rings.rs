@@ -5,14 +5,16 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
+use mica_block::wait_for_flush;
 use tokio::sync::watch;
 
 use crate::blk::{self, MAX_QUEUES};
+use crate::dirty_log::{DirtyLog, RingLog};
 use crate::export::Export;
 use crate::fault::{Fault, require};
 use crate::handover::{Descriptors, Position, RingState};
 use crate::inflight::Inflight;
-use crate::ring::Ring;
+use crate::ring::{self, Ring};
 use crate::running::RunningQueue;
 use crate::wire::{self, Message, RingAddresses};
 
@@ -21,6 +23,7 @@ pub struct Rings {
     /// The virtio features that the VMM has accepted.
     pub features: u64,
     pub inflight: Option<Inflight>,
+    dirty_log: Option<DirtyLog>,
     setups: BTreeMap<usize, RingSetup>,
     /// One for each queue that was closed, and whose requests may not all have ended yet.
     closing: Vec<watch::Sender<bool>>,
@@ -41,7 +44,40 @@ struct RingSetup {
 
 impl Rings {
     pub fn new(export: Arc<Export>) -> Self {
-        Self { export, features: 0, inflight: None, setups: BTreeMap::new(), closing: Vec::new() }
+        let (features, inflight, dirty_log, setups, closing) = Default::default();
+        Self { export, features, inflight, dirty_log, setups, closing }
+    }
+
+    pub fn dirty_log(&self) -> Option<&DirtyLog> {
+        self.dirty_log.as_ref()
+    }
+
+    /// Once this returns, nothing is marked in the previous log.
+    pub fn set_dirty_log(&mut self, log: DirtyLog) -> Result<(), Fault> {
+        // A VMM that reconnects during a migration may start the rings before it sends the log.
+        let is_late = self.dirty_log.replace(log.clone()).is_none()
+            && self.features & wire::LOG_ALL != 0
+            && self.setups.values().any(|setup| setup.running.is_some());
+        self.update_logging()?;
+        if is_late {
+            log.mark_all(&self.export.memory.read());
+        }
+        Ok(())
+    }
+
+    /// This has to follow each change of the features or the memory.
+    pub fn update_logging(&self) -> Result<(), Fault> {
+        self.setups.values().try_for_each(|setup| self.update_logging_of(setup))
+    }
+
+    fn update_logging_of(&self, setup: &RingSetup) -> Result<(), Fault> {
+        let Some(running) = &setup.running else { return Ok(()) };
+        self.log_of(setup).map(|log| running.set_log(log))
+    }
+
+    fn log_of(&self, setup: &RingSetup) -> Result<RingLog, Fault> {
+        let (memory, used_bytes) = (self.export.memory.read(), ring::used_bytes(setup.size));
+        RingLog::new(self.dirty_log(), self.features, &memory, setup.addresses, used_bytes)
     }
 
     /// Stops the rings without waiting for their requests, and returns their states.
@@ -104,10 +140,18 @@ impl Rings {
     }
 
     /// Stops a ring until it gets a new kick descriptor, and returns its next available index.
+    ///
+    /// It also flushes the disk. The guest may go on at another node, and would never learn that
+    /// this one has lost its unflushed writes.
     pub async fn take_base(&mut self, index: u32) -> Result<u16, Fault> {
         let setup = self.stop(index).await?;
         setup.kick = None;
-        Ok(setup.position.next_available)
+        let base = setup.position.next_available;
+        // The reply has no place for an error, so it is left for the guest's next flush.
+        if let Err(error) = wait_for_flush(|done| self.export.block.flush_for_fua(done)).await {
+            self.export.report(format!("the flush for a queue that stopped has failed: {error}."));
+        }
+        Ok(base)
     }
 
     pub async fn set_up(&mut self, message: &mut Message) -> Result<(), Fault> {
@@ -125,6 +169,7 @@ impl Rings {
             wire::SET_VRING_ADDR => {
                 let addresses: RingAddresses = message.field(0)?;
                 self.ring(addresses.index)?.addresses = addresses;
+                self.update_logging_of(&self.setups[&(addresses.index as usize)])?;
             }
             wire::SET_VRING_CALL => {
                 let ring = self.ring(index_of_event()?)?;
@@ -156,7 +201,7 @@ impl Rings {
 
     /// Starts the ring, unless it is running or the VMM has yet to start or enable it.
     fn start(&mut self, index: u32) -> Result<(), Fault> {
-        let Some(setup) = self.setups.get_mut(&(index as usize)).filter(|it| it.running.is_none())
+        let Some(setup) = self.setups.get(&(index as usize)).filter(|it| it.running.is_none())
         else {
             return Ok(());
         };
@@ -165,7 +210,7 @@ impl Rings {
         let Some(kick) = setup.kick.as_ref().filter(|_| is_enabled) else { return Ok(()) };
         let tracker =
             self.inflight.as_ref().map(|it| it.of_queue(index as usize, setup.size)).transpose()?;
-        let ring = Ring::new(
+        let mut ring = Ring::new(
             &self.export.memory.read(),
             setup.addresses,
             setup.size,
@@ -173,15 +218,17 @@ impl Rings {
             self.features,
             tracker,
         )?;
+        ring.set_log(self.log_of(setup)?);
         *self.export.fault.lock() = None;
         let writes_through = self.features & blk::FLUSH == 0;
-        setup.running = Some(RunningQueue::start(
+        let running = RunningQueue::start(
             &self.export,
             ring,
             kick.try_clone()?,
             setup.call.clone(),
             writes_through,
-        )?);
+        )?;
+        self.ring(index)?.running = Some(running);
         Ok(())
     }
 

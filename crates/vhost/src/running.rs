@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, OwnedSemaphorePermit, watch};
 
 use crate::blk::Command;
+use crate::dirty_log::RingLog;
 use crate::export::Export;
 use crate::fault::Fault;
 use crate::handover::Position;
@@ -67,6 +68,11 @@ impl RunningQueue {
     pub fn set_call(&self, call: Option<Arc<OwnedFd>>) {
         self.queue.state.lock().call.clone_from(&call);
         call.iter().for_each(signal);
+    }
+
+    /// Every answer from now on uses `log`, also that to a request which is already in flight.
+    pub fn set_log(&self, log: RingLog) {
+        self.queue.state.lock().ring.set_log(log);
     }
 
     /// Stops taking requests, waits for those in flight, and returns the next available index.
@@ -147,7 +153,7 @@ fn serve(batch: &mut Batch<GuestTransport>) -> Result<(), Fault> {
                 let fitting = &serial[..serial.len().min(chain.writable.len() - 1)];
                 queue.complete(&chain, chain.writable.write(memory, 0, fitting));
             }
-            Err(status) => queue.answer(&chain, status),
+            Err(status) => queue.refuse(&chain, status),
         }
     }
     // The kick brings the thread back here after it has served the other disks.

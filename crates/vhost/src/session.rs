@@ -10,13 +10,14 @@ use tokio::sync::watch;
 use zerocopy::IntoBytes;
 
 use crate::blk::{self, MAX_QUEUES};
+use crate::dirty_log::DirtyLog;
 use crate::export::Export;
 use crate::fault::{Fault, require};
 use crate::handover::{Descriptors, Handover, SessionState};
 use crate::inflight::Inflight;
 use crate::memory::{MAX_REGIONS, Memory};
 use crate::rings::Rings;
-use crate::wire::{self, Inbox, InflightLayout, Message, Region};
+use crate::wire::{self, Inbox, InflightLayout, LogLayout, Message, Region};
 
 /// Where the first region starts in a message about memory.
 const REGIONS_AT: usize = 8;
@@ -108,6 +109,9 @@ impl Session {
             inflight: (self.rings.inflight.as_ref().map(Inflight::source))
                 .map(|(file, layout)| descriptors.add(file).map(|slot| (layout, slot)))
                 .transpose()?,
+            dirty_log: (self.rings.dirty_log().map(DirtyLog::source))
+                .map(|(file, layout)| descriptors.add(file).map(|slot| (layout, slot)))
+                .transpose()?,
             rings,
         };
         Ok(Handover { state: serde_json::to_vec(&state)?, descriptors: descriptors.0 })
@@ -136,6 +140,9 @@ impl Session {
         *self.export.memory.write() = Arc::new(memory);
         self.rings.inflight =
             state.inflight.map(|(layout, slot)| Inflight::open(get(slot)?, layout)).transpose()?;
+        if let Some((layout, slot)) = state.dirty_log {
+            self.rings.set_dirty_log(DirtyLog::open(get(slot)?, layout)?)?;
+        }
         for (index, ring) in state.rings {
             self.rings.restore(index, ring, &descriptors)?;
         }
@@ -154,7 +161,8 @@ impl Session {
         let block = &*self.export.block;
         match message.request {
             wire::GET_FEATURES => {
-                return Ok(plain((blk::features(block) | wire::HAS_PROTOCOL_FEATURES).as_bytes()));
+                let features = blk::features(block) | wire::HAS_PROTOCOL_FEATURES | wire::LOG_ALL;
+                return Ok(plain(features.as_bytes()));
             }
             wire::GET_PROTOCOL_FEATURES => return Ok(plain(wire::PROTOCOL_FEATURES.as_bytes())),
             wire::GET_QUEUE_NUM => return Ok(plain((MAX_QUEUES as u64).as_bytes())),
@@ -180,7 +188,15 @@ impl Session {
                 let base = self.rings.take_base(index).await?;
                 return Ok(plain([index, base.into()].as_bytes()));
             }
-            wire::SET_FEATURES => self.rings.features = message.field(0)?,
+            wire::SET_LOG_BASE => {
+                let layout: LogLayout = message.field(0)?;
+                self.rings.set_dirty_log(DirtyLog::open(message.descriptor()?, layout)?)?;
+                return Ok(plain(layout.as_bytes()));
+            }
+            wire::SET_FEATURES => {
+                self.rings.features = message.field(0)?;
+                self.rings.update_logging()?;
+            }
             wire::SET_PROTOCOL_FEATURES => self.protocol_features = message.field(0)?,
             wire::SET_INFLIGHT_FD => {
                 self.rings.inflight =
@@ -191,7 +207,7 @@ impl Session {
                 self.change_memory(message)?
             }
             wire::RESET_OWNER => self.rings.reset().await?,
-            wire::SET_OWNER | wire::SET_CONFIG | wire::SET_VRING_ERR => {}
+            wire::SET_OWNER | wire::SET_CONFIG | wire::SET_VRING_ERR | wire::SET_LOG_FD => {}
             _ => self.rings.set_up(message).await?,
         }
         Ok(None)
@@ -215,7 +231,7 @@ impl Session {
             }
         }
         *self.export.memory.write() = Arc::new(memory);
-        Ok(())
+        self.rings.update_logging()
     }
 }
 

@@ -22,6 +22,8 @@ pub const SET_FEATURES: u32 = 2;
 pub const SET_OWNER: u32 = 3;
 pub const RESET_OWNER: u32 = 4;
 pub const SET_MEM_TABLE: u32 = 5;
+pub const SET_LOG_BASE: u32 = 6;
+pub const SET_LOG_FD: u32 = 7;
 pub const SET_VRING_NUM: u32 = 8;
 pub const SET_VRING_ADDR: u32 = 9;
 pub const SET_VRING_BASE: u32 = 10;
@@ -46,14 +48,25 @@ const CONFIG_CHANGED: u32 = 2;
 
 /// This virtio feature says that the back end has protocol features.
 pub const HAS_PROTOCOL_FEATURES: u64 = 1 << 30;
+/// While this virtio feature is set, the back end logs its writes to the requests' buffers.
+pub const LOG_ALL: u64 = 1 << 26;
+/// This flag of [`RingAddresses`] has the writes to the used ring logged.
+pub const LOG_USED_RING: u32 = 1;
+
 pub const REPLY_ACK: u64 = 1 << 3;
 const MULTIQUEUE: u64 = 1;
+const LOG_SHMFD: u64 = 1 << 1;
 const BACKEND_REQ: u64 = 1 << 5;
 const CONFIG: u64 = 1 << 9;
 const INFLIGHT_SHMFD: u64 = 1 << 12;
 const CONFIGURE_MEM_SLOTS: u64 = 1 << 15;
-pub const PROTOCOL_FEATURES: u64 =
-    MULTIQUEUE | REPLY_ACK | BACKEND_REQ | CONFIG | INFLIGHT_SHMFD | CONFIGURE_MEM_SLOTS;
+pub const PROTOCOL_FEATURES: u64 = MULTIQUEUE
+    | LOG_SHMFD
+    | REPLY_ACK
+    | BACKEND_REQ
+    | CONFIG
+    | INFLIGHT_SHMFD
+    | CONFIGURE_MEM_SLOTS;
 
 const VERSION: u32 = 1;
 const VERSION_MASK: u32 = 3;
@@ -72,15 +85,26 @@ pub struct Region {
     pub file_offset: u64,
 }
 
-/// The addresses are in the VMM's address space, not the guest's.
+/// The addresses of the three parts are in the VMM's address space, not the guest's.
 #[derive(Clone, Copy, Default, FromBytes, Serialize, Deserialize)]
 #[repr(C)]
 pub struct RingAddresses {
     pub index: u32,
-    _flags: u32,
+    #[serde(default)]
+    pub flags: u32,
     pub descriptors: u64,
     pub used: u64,
     pub available: u64,
+    /// The guest address under which the dirty log has the used ring.
+    #[serde(default)]
+    pub used_in_log: u64,
+}
+
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, Serialize, Deserialize)]
+#[repr(C)]
+pub struct LogLayout {
+    pub len: u64,
+    pub file_offset: u64,
 }
 
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, Serialize, Deserialize)]

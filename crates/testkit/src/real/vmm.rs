@@ -65,6 +65,8 @@ impl Default for Vmm {
 impl Vmm {
     pub const MEMORY_BYTES: u64 = 4 << 20;
     pub const FLUSH_FEATURE: u64 = 1 << 9;
+    pub const LOG_FEATURE: u64 = 1 << 26;
+    pub const EVENT_INDEX_FEATURE: u64 = 1 << 29;
     pub const READ: u32 = 0;
     pub const WRITE: u32 = 1;
     pub const FLUSH: u32 = 4;
@@ -95,13 +97,27 @@ impl Vmm {
         )?;
         self.tell(8, &words(&[u64::from(RING) << 32]), None)?;
         self.tell(10, &words(&[u64::from(self.used_index()) << 32]), None)?;
-        self.tell(
-            9,
-            &words(&[0, VMM_ADDRESS, VMM_ADDRESS + USED, VMM_ADDRESS + AVAILABLE, 0]),
-            None,
-        )?;
+        self.log_used_ring_at(None)?;
         self.tell(12, &words(&[0]), Some(self.kick.as_fd()))?;
         self.tell(18, &words(&[1 << 32]), None)
+    }
+
+    /// Sends the ring's addresses, with the one under which its used ring is to be logged.
+    pub fn log_used_ring_at(&self, address: Option<u64>) -> io::Result<()> {
+        let (flags, logged) = (u64::from(address.is_some()) << 32, address.unwrap_or(0));
+        let (used, available) = (VMM_ADDRESS + USED, VMM_ADDRESS + AVAILABLE);
+        self.tell(9, &words(&[flags, VMM_ADDRESS, used, available, logged]), None)
+    }
+
+    pub fn log_buffers(&self, is_on: bool) -> io::Result<()> {
+        self.tell(2, &words(&[self.features | if is_on { Self::LOG_FEATURE } else { 0 }]), None)
+    }
+
+    /// Makes `len` bytes of `file`, from `offset` on, the dirty log.
+    pub fn set_log(&self, file: &File, offset: u64, len: u64) -> io::Result<()> {
+        let layout = words(&[len, offset]);
+        let (reply, _) = self.exchange(6, &layout, Some(file.as_fd()))?;
+        if reply == layout { Ok(()) } else { Err(io::Error::other("refused")) }
     }
 
     /// For a test that sends a message in parts, or reads its reply later.
@@ -213,6 +229,11 @@ impl Vmm {
 
     fn used_index(&self) -> u16 {
         u16::from_le_bytes(self.peek(USED + 2, 2).try_into().unwrap())
+    }
+
+    /// The index of the request for which the device wants a kick.
+    pub fn event_index(&self) -> u16 {
+        u16::from_le_bytes(self.peek(USED + 4 + 8 * u64::from(RING), 2).try_into().unwrap())
     }
 
     /// The slots of all requests that were ever answered, in that order.
