@@ -34,6 +34,9 @@ pub enum DiskCommand {
     /// Make this node the disk's writer, and serve the disk as a device or a socket
     Attach(AttachArgs),
     /// Upload all unsaved writes, and release the disk for other nodes
+    ///
+    /// If the disk is moving to another node, this hands it over instead, and waits for no upload. If it
+    /// is moving to this node, this calls the move off.
     Detach {
         name: Name,
         /// Delete the unsaved writes instead of uploading them
@@ -47,6 +50,13 @@ pub enum DiskCommand {
     Unmount {
         #[arg(value_name = "NAME|DIR")]
         target: PathBuf,
+    },
+    /// Call off a disk's move to or from this node; the disk stays with its owner
+    CancelMove {
+        name: Name,
+        /// Call it off even though the hand-over has begun, because the other node is gone
+        #[arg(long)]
+        force: bool,
     },
     /// Download a disk into this node's cache
     Warm(WarmArgs),
@@ -163,6 +173,9 @@ pub struct AttachArgs {
     pub read_only: bool,
     #[command(flatten)]
     pub takeover: TakeoverArgs,
+    /// Move the disk here from its owner: both nodes serve it, until a detach on the owner hands it over
+    #[arg(long, conflicts_with_all = ["force", "failover", "read_only", "create", "expect_point"])]
+    pub incoming: bool,
     /// Wait this long for another node to release the disk; with --failover or --force, take it over only after the wait
     #[arg(long, value_name = "TIME", value_parser = parse_time)]
     pub wait: Option<Duration>,
@@ -237,6 +250,9 @@ pub struct MountArgs {
     /// Do not mount the disk again after a reboot
     #[arg(long)]
     pub no_persist: bool,
+    /// Move the disk here from its owner, and mount it as soon as an unmount there hands it over
+    #[arg(long, conflicts_with_all = ["force", "failover"])]
+    pub incoming: bool,
     #[command(flatten)]
     pub takeover: TakeoverArgs,
 }

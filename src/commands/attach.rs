@@ -29,6 +29,7 @@ pub async fn attach(context: &Context, client: &Client, args: AttachArgs) -> Res
         force: false,
         failover: false,
         accept_loss: false,
+        incoming: args.incoming,
         expect_point: args.expect_point,
         prefetch: args.prefetch,
         ephemeral: args.ephemeral,
@@ -62,6 +63,11 @@ pub async fn attach(context: &Context, client: &Client, args: AttachArgs) -> Res
         && let Ok(Info { parent: Some(parent), .. }) = client.get(&format!("disks/{name}")).await
     {
         note(&format!("Disk \"{name}\" is a fork of {parent}."));
+    }
+    if let Some(owner) = &attached.moving_from {
+        note(&format!(
+            "Node {owner} still owns the disk. To hand it over, run `mica disk detach {name}` there."
+        ));
     }
     let is_public =
         |uri: &String| !uri.starts_with("nbd://127.") && !uri.starts_with("nbd://[::1]");

@@ -12,8 +12,8 @@ use mica_node::units::format_size;
 use reqwest::Method;
 
 use super::attach::attach;
-use super::mount;
 use super::upload::uploading;
+use super::{mount, moves};
 use crate::args::{CreateArgs, DiskCommand};
 use crate::context::Context;
 use crate::output::{note, short_time, table, titled, warn};
@@ -47,6 +47,9 @@ pub async fn run(context: &Context, command: DiskCommand) -> Result<()> {
         DiskCommand::Mount(args) => mount::mount(context, &client, args).await,
         DiskCommand::Unmount { target } => mount::unmount(context, &client, &target).await,
         DiskCommand::Detach { name, discard } => detach(context, &client, &name, discard).await,
+        DiskCommand::CancelMove { name, force } => {
+            moves::cancel(context, &client, &name, force).await
+        }
         DiskCommand::Sync { name } => save(context, &client, &name, "sync").await,
         DiskCommand::Persist { name } => save(context, &client, &name, "persist").await,
         DiskCommand::Resize { name, size } => {
@@ -95,6 +98,7 @@ async fn detach(context: &Context, client: &Client, name: &Name, discard: bool) 
     let done: Committed = uploading(client, name, client.post(&path, &request)).await?;
     done.warning.iter().for_each(warn);
     context.output.print(&done, |done| match done.deleted {
+        _ if let Some(text) = moves::describe_move(&done.name, &done.handed_to, &done.stays_on) => text,
         true => format!("Disk \"{name}\" was ephemeral, and is deleted."),
         false if done.on_device && discard => format!(
             "Disk \"{name}\" is detached, and its device lacks whatever was unsaved. Check its filesystem."

@@ -9,6 +9,7 @@ mod disk;
 mod drain;
 mod maintenance;
 mod mount;
+mod moves;
 mod nodes;
 mod service;
 mod setup;

@@ -6,6 +6,7 @@ use mica_api::client::Client;
 use mica_api::types::{Mount, Mounted, Status, Unmount, Unmounted};
 use mica_api::{Error, ErrorKind, Name, Result};
 
+use super::moves::describe_move;
 use super::upload::uploading;
 use crate::args::{MountArgs, TakeoverArgs};
 use crate::context::Context;
@@ -21,14 +22,28 @@ fn absolute(dir: &Path) -> Result<PathBuf> {
 }
 
 pub async fn mount(context: &Context, client: &Client, args: MountArgs) -> Result<()> {
-    let MountArgs { name, dir, fs, owner, no_persist, takeover } = args;
+    let MountArgs { name, dir, fs, owner, no_persist, incoming, takeover } = args;
     let TakeoverArgs { failover, force, accept_loss } = takeover;
-    let request =
-        Mount { dir: absolute(&dir)?, fs, owner, no_persist, failover, force, accept_loss };
+    let request = Mount {
+        dir: absolute(&dir)?,
+        fs,
+        owner,
+        no_persist,
+        failover,
+        force,
+        accept_loss,
+        incoming,
+    };
     let mounted: Mounted =
         busy("Mounting", client.post(&format!("disks/{name}/mount"), &request)).await?;
     mounted.notes.iter().for_each(|text| note(text));
-    context.output.print(&mounted, |Mounted { dir, fs, formatted, persistent, .. }| {
+    context.output.print(&mounted, |Mounted { dir, fs, formatted, persistent, moving_from, .. }| {
+        if let Some(owner) = moving_from {
+            return format!(
+                "Disk \"{name}\" is moving here from node {owner}. It will be mounted on {} when `mica disk unmount {name}` there hands it over.",
+                dir.display()
+            );
+        }
         let new = if *formatted { "a new " } else { "" };
         let at_boot = if *persistent { " It will be mounted again after a reboot." } else { "" };
         format!("Disk \"{name}\" is mounted on {}, with {new}{fs}.{at_boot}", dir.display())
@@ -65,6 +80,11 @@ pub async fn unmount(context: &Context, client: &Client, target: &Path) -> Resul
         ));
     }
     context.output.print(&done, |done| match (&done.name, &done.point) {
+        (Some(name), _)
+            if let Some(text) = describe_move(name, &done.handed_to, &done.stays_on) =>
+        {
+            text
+        }
         (Some(name), _) if done.on_device => {
             format!(
                 "Disk \"{name}\" is unmounted and detached, and its device has all of its data."

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use mica_api::types::{Health, Status};
+use mica_api::types::{Health, MoveDirection, MoveStatus, Status};
 use mica_api::{ErrorKind, Result};
 use mica_node::units::format_size;
 use serde::Serialize;
@@ -70,7 +70,8 @@ pub async fn show(context: &Context) -> Result<()> {
                     + &disk
                         .mirror
                         .as_ref()
-                        .map_or(String::new(), |it| format!(", mirror {}", it.state.name())),
+                        .map_or(String::new(), |it| format!(", mirror {}", it.state.name()))
+                    + &disk.moving.as_ref().map_or(String::new(), describe_move),
                 format_size(disk.size),
                 unsaved,
                 age,
@@ -100,4 +101,9 @@ pub async fn show(context: &Context) -> Result<()> {
             .collect::<Vec<_>>()
             .join("\n\n")
     })
+}
+
+fn describe_move(MoveStatus { direction, host, state, .. }: &MoveStatus) -> String {
+    let way = if *direction == MoveDirection::Outgoing { "to" } else { "from" };
+    format!(", moving {way} {host} ({})", state.name())
 }

@@ -11,3 +11,14 @@ pub enum Event {
     Fenced,
     Detached,
 }
+
+/// Release 1 has exported [`Event`], so what happens in a move has a type of its own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum MoveEvent {
+    InSync,
+    /// This node was the owner.
+    HandedOver,
+    /// This node is the owner now.
+    Arrived,
+    CalledOff,
+}

@@ -84,7 +84,9 @@ pub use services::EngineOptions;
 pub use warm::{WarmOptions, Warmth};
 #[doc(hidden)]
 pub use {
+    backing::{HandedOver, MoveDirection, MoveError, MoveState, MoveStatus, Moves},
     backing::{MirrorState, MirrorStatus, Refusal, TakeoverError, TakeoverMode},
+    events::MoveEvent,
     peers::{CallError, CallHandler, Connection, Network, PeerError, PeerOptions, Peers},
     replicas::Replicas,
 };

@@ -71,6 +71,11 @@ impl PinShare {
     /// Creates or renews the pin if necessary. It returns the pin, and how long that needs no
     /// renewal.
     pub async fn ensure(&self) -> Result<(Pin, Duration)> {
+        self.ensure_as(false).await
+    }
+
+    /// As [`Self::ensure`]. While another node's pin keeps the commit, its record may be gone.
+    pub async fn ensure_as(&self, is_pinned_elsewhere: bool) -> Result<(Pin, Duration)> {
         let SharedPin { store, holder, origin, head, .. } = &*self.0;
         let _changing = self.0.changing.lock().await;
         let left = |pin: &Pin| {
@@ -79,6 +84,7 @@ impl PinShare {
         };
         let known = self.0.pin.lock().clone();
         let pin = match known {
+            None if is_pinned_elsewhere => Pin::create_unchecked(store, holder, head).await?,
             None => Pin::create(store, holder, &origin.subject, head).await?,
             Some(pin) if left(&pin).is_zero() => pin.renew(store, &origin.subject, head).await?,
             Some(pin) => pin,

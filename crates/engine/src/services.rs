@@ -12,6 +12,7 @@ use parking_lot::Mutex;
 use tokio::sync::broadcast;
 use tokio::time::Instant;
 
+use crate::events::MoveEvent;
 use crate::fetch::RootReader;
 use crate::files::Files;
 use crate::journal::Journal;
@@ -55,6 +56,7 @@ pub(crate) struct Services {
     pub holder: Holder,
     pub checkpoint_interval: Duration,
     pub events: broadcast::Sender<(Name, Event)>,
+    pub move_events: broadcast::Sender<(Name, MoveEvent)>,
     threads: Arc<dyn Host>,
     cache_shrunk_at: Mutex<Option<Instant>>,
 }
@@ -82,6 +84,7 @@ impl Services {
             holder,
             checkpoint_interval: options.checkpoint_interval,
             events: broadcast::Sender::new(EVENT_BACKLOG),
+            move_events: broadcast::Sender::new(EVENT_BACKLOG),
             cache_shrunk_at: Mutex::default(),
         })
     }

@@ -12,6 +12,8 @@ mod id;
 pub mod marker;
 #[doc(hidden)]
 pub mod mirror;
+#[doc(hidden)]
+pub mod moves;
 mod name;
 pub mod node;
 pub mod pack;

@@ -21,11 +21,31 @@ pub struct Session {
 }
 
 /// This follows a record that has [`Features::MIRRORED`](crate::envelope::Features::MIRRORED).
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Encode, Decode)]
 pub struct Mirroring {
     /// Without one, a flush has waited for a commit.
     #[n(0)]
     pub session: Option<Session>,
+    /// With this, the record's holder is the node that continues the writer's claim.
+    #[n(1)]
+    pub hand_over: Option<HandOver>,
+}
+
+/// What an incoming node needs to continue a disk, besides the last commit.
+#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
+pub struct HandOver {
+    /// The id of the move.
+    #[n(0)]
+    pub id: Id,
+    /// The session on the incoming node that has the whole log.
+    #[n(1)]
+    pub log: Id,
+    /// The size, settings and labels that the next commit gets.
+    #[n(2)]
+    pub description: Contents,
+    /// The old owner has taken its pack numbers from this run.
+    #[n(3)]
+    pub run: u64,
 }
 
 impl Enveloped for Mirroring {

@@ -7,6 +7,7 @@ use minicbor::bytes::ByteVec;
 use minicbor::{Decode, Encode};
 
 use crate::envelope::Enveloped;
+use crate::moves::{MoveRequest, MovingDisk};
 use crate::{Error, Id, MAX_DISK_BYTES, from_cbor};
 
 const VERSION: u8 = 1;
@@ -73,6 +74,11 @@ pub enum Request {
     /// The replies to that are any number of [`Reply::Working`], and then [`Reply::Answer`].
     #[n(20)]
     Call,
+    #[n(7)]
+    Move(#[n(0)] MoveRequest),
+    /// Begins the session that an old owner has made of its own log. [`Update`]s follow.
+    #[n(8)]
+    Continue(#[n(0)] Id),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
@@ -89,6 +95,9 @@ pub struct SessionInfo {
     pub epoch: u64,
     #[n(4)]
     pub size_bytes: u64,
+    /// The epoch that marks the segments of the owner's log, and so those of the copy.
+    #[n(5)]
+    pub log_epoch: u64,
 }
 
 /// What an owner sends to its mirror. Sequence numbers are those of the owner's log.
@@ -171,6 +180,11 @@ pub enum Reply {
     /// The outcome of a [`Request::Call`].
     #[n(20)]
     Answer(#[n(0)] ByteVec),
+    #[n(7)]
+    Moving(#[n(0)] Box<MovingDisk>),
+    /// The node has no such disk, or the disk has no such move.
+    #[n(8)]
+    NoMove,
 }
 
 /// Appends a message to `out`, with its length.

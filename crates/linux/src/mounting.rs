@@ -55,6 +55,10 @@ impl NewMount {
     }
 
     fn open_filesystem(&self) -> rustix::io::Result<OwnedFd> {
+        // Another node may have written to the disk since a program here has read it.
+        let device =
+            rustix::fs::open(&self.device, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())?;
+        rustix::fs::fadvise(device, 0, None, rustix::fs::Advice::DontNeed)?;
         let context = fsopen(self.filesystem.name(), FsOpenFlags::FSOPEN_CLOEXEC)?;
         fsconfig_set_string(&context, "source", &self.device)?;
         // Anyone who can attach the disk could plant a setuid program or a device node on it.

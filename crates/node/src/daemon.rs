@@ -136,6 +136,7 @@ pub async fn run_with_peers(
     };
     let server = Arc::new(Server { node: node.clone(), control, operations: Default::default() });
     server::answer_peers(&server).await;
+    crate::mounts::pending::resume(&node.mounts).await;
     if let Some(listener) = metrics {
         tokio::spawn(metrics::serve(listener, node.reports.clone()));
     }

@@ -88,6 +88,10 @@ pub async fn drain(node: &Arc<Node>, request: Drain, to: Audience) -> Drained {
                 give_up_mirrors
             );
             let engine = node.storage.engine().await;
+            if outcomes.lock().values().flatten().any(|it| it.handed_to.is_some()) {
+                // A hand-over has made this node a mirror again.
+                engine.replicas().drain(MIRROR_PATIENCE).await;
+            }
             engine.await_interrupted_operations(RELEASE_PATIENCE).await;
             let holds_nothing =
                 engine.interrupted_operations().is_empty() && engine.replicas().count() == 0;
@@ -146,7 +150,12 @@ async fn drain_disk(
         return Err(Failure::worded(ErrorKind::Conflict, ephemeral_is_kept));
     }
     if disk.is_some_and(|it| {
-        it.check_persistent().is_ok() && it.check_running().is_ok() && !it.is_read_only()
+        // A hand-over waits for no upload.
+        let is_moving = it.moves().and_then(|moves| moves.status()).is_some();
+        !is_moving
+            && it.check_persistent().is_ok()
+            && it.check_running().is_ok()
+            && !it.is_read_only()
     }) {
         // Only an unavailable store ends the attempt. A mount whose device has died cannot be
         // flushed, but it can still be unmounted.

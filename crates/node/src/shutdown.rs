@@ -67,6 +67,7 @@ async fn save_for_power_off(node: &Node, disk: &Disk) {
     }
     if !disk.is_read_only()
         && !disk.is_ephemeral()
+        && !disk.is_incoming()
         && !disk.is_detached()
         && let Err(error) = disk.sync().await
     {

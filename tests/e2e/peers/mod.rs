@@ -2,6 +2,7 @@
 
 mod calls;
 mod failures;
+mod moves;
 mod strangers;
 
 use mica_testkit::real::{Nbd, wait_until};

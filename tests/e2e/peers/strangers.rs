@@ -60,6 +60,7 @@ fn unregistered_keys_other_stores_and_bad_messages_are_refused() {
             uuid: Id::default(),
             epoch: 1,
             size_bytes: 512,
+            log_epoch: 1,
         };
         Opening { store, request: Request::Mirror(info) }
     };

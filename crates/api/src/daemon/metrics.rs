@@ -7,7 +7,7 @@ use prometheus_client::encoding::{DescriptorEncoder, MetricEncoder, NoLabelSet, 
 use prometheus_client::metrics::MetricType::{self, Counter, Gauge, Histogram};
 use prometheus_client::registry::Registry;
 
-use crate::types::{Activity, DiskActivity, MirrorState, StoreRequests};
+use crate::types::{Activity, DiskActivity, MirrorState, MoveState, StoreRequests};
 
 pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 const STATES: [&str; 4] = ["attached", "behind", "fenced", "failed"];
@@ -121,6 +121,17 @@ impl<'a> Families<'a, '_> {
                     MirrorState::ALL.map(|it| (vec![("state", it.name())], f64::from(it == now)))
                 };
                 disk.mirror.into_iter().flat_map(samples)
+            },
+        )?;
+        self.of_disks(
+            Gauge,
+            "mica_disk_move_state",
+            "1 for the state of a disk's move.",
+            |disk| {
+                let samples = |now| {
+                    MoveState::ALL.map(|it| (vec![("state", it.name())], f64::from(it == now)))
+                };
+                disk.moving.into_iter().flat_map(samples)
             },
         )?;
         self.of_disks(Gauge, "mica_disk_size_bytes", "The disk's size.", |disk| one(disk.size))?;

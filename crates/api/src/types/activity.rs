@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::MirrorState;
+use super::{MirrorState, MoveState};
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Activity {
@@ -52,6 +52,9 @@ pub struct DiskActivity {
     pub latencies: BTreeMap<String, Latency>,
     /// It is null for a disk that needs no mirror.
     pub mirror: Option<MirrorState>,
+    /// It is null unless the disk is moving to or from this node.
+    #[serde(rename = "move")]
+    pub moving: Option<MoveState>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]

@@ -23,6 +23,9 @@ pub struct Attach {
     /// Lets `force` go ahead although the log of the disk's mirror cannot be had.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub accept_loss: bool,
+    /// Moves the disk here from its owner, which keeps it until its own detach hands it over.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub incoming: bool,
     pub expect_point: Option<String>,
     /// How many downloads at once fetch the boot profile. With 0, it is not fetched.
     pub prefetch: Option<u8>,
@@ -59,12 +62,15 @@ pub struct Attached {
     /// Set if the disk was forked, and its source's owner could not be asked for its newest writes.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub note: Option<String>,
+    /// The id of the node that still owns the disk, while that is moving here.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub moving_from: Option<String>,
 }
 
 impl Attached {
     pub fn new(name: &Name, frontend: Frontend, path: Option<PathBuf>) -> Self {
-        let (uri, reason, mknod, note) = Default::default();
-        Self { name: name.to_string(), frontend, path, uri, reason, mknod, note }
+        let (uri, reason, mknod, note, moving_from) = Default::default();
+        Self { name: name.to_string(), frontend, path, uri, reason, mknod, note, moving_from }
     }
 }
 
@@ -115,6 +121,9 @@ pub struct Mount {
     /// Lets `force` go ahead although the log of the disk's mirror cannot be had.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub accept_loss: bool,
+    /// Moves the disk here from its owner, and mounts it once that has handed it over.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub incoming: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
@@ -130,6 +139,9 @@ pub struct Mounted {
     /// Whether the mount returns after a reboot.
     pub persistent: bool,
     pub notes: Vec<String>,
+    /// The id of the node that still owns the disk. If it is set, the mount follows the hand-over.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub moving_from: Option<String>,
 }
 
 impl Mounted {
@@ -143,6 +155,7 @@ impl Mounted {
             formatted: false,
             persistent: false,
             notes: Vec::new(),
+            moving_from: None,
         }
     }
 }
@@ -167,6 +180,11 @@ pub struct Unmounted {
     /// Whether the empty mount point stays immutable.
     pub locked: bool,
     pub warning: Option<String>,
+    /// The id of the node that the disk was handed over to.
+    pub handed_to: Option<String>,
+    /// The id of the node that keeps the disk, if its move to this one was called off.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub stays_on: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]

@@ -91,12 +91,18 @@ pub struct ImportOptions {
 pub struct Committed {
     pub name: String,
     pub point: String,
-    /// Set if some of the disk was found unreadable, or if a discard left it attached elsewhere.
+    /// Set if some of the disk was found unreadable, if a discard left it attached elsewhere, or if
+    /// a move has not ended as planned.
     pub warning: Option<String>,
     /// Whether the disk was ephemeral, and is gone. Its point is then `0-0`.
     pub deleted: bool,
     /// Whether a device is its backing. Its point is then `0-0`.
     pub on_device: bool,
+    /// The id of the node that the disk was handed over to.
+    pub handed_to: Option<String>,
+    /// The id of the node that keeps the disk, if its move to this one was called off.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub stays_on: Option<String>,
 }
 
 impl Committed {
@@ -107,6 +113,8 @@ impl Committed {
             warning: None,
             deleted: false,
             on_device: false,
+            handed_to: None,
+            stays_on: None,
         }
     }
 }

@@ -70,4 +70,8 @@ pub enum EventKind {
     Detached,
     MirrorInSync,
     MirrorLost,
+    MoveInSync,
+    MoveCalledOff,
+    HandedOver,
+    Arrived,
 }

@@ -7,7 +7,7 @@ use mica_format::cipher::Secret;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Frontend, Link, MirrorState, MirrorStatus};
+use super::{Frontend, Link, MirrorState, MirrorStatus, MoveStatus};
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Status {
@@ -85,6 +85,9 @@ pub struct DiskStatus {
     pub link: Option<Link>,
     /// It is null for a disk that needs no mirror.
     pub mirror: Option<MirrorStatus>,
+    /// It is null unless the disk is moving to or from this node.
+    #[serde(rename = "move")]
+    pub moving: Option<MoveStatus>,
 }
 
 #[derive(Default, Deserialize, JsonSchema)]

@@ -9,7 +9,9 @@ use mica_format::Name;
 use mica_store::{Head, Subject};
 
 use super::device::DeviceCatalog;
-use super::store::{StoreCatalog, TakeoverError, TakeoverMode, begin_takeover};
+use super::store::{
+    MoveError, StoreCatalog, TakeoverError, TakeoverMode, begin_incoming, begin_takeover,
+};
 use super::types::{AttachOptions, PendingAttach};
 use crate::replicas::Replicas;
 use crate::services::Services;
@@ -19,12 +21,17 @@ use crate::{Error, Result};
 pub struct Catalog {
     pub store: StoreCatalog,
     pub devices: Arc<DeviceCatalog>,
+    pub replicas: Arc<Replicas>,
 }
 
 impl Catalog {
-    pub fn open(services: &Arc<Services>, devices_dir: PathBuf) -> Result<Self> {
+    pub fn open(
+        services: &Arc<Services>,
+        devices_dir: PathBuf,
+        replicas: Arc<Replicas>,
+    ) -> Result<Self> {
         let devices = Arc::new(DeviceCatalog::open(services.clone(), devices_dir)?);
-        Ok(Self { store: StoreCatalog(services.clone()), devices })
+        Ok(Self { store: StoreCatalog(services.clone()), devices, replicas })
     }
 
     /// Fails for a disk that can have no snapshots, forks or history.
@@ -55,13 +62,24 @@ impl Catalog {
         name: &Name,
         options: &AttachOptions,
         mode: TakeoverMode,
-        replicas: &Replicas,
         dir: &Path,
     ) -> Result<PendingAttach, TakeoverError> {
         if options.read_only || self.devices.contains(name) {
             return Ok(self.begin_attach(name, options).await?);
         }
-        Box::pin(begin_takeover(&self.store, replicas, name, options, mode, dir)).await
+        Box::pin(begin_takeover(&self.store, &self.replicas, name, options, mode, dir)).await
+    }
+
+    /// As [`Self::begin_attach`]. If another node holds the disk, it begins to move here.
+    pub async fn begin_incoming(
+        &self,
+        name: &Name,
+        options: &AttachOptions,
+    ) -> Result<PendingAttach, MoveError> {
+        if self.devices.contains(name) {
+            return Ok(self.begin_attach(name, options).await?);
+        }
+        Box::pin(begin_incoming(&self.store, name, options)).await
     }
 
     /// Fails for settings that a disk on a device cannot have.

@@ -8,6 +8,7 @@
 
 mod catalog;
 mod device;
+mod moves;
 mod store;
 mod types;
 
@@ -22,8 +23,12 @@ use mica_format::SECTOR_BYTES;
 use mica_format::node::Root;
 use mica_format::record::Contents;
 use mica_store::{Head, Subject};
+pub use moves::Moves;
 use store::StoreBacking;
-pub use store::{MirrorState, MirrorStatus, Refusal, TakeoverError, TakeoverMode};
+pub use store::{
+    Forwarder, HandedOver, MirrorState, MirrorStatus, MoveDirection, MoveError, MoveState,
+    MoveStatus, Refusal, TakeoverError, TakeoverMode,
+};
 pub use types::{AttachOptions, PendingAttach, Written};
 
 use crate::cache::{FoundPages, Placement};
@@ -63,7 +68,7 @@ impl Backing {
     pub fn open(local: &Arc<LocalDisk>, catalog: &Catalog) -> Result<Self> {
         let device = local.state.get().device.clone();
         Ok(match device {
-            None => Self::Store(StoreBacking::open(local).into()),
+            None => Self::Store(StoreBacking::open(local, &catalog.replicas).into()),
             Some(state) => {
                 Self::Device(DeviceBacking::open(local, &catalog.devices, state)?.into())
             }
@@ -257,7 +262,10 @@ impl Backing {
     /// Fails the flushes that wait, and all later ones.
     pub fn close_flushes(&self) {
         match self {
-            Self::Store(it) => it.ownership.gate.close(),
+            Self::Store(it) => {
+                it.ownership.gate.close();
+                it.incoming.close();
+            }
             Self::Device(it) => it.flushes().close(),
         }
     }
@@ -294,6 +302,10 @@ impl Backing {
 
     pub async fn was_failed_over(&self) -> Result<bool> {
         if let Self::Store(it) = self { it.ownership.was_failed_over().await } else { Ok(false) }
+    }
+
+    pub fn moves(&self) -> Option<Moves<'_>> {
+        if let Self::Store(it) = self { Some(Moves(it)) } else { None }
     }
 
     pub fn mirror(&self) -> Option<MirrorStatus> {

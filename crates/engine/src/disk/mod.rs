@@ -8,18 +8,16 @@ mod read_ahead;
 mod status;
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::SeqCst;
 
 use async_trait::async_trait;
 use io::DiskIo;
 use mica_block::{Block, Change, FlushDone, IoError, PlannedRead, Span};
-use mica_format::mirror::is_mirrored;
 use mica_format::record::{Contents, RecordId};
 use mica_format::{Name, WriterId};
 use mica_store::Head;
 pub use status::{Condition, DiskStatus};
 
-use crate::backing::{Backing, Catalog, MirrorStatus};
+use crate::backing::{Backing, Catalog, MirrorStatus, Moves};
 use crate::local::{Access, LocalDisk, Phase};
 use crate::policy::{MAX_CLASSES, Mode};
 use crate::services::Services;
@@ -143,6 +141,18 @@ impl Disk {
         self.backing.mirror()
     }
 
+    /// This is `None` for a disk that cannot move.
+    #[doc(hidden)]
+    pub fn moves(&self) -> Option<Moves<'_>> {
+        self.backing.moves()
+    }
+
+    /// Whether another node owns the disk, and it is or was moving to this one.
+    #[doc(hidden)]
+    pub fn is_incoming(&self) -> bool {
+        self.local.lifecycle.is_incoming()
+    }
+
     /// Whether the disk is fenced, and its new owner has every write that was flushed here.
     #[doc(hidden)]
     pub async fn was_failed_over(&self) -> Result<bool> {
@@ -171,7 +181,7 @@ impl Disk {
     }
 
     pub fn activity(&self) -> Activity {
-        self.local.counters.activity(self.io.throttle.delayed())
+        self.local.counters.activity(self.local.throttle.delayed())
     }
 
     /// The result is indexed by class id. `reset` sets the counts back to 0 afterwards.
@@ -182,7 +192,7 @@ impl Disk {
 
     /// The edit takes effect at once, even while the store is down, and goes into the next commit.
     pub async fn edit(&self, edit: Edit) -> Result<()> {
-        self.check_running()?;
+        self.check_running().and_then(|()| self.local.check_owned())?;
         let (local, backing, name) = (&self.local, self.backing.clone(), self.name().clone());
         if self.is_read_only() {
             return Err(Error::ReadOnly(name));
@@ -193,9 +203,13 @@ impl Disk {
             if log.is_paused() {
                 return Err(Error::Leaving(name));
             }
+            let size_bytes = state.description.root.size_bytes;
             edit.apply(&mut state.description)?;
             if state.is_ephemeral {
                 edit.check_for_ephemeral()?;
+            }
+            if state.description.root.size_bytes != size_bytes {
+                state.check_not_outgoing(&name, "resized")?;
             }
             backing.record_edit(&state.description)?;
             // A detach deletes an ephemeral disk, so nothing can protect it.
@@ -203,22 +217,14 @@ impl Disk {
             if is_futile { Err(Error::Ephemeral(name)) } else { Ok(()) }
         };
         local.state.try_update(change).await?;
-        // The state stays locked, so that of two edits the later one is applied last.
-        let description = &local.state.get().description;
-        let settings = Settings::of(&description.settings);
-        local.lifecycle.resize(description.root.size_bytes);
-        *local.settings.own.write() = settings;
-        local.settings.is_mirrored.store(is_mirrored(description), SeqCst);
-        self.io.throttle.set(settings.limits);
+        local.apply_description();
         self.backing.after_edit();
-        local.log.dirtied.notify_one();
-        local.log.budget().room.notify_waiters();
         Ok(())
     }
 
     /// Returns the commit that holds every write which was acknowledged before the call.
     pub async fn sync(&self) -> Result<Head> {
-        self.check_persistent()?;
+        self.check_persistent().and_then(|()| self.local.check_owned())?;
         let guard = self.local.save_lock.acquire().await;
         self.backing.sync(&guard).await.map(|()| self.head())
     }
@@ -226,7 +232,7 @@ impl Disk {
     /// As [`Self::sync`], with the guest at rest. `quiesce` brings it to rest, such as by freezing
     /// its filesystem, and returns a guard. That is dropped before any upload begins.
     pub async fn sync_at<F: Future>(&self, quiesce: impl Fn() -> F) -> Result<Head> {
-        self.check_persistent()?;
+        self.check_persistent().and_then(|()| self.local.check_owned())?;
         self.backing.sync_quiesced(quiesce).await.map(|()| self.head())
     }
 
@@ -238,7 +244,7 @@ impl Disk {
     /// Gives an ephemeral disk a name and a claim in the store. [`Self::sync`] then saves its writes.
     pub async fn persist(&self) -> Result<()> {
         let guard = self.local.save_lock.acquire().await;
-        self.check_running()?;
+        self.check_running().and_then(|()| self.local.check_owned())?;
         if self.is_ephemeral() { self.backing.persist(&guard).await } else { Ok(()) }
     }
 
@@ -271,19 +277,34 @@ impl Disk {
     /// Saves everything, releases the disk, deletes its files, and returns its last commit.
     /// With `discard` it drops what is unsaved instead.
     ///
+    /// A disk that is moving to another node is handed over, unless `discard` is set. A disk that is
+    /// moving to this one stays with its owner.
+    ///
     /// After an error, the disk serves I/O again if [`Self::check_running`] says so.
     pub async fn detach(&self, discard: bool) -> Result<RecordId> {
         let local = &self.local;
-        let guard = local.save_lock.acquire().await;
-        local.log.set_paused(true);
-        // An edit that began before the pause ends first, and so is in the last commit.
-        local.state.until_written().await;
+        if let Some(moves) = self.moves().filter(|_| self.is_incoming()) {
+            return Ok(moves.call_off(discard).await.map(|()| self.head().id)?);
+        }
+        let outgoing = || {
+            self.moves().filter(|it| it.is_outgoing() && !discard && self.check_running().is_ok())
+        };
+        let guard = loop {
+            if let Some(moves) = outgoing() {
+                moves.begin_hand_over().await?;
+            }
+            let guard = local.save_lock.acquire().await;
+            local.log.set_paused(true);
+            // An edit or a move that began before the pause ends first. The last commit has that edit.
+            local.state.until_written().await;
+            if outgoing().is_none() {
+                break guard;
+            }
+            local.resume_writes();
+        };
         let detached =
             if self.is_detached() { Ok(()) } else { self.backing.detach(&guard, discard).await };
-        if local.lifecycle.phase() == Phase::Serving {
-            local.log.set_paused(false);
-            local.log.budget().room.notify_waiters();
-        }
+        local.resume_writes();
         detached.map(|()| self.head().id)
     }
 }
@@ -345,6 +366,6 @@ impl Block for Disk {
     }
 
     async fn spans(&self, offset: u64, len: u64) -> Result<Vec<Span>, IoError> {
-        self.io.reader.spans(offset, len).await
+        self.io.spans(offset, len).await
     }
 }

@@ -50,7 +50,15 @@ impl DiskStatus {
             Phase::Serving if backing.is_behind() || appender.writes_hang() => Condition::Behind,
             Phase::Serving => Condition::Attached,
         };
-        let stopped = local.check_running().err().map(|error| error.to_string());
+        let stopped = local.check_running().err().map(|error| match error {
+            Error::Fenced { .. } if lifecycle.is_incoming() => {
+                "its move to this node has ended without a hand-over. Detach it here.".into()
+            }
+            error => error.to_string(),
+        });
+        let waiting = backing.moves().and_then(|it| it.status()?.cause);
+        let waiting =
+            waiting.map(|cause| format!("its move waits: {}.", cause.trim_end_matches('.')));
         let blocked = appender.blocked().map(|cause| format!("writes wait: {cause}."));
         let disabled = log.disabled_by().map(|cause| {
             format!(
@@ -62,7 +70,8 @@ impl DiskStatus {
         let no_mirror = backing.mirror().and_then(|it| it.cause);
         let no_mirror =
             no_mirror.map(|cause| format!("flushes wait for the store, because {cause}."));
-        let errors = [stopped, blocked, save_error.or(read_error), no_mirror, disabled, damage];
+        let errors =
+            [stopped, blocked, waiting, save_error.or(read_error), no_mirror, disabled, damage];
         let errors: Vec<_> = errors.into_iter().flatten().collect();
         Self {
             name: local.name.clone(),

@@ -23,8 +23,9 @@ pub use source::Source;
 use tokio::sync::broadcast;
 use tokio::time::Instant;
 
-use crate::backing::{AttachOptions, Catalog, TakeoverError, TakeoverMode};
+use crate::backing::{AttachOptions, Catalog, MoveError, TakeoverError, TakeoverMode};
 use crate::error::retry_if_collected;
+use crate::events::MoveEvent;
 use crate::files::Files;
 use crate::journal::Target;
 use crate::peers::{PeerOptions, Peers};
@@ -69,8 +70,9 @@ impl Engine {
         let (dir, opened_at) = (options.dir.clone(), Instant::now());
         options.files.create_dir(&dir).map_err(Error::file(&dir))?;
         let services = Arc::new(Services::open(options, peers)?);
-        let catalog = Arc::new(Catalog::open(&services, dir.with_file_name("devices"))?);
         let replicas = Replicas::open(services.clone(), dir.with_file_name("mirrors"))?;
+        let catalog =
+            Arc::new(Catalog::open(&services, dir.with_file_name("devices"), replicas.clone())?);
         let registry = Registry::open(services.clone(), catalog.clone(), dir).await?;
         registry.spawn(server::run(services.clone(), replicas.clone(), registry.lookup()));
         Ok(Self {
@@ -124,6 +126,11 @@ impl Engine {
 
     pub fn listen(&self) -> broadcast::Receiver<(Name, Event)> {
         self.services.events.subscribe()
+    }
+
+    #[doc(hidden)]
+    pub fn listen_to_moves(&self) -> broadcast::Receiver<(Name, MoveEvent)> {
+        self.services.move_events.subscribe()
     }
 
     /// The bytes that the logs of ordinary disks and of ephemeral ones take on the SSD, and the
@@ -203,9 +210,30 @@ impl Engine {
     ) -> Result<Arc<Disk>, TakeoverError> {
         self.check_detached(name)?;
         let dir = self.registry.folder_of(name);
-        let pending =
-            self.catalog.begin_takeover(name, &options, mode, &self.replicas, &dir).await?;
+        let pending = self.catalog.begin_takeover(name, &options, mode, &dir).await?;
         Ok(self.registry.attach(name, pending, options).await?)
+    }
+
+    /// Begins to move the disk here, and returns once this node has its owner's unsaved writes. For a
+    /// disk that no other node has, it is an ordinary attach.
+    #[doc(hidden)]
+    pub async fn attach_incoming(
+        &self,
+        name: &Name,
+        options: AttachOptions,
+    ) -> Result<Arc<Disk>, MoveError> {
+        self.check_detached(name)?;
+        let pending = self.catalog.begin_incoming(name, &options).await?;
+        let disk = self.registry.attach(name, pending, options).await?;
+        if let Some(moves) = disk.moves()
+            && let Err(error) = moves.until_in_sync().await
+        {
+            match moves.call_off(false).await {
+                Err(_) if !disk.is_incoming() => {}
+                _ => return Err(error),
+            }
+        }
+        Ok(disk)
     }
 
     /// Creates a disk that exists on this node only, until it is detached or persisted. It ignores

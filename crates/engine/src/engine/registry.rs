@@ -61,9 +61,9 @@ impl Registry {
     }
 
     /// Returns a function that finds an attached disk, for a task that must not keep the registry.
-    pub fn lookup(&self) -> impl Fn(&Name) -> Option<Arc<Disk>> + Send + Sync + use<> {
+    pub fn lookup(&self) -> impl Fn(&Name) -> Result<Option<Arc<Disk>>> + Send + Sync + use<> {
         let disks = self.disks.clone();
-        move |name| disks.lock().get(name)?.as_ref().ok().cloned()
+        move |name| disks.lock().get(name).cloned().transpose()
     }
 
     pub fn attached(&self) -> MutexGuard<'_, Disks> {

@@ -4,7 +4,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use mica_format::Name;
+use mica_format::moves::MoveRequest;
 use mica_format::peer::{MAX_OPENING_BYTES, Opening, Registration, Reply, Request};
+use mica_format::record::Holder;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::task::JoinSet;
 use tokio::time::timeout;
@@ -26,7 +28,7 @@ struct Server<F> {
 /// Runs for good. Even a node without a peer address may have replicas left to look after.
 pub async fn run<F>(services: Arc<Services>, replicas: Arc<Replicas>, find_disk: F)
 where
-    F: Fn(&Name) -> Option<Arc<Disk>> + Send + Sync + 'static,
+    F: Fn(&Name) -> crate::Result<Option<Arc<Disk>>> + Send + Sync + 'static,
 {
     let (peers, server) =
         (services.peers.clone(), Arc::new(Server { services, replicas, find_disk }));
@@ -45,7 +47,7 @@ where
     tokio::join!(biased; accept, peers.join(), server.replicas.run());
 }
 
-impl<F: Fn(&Name) -> Option<Arc<Disk>>> Server<F> {
+impl<F: Fn(&Name) -> crate::Result<Option<Arc<Disk>>>> Server<F> {
     async fn serve(
         self: Arc<Self>,
         public_key: Vec<u8>,
@@ -98,15 +100,38 @@ impl<F: Fn(&Name) -> Option<Arc<Disk>>> Server<F> {
             }
             // The message is only a hint. The store says whether it is true.
             Request::TakenOver(name) => {
-                if let Some(disk) = name.parse().ok().and_then(|name| (self.find_disk)(&name)) {
+                if let Some(disk) =
+                    name.parse().ok().and_then(|name| (self.find_disk)(&name).ok()?)
+                {
                     let _ = disk.check_ownership().await;
                 }
             }
             Request::Call => return peers.callee.serve(channel).await,
             Request::Mirror(info) => replicas.receive(store, info, channel).await?,
+            Request::Continue(session) => {
+                replicas.resume_for(caller.node, session, channel).await?
+            }
+            Request::Move(request) => return self.answer_move(request, caller, channel).await,
             Request::Inspect(session) => drop(replicas.find(session).await?),
             Request::SealAndRead(session) => replicas.send(session, &mut channel.sender).await?,
         }
         Ok(Reply::Done)
+    }
+
+    async fn answer_move(
+        &self,
+        request: MoveRequest,
+        caller: &Registration,
+        channel: &mut Channel,
+    ) -> Result<Reply, PeerError> {
+        // The other node would give up its copy of the log if it were told that there is no move.
+        let disk = (self.find_disk)(&request.disk)
+            .map_err(|_| PeerError::Refused("cannot open its copy of the disk".into()))?;
+        let caller = Holder { node: caller.node, host: caller.host.clone() };
+        match disk.as_deref().filter(|it| !it.is_detached()).and_then(|it| Some((it, it.moves()?)))
+        {
+            Some((disk, moves)) => Box::pin(moves.answer(request, caller, disk, channel)).await,
+            None => Ok(Reply::NoMove),
+        }
     }
 }

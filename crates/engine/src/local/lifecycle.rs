@@ -1,12 +1,14 @@
 //! Which requests a disk accepts, and every transition that changes that.
 //!
 //! ```text
-//! Access:  Ephemeral ──persist──▶ Writer          Reader
+//! Access:  Incoming ──▶ Ephemeral ──persist──▶ Writer          Reader
+//!              └──────────────────────────────────▲
 //!
 //! Phase:   Serving ──▶ Leaving ──▶ Detached
 //!             └──────▶ Fenced ──────▲
 //! ```
 //!
+//! Only an ephemeral disk whose hand-over is called off goes back from leaving to serving.
 //! In any phase, a disk whose log has failed serves no I/O.
 
 use std::ops::Range;
@@ -28,6 +30,8 @@ pub enum Access {
     Reader,
     /// The disk takes writes, but never saves them to its backing.
     Ephemeral,
+    /// The disk is moving to this node, and its requests go to its owner.
+    Incoming,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -74,7 +78,8 @@ impl Lifecycle {
     }
 
     pub fn access(&self) -> Access {
-        [Access::Writer, Access::Reader, Access::Ephemeral][usize::from(self.access.load(SeqCst))]
+        let kinds = [Access::Writer, Access::Reader, Access::Ephemeral, Access::Incoming];
+        kinds[usize::from(self.access.load(SeqCst))]
     }
 
     pub fn phase(&self) -> Phase {
@@ -84,6 +89,10 @@ impl Lifecycle {
 
     pub fn is_ephemeral(&self) -> bool {
         self.access() == Access::Ephemeral
+    }
+
+    pub fn is_incoming(&self) -> bool {
+        self.access() == Access::Incoming
     }
 
     pub fn size_bytes(&self) -> u64 {
@@ -97,6 +106,18 @@ impl Lifecycle {
     pub fn become_writer(&self) {
         debug_assert_eq!(self.access(), Access::Ephemeral);
         self.access.store(Access::Writer as u8, SeqCst);
+    }
+
+    pub fn arrive(&self, is_ephemeral: bool) {
+        debug_assert_eq!(self.access(), Access::Incoming);
+        let access = if is_ephemeral { Access::Ephemeral } else { Access::Writer };
+        self.access.store(access as u8, SeqCst);
+    }
+
+    /// The caller holds the save lock, and has made sure that no other node has the disk.
+    pub fn stay(&self) {
+        let (leaving, serving) = (Phase::Leaving as u8, Phase::Serving as u8);
+        let _ = self.phase.compare_exchange(leaving, serving, SeqCst, SeqCst);
     }
 
     /// Returns whether the disk was still serving. If not, it stays as it is.
@@ -156,7 +177,7 @@ impl Lifecycle {
     pub fn admit_write(&self, change: &Change) -> Result<(), IoError> {
         match self.access() {
             Access::Reader => Err(IoError::ReadOnly),
-            Access::Writer | Access::Ephemeral => self.admit(change.offset, change.len).map(drop),
+            _ => self.admit(change.offset, change.len).map(drop),
         }
     }
 

@@ -11,6 +11,7 @@ mod settings;
 mod slowdown;
 
 use std::io;
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -24,18 +25,20 @@ pub use lifecycle::{Access, Phase};
 use mica_block::IoError;
 use mica_format::Name;
 use mica_format::mirror::is_mirrored;
-use mica_store::Head;
+use mica_store::{Head, Subject};
 pub use reclaimer::{run as keep_reclaiming, sleep_until_some};
 pub use save_lock::SaveGuard;
 use save_lock::SaveLock;
 use settings::LiveSettings;
 
+use crate::events::MoveEvent;
 use crate::log::{Log, LogOptions};
 use crate::policy::Mode;
 use crate::services::Services;
 use crate::settings::Settings;
 use crate::state::{State, StateCopies, StateFile, copies};
 use crate::stats::{Count, Counters};
+use crate::throttle::Throttle;
 use crate::{Error, Event, Result};
 
 /// A new ephemeral disk that nobody writes to is made durable after this long.
@@ -68,6 +71,7 @@ pub struct LocalDisk {
     pub flushes: FlushQueue,
     pub health: Health,
     pub counters: Counters,
+    pub throttle: Throttle,
 }
 
 impl LocalDisk {
@@ -82,12 +86,15 @@ impl LocalDisk {
         let host = services.store.host();
         state.begin_run(services.holder.node, &**host);
         // A new ephemeral disk has to start quickly, and has nothing to lose yet.
-        let is_durable = !state.is_ephemeral || state.generation > 0;
+        let is_durable = !state.is_ephemeral || state.generation > 0 || state.moving.is_some();
         if is_durable {
             copies.write(&mut state)?;
             copies.sync_folder(&*services.files)?;
         } else {
             copies.write_unsynced(&mut state)?;
+        }
+        if state.incoming().is_some() {
+            crate::log::erase_files(&*services.files, &copies.dir)?;
         }
 
         let budget = if state.is_ephemeral { &services.ephemeral_budget } else { &services.budget };
@@ -112,6 +119,7 @@ impl LocalDisk {
             default_interval: services.checkpoint_interval,
             log: log.clone(),
         });
+        let throttle = Throttle::new(settings.own.read().limits);
         Ok(Arc::new(Self {
             name: name.clone(),
             services: services.clone(),
@@ -136,6 +144,7 @@ impl LocalDisk {
             flushes: FlushQueue::new(),
             health: Health::new(name),
             counters: Counters::new(),
+            throttle,
         }))
     }
 
@@ -159,6 +168,36 @@ impl LocalDisk {
         self.state.get().head.clone()
     }
 
+    /// Makes the size and the settings in the state take effect.
+    pub fn apply_description(&self) {
+        // The state stays locked, so that of two edits the later one is applied last.
+        let description = &self.state.get().description;
+        let settings = Settings::of(&description.settings);
+        self.lifecycle.resize(description.root.size_bytes);
+        *self.settings.own.write() = settings;
+        self.settings.is_mirrored.store(is_mirrored(description), SeqCst);
+        self.throttle.set(settings.limits);
+        self.log.dirtied.notify_one();
+        self.log.budget().room.notify_waiters();
+    }
+
+    /// Lets writes go on after a detach that has not stopped the disk.
+    pub fn resume_writes(&self) {
+        if self.lifecycle.phase() == Phase::Serving {
+            self.log.set_paused(false);
+            self.log.budget().room.notify_waiters();
+        }
+    }
+
+    /// Fails for an incoming disk, since only its owner can save or change it.
+    pub fn check_owned(&self) -> Result<()> {
+        let Some(holder) = self.state.get().incoming().map(|it| it.from.clone()) else {
+            return Ok(());
+        };
+        let subject = Subject::disk(&self.name);
+        Err(mica_store::Error::Held { subject, holder, since_ms: 0 }.into())
+    }
+
     /// Whether the last commit names a mirror, which has the flushed writes too.
     pub fn has_mirrored_log(&self) -> bool {
         self.state.get().claim.as_ref().is_some_and(|claim| claim.session().is_some())
@@ -177,6 +216,10 @@ impl LocalDisk {
 
     pub fn announce(&self, event: Event) {
         self.services.announce(&self.name, event);
+    }
+
+    pub fn announce_move(&self, event: MoveEvent) {
+        let _ = self.services.move_events.send((self.name.clone(), event));
     }
 
     /// Makes every write so far survive a power cut of this node.

@@ -141,7 +141,7 @@ impl Log {
             held,
             last_sequence,
             may_have_unindexed_entries,
-            observer,
+            observers,
             ..
         } = tail
         else {
@@ -193,7 +193,7 @@ impl Log {
         let entries = &active.entries[entries_from..];
         let padding = if open.is_some() { &[][..] } else { &ZEROS[entries.len()..] };
         let file = &active.segment.file;
-        let written = match observer.is_none() && self.is_bulk(&group) {
+        let written = match observers.is_empty() && self.is_bulk(&group) {
             true => file.write_uncached(&mut group.payloads, payload_at.into()),
             false => file.write_at(&mut group.payloads, payload_at.into()),
         };
@@ -240,7 +240,7 @@ impl Log {
             }
             view.active.since.is_none() && view.active.since.replace(Instant::now()).is_none()
         });
-        if let Some(observer) = &tail.observer {
+        for observer in &tail.observers {
             entries.iter().for_each(|it| observer.written(it.offset, LogExtent::of(it, segment)));
         }
         if was_clean {

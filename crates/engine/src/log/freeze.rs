@@ -33,7 +33,7 @@ impl Log {
         assert!(tail.frozen.is_none(), "one checkpoint runs at a time");
         self.begin_sharing(&mut tail);
         tail.frozen = Some(tail.last_sequence);
-        tail.observer.iter().for_each(|observer| observer.frozen(tail.last_sequence));
+        tail.observers.iter().for_each(|observer| observer.frozen(tail.last_sequence));
         self.change_view(&tail, |view| view.frozen = take(&mut view.active));
         Frozen { log: self, sequence: tail.last_sequence }
     }
@@ -54,7 +54,7 @@ impl Log {
             "the commit is of this freeze"
         );
         (tail.covered, tail.base) = (covered, head.map_or(tail.base, |head| head.id));
-        tail.observer.iter().for_each(|observer| observer.released(covered));
+        tail.observers.iter().for_each(|observer| observer.released(covered));
         let saved = self.change_view(&tail, |view| {
             head.inspect(|head| view.base = Arc::new(head.contents.root.clone()));
             let all_is_saved = tail.last_sequence <= tail.covered;

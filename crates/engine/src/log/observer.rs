@@ -18,16 +18,19 @@ pub trait Observer: Send + Sync {
 }
 
 impl Log {
-    pub fn set_observer(&self, observer: Option<Arc<dyn Observer>>) {
-        self.tail.lock().observer = observer;
+    pub fn add_observer(&self, observer: Arc<dyn Observer>) {
+        self.tail.lock().observers.push(observer);
     }
 
-    /// Tells the observer of some of what the log has from `offset` on, as if that were written now.
+    pub fn remove_observer(&self, observer: &dyn Observer) {
+        self.tail.lock().observers.retain(|it| !std::ptr::addr_eq(&**it, observer));
+    }
+
+    /// Tells an observer of some of what the log has from `offset` on, as if that were written now.
     /// It returns where to go on, or `None` at the end.
-    pub fn replay(&self, offset: u64) -> Option<u64> {
-        let tail = self.tail.lock();
-        let (observer, (parts, _)) =
-            (tail.observer.as_ref()?, self.plan(offset..u64::MAX, REPLAY_PARTS));
+    pub fn replay(&self, observer: &dyn Observer, offset: u64) -> Option<u64> {
+        let _no_writes = self.tail.lock();
+        let (parts, _) = self.plan(offset..u64::MAX, REPLAY_PARTS);
         let end = parts.last()?.bytes.end;
         for part in parts {
             part.extent.into_iter().for_each(|extent| observer.written(part.bytes.start, extent));

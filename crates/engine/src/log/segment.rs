@@ -30,6 +30,18 @@ impl Segment {
         Arc::new(Self { file, nonce, crcs, live_bytes: 0.into(), replaced_at: 0.into() })
     }
 
+    /// Returns the same segment for another log, which has opened its file as `file`.
+    pub fn copy(&self, file: Arc<dyn File>) -> Arc<Self> {
+        let crcs = self.crcs.iter().map(|crc| crc.load(Relaxed).into()).collect();
+        Arc::new(Self {
+            file,
+            nonce: self.nonce,
+            crcs,
+            live_bytes: 0.into(),
+            replaced_at: 0.into(),
+        })
+    }
+
     /// Records the CRCs of the pages from `at` on, as the iterator yields them.
     pub fn record_crcs(
         &self,

@@ -131,6 +131,11 @@ impl Log {
         self.tail.lock().last_sequence
     }
 
+    /// The backing has the entries up to this sequence number.
+    pub fn covered(&self) -> u64 {
+        self.tail.lock().covered
+    }
+
     /// Once this has returned with `paused` set, nothing is appended.
     pub fn set_paused(&self, paused: bool) {
         self.tail.lock().paused = paused;

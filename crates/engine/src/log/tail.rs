@@ -39,7 +39,7 @@ pub struct Tail {
     pub last_frozen: u64,
     pub folder_is_synced: bool,
     pub paused: bool,
-    pub observer: Option<Arc<dyn Observer>>,
+    pub observers: Vec<Arc<dyn Observer>>,
     /// A write of entries has failed, so a restart may find some that the index lacks.
     pub may_have_unindexed_entries: bool,
 }
@@ -100,7 +100,7 @@ impl Tail {
             taken_slots,
             shared,
             shared_since_freeze: 0,
-            observer: None,
+            observers: Vec::new(),
             last_frozen: covered,
             last_sequence,
             synced,

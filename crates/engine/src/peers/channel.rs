@@ -46,6 +46,11 @@ impl PeerError {
     }
 }
 
+/// Makes a peer's own words safe to show.
+pub fn printable(text: &str) -> String {
+    text.chars().filter(|it| !it.is_control()).take(MAX_REASON_CHARS).collect()
+}
+
 pub struct Channel {
     pub sender: Sender,
     pub receiver: Receiver,
@@ -100,10 +105,7 @@ impl Receiver {
     /// A refusal becomes an error.
     pub async fn reply(&mut self) -> Result<Reply, PeerError> {
         match self.receive(MAX_MESSAGE_BYTES).await? {
-            Reply::Refused(reason) => {
-                let printable = reason.chars().filter(|it| !it.is_control());
-                Err(PeerError::Refused(printable.take(MAX_REASON_CHARS).collect()))
-            }
+            Reply::Refused(reason) => Err(PeerError::Refused(printable(&reason))),
             reply => Ok(reply),
         }
     }

@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use calls::Callee;
 pub use calls::{CallError, CallHandler};
-pub use channel::{Channel, PeerError, Receiver, Sender};
+pub use channel::{Channel, PeerError, Receiver, Sender, printable};
 use directory::Directory;
 use futures::{StreamExt, stream};
 use mica_format::Id;

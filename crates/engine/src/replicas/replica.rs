@@ -34,6 +34,12 @@ pub struct ReplicaState {
     pub last_commit: Option<u64>,
 }
 
+impl ReplicaState {
+    pub fn new(store: Id, session: SessionInfo) -> Self {
+        Self { generation: 0, store, session, covered: 0, last_commit: None }
+    }
+}
+
 impl Enveloped for ReplicaState {
     const MAGIC: [u8; 4] = *b"miMS";
 }
@@ -60,12 +66,9 @@ impl Replica {
         services: &Arc<Services>,
         budget: &Arc<Budget>,
         dir: &Path,
-        store: Id,
-        session: SessionInfo,
+        mut state: ReplicaState,
     ) -> io::Result<Self> {
         let files = &*services.files;
-        let mut state =
-            ReplicaState { generation: 0, store, session, covered: 0, last_commit: None };
         files.create_dir(dir)?;
         files.open(&dir.join(MARKS_FILE))?;
         let copies = Copies::open(files, dir)?;
@@ -121,8 +124,8 @@ impl Replica {
         if !self.services.files.list(&dir)?.iter().any(|name| name == MARKS_FILE) {
             return Err(io::Error::other("its files are missing"));
         }
-        let SessionInfo { uuid, epoch, .. } = state.session;
-        open_bare_log(&self.services, self.budget.clone(), &dir, uuid, epoch, state.covered)
+        let SessionInfo { uuid, log_epoch, .. } = state.session;
+        open_bare_log(&self.services, self.budget.clone(), &dir, uuid, log_epoch, state.covered)
     }
 
     pub fn erase(&self, files: &dyn Files) -> io::Result<()> {

@@ -16,7 +16,7 @@ use crate::services::Services;
 const PARTS_AT_ONCE: usize = 1024;
 
 pub struct Sealed {
-    pub(super) log: Arc<Log>,
+    pub log: Arc<Log>,
     pub state: ReplicaState,
     /// Where on the disk [`Self::read_next`] goes on. It is `None` after the last writes.
     pub(super) next: Option<u64>,

@@ -3,8 +3,8 @@
 use mica_format::envelope::Enveloped;
 use mica_format::mirror::is_mirrored;
 use mica_format::node::Root;
-use mica_format::record::{Contents, RecordId, RecordKind};
-use mica_format::{Id, WriterId};
+use mica_format::record::{Contents, Holder, RecordId, RecordKind};
+use mica_format::{Id, Name, WriterId};
 use mica_store::host::Host;
 use mica_store::{Claim, Head, Origin, Pin, PreparedCommit};
 use minicbor::{Decode, Encode};
@@ -52,6 +52,45 @@ pub struct State {
     /// Set for a disk on a device. Only `backing` reads it.
     #[n(13)]
     pub device: Option<DeviceState>,
+    #[n(14)]
+    pub moving: Option<Move>,
+}
+
+/// This node's side of a move. Each has the move's id.
+#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
+pub enum Move {
+    #[n(0)]
+    Outgoing(#[n(0)] OutgoingMove),
+    #[n(1)]
+    Incoming(#[n(0)] IncomingMove),
+    /// The ephemeral disk has arrived, but its old owner may not know that.
+    #[n(2)]
+    Arrived(#[n(0)] Id),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
+pub struct OutgoingMove {
+    #[n(0)]
+    pub id: Id,
+    #[n(1)]
+    pub to: Holder,
+    /// An ephemeral disk has been offered with the log of this session, and may have arrived.
+    #[n(2)]
+    pub offered: Option<Id>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
+pub struct IncomingMove {
+    #[n(0)]
+    pub id: Id,
+    #[n(1)]
+    pub from: Holder,
+    /// The epoch of the owner's claim. An ephemeral disk has none.
+    #[n(2)]
+    pub epoch: Option<u64>,
+    /// The last session that had the whole log of an ephemeral disk.
+    #[n(3)]
+    pub session: Option<Id>,
 }
 
 #[derive(Clone, Debug, Default, Encode, Decode)]
@@ -104,6 +143,7 @@ impl State {
             pin: None,
             is_ephemeral: false,
             device: None,
+            moving: None,
         }
     }
 
@@ -135,12 +175,40 @@ impl State {
         let prepared = self.prepared.as_ref().and_then(|it| it.record.contents.as_ref());
         let mut contents = [&self.description, &self.head.contents].into_iter().chain(prepared);
         self.claim.as_ref().is_some_and(|it| it.session().is_some() || contents.any(is_mirrored))
+            || matches!(self.moving, Some(Move::Outgoing(_) | Move::Incoming(_)))
     }
 
-    /// Once a release is prepared, the disk may have another owner, so it is never served again.
+    pub fn outgoing(&self) -> Option<&OutgoingMove> {
+        if let Some(Move::Outgoing(it)) = &self.moving { Some(it) } else { None }
+    }
+
+    /// `verb` says what cannot be done to the disk during a move.
+    pub fn check_not_outgoing(&self, name: &Name, verb: &str) -> crate::Result<()> {
+        let Some(OutgoingMove { to, .. }) = self.outgoing() else { return Ok(()) };
+        Err(crate::Error::Invalid(format!(
+            "disk \"{name}\" cannot be {verb} while it is moving to node {} ({}). Finish the move, or call it off.",
+            to.host, to.node
+        )))
+    }
+
+    pub fn incoming(&self) -> Option<&IncomingMove> {
+        if let Some(Move::Incoming(it)) = &self.moving { Some(it) } else { None }
+    }
+
+    /// Once a release or a hand-over is prepared, the disk may have another owner, so it is not served.
     pub fn is_leaving(&self) -> bool {
+        let is_last = |it: &PreparedCommit| it.id.kind == RecordKind::Release || it.is_hand_over();
         self.is_detached
-            || self.prepared.as_ref().is_some_and(|it| it.id.kind == RecordKind::Release)
+            || self.prepared.as_ref().is_some_and(is_last)
+            || self.outgoing().is_some_and(|it| it.offered.is_some())
+    }
+}
+
+impl IncomingMove {
+    /// Whether the owner's claim has ended by this commit, so that it can hand nothing over.
+    pub fn is_over_at(&self, commit: RecordId) -> bool {
+        let epoch = self.epoch.unwrap_or(0);
+        commit.epoch > epoch || (commit.epoch == epoch && !commit.kind.keeps_hold())
     }
 }
 

@@ -22,6 +22,7 @@ mod interrupted;
 mod io;
 mod map;
 mod mirror;
+mod moves;
 mod ownership;
 mod policy;
 mod pressure;

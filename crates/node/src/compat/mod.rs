@@ -31,7 +31,10 @@ pub mod api {
     pub mod types {
         pub use mica_api::types::*;
 
-        pub use crate::compat::wire::{Attach, Attached, DiskStatus, Info, Mount, Status};
+        pub use crate::compat::wire::{
+            Attach, Attached, Committed, DiskStatus, Drained, Info, Mount, Mounted, Status,
+            Unmounted,
+        };
 
         pub type UseStore = mica_api::types::UseStore<mica_bucket::Options>;
     }

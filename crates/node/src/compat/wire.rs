@@ -5,8 +5,10 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use mica_api::types::{
-    self, CreateDisk, Filesystem, Frontend, Health, Latency, Link, StoreRequests,
+    self, CreateDisk, Filesystem, Frontend, Health, Latency, Link, StoreRequests, Undrained,
 };
+use mica_format::Name;
+use mica_format::record::RecordId;
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -48,6 +50,45 @@ pub struct Mount {
     pub owner: Option<String>,
     #[serde(default)]
     pub no_persist: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Mounted {
+    pub name: String,
+    pub frontend: Frontend,
+    pub path: PathBuf,
+    pub dir: PathBuf,
+    pub fs: String,
+    pub formatted: bool,
+    pub persistent: bool,
+    pub notes: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Unmounted {
+    pub name: Option<String>,
+    pub dir: Option<PathBuf>,
+    pub point: Option<String>,
+    pub deleted: bool,
+    pub on_device: bool,
+    pub locked: bool,
+    pub warning: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Committed {
+    pub name: String,
+    pub point: String,
+    pub warning: Option<String>,
+    pub deleted: bool,
+    pub on_device: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Drained {
+    pub ok: bool,
+    pub detached: Vec<Committed>,
+    pub left: Vec<Undrained>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -131,6 +172,14 @@ pub struct DiskActivity {
     pub throttled: u64,
     pub counts: BTreeMap<String, u64>,
     pub latencies: BTreeMap<String, Latency>,
+}
+
+impl Committed {
+    pub fn new(name: &Name, record: RecordId) -> Self {
+        let types::Committed { name, point, warning, deleted, on_device, .. } =
+            types::Committed::new(name, record);
+        Self { name, point, warning, deleted, on_device }
+    }
 }
 
 impl Status {

@@ -1,6 +1,6 @@
 //! The exact command or request that carries out the remedy of an engine's or a store's error.
 
-use mica_engine::{Error as EngineError, PeerError, Refusal};
+use mica_engine::{Error as EngineError, MoveError, PeerError, Refusal};
 use mica_format::{Name, Space};
 use mica_store::Error as StoreError;
 
@@ -83,6 +83,8 @@ pub fn for_refusal(cause: &Refusal, to: Audience) -> String {
     let [force, accept] = ["force", "accept-loss"].map(|it| to.switch(it));
     let repair = match cause {
         Refusal::Unprotected => return format!("To go back to its last commit, use {force}."),
+        Refusal::Ephemeral => return format!("If that node is gone, use {force}."),
+        Refusal::Incoming => return "Detach it here first.".into(),
         Refusal::Mirror { error: PeerError::NoPeers, .. } => {
             format!("Restart this node with {}", to.pick("--peer-listen", "`peer-listen`"))
         }
@@ -92,6 +94,40 @@ pub fn for_refusal(cause: &Refusal, to: Audience) -> String {
         }
     };
     format!("{repair}, or use {force} with {accept} to go back to its last commit.")
+}
+
+/// Returns what to do about a move that has failed.
+pub fn for_move(error: &MoveError, to: Audience) -> String {
+    let (listen, force) = (to.pick("--peer-listen", "`peer-listen`"), to.switch("force"));
+    match error {
+        MoveError::Owner { error: PeerError::NoPeers, .. } => {
+            format!("Restart this node with {listen}.")
+        }
+        MoveError::Owner { error: PeerError::NotRegistered, .. } => {
+            format!("Restart that node with {listen}.")
+        }
+        MoveError::Owner { error: PeerError::Refused(_), .. } => {
+            format!("See {} on that node.", to.status())
+        }
+        MoveError::Owner { .. } => {
+            format!("If that node is gone, use {} instead.", to.switch("failover"))
+        }
+        MoveError::Ambiguous { .. } => "Detach or persist the others.".into(),
+        MoveError::Stuck { name, .. } => {
+            format!(
+                "Repair that and try again. If the move is still on, {} ends it.",
+                to.on_disk("cancel-move", name)
+            )
+        }
+        MoveError::Unconfirmed { name, .. } => format!(
+            "If that node is gone or lacks the disk, use {} with {force} to go on here. If it has the disk, use {}.",
+            to.on_disk("cancel-move", name),
+            discard(name, to)
+        ),
+        MoveError::NoMove(_) | MoveError::TooLate(_) | MoveError::Failed(_) => {
+            format!("See {}.", to.status())
+        }
+    }
 }
 
 fn rescue(name: &Name, to: Audience) -> String {

@@ -88,6 +88,17 @@ impl From<mica_engine::TakeoverError> for Failure {
     }
 }
 
+impl From<mica_engine::MoveError> for Failure {
+    fn from(error: mica_engine::MoveError) -> Self {
+        let kind = match error {
+            mica_engine::MoveError::Failed(error) => return error.into(),
+            mica_engine::MoveError::Owner { .. } => ErrorKind::Held,
+            _ => ErrorKind::Conflict,
+        };
+        Self::worded(kind, |to| format!("{error} {}", hints::for_move(&error, to)))
+    }
+}
+
 impl From<mica_store::Error> for Failure {
     fn from(error: mica_store::Error) -> Self {
         mica_engine::Error::Store(error).into()

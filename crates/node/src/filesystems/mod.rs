@@ -22,13 +22,13 @@ use mica_linux::{busy, helper};
 use mica_store::Head;
 use mica_store::host::{Host, Work};
 use parking_lot::Mutex;
-pub use record::MountRecord;
+pub use record::{MountRecord, PendingMount};
 
 use crate::endpoints::{Endpoints, NewSize};
 use crate::failure::{Failure, Result};
 use crate::helper::Job;
 use crate::locks::{Guard, LockMap};
-use crate::root::Root;
+use crate::root::{RecordFolder, Root};
 use crate::service::systemd;
 
 const BUSY_POLL: Duration = Duration::from_millis(100);
@@ -58,6 +58,11 @@ impl Filesystems {
     /// A record that cannot be read is logged, and counts as missing.
     pub fn record(&self, name: &Name) -> Option<MountRecord> {
         self.root.mounts().load(name)
+    }
+
+    /// Each of these records is a [`PendingMount`].
+    pub fn pending_mounts(&self) -> RecordFolder {
+        self.root.pending_mounts()
     }
 
     /// Deletes the record and the unit of a disk that was unmounted on purpose. The caller must not

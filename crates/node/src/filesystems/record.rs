@@ -1,14 +1,25 @@
-//! The file `mounts/<name>`, which says where a disk belongs until it is unmounted on purpose.
+//! The files that say where a disk is mounted, or is going to be.
 
 use std::path::{Path, PathBuf};
 
+use mica_api::types::Mount;
 use mica_engine::{Block, Disk};
 use mica_linux::accounts::Caller;
 use serde::{Deserialize, Serialize};
 
 use crate::endpoints::Attachment;
-use crate::failure::Result;
+use crate::failure::{Failure, Result};
 
+/// The file `pending-mounts/<name>` holds the mount of an incoming disk until the hand-over.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct PendingMount {
+    pub request: Mount,
+    pub caller: Caller,
+    /// Why the disk has arrived, and is not mounted.
+    pub failure: Option<Failure>,
+}
+
+/// The file `mounts/<name>` says where a disk belongs until it is unmounted on purpose.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct MountRecord {
     /// The path has no symbolic link.

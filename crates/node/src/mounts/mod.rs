@@ -1,6 +1,7 @@
 //! Mounting and unmounting disks, with the attach and the detach that go with it, and the systemd
 //! units that mount them again at boot.
 
+pub mod pending;
 mod plan;
 
 use std::path::{Path, PathBuf};
@@ -16,10 +17,10 @@ use mica_linux::mount_point::MountPoint;
 use mica_linux::mount_table;
 use plan::{Plan, Target};
 
-use crate::attachments::{Attachments, LossWatch};
+use crate::attachments::{Attachments, LossWatch, moves};
 use crate::endpoints::{Endpoints, FrontendChoice};
 use crate::failure::{Failure, Result};
-use crate::filesystems::{Filesystems, MountRecord};
+use crate::filesystems::{Filesystems, MountRecord, PendingMount, UnitLock};
 use crate::helper::Job;
 use crate::root::Root;
 use crate::service::systemd;
@@ -41,22 +42,47 @@ pub struct Mounts {
 }
 
 impl Mounts {
-    pub async fn mount(&self, name: &Name, request: Mount, caller: Caller) -> Result<Mounted> {
+    pub async fn mount(
+        self: &Arc<Self>,
+        name: &Name,
+        request: Mount,
+        caller: Caller,
+    ) -> Result<Mounted> {
+        let unit = self.filesystems.lock_unit(name).await;
+        if request.incoming
+            && let Some(pending) = pending::begin(self, name, &request, &caller).await?
+        {
+            return Ok(pending);
+        }
+        self.mount_now(name, request, caller, &unit).await
+    }
+
+    fn plan(&self, request: &Mount, caller: Caller) -> Result<Plan> {
         if !request.dir.is_absolute() {
             let message = "the directory to mount on needs an absolute path.";
             return Err(Failure::new(ErrorKind::Usage, message));
         }
-        let plan = Plan {
+        Ok(Plan {
             owner: request.owner.as_deref().map(Owner::parse).transpose()?,
-            at: self.mount_point(request.dir, caller, false),
+            at: self.mount_point(request.dir.clone(), caller, false),
             filesystem: request.fs.map(Into::into),
             persist: !request.no_persist,
-        };
-        let _unit = self.filesystems.lock_unit(name).await;
+        })
+    }
+
+    async fn mount_now(
+        &self,
+        name: &Name,
+        request: Mount,
+        caller: Caller,
+        _: &UnitLock,
+    ) -> Result<Mounted> {
+        let plan = self.plan(&request, caller)?;
         let Mount { force, failover, accept_loss, .. } = request;
         let attach = Attach { force, failover, accept_loss, ..Attach::default() };
         let mut mounted =
             self.attach_and_mount(name, plan, attach, FrontendChoice::BlockDevice).await?;
+        self.filesystems.pending_mounts().remove(name);
         if !systemd::serves(&self.root) {
             let note = "No service is installed, so the disk is not mounted again after a reboot. See `mica service setup`.";
             mounted.notes.extend((!request.no_persist).then(|| note.into()));
@@ -124,13 +150,7 @@ impl Mounts {
         {
             return Ok(mounted);
         }
-        plan.at.dir = Job::InspectMountPoint(plan.at.clone()).run().await?;
-        if let Some(other) = self.recorded_on(&plan.at.dir).find(|other| other != name) {
-            return Err(Failure::worded(ErrorKind::Conflict, |to| {
-                let (dir, unmount) = (plan.at.dir.display(), to.on_disk("unmount", &other));
-                format!("disk \"{other}\" is to return to {dir}. Use {unmount} first.")
-            }));
-        }
+        plan.at.dir = self.check_mount_point(name, &plan.at).await?;
         let request = Attach { read_only, ..request };
         self.attachments.attach_locked(&engine, name, &request, &choice).await?;
         let disk = engine.disk(name)?;
@@ -146,10 +166,26 @@ impl Mounts {
         mounted
     }
 
+    /// Returns the folder's path without symbolic links, if the disk may be mounted there.
+    async fn check_mount_point(&self, name: &Name, at: &MountPoint) -> Result<PathBuf> {
+        let dir: PathBuf = Job::InspectMountPoint(at.clone()).run().await?;
+        let Some(other) = self.recorded_on(&dir).find(|other| other != name) else {
+            return Ok(dir);
+        };
+        Err(Failure::worded(ErrorKind::Conflict, |to| {
+            let (dir, unmount) = (dir.display(), to.on_disk("unmount", &other));
+            format!("disk \"{other}\" is to return to {dir}. Use {unmount} first.")
+        }))
+    }
+
     /// Lists the disks whose records put them on `dir`.
     fn recorded_on(&self, dir: &Path) -> impl Iterator<Item = Name> {
         let records = self.root.mounts().all::<MountRecord>().into_iter();
-        records.filter_map(move |(name, record)| (record.dir == dir).then_some(name))
+        let pending = self.filesystems.pending_mounts().all::<PendingMount>().into_iter();
+        let dirs = records
+            .map(|(name, it)| (name, it.dir))
+            .chain(pending.map(|(name, it)| (name, it.request.dir)));
+        dirs.filter_map(move |(name, recorded)| (recorded == dir).then_some(name))
     }
 
     /// Unmounts and detaches the disk, and returns when the backing has everything.
@@ -160,7 +196,10 @@ impl Mounts {
         self.filesystems.unmount(name, BUSY_PATIENCE).await?;
         let is_attached = !matches!(engine.disk(name), Ok(None));
         let detached = match self.attachments.detach_locked(&engine, name, false).await {
-            Ok(detached) => Some(detached),
+            Ok(mut detached) => {
+                moves::await_mount(&engine, &mut detached).await;
+                Some(detached)
+            }
             // The disk has gone to another node since its unit stopped. Only its record is left.
             Err(_) if !is_attached && self.filesystems.record(name).is_some() => None,
             Err(error) => return Err(error),
@@ -175,6 +214,8 @@ impl Mounts {
             warning: detached.as_ref().and_then(|it| it.warning.clone()),
             deleted: detached.as_ref().is_some_and(|it| it.deleted),
             on_device: detached.as_ref().is_some_and(|it| it.on_device),
+            handed_to: detached.as_ref().and_then(|it| it.handed_to.clone()),
+            stays_on: detached.as_ref().and_then(|it| it.stays_on.clone()),
             point: detached.map(|it| it.point),
         })
     }

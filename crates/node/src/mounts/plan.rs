@@ -130,7 +130,7 @@ impl<'a> Target<'a> {
         Some(Self { disk, device, frontend, endpoints })
     }
 
-    fn describe(&self, dir: &Path, filesystem: &str) -> Mounted {
+    pub fn describe(&self, dir: &Path, filesystem: &str) -> Mounted {
         Mounted::new(self.disk.name(), self.frontend, &self.device.path, dir, filesystem)
     }
 

@@ -141,7 +141,7 @@ impl Node {
             endpoints: endpoints.clone(),
             filesystems: filesystems.clone(),
             catalog: catalog.clone(),
-            deleted: Default::default(),
+            recent: Default::default(),
         });
         let mounts = Arc::new(Mounts {
             root: root.clone(),

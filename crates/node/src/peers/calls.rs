@@ -26,6 +26,8 @@ pub enum PeerCall {
     Set { disk: String, pairs: Vec<(String, String)> },
     /// Asks about the node's disks whose names start with `prefix`. The answer is [`UnsavedBytes`].
     Unsaved { prefix: String },
+    /// Waits until a disk that was handed over is mounted, if it is going to be. The answer is null.
+    AwaitMount { disk: String },
 }
 
 /// The keys are the names of disks.

@@ -28,7 +28,7 @@ const OWNERS_AT_ONCE: usize = 256;
 /// A fenced disk counts. A sync must not report success for writes that are stranded in it.
 pub fn is_held_here(engine: &Engine, name: &Name) -> bool {
     match engine.disk(name) {
-        Ok(Some(disk)) if !disk.is_read_only() => true,
+        Ok(Some(disk)) if !disk.is_read_only() && !disk.is_incoming() => true,
         Ok(_) => engine.is_on_device(name),
         Err(_) => true,
     }

@@ -2,9 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use mica_api::types::{Activity, DiskActivity, Latency, MirrorState, StoreRequests};
+use mica_api::types::{
+    Activity, DiskActivity, Latency, MirrorState, MoveDirection, MoveState, MoveStatus,
+    StoreRequests,
+};
 use mica_engine::stats::{COUNTERS, LATENCY_BOUNDS_US, OPERATIONS};
-use mica_engine::{CacheUsage, Condition, DiskStatus, Engine};
+use mica_engine::{CacheUsage, Condition, Disk, DiskStatus, Engine};
 use mica_store::{Tally, VERBS};
 
 pub fn state_name(condition: Condition) -> String {
@@ -23,6 +26,21 @@ pub fn mirror_state(state: mica_engine::MirrorState) -> MirrorState {
         mica_engine::MirrorState::CatchingUp => MirrorState::CatchingUp,
         mica_engine::MirrorState::None => MirrorState::None,
     }
+}
+
+pub fn move_of(disk: &Disk) -> Option<MoveStatus> {
+    let mica_engine::MoveStatus { direction, node, state, .. } = disk.moves()?.status()?;
+    let direction = match direction {
+        mica_engine::MoveDirection::Outgoing => MoveDirection::Outgoing,
+        mica_engine::MoveDirection::Incoming => MoveDirection::Incoming,
+    };
+    let state = match state {
+        mica_engine::MoveState::Waiting => MoveState::Waiting,
+        mica_engine::MoveState::CatchingUp => MoveState::CatchingUp,
+        mica_engine::MoveState::InSync => MoveState::InSync,
+        mica_engine::MoveState::HandingOver => MoveState::HandingOver,
+    };
+    Some(MoveStatus { direction, node: node.node.to_string(), host: node.host, state })
 }
 
 fn by_name<T, const N: usize>(names: [&str; N], values: [T; N]) -> BTreeMap<String, T> {
@@ -50,6 +68,7 @@ pub fn activity(engine: &Engine, cache: CacheUsage) -> Activity {
             throttled: totals.throttled,
             counts,
             mirror: disk.and_then(|disk| disk.mirror()).map(|it| mirror_state(it.state)),
+            moving: disk.and_then(|disk| move_of(disk)).map(|it| it.state),
             latencies: by_name(OPERATIONS, latencies),
         }
     };

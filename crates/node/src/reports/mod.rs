@@ -16,7 +16,7 @@ use mica_store::{Subject, Summary};
 use crate::catalog::{Changed, summary};
 use crate::endpoints::{Attachment, Endpoints};
 use crate::failure::{Audience, Failure, Result, hints};
-use crate::filesystems::{Filesystems, MountRecord};
+use crate::filesystems::{Filesystems, MountRecord, PendingMount};
 use crate::root::Root;
 use crate::storage::{Storage, drained};
 
@@ -158,7 +158,8 @@ impl Reports {
             self.filesystems.check_no_dead_mount(name, mounts)?;
             attachment.as_ref().map_err(Failure::clone)?;
             self.root.mounts().read::<MountRecord>(name)?;
-            Ok::<_, Failure>(())
+            let pending = self.filesystems.pending_mounts().read::<PendingMount>(name)?;
+            pending.and_then(|it| it.failure).map_or(Ok(()), Err)
         };
         let last_error = last_error(engine, &status, to)
             .or_else(|| self.endpoints.fault(name, to))
@@ -180,6 +181,7 @@ impl Reports {
             mountpoint: mount.map(|entry| entry.dir.display().to_string()),
             ephemeral: status.is_ephemeral,
             mirror: mirror_of(engine, name),
+            moving: engine.disk(name).ok().flatten().and_then(|disk| activity::move_of(&disk)),
             link: if let Ok(Attachment::File { link, .. }) = attachment { link } else { None },
         }
     }
@@ -201,8 +203,10 @@ pub fn last_error(
     to: Audience,
 ) -> Option<String> {
     let text = status.last_error.clone()?;
-    let running =
-        engine.disk(&status.name).and_then(|it| it.map_or(Ok(()), |it| it.check_running()));
+    let running = engine.disk(&status.name).and_then(|it| {
+        // An incoming disk has nothing to rescue.
+        it.filter(|it| !it.is_incoming()).map_or(Ok(()), |it| it.check_running())
+    });
     match running.err().and_then(|error| hints::for_engine(&error, to)) {
         Some(hint) => Some(format!("{text} {hint}")),
         None => Some(text),

@@ -81,6 +81,10 @@ impl Root {
         RecordFolder(self.0.join("mounts"))
     }
 
+    pub(crate) fn pending_mounts(&self) -> RecordFolder {
+        RecordFolder(self.0.join("pending-mounts"))
+    }
+
     pub(crate) fn device_nodes(&self) -> RecordFolder {
         RecordFolder(self.0.join("nodes"))
     }
@@ -161,7 +165,8 @@ impl Root {
     /// Returns the node file, which gets `new_id` if the root is new or a copy.
     pub(crate) fn identify(&self, _: &RootLock, new_id: String) -> Result<NodeFile> {
         // A copy's records name the original's mounts and device nodes, which may be in use.
-        let records = [self.mounts(), self.device_nodes(), self.volume_users()];
+        let records =
+            [self.mounts(), self.pending_mounts(), self.device_nodes(), self.volume_users()];
         NodeFile::identify(&self.0, new_id, || records.iter().try_for_each(RecordFolder::clear))
     }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use axum::body::Body;
 use mica_api::types::{Event, EventKind, MirrorState, time};
-use mica_engine::{Condition, DiskStatus, Event as EngineEvent};
+use mica_engine::{Condition, DiskStatus, Event as EngineEvent, MoveEvent};
 use mica_format::Name;
 use tokio::sync::mpsc;
 
@@ -44,6 +44,7 @@ pub fn stream(call: Call) -> Body {
 impl Listener {
     async fn listen(mut self) -> Option<()> {
         let mut events = self.call.storage.engine().await.listen();
+        let mut moves = self.call.storage.engine().await.listen_to_moves();
         for status in self.statuses().await {
             self.send(&status.name, EventKind::Attached, None, None).await?;
             self.check(status).await?;
@@ -54,6 +55,8 @@ impl Listener {
         loop {
             tokio::select! {
                 biased;
+                // A hand-over comes before the detach that it ends in.
+                event = moves.recv() => self.forward_move(event.ok()?).await?,
                 event = events.recv() => self.forward(event.ok()?).await?,
                 _ = polls.tick() => for status in self.statuses().await {
                     self.check(status).await?;
@@ -87,9 +90,20 @@ impl Listener {
         self.send(&name, kind, point, None).await
     }
 
+    async fn forward_move(&self, (name, event): (Name, MoveEvent)) -> Option<()> {
+        let kind = match event {
+            MoveEvent::InSync => EventKind::MoveInSync,
+            MoveEvent::CalledOff => EventKind::MoveCalledOff,
+            MoveEvent::HandedOver => EventKind::HandedOver,
+            MoveEvent::Arrived => EventKind::Arrived,
+        };
+        self.send(&name, kind, None, None).await
+    }
+
     async fn check(&mut self, status: DiskStatus) -> Option<()> {
         let engine = self.call.storage.engine().await;
         let disk = engine.disk(&status.name).ok().flatten();
+        let is_moving = disk.as_ref().and_then(|it| it.moves()).is_some_and(|it| it.is_outgoing());
         let is_leaving = disk.is_none_or(|disk| disk.check_running().is_err());
         let error = last_error(&engine, &status, self.call.audience);
         let mirror = mirror_of(&engine, &status.name);
@@ -107,7 +121,9 @@ impl Listener {
         let trouble = match status.condition {
             Condition::Attached => None,
             // A detach that has only its last record to send is not worth an event.
-            Condition::Behind if is_leaving && status.unsaved_bytes == 0 => return Some(()),
+            Condition::Behind if is_leaving && (status.unsaved_bytes == 0 || is_moving) => {
+                return Some(());
+            }
             Condition::Behind => Some(EventKind::Behind),
             Condition::Fenced => Some(EventKind::Fenced),
             Condition::Failed => Some(EventKind::Failed),

@@ -14,6 +14,7 @@ use serde_json::Value;
 
 use super::call::{Call, Server};
 use crate::failure::{Audience, Failure, Result};
+use crate::mounts::pending;
 use crate::node::Node;
 use crate::peers::calls::{PeerAnswer, PeerCall, UnsavedBytes};
 use crate::peers::owners::{self, Asked};
@@ -103,6 +104,9 @@ async fn carry_out(node: &Node, call: PeerCall) -> Result<PeerAnswer<Value>> {
         }
         PeerCall::Resize { disk, size } => edit_held(node, &disk, Edit::Resize(size)).await,
         PeerCall::Set { disk, pairs } => edit_held(node, &disk, Edit::Set(pairs)).await,
+        PeerCall::AwaitMount { disk } => {
+            done(pending::until_mounted(&node.mounts, &disk.parse()?).await?)
+        }
         PeerCall::Unsaved { prefix } => {
             let engine = node.storage.engine().await;
             let mut disks = engine.disks();

@@ -138,6 +138,11 @@ fn attachments(table: &mut Table) {
         },
     );
     table.json(
+        "POST /disks/{name}/cancel-move cancelMove",
+        "Call off a disk's move to or from this node",
+        async |call, CancelMove { force }| call.attachments.cancel_move(&call.name()?, force).await,
+    );
+    table.json(
         "POST /disks/{name}/sync syncDisk",
         "Save everything and stay attached",
         async |call, ()| peer_calls::sync(&call).await,

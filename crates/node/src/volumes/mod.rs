@@ -155,8 +155,16 @@ impl Volumes {
         let (dir, failover) =
             (self.root.volume_dir(name), labels.get(FAILOVER_LABEL).is_some_and(|it| it == "true"));
         let (force, accept_loss) = (false, false);
-        let request =
-            Mount { dir, fs, owner: None, no_persist: true, failover, force, accept_loss };
+        let request = Mount {
+            dir,
+            fs,
+            owner: None,
+            no_persist: true,
+            failover,
+            force,
+            accept_loss,
+            incoming: false,
+        };
         // The users are saved first, so that a mount which is cut short is found and undone, and so
         // that stale users do not become valid again with the new mount.
         let mut users = self.mounted.users(name);

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use mica_format::WriterId;
 use mica_format::envelope::Features;
-use mica_format::mirror::{Mirroring, Session, is_mirrored};
+use mica_format::mirror::{HandOver, Mirroring, Session, is_mirrored};
 use mica_format::record::{Contents, Coverage, Holder, Point, Record, RecordId, RecordKind};
 use minicbor::{Decode, Encode};
 use tokio::time::sleep;
@@ -52,9 +52,17 @@ pub struct PreparedCommit {
     bytes: Vec<u8>,
     #[n(3)]
     session: Option<Session>,
+    #[cbor(n(4), default)]
+    is_hand_over: bool,
 }
 
 impl PreparedCommit {
+    /// Whether it passes the claim to the record's holder.
+    #[doc(hidden)]
+    pub fn is_hand_over(&self) -> bool {
+        self.is_hand_over
+    }
+
     #[doc(hidden)]
     pub fn session(&self) -> Option<Session> {
         self.session
@@ -102,9 +110,23 @@ impl Claim {
         }
     }
 
+    /// The claim of the node to which the record `id` has handed the name over.
+    pub(super) fn handed_over(subject: &Subject, id: RecordId, holder: &Holder) -> Self {
+        let (subject, holder) = (subject.clone(), holder.clone());
+        let (base, same_since, session) = (Some(id), None, None);
+        Self { subject, holder, claimed_ms: 0, last: id, base, same_since, session }
+    }
+
+    /// Completes [`Self::handed_over`] with what that record says.
+    pub(super) fn continue_from(&mut self, head: &Head, session: Option<Session>) {
+        (self.claimed_ms, self.same_since) = (head.time_ms, Some(head.same_since));
+        self.session = session;
+    }
+
     pub(super) async fn announce(&self, store: &Store, maintenance: bool) -> Result<RecordId> {
         let coverage = Coverage { maintenance, ..Coverage::default() };
-        let claim = self.seal(store, self.last, None, coverage, store.host().wall_ms(), None);
+        let now = store.host().wall_ms();
+        let claim = self.seal(store, self.last, None, coverage, now, Mirroring::default());
         store.count_hold();
         store.client.put(&self.subject.key(&claim.id), claim.bytes.into()).await.map(|()| claim.id)
     }
@@ -149,22 +171,11 @@ impl Claim {
         contents: Option<Contents>,
         coverage: Coverage,
     ) -> PreparedCommit {
-        self.prepare_as_of(store, kind, contents, coverage, store.host().wall_ms())
+        self.prepare_mirrored(store, kind, contents, coverage, store.host().wall_ms(), None)
     }
 
-    /// As [`Self::prepare`], for contents that are the disk as it was at `time_ms`.
-    pub fn prepare_as_of(
-        &self,
-        store: &Store,
-        kind: RecordKind,
-        contents: Option<Contents>,
-        coverage: Coverage,
-        time_ms: u64,
-    ) -> PreparedCommit {
-        self.prepare_mirrored(store, kind, contents, coverage, time_ms, None)
-    }
-
-    /// As [`Self::prepare_as_of`]. `session` must have every flushed write that `contents` lack.
+    /// As [`Self::prepare`], for contents that are the disk as it was at `time_ms`. `session` must
+    /// have every flushed write that they lack.
     #[doc(hidden)]
     pub fn prepare_mirrored(
         &self,
@@ -176,7 +187,23 @@ impl Claim {
         session: Option<Session>,
     ) -> PreparedCommit {
         let id = RecordId { sequence: self.next_sequence(), kind, ..self.last };
-        self.seal(store, id, contents, coverage, time_ms, session)
+        self.seal(store, id, contents, coverage, time_ms, Mirroring { session, hand_over: None })
+    }
+
+    /// Prepares the last record of this copy of the claim. The node `to` continues the claim after it.
+    #[doc(hidden)]
+    pub fn prepare_hand_over(
+        &self,
+        store: &Store,
+        contents: Contents,
+        coverage: Coverage,
+        (to, hand_over): (Holder, HandOver),
+        session: Session,
+    ) -> PreparedCommit {
+        let id = RecordId { sequence: self.next_sequence(), kind: RecordKind::Commit, ..self.last };
+        let (now, session, hand_over) = (store.host().wall_ms(), Some(session), Some(hand_over));
+        let theirs = Self { holder: to, claimed_ms: now, ..self.clone() };
+        theirs.seal(store, id, Some(contents), coverage, now, Mirroring { session, hand_over })
     }
 
     fn seal(
@@ -186,8 +213,9 @@ impl Claim {
         contents: Option<Contents>,
         coverage: Coverage,
         time_ms: u64,
-        session: Option<Session>,
+        mirroring: Mirroring,
     ) -> PreparedCommit {
+        let (session, is_hand_over) = (mirroring.session, mirroring.hand_over.is_some());
         let needs_mirrors = session.is_some() || contents.as_ref().is_some_and(is_mirrored);
         let record = Record {
             holder: self.holder.clone(),
@@ -204,9 +232,9 @@ impl Claim {
         let write = if needs_mirrors { Features::MIRRORED } else { 0 };
         let mut bytes = codec.seal_with(&record, &key, Features { write, ..Features::default() });
         if needs_mirrors {
-            bytes.extend(codec.seal(&Mirroring { session }, &Mirroring::name(&key)));
+            bytes.extend(codec.seal(&mirroring, &Mirroring::name(&key)));
         }
-        PreparedCommit { id, record, bytes, session }
+        PreparedCommit { id, record, bytes, session, is_hand_over }
     }
 
     /// Sends a record without an ownership check. That is enough if no data depends on the record.

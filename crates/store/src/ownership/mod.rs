@@ -3,6 +3,7 @@
 
 mod acquire;
 mod claim;
+mod hand_over;
 mod origin;
 pub mod pin;
 mod records;
@@ -10,6 +11,7 @@ mod session;
 
 pub use acquire::{Claimed, Purpose, Takeover};
 pub use claim::{Claim, Commit, PreparedCommit};
+pub use hand_over::Arrival;
 pub use origin::{Origin, check_origin};
 pub use pin::Pin;
 pub use records::{Head, Listing};

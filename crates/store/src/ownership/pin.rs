@@ -52,17 +52,24 @@ impl Pin {
         subject: &Subject,
         head: &Head,
     ) -> Result<Self> {
+        let pin = Self::create_unchecked(store, holder, head).await?;
+        match check_origin(store, &Origin { subject: subject.clone(), id: head.id }).await {
+            Ok(()) => Ok(pin),
+            Err(error) => pin.release(store).await.and(Err(error)),
+        }
+    }
+
+    /// As [`Self::create`], for a commit that another pin keeps until this has returned. A collector
+    /// deletes a pin only after it has seen its release, and so sees the new one from then on.
+    #[doc(hidden)]
+    pub async fn create_unchecked(store: &Store, holder: &Holder, head: &Head) -> Result<Self> {
         let pin = Self {
             id: WriterId(store.host().random()),
             generation: 0,
             renewed_ms: store.host().wall_ms(),
             node: holder.node,
         };
-        pin.put(store, head).await?;
-        match check_origin(store, &Origin { subject: subject.clone(), id: head.id }).await {
-            Ok(()) => Ok(pin),
-            Err(error) => pin.release(store).await.and(Err(error)),
-        }
+        pin.put(store, head).await.map(|()| pin)
     }
 
     /// If the pin was copied from another node, this makes it a new pin that is overdue for

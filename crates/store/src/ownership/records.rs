@@ -2,7 +2,7 @@
 
 use mica_format::WriterId;
 use mica_format::envelope::{self, Features};
-use mica_format::mirror::{Mirroring, Session};
+use mica_format::mirror::{HandOver, Mirroring, Session};
 use mica_format::record::{Contents, Record, RecordId, RecordKind};
 use minicbor::{Decode, Encode};
 
@@ -101,6 +101,7 @@ pub(crate) struct StoredRecord {
     pub features: Features,
     /// The mirror that has the flushed writes which the record's root lacks.
     pub session: Option<Session>,
+    pub hand_over: Option<HandOver>,
 }
 
 impl Store {
@@ -167,16 +168,11 @@ impl Store {
         let decode = |bytes: &[u8]| {
             let (record, features) = codec.open::<Record>(bytes, key)?;
             record.contents.iter().try_for_each(|contents| contents.root.check())?;
-            let session = match features.write & Features::MIRRORED {
-                0 => None,
-                _ => {
-                    codec
-                        .open::<Mirroring>(envelope::after(bytes), &Mirroring::name(key))?
-                        .0
-                        .session
-                }
+            let Mirroring { session, hand_over } = match features.write & Features::MIRRORED {
+                0 => Mirroring::default(),
+                _ => codec.open(envelope::after(bytes), &Mirroring::name(key))?.0,
             };
-            Ok(StoredRecord { record, features, session })
+            Ok(StoredRecord { record, features, session, hand_over })
         };
         decode(&self.get(key, None).await?).map_err(Error::format(key))
     }
@@ -193,7 +189,8 @@ impl Store {
         subject: &Subject,
         id: RecordId,
     ) -> Result<(Head, Option<Session>)> {
-        let StoredRecord { record, features, session } = self.stored_record(subject, &id).await?;
+        let StoredRecord { record, features, session, .. } =
+            self.stored_record(subject, &id).await?;
         features.check_write().map_err(Error::format(&subject.to_string()))?;
         Ok((Head::of(id, record).ok_or_else(|| Error::NotFound(subject.clone()))?, session))
     }

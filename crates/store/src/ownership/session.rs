@@ -11,8 +11,12 @@ impl Store {
     #[doc(hidden)]
     pub async fn is_session_over(&self, disk: &Subject, session: Id, last: Point) -> Result<bool> {
         let Some(state) = self.listing(disk).await?.state() else { return Ok(true) };
-        if state.point() < last
-            || self.stored_record(disk, &state).await?.session.is_some_and(|it| it.id == session)
+        if state.point() < last {
+            return Ok(false);
+        }
+        let stored = self.stored_record(disk, &state).await?;
+        if stored.session.is_some_and(|it| it.id == session)
+            || stored.hand_over.is_some_and(|it| it.log == session)
         {
             return Ok(false);
         }

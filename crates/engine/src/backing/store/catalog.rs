@@ -69,9 +69,9 @@ impl StoreCatalog {
         self.pin(State::new(None, head), origin).await
     }
 
-    async fn pin(&self, state: State, origin: Origin) -> Result<PendingAttach> {
+    pub async fn pin(&self, state: State, origin: Origin) -> Result<PendingAttach> {
         let share = self.0.pins.share(&origin, &state.head.contents.root, None);
-        match share.ensure().await {
+        match share.ensure_as(state.incoming().is_some()).await {
             Ok((pin, _)) => {
                 let state = State { pin: Some((origin, pin)), ..state };
                 Ok(PendingAttach { pin: Some(share), ..state.into() })

@@ -8,7 +8,7 @@ use mica_format::PAGE_BYTES;
 use mica_format::node::Root;
 use mica_format::record::Contents;
 use mica_format::segment::pages_of;
-use tokio::sync::{Notify, SetOnce};
+use tokio::sync::{Notify, SetOnce, watch};
 use tokio::time::{Instant, timeout};
 
 use super::caching::Adoption;
@@ -16,9 +16,9 @@ use super::committer::{Committer, Cut};
 use super::gate::Step;
 use super::ownership::Ownership;
 use super::upload::upload;
-use crate::Result;
 use crate::local::{Access, LocalDisk, Phase, SaveGuard, sleep_until_some};
 use crate::log::Frozen;
+use crate::{Error, Result};
 
 /// To come to rest, a guest may need writes that wait for a checkpoint. After this long, the save
 /// lock is released for that checkpoint.
@@ -54,17 +54,35 @@ pub struct Checkpointer {
     found_unsaved: bool,
     /// This is notified after each checkpoint.
     pub committed: Notify,
+    is_held_off: watch::Sender<bool>,
+}
+
+/// While this lives, a checkpoint gives up its upload.
+pub struct HeldOff<'a>(&'a watch::Sender<bool>);
+
+impl Drop for HeldOff<'_> {
+    fn drop(&mut self) {
+        self.0.send_replace(false);
+    }
 }
 
 impl Checkpointer {
     pub fn new(local: Arc<LocalDisk>, ownership: Arc<Ownership>) -> Self {
-        let new = Self { local, ownership, found_unsaved: false, committed: Notify::new() };
+        let (committed, is_held_off) = Default::default();
+        let new = Self { local, ownership, found_unsaved: false, committed, is_held_off };
         Self { found_unsaved: new.has_unsaved(), ..new }
+    }
+
+    /// A hand-over needs the save lock, and must not wait for an upload.
+    pub fn hold_off(&self) -> HeldOff<'_> {
+        self.is_held_off.send_replace(true);
+        HeldOff(&self.is_held_off)
     }
 
     pub fn has_unsaved(&self) -> bool {
         let state = self.local.state.get();
         !state.is_ephemeral
+            && state.incoming().is_none()
             && (self.local.log.is_dirty()
                 || state.prepared.is_some()
                 || state.has_uncommitted_edits())
@@ -152,19 +170,26 @@ impl Checkpointer {
         self.local.lifecycle.check_running()?;
         let outcome =
             if self.has_unsaved() { self.checkpoint(guard, at_rest).await } else { Ok(()) };
-        self.ownership.record_outcome(outcome).await
+        match outcome {
+            // Nothing is wrong with a checkpoint that has given way to a hand-over.
+            Err(Error::Leaving(_)) => outcome,
+            _ => self.ownership.record_outcome(outcome).await,
+        }
     }
 
     /// `at_rest` is dropped as soon as the log is frozen.
     async fn checkpoint<T>(&self, guard: &SaveGuard<'_>, at_rest: T) -> Result<()> {
         let (local, ownership) = (&self.local, &self.ownership);
+        if *self.is_held_off.borrow() {
+            return Err(Error::Leaving(local.name.clone()));
+        }
         let committer = Committer::new(local, ownership, guard);
         committer.catch_up().await?;
         if !self.has_unsaved() {
             return Ok(());
         }
         let mut description = local.state.get().description.clone();
-        ownership.gate.before_freeze(&description);
+        let may_change_mirror = ownership.gate.before_freeze(&description);
         let frozen = local.log.freeze();
         let time_ms = local.services.store.host().wall_ms();
         drop(at_rest);
@@ -181,7 +206,7 @@ impl Checkpointer {
             ownership.packs()?,
             description.root.size_bytes,
         );
-        let root = self.keep_mirrored_during(uploading, &committer).await?;
+        let root = self.keep_mirrored_during(uploading, &committer, may_change_mirror).await?;
         if began.elapsed() > LONG_UPLOAD {
             ownership.check_last_record().await?;
         }
@@ -199,12 +224,18 @@ impl Checkpointer {
         &self,
         uploading: impl Future<Output = Result<Root>>,
         committer: &Committer<'_>,
+        may_change_mirror: bool,
     ) -> Result<Root> {
         let (ownership, is_over) = (&self.ownership, SetOnce::new());
         let first_pack = ownership.packs()?.next_unused();
         // A failed upload must not cancel a commit halfway, so its error is returned last.
         let upload = async {
-            let root = uploading.await;
+            let mut is_held_off = self.is_held_off.subscribe();
+            let root = tokio::select! {
+                biased;
+                _ = is_held_off.wait_for(|it| *it) => Err(Error::Leaving(self.local.name.clone())),
+                root = uploading => root,
+            };
             let _ = is_over.set(());
             Result::<_>::Ok(root)
         };
@@ -214,7 +245,7 @@ impl Checkpointer {
                 tokio::select! {
                     biased;
                     _ = is_over.wait() => return Ok(()),
-                    () = ownership.gate.until(|gate| gate.next_step() == Some(Step::NameMirror)) => {}
+                    () = ownership.gate.until(|gate| gate.next_step() == Some(Step::NameMirror)), if may_change_mirror => {}
                 }
                 committer.change_mirror(first_pack).await?;
             }

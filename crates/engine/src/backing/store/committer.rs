@@ -139,10 +139,20 @@ impl<'a> Committer<'a> {
         Ok(commit)
     }
 
+    /// Sends the release or the hand-over that is prepared.
     pub async fn send_release(&self) -> Result<()> {
         let Some(prepared) = self.local.state.get().prepared.clone() else { return Ok(()) };
         let (store, mut claim) = (&self.local.services.store, self.ownership.claim()?);
-        if self.ownership.confirmed_at().is_none() {
+        if self.ownership.confirmed_at().is_none() && prepared.is_hand_over() {
+            // A rival's claim may yet be withdrawn, so only a newer commit makes the record needless.
+            if claim
+                .newest_record(store)
+                .await?
+                .is_none_or(|it| it.sequence >= prepared.id.sequence)
+            {
+                return Ok(());
+            }
+        } else if self.ownership.confirmed_at().is_none() {
             claim.confirm(store, Some(&prepared)).await?;
         }
         claim.send(&store.patient(), &prepared).await?;

@@ -10,6 +10,7 @@ mod feed;
 mod gate;
 mod inheritance;
 mod mirror;
+mod moves;
 mod ownership;
 mod persist;
 mod pin;
@@ -32,6 +33,10 @@ use mica_store::bucket::BucketError;
 use mica_store::{Head, Subject};
 use mirror::Mirror;
 pub use mirror::{MirrorState, MirrorStatus};
+use moves::{Departure, Incoming, Outgoing};
+pub use moves::{
+    Forwarder, HandedOver, MoveDirection, MoveError, MoveState, MoveStatus, begin_incoming,
+};
 use ownership::Ownership;
 use pin::PinKeeper;
 use read_ahead::ReadAhead;
@@ -44,6 +49,7 @@ use crate::fetch::Window;
 use crate::files::Wait;
 use crate::local::{Access, BackingProperties, LocalDisk, Phase, SaveGuard};
 use crate::policy::Mode;
+use crate::replicas::Replicas;
 use crate::state::State;
 use crate::{Error, Result};
 
@@ -52,7 +58,10 @@ pub struct StoreBacking {
     local: Arc<LocalDisk>,
     pub ownership: Arc<Ownership>,
     pub checkpointer: Checkpointer,
-    pub mirror: Mirror,
+    pub mirror: Arc<Mirror>,
+    pub outgoing: Outgoing,
+    pub departure: Departure,
+    pub incoming: Incoming,
     pin: PinKeeper,
     read_ahead: ReadAhead,
     /// This is set for a fork of a snapshot, unless it was resumed after a restart.
@@ -65,6 +74,7 @@ impl StoreBacking {
         let [a, b, c, d, e, f, g, h, ..] = state.head.contents.uuid.0;
         BackingProperties {
             access: match state {
+                _ if state.incoming().is_some() => Access::Incoming,
                 State { is_ephemeral: true, .. } => Access::Ephemeral,
                 State { claim: Some(_), .. } => Access::Writer,
                 State { claim: None, .. } => Access::Reader,
@@ -77,12 +87,27 @@ impl StoreBacking {
         }
     }
 
-    pub fn open(local: &Arc<LocalDisk>) -> Self {
+    pub fn open(local: &Arc<LocalDisk>, replicas: &Arc<Replicas>) -> Self {
         let ownership = Arc::new(Ownership::new(local.clone()));
+        let mirror = Arc::new(Mirror::new(local.clone(), ownership.clone()));
+        let sessions = &mirror.sessions;
         Self {
             local: local.clone(),
             checkpointer: Checkpointer::new(local.clone(), ownership.clone()),
-            mirror: Mirror::new(local.clone(), ownership.clone()),
+            outgoing: Outgoing::new(local.clone(), ownership.gate.clone(), sessions.clone()),
+            departure: Departure::new(
+                local.clone(),
+                ownership.clone(),
+                sessions.clone(),
+                replicas.clone(),
+            ),
+            incoming: Incoming::new(
+                local.clone(),
+                ownership.clone(),
+                mirror.clone(),
+                replicas.clone(),
+            ),
+            mirror,
             ownership,
             pin: PinKeeper::new(local.clone()),
             read_ahead: ReadAhead::new(local.clone()),
@@ -92,6 +117,9 @@ impl StoreBacking {
     }
 
     pub fn after_attach(&self, prefetch: usize) {
+        if self.local.lifecycle.is_incoming() {
+            return;
+        }
         self.ownership.mark_confirmed();
         if let Some(boot) = Boot::begin(&self.local.services, self.local.head().contents, prefetch)
         {
@@ -109,12 +137,23 @@ impl StoreBacking {
     /// An idle disk makes no request in any of these tasks, but for a pin's daily renewal.
     pub async fn run(&self) {
         let save = async {
-            self.checkpointer.run().await;
-            self.finish_interrupted_detach().await;
+            while self.local.lifecycle.phase() != Phase::Detached {
+                self.checkpointer.run().await;
+                self.finish_interrupted_detach().await;
+            }
         };
         let record_boot = async {
             if let Some(boot) = self.boot.get() {
                 boot.run().await;
+            }
+        };
+        let arrive = async {
+            let Some(moving) = self.incoming.get() else { return };
+            self.inherit_cache(moving.from.node);
+            self.incoming.run().await;
+            // The root may be newer by now.
+            if !self.local.lifecycle.is_incoming() {
+                self.inherit_cache(moving.from.node);
             }
         };
         tokio::join!(
@@ -127,7 +166,13 @@ impl StoreBacking {
             record_boot,
             self.mirror.run(),
             self.checkpointer.serve_flushes(),
+            self.outgoing.run(),
+            arrive,
         );
+    }
+
+    pub fn is_ephemeral(&self) -> bool {
+        self.local.lifecycle.is_ephemeral()
     }
 
     pub fn is_behind(&self) -> bool {
@@ -225,6 +270,9 @@ impl StoreBacking {
                 Err(error) => return Err(error),
             }
         }
+        if !(discard && lifecycle.is_ephemeral()) {
+            self.departure.finish(guard).await?;
+        }
         if !discard && lifecycle.phase() == Phase::Fenced && log.is_dirty() {
             lifecycle.check_running()?;
         }
@@ -232,8 +280,22 @@ impl StoreBacking {
         self.ownership.cache_hold.lock().take();
         self.local.finish_detach();
         self.pin.release(guard).await;
-        if let Some(boot) = self.boot.get().filter(|_| !discard) {
+        let may_upload = !discard && self.departure.outcome.get().is_none();
+        if let Some(boot) = self.boot.get().filter(|_| may_upload) {
             boot.finish_for_detach().await;
+        }
+        Ok(())
+    }
+
+    /// On the incoming node, this also detaches the disk.
+    pub async fn call_off_move(&self, force: bool) -> Result<(), MoveError> {
+        if let Some(moving) = self.outgoing.get() {
+            return self.outgoing.call_off(moving, force).await;
+        }
+        let guard = self.local.save_lock.acquire().await;
+        self.incoming.call_off(&guard, force).await?;
+        if self.local.lifecycle.phase() != Phase::Detached {
+            self.detach(&guard, true).await?;
         }
         Ok(())
     }
@@ -267,7 +329,7 @@ impl StoreBacking {
         let mut backoff = Backoff::default();
         loop {
             let guard = self.local.save_lock.acquire().await;
-            if self.local.lifecycle.phase() == Phase::Detached
+            if self.local.lifecycle.phase() != Phase::Leaving
                 || self.detach(&guard, false).await.is_ok()
             {
                 return;

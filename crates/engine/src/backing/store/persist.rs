@@ -13,6 +13,7 @@ pub async fn persist(
     pin: &PinKeeper,
     guard: &SaveGuard<'_>,
 ) -> Result<()> {
+    local.state.get().check_not_outgoing(&local.name, "persisted")?;
     let (services, subject) = (&local.services, Subject::disk(&local.name));
     // The pin lasts until a commit has the same root, so a collector sees one or the other.
     pin.ensure().await?;

@@ -21,6 +21,7 @@ use crate::{Error, Result};
 /// its log, and an ephemeral one goes on.
 pub async fn rescue(local: &Arc<LocalDisk>, pin: &PinKeeper, new: &Subject) -> Result<Head> {
     let (services, guard) = (&local.services, local.save_lock.acquire().await);
+    local.check_owned()?;
     let stays = local.log.failure().is_some() || local.lifecycle.is_ephemeral();
     match local.lifecycle.phase() {
         Phase::Fenced => {}

@@ -1,7 +1,7 @@
 //! Mirrors and failovers, in scripted cases.
 
-mod oracle;
-mod random;
+pub mod oracle;
+pub mod random;
 
 use mica_engine::{Condition, MirrorState, PeerError, Refusal, TakeoverError, TakeoverMode};
 use mica_testkit::sim::{NetFaults, Options, simulate};
@@ -13,7 +13,7 @@ use crate::*;
 const SIZE: usize = 16 * MIB;
 
 /// The first node owns the disk `d`, and the second is its mirror. Further ones are in its zone.
-async fn mirrored<const N: usize>(world: &World) -> ([SimNode; N], Arc<Disk>) {
+pub async fn mirrored<const N: usize>(world: &World) -> ([SimNode; N], Arc<Disk>) {
     let mut nodes = Vec::new();
     for index in 0..N {
         nodes.push(world.peer(if index == 1 { "b" } else { "a" }, Options::default()).await);
@@ -25,7 +25,7 @@ async fn mirrored<const N: usize>(world: &World) -> ([SimNode; N], Arc<Disk>) {
     (nodes.try_into().ok().unwrap(), disk)
 }
 
-async fn until(what: &str, holds: impl Fn() -> bool) {
+pub async fn until(what: &str, holds: impl Fn() -> bool) {
     let deadline = Instant::now() + seconds(30);
     while !holds() {
         assert!(Instant::now() < deadline, "gave up waiting until {what}");
@@ -33,7 +33,7 @@ async fn until(what: &str, holds: impl Fn() -> bool) {
     }
 }
 
-async fn until_mirrored_on(disk: &Disk, node: &SimNode) {
+pub async fn until_mirrored_on(disk: &Disk, node: &SimNode) {
     let is_in_sync = || {
         disk.mirror()
             .is_some_and(|it| (it.state, it.node) == (MirrorState::InSync, Some(node.holder.node)))
@@ -41,7 +41,7 @@ async fn until_mirrored_on(disk: &Disk, node: &SimNode) {
     until("the mirror is in sync", is_in_sync).await;
 }
 
-async fn take(node: &SimNode, takeover: TakeoverMode) -> Result<Arc<Disk>, TakeoverError> {
+pub async fn take(node: &SimNode, takeover: TakeoverMode) -> Result<Arc<Disk>, TakeoverError> {
     node.engine().take_over(&name("d"), AttachOptions::default(), takeover).await
 }
 
@@ -53,20 +53,20 @@ async fn refusal(node: &SimNode, takeover: TakeoverMode) -> Refusal {
 }
 
 /// Writes and flushes a MiB, and returns how long the flush took.
-async fn flushed(disk: &Disk, seed: u64) -> Duration {
+pub async fn flushed(disk: &Disk, seed: u64) -> Duration {
     write(disk, seed as usize * MIB, &noise(seed, MIB)).await;
     let began = Instant::now();
     flush(disk).await.unwrap();
     began.elapsed()
 }
 
-async fn assert_has(disk: &Disk, seeds: std::ops::Range<u64>) {
+pub async fn assert_has(disk: &Disk, seeds: std::ops::Range<u64>) {
     for seed in seeds {
         assert_same(&read(disk, seed as usize * MIB, MIB).await, &noise(seed, MIB));
     }
 }
 
-fn logs_on(node: &SimNode) -> u64 {
+pub fn logs_on(node: &SimNode) -> u64 {
     node.engine().replicas().count()
 }
 

@@ -22,7 +22,7 @@ impl Stamp {
             .repeat(SECTOR / 32)
     }
 
-    fn of(sector: usize, data: &[u8]) -> Self {
+    pub fn of(sector: usize, data: &[u8]) -> Self {
         let [epoch, number] =
             [0, 8].map(|at| u64::from_le_bytes(data[at..at + 8].try_into().unwrap()));
         let stamp = Self { epoch, number };

@@ -15,7 +15,7 @@ use super::*;
 
 const STEPS: usize = 14;
 const BYTES: usize = SECTORS * SECTOR;
-const OPTIONS: Options = Options {
+pub const OPTIONS: Options = Options {
     cache_bytes: 1 << 20,
     line_bytes: 64 << 10,
     log_limit_bytes: 1 << 20,
@@ -40,13 +40,45 @@ struct Run {
     is_verbose: bool,
 }
 
-fn pause(dice: &Dice, choices_ms: &[u64]) -> tokio::time::Sleep {
+pub fn pause(dice: &Dice, choices_ms: &[u64]) -> tokio::time::Sleep {
     sleep(Duration::from_millis(dice.below(dice.pick(choices_ms) + 1)))
 }
 
-fn check_tasks(tasks: &mut JoinSet<()>) {
+pub fn check_tasks(tasks: &mut JoinSet<()>) {
     while let Some(ended) = tasks.try_join_next() {
         ended.unwrap_or_else(|error| assert!(error.is_cancelled(), "{error}"));
+    }
+}
+
+/// Damages the links of one of three nodes, or repairs those of all.
+pub fn change_the_network(World { dice, net, .. }: &World, nodes: &[&SimNode], index: usize) {
+    match dice.below(7) {
+        0 | 1 => {
+            let other = nodes[(index + 1 + dice.below(2) as usize) % 3];
+            net.cut(&nodes[index].address(), &other.address());
+        }
+        2 => net.set_faults(NetFaults {
+            latency_ms: 0,
+            max_delay_ms: dice.pick(&[5, 100, 900]),
+            reset_percent: dice.pick(&[0, 3]),
+        }),
+        3 | 4 => {
+            net.heal();
+            nodes.iter().for_each(|node| node.bucket.set_faults(Faults::default()));
+        }
+        _ => {
+            let flaky = Faults {
+                refused_percent: 10,
+                lost_reply_percent: 15,
+                late_percent: 10,
+                max_delay_ms: 300,
+                ..Faults::default()
+            };
+            let slow = Faults { max_delay_ms: 800, ..Faults::default() };
+            let faults =
+                [flaky.clone(), flaky, slow.clone(), slow, down(), held(Verb::Put, "packs/")];
+            nodes[index].bucket.set_faults(faults[dice.below(6) as usize].clone());
+        }
     }
 }
 
@@ -189,38 +221,18 @@ impl Run {
     }
 
     async fn step(&mut self) {
-        let (dice, net) = (self.world.dice.clone(), self.world.net.clone());
+        let dice = self.world.dice.clone();
         let (index, kind) = (dice.below(3) as usize, dice.below(20));
         self.say(format_args!("step {kind} on node {index}"));
-        let other = self.machines[(index + 1 + dice.below(2) as usize) % 3].node.address();
         let machine = &mut self.machines[index];
         match kind {
             _ if !machine.node.is_alive() => {
                 machine.kill(dice.percent(50));
                 machine.node.start().await;
             }
-            0 | 1 => net.cut(&machine.node.address(), &other),
-            2 => net.set_faults(NetFaults {
-                latency_ms: 0,
-                max_delay_ms: dice.pick(&[5, 100, 900]),
-                reset_percent: dice.pick(&[0, 3]),
-            }),
-            3 | 4 => {
-                net.heal();
-                self.machines.iter().for_each(|it| it.node.bucket.set_faults(Faults::default()));
-            }
-            5 | 6 => {
-                let flaky = Faults {
-                    refused_percent: 10,
-                    lost_reply_percent: 15,
-                    late_percent: 10,
-                    max_delay_ms: 300,
-                    ..Faults::default()
-                };
-                let slow = Faults { max_delay_ms: 800, ..Faults::default() };
-                let faults =
-                    [flaky.clone(), flaky, slow.clone(), slow, down(), held(Verb::Put, "packs/")];
-                machine.node.bucket.set_faults(faults[dice.below(6) as usize].clone());
+            0..=6 => {
+                let nodes: Vec<_> = self.machines.iter().map(|it| &it.node).collect();
+                change_the_network(&self.world, &nodes, index);
             }
             7 | 8 => {
                 machine.kill(dice.percent(50));

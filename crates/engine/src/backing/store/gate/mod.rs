@@ -7,6 +7,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 
 use mica_block::{FlushDone, IoError};
+use mica_format::Id;
 use mica_format::mirror::Session;
 use mica_format::record::Contents;
 use parking_lot::{Mutex, MutexGuard};
@@ -15,6 +16,7 @@ pub use rules::{Durability, Protection, Step};
 use tokio::sync::Notify;
 
 use super::feed::Feed;
+use crate::Error;
 use crate::local::{Access, LocalDisk};
 
 pub struct FlushGate {
@@ -28,29 +30,47 @@ pub struct FlushGate {
 #[derive(Default)]
 struct State {
     rules: Rules,
-    /// This feeds the session that the rules know as running.
-    feed: Option<Arc<Feed>>,
+    /// These feed the sessions that the rules know as running.
+    feeds: Vec<(Session, Arc<Feed>)>,
     /// Each flush comes with the last sequence number that it has to make safe.
     waiting: Vec<(u64, FlushDone)>,
     flushes: u64,
     is_closed: bool,
 }
 
+impl State {
+    fn feed_of(&self, session: Session) -> Option<Arc<Feed>> {
+        self.feeds.iter().find(|(it, _)| *it == session).map(|(_, feed)| feed.clone())
+    }
+}
+
 impl FlushGate {
     pub fn new(local: Arc<LocalDisk>) -> Self {
-        // Nothing records which of the writes that a restart finds were flushed.
-        let acknowledged = if local.log.is_dirty() { local.log.last_sequence() } else { 0 };
-        let rules = Rules { acknowledged, expects_mirror: true, ..Rules::default() };
+        let incoming = local.state.get().outgoing().map(|it| it.to.node);
+        let awaits_incoming = incoming.is_some();
+        let rules = Rules { expects_mirror: true, incoming, awaits_incoming, ..Rules::default() };
         let state = Mutex::new(State { rules, ..State::default() });
         let gate = Self { local, promises_nothing: true.into(), state, changed: Notify::new() };
-        gate.reload();
+        gate.take_over_log();
         gate
+    }
+
+    /// Starts on a log that a restart has found, or that another node has written.
+    pub fn take_over_log(&self) {
+        // Nothing records which of its writes were flushed.
+        let log = &self.local.log;
+        let acknowledged = if log.is_dirty() { log.last_sequence() } else { 0 };
+        self.state.lock().rules.acknowledged = acknowledged;
+        self.reload();
     }
 
     /// Reads the commits from the disk's state. It is called whenever one has come to count.
     pub fn reload(&self) {
         let stored = self.local.state.get();
-        let Some(claim) = &stored.claim else { return };
+        let Some(claim) = &stored.claim else {
+            drop(stored);
+            return self.apply(self.state.lock());
+        };
         let prepared = stored
             .prepared
             .iter()
@@ -72,7 +92,7 @@ impl FlushGate {
             Access::Writer => {
                 Durability::new(settings.mode().waits(), settings.is_mirrored.load(SeqCst))
             }
-            Access::Reader | Access::Ephemeral => Durability::LocalSsd,
+            Access::Reader | Access::Ephemeral | Access::Incoming => Durability::LocalSsd,
         }
     }
 
@@ -96,7 +116,7 @@ impl FlushGate {
             here(Err(IoError::Failed));
             return elsewhere(Err(IoError::Failed));
         }
-        state.feed.iter().for_each(|feed| _ = feed.request_sync(sequence, None));
+        state.feeds.iter().for_each(|(_, feed)| _ = feed.request_sync(sequence, None));
         state.waiting.push((sequence, elsewhere));
         state.flushes += 1;
         self.answer_safe_flushes(state);
@@ -118,7 +138,8 @@ impl FlushGate {
     }
 
     /// Acts on a change to the rules.
-    fn apply(&self, state: MutexGuard<State>) {
+    fn apply(&self, mut state: MutexGuard<State>) {
+        state.rules.begin_to_await_incoming();
         self.promises_nothing.store(state.rules.promise_nothing(), SeqCst);
         self.answer_safe_flushes(state);
         self.changed.notify_waiters();
@@ -131,7 +152,9 @@ impl FlushGate {
         let waiting = std::mem::take(&mut state.waiting);
         drop(state);
         self.changed.notify_waiters();
-        if let (Err(error), false) = (self.local.lifecycle.check_running(), waiting.is_empty()) {
+        if let (Err(error), false) = (self.local.lifecycle.check_running(), waiting.is_empty())
+            && !matches!(error, Error::Leaving(_))
+        {
             self.local.report_failed_flush(&error);
         }
         waiting.into_iter().for_each(|(_, done)| done(Err(IoError::Failed)));
@@ -150,19 +173,24 @@ impl FlushGate {
 
     pub fn next_step(&self) -> Option<Step> {
         let state = self.state.lock();
-        state.rules.next_step(self.durability(), !state.waiting.is_empty())
+        let step = state.rules.next_step(self.durability(), !state.waiting.is_empty());
+        step.filter(|_| self.local.lifecycle.access() == Access::Writer)
     }
 
     /// A checkpoint is about to freeze the log, for a commit with the settings of `description`. If
     /// that is the first to promise anything, no flush of a later write may be merely local.
-    pub fn before_freeze(&self, description: &Contents) {
+    ///
+    /// It returns whether the mirror may change before that commit. A commit with the old settings
+    /// could otherwise let such flushes through again.
+    pub fn before_freeze(&self, description: &Contents) -> bool {
         let mut state = self.state.lock();
-        if state.rules.counted == Protection::None
-            && Durability::of(description) != Durability::LocalSsd
-        {
+        let is_first = state.rules.counted_durability == Durability::LocalSsd
+            && Durability::of(description) != Durability::LocalSsd;
+        if is_first && state.rules.counted == Protection::None {
             state.rules.propose(Protection::Store);
             self.apply(state);
         }
+        !is_first
     }
 
     /// Chooses the protection of a commit, under which every flush has to be safe from now on. If a
@@ -171,9 +199,10 @@ impl FlushGate {
         let mut state = self.state.lock();
         let protection = state.rules.choose(Durability::of(contents), covered);
         state.rules.propose(protection);
-        let is_running =
-            state.rules.mirror.is_some_and(|(it, _)| protection == Protection::Mirror(it));
-        let feed = state.feed.clone().filter(|_| is_running);
+        let feed = match protection {
+            Protection::Mirror(session) => state.feed_of(session),
+            Protection::None | Protection::Store => None,
+        };
         self.apply(state);
         (protection, feed)
     }
@@ -188,30 +217,43 @@ impl FlushGate {
         self.apply(state);
     }
 
-    /// Sets the session that has caught up, or says that it has ended.
-    pub fn set_mirror(&self, mirror: Option<(Session, Arc<Feed>)>) {
-        let (mut state, (session, feed)) = (self.state.lock(), mirror.unzip());
-        (state.rules.mirror, state.feed) = (session.map(|session| (session, 0)), feed);
+    /// The session has caught up.
+    pub fn add_session(&self, session: Session, feed: Arc<Feed>) {
+        let mut state = self.state.lock();
+        state.rules.sessions.push((session, 0));
+        state.feeds.push((session, feed));
+        state.rules.expects_mirror = true;
+        self.apply(state);
+    }
+
+    pub fn remove_session(&self, session: Session) {
+        let mut state = self.state.lock();
+        state.rules.sessions.retain(|(it, _)| *it != session);
+        state.feeds.retain(|(it, _)| *it != session);
+        if self.local.lifecycle.is_ephemeral() {
+            (state.rules.counted, state.rules.proposed) = Default::default();
+        }
         self.apply(state);
     }
 
     /// The mirror has the log durably up to `sequence`.
     pub fn mirrored(&self, session: Session, sequence: u64) {
         let mut state = self.state.lock();
-        if let Some((_, durable)) = state.rules.mirror.as_mut().filter(|(it, _)| *it == session) {
+        if let Some((_, durable)) = state.rules.sessions.iter_mut().find(|(it, _)| *it == session) {
             *durable = sequence.max(*durable);
             self.answer_safe_flushes(state);
         }
     }
 
-    pub fn is_in_sync(&self) -> bool {
-        self.state.lock().rules.is_in_sync()
+    /// Returns the session that flushes wait for, instead of the store.
+    pub fn in_sync(&self) -> Option<Session> {
+        self.state.lock().rules.in_sync()
     }
 
-    /// Whether the settings ask for a mirror, or flushes still depend on the one that runs.
+    /// Whether the settings ask for a mirror, or flushes still depend on one that runs.
     pub fn wants_mirror(&self) -> bool {
         let State { rules, is_closed, .. } = &*self.state.lock();
-        let is_named = rules.mirror.is_some_and(|(it, _)| rules.counted == Protection::Mirror(it));
+        let is_named = rules.sessions.iter().any(|it| rules.counted == Protection::Mirror(it.0));
         !is_closed && (is_named || self.durability() == Durability::Mirror)
     }
 
@@ -223,6 +265,41 @@ impl FlushGate {
     /// How many flushes have come to the gate.
     pub fn flushes(&self) -> u64 {
         self.state.lock().flushes
+    }
+}
+
+/// What a move tells the gate, and asks of it.
+impl FlushGate {
+    pub fn set_incoming(&self, node: Option<Id>) {
+        let mut state = self.state.lock();
+        state.rules.awaits_incoming &= state.rules.incoming == node;
+        state.rules.incoming = node;
+        self.apply(state);
+    }
+
+    /// Lets flushes go on without the incoming node, until it is in sync again.
+    pub fn stop_awaiting_incoming(&self) {
+        let mut state = self.state.lock();
+        state.rules.awaits_incoming = false;
+        self.apply(state);
+    }
+
+    /// Returns the incoming node's session, if the move is in sync.
+    pub fn incoming_session(&self) -> Option<(Session, Arc<Feed>)> {
+        let state = self.state.lock();
+        let session = state.rules.on_incoming().filter(|_| state.rules.is_move_in_sync())?;
+        Some((session, state.feed_of(session)?))
+    }
+
+    /// An ephemeral disk has no commits. Its flushes wait for a session from the first call on, and
+    /// the session counts once the incoming node has noted it.
+    pub fn protect_ephemeral(&self, session: Session, counts: bool) {
+        let (mut state, protection) = (self.state.lock(), Protection::Mirror(session));
+        state.rules.propose(protection);
+        if counts {
+            state.rules.counted = protection;
+        }
+        self.apply(state);
     }
 }
 

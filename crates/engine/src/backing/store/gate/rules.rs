@@ -1,5 +1,6 @@
 //! When a flush may be acknowledged, and what a commit may promise. There is no I/O here.
 
+use mica_format::Id;
 use mica_format::mirror::{Session, is_mirrored};
 use mica_format::record::Contents;
 
@@ -56,7 +57,7 @@ impl Protection {
 /// The commit that is needed next.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Step {
-    /// It has the same root, and names the mirror that has caught up.
+    /// It has the same root, and names a mirror that has caught up, or none.
     NameMirror,
     /// It has all that is in the log.
     Save,
@@ -72,10 +73,14 @@ pub struct Rules {
     pub counted_durability: Durability,
     /// Later commits were begun with these protections. Any of them may turn out to be the state.
     pub proposed: Vec<Protection>,
-    /// The session that has caught up and still runs, and how far it has the log durably.
-    pub mirror: Option<(Session, u64)>,
-    /// Whether such a session is on its way.
+    /// The sessions that have caught up and still run, and how far each has the log durably.
+    pub sessions: Vec<(Session, u64)>,
+    /// Whether a mirror is on its way.
     pub expects_mirror: bool,
+    /// The node that the disk is moving to. A session there is named whatever the settings say.
+    pub incoming: Option<Id>,
+    /// Whether flushes wait for that node to get a new session, after it has lost one.
+    pub awaits_incoming: bool,
     /// No flush of a later write has been acknowledged through these rules.
     pub acknowledged: u64,
 }
@@ -87,41 +92,78 @@ impl Rules {
 
     /// Whether no commit has promised anything, so that the settings alone decide.
     pub fn promise_nothing(&self) -> bool {
-        self.commits().all(|protection| protection == Protection::None)
+        !self.awaits_incoming && self.commits().all(|protection| protection == Protection::None)
     }
 
     /// Whether the writes up to `sequence` are as safe as the settings and every possible state say.
     pub fn is_safe(&self, sequence: u64, durability: Durability) -> bool {
-        let keeps = |protection| match (protection, self.mirror) {
-            (Protection::None, _) => true,
-            (Protection::Mirror(named), Some((running, durable))) => {
-                named == running && durable >= sequence
-            }
-            (Protection::Mirror(_) | Protection::Store, _) => false,
+        let keeps = |protection| match protection {
+            Protection::None => true,
+            Protection::Mirror(named) => self
+                .sessions
+                .iter()
+                .any(|&(running, durable)| named == running && durable >= sequence),
+            Protection::Store => false,
         };
         let meets_settings = match durability {
-            Durability::LocalSsd => true,
-            Durability::Mirror => self.counted != Protection::None,
+            Durability::LocalSsd if !self.awaits_incoming => true,
+            Durability::LocalSsd | Durability::Mirror => self.counted != Protection::None,
             Durability::Store => false,
         };
         sequence <= self.covered || (meets_settings && self.commits().all(keeps))
     }
 
-    /// Whether every possible state names the session that runs.
-    pub fn is_in_sync(&self) -> bool {
-        self.mirror
-            .is_some_and(|(running, _)| self.commits().all(|it| it == Protection::Mirror(running)))
+    fn running(&self) -> impl Iterator<Item = Session> {
+        self.sessions.iter().map(|&(session, _)| session)
+    }
+
+    /// Returns the running session that every possible state names.
+    pub fn in_sync(&self) -> Option<Session> {
+        self.running().find(|&running| self.commits().all(|it| it == Protection::Mirror(running)))
+    }
+
+    pub fn on_incoming(&self) -> Option<Session> {
+        self.running().find(|session| Some(session.node) == self.incoming)
+    }
+
+    /// Whether the incoming node has the log, and the loss of either node would lose no flushed write.
+    pub fn is_move_in_sync(&self) -> bool {
+        self.on_incoming().is_some_and(|session| {
+            self.in_sync() == Some(session) || self.counted_durability == Durability::Store
+        })
+    }
+
+    /// Returns the session that a commit with these settings should name.
+    fn wanted(&self, durability: Durability) -> Option<Session> {
+        match durability {
+            Durability::LocalSsd => self.on_incoming(),
+            Durability::Mirror => self.on_incoming().or(self.running().next()),
+            Durability::Store => None,
+        }
     }
 
     /// Chooses the protection of a commit that has these settings, and the log up to `covered`. If it
-    /// is the running session, that has to be synced before the commit is sent.
+    /// is a running session, that has to be synced before the commit is sent.
     pub fn choose(&self, durability: Durability, covered: u64) -> Protection {
-        match (durability, self.mirror) {
-            (Durability::LocalSsd, _) => Protection::None,
-            (Durability::Mirror, Some((running, _))) => Protection::Mirror(running),
-            _ if self.acknowledged <= covered => Protection::Store,
+        let has_all_flushes = self.acknowledged <= covered;
+        match (durability, self.wanted(durability)) {
+            (_, Some(running)) => Protection::Mirror(running),
+            (Durability::LocalSsd, _) if has_all_flushes || !self.awaits_incoming => {
+                Protection::None
+            }
+            _ if has_all_flushes => Protection::Store,
             // A later flush was acknowledged under the last commit, so only its promise is true.
             _ => self.counted,
+        }
+    }
+
+    /// Once a move has been in sync, a lost session does not weaken its flushes at once.
+    pub fn begin_to_await_incoming(&mut self) {
+        if !self.awaits_incoming && self.is_move_in_sync() {
+            self.awaits_incoming = true;
+            // These rules have not seen the flushes from before the session was named.
+            let named = self.sessions.iter().find(|it| self.counted == Protection::Mirror(it.0));
+            self.acknowledged = self.acknowledged.max(named.map_or(0, |&(_, durable)| durable));
         }
     }
 
@@ -136,14 +178,19 @@ impl Rules {
         let is_mirror_awaited = self.expects_mirror
             && durability == Durability::Mirror
             && self.counted_durability == Durability::Mirror;
-        let must_save = match self.counted {
-            _ if self.is_in_sync() => has_waiters && durability == Durability::Store,
-            _ if self.mirror.is_some() && self.counted_durability == Durability::Mirror => {
-                return Some(Step::NameMirror);
+        let is_unmirrored = [durability, self.counted_durability] == [Durability::LocalSsd; 2];
+        let must_save = match (self.wanted(self.counted_durability), self.counted) {
+            (Some(wanted), _) if self.in_sync() != Some(wanted) => return Some(Step::NameMirror),
+            (Some(_), _) => has_waiters && durability == Durability::Store,
+            // Nothing asks for this mirror any more, so the store takes its place.
+            (None, Protection::Mirror(_)) if self.in_sync().is_some() => true,
+            // Only a move had asked for the mirror that is gone.
+            (None, Protection::Mirror(_)) if is_unmirrored => {
+                return (!self.awaits_incoming).then_some(Step::NameMirror);
             }
             // The mirror is gone. Unless another comes, the flushed writes get their second copy now.
-            Protection::Mirror(_) => !is_mirror_awaited,
-            Protection::None | Protection::Store => has_waiters,
+            (None, Protection::Mirror(_)) => !is_mirror_awaited,
+            (None, Protection::None | Protection::Store) => has_waiters,
         };
         must_save.then_some(Step::Save)
     }
@@ -151,8 +198,6 @@ impl Rules {
 
 #[cfg(test)]
 mod tests {
-    use mica_format::Id;
-
     use super::*;
 
     const OLD: Session = Session { node: Id([1; 16]), id: Id([1; 16]) };
@@ -164,7 +209,7 @@ mod tests {
             covered: 10,
             counted,
             counted_durability,
-            mirror: Some((OLD, 20)),
+            sessions: vec![(OLD, 20)],
             ..Rules::default()
         }
     }
@@ -174,11 +219,29 @@ mod tests {
         let mut rules = in_sync();
         assert!(rules.is_safe(20, Durability::Mirror) && !rules.is_safe(21, Durability::Mirror));
         assert!(!rules.is_safe(20, Durability::Store));
-        rules.mirror = Some((NEW, 30));
+        rules.sessions = vec![(NEW, 30)];
         assert!(rules.is_safe(10, Durability::Mirror) && !rules.is_safe(11, Durability::Mirror));
         assert_eq!(rules.next_step(Durability::Mirror, false), Some(Step::NameMirror));
         let rules = Rules { proposed: vec![Protection::Store], ..in_sync() };
         assert!(!rules.is_safe(20, Durability::Mirror));
+    }
+
+    #[test]
+    fn incoming_node_becomes_the_mirror_and_is_awaited_for_a_while() {
+        let mut rules = Rules { incoming: Some(NEW.node), ..in_sync() };
+        rules.sessions.push((NEW, 20));
+        assert_eq!(rules.next_step(Durability::Mirror, false), Some(Step::NameMirror));
+        assert!(rules.is_safe(20, Durability::Mirror) && !rules.is_move_in_sync());
+
+        let local = Durability::LocalSsd;
+        (rules.counted, rules.counted_durability) = (rules.choose(local, 10), local);
+        rules.begin_to_await_incoming();
+        rules.sessions.clear();
+        assert_eq!(rules.choose(local, 19), Protection::Mirror(NEW));
+        assert_eq!(rules.next_step(local, true), None);
+        rules.awaits_incoming = false;
+        assert_eq!(rules.next_step(local, true), Some(Step::NameMirror));
+        assert_eq!(rules.choose(local, 10), Protection::None);
     }
 
     #[test]
@@ -193,7 +256,7 @@ mod tests {
 
     #[test]
     fn commit_names_a_lost_mirror_while_only_that_has_a_flushed_write() {
-        let rules = Rules { mirror: None, acknowledged: 20, ..in_sync() };
+        let rules = Rules { sessions: Vec::new(), acknowledged: 20, ..in_sync() };
         assert_eq!(rules.choose(Durability::Mirror, 19), Protection::Mirror(OLD));
         assert_eq!(rules.choose(Durability::Mirror, 20), Protection::Store);
         assert_eq!(rules.next_step(Durability::Mirror, false), Some(Step::Save));

@@ -2,6 +2,7 @@
 //! `docs/design/mirrors.md` states the protocol.
 
 mod choice;
+mod sessions;
 mod stream;
 
 use std::future::pending;
@@ -10,14 +11,13 @@ use std::time::Duration;
 
 use mica_format::Id;
 use mica_format::mirror::Session;
-use mica_format::peer::{Registration, Request, SessionInfo};
+use mica_format::peer::{Registration, Request};
 use parking_lot::Mutex;
-use stream::Stream;
-use tokio::task::JoinSet;
+pub use sessions::{Running, Sessions};
+use tokio::sync::Notify;
 use tokio::time::{Instant, timeout};
 
 use super::checkpointer::Backoff;
-use super::feed::Feed;
 use super::gate::{Durability, FlushGate};
 use super::ownership::Ownership;
 use crate::local::LocalDisk;
@@ -52,37 +52,26 @@ pub struct MirrorStatus {
 pub struct Mirror {
     local: Arc<LocalDisk>,
     ownership: Arc<Ownership>,
+    pub sessions: Sessions,
     state: Mutex<State>,
+    /// This is notified when [`State::inherited`] is set.
+    has_inherited: Notify,
 }
 
 #[derive(Default)]
 struct State {
-    /// The node of the session that runs.
-    node: Option<Id>,
+    /// The session that a hand-over has left, until its connection is opened.
+    inherited: Option<Running>,
     /// Why the last attempt has left the disk without a mirror.
     cause: Option<String>,
     /// The nodes on which a session has failed, the latest last.
     failed: Vec<Id>,
 }
 
-/// Connects the log and the gate to a session for as long as it lives.
-struct Connected<'a> {
-    mirror: &'a Mirror,
-    feed: Arc<Feed>,
-}
-
-impl Drop for Connected<'_> {
-    fn drop(&mut self) {
-        self.mirror.state.lock().node = None;
-        self.mirror.local.log.set_observer(None);
-        self.mirror.gate().set_mirror(None);
-        self.feed.end();
-    }
-}
-
 impl Mirror {
     pub fn new(local: Arc<LocalDisk>, ownership: Arc<Ownership>) -> Self {
-        Self { local, ownership, state: Mutex::default() }
+        let sessions = Sessions::new(local.clone(), ownership.gate.clone());
+        Self { local, ownership, sessions, state: Mutex::default(), has_inherited: Notify::new() }
     }
 
     fn gate(&self) -> &Arc<FlushGate> {
@@ -95,18 +84,48 @@ impl Mirror {
         {
             return None;
         }
-        let (is_in_sync, State { node, cause, .. }) =
-            (self.gate().is_in_sync(), &*self.state.lock());
-        let state = match (node, cause) {
-            (Some(_), _) if is_in_sync => MirrorState::InSync,
+        let (in_sync, cause) = (self.gate().in_sync(), self.state.lock().cause.clone());
+        let node = in_sync.map(|session| session.node).or_else(|| self.sessions.first_node());
+        let state = match (node, &cause) {
+            _ if in_sync.is_some() => MirrorState::InSync,
             (None, Some(_)) => MirrorState::None,
             _ => MirrorState::CatchingUp,
         };
-        Some(MirrorStatus { node: *node, state, cause: cause.clone().filter(|_| node.is_none()) })
+        Some(MirrorStatus { node, state, cause: cause.filter(|_| node.is_none()) })
+    }
+
+    /// Goes on with the session that the disk's old owner has made of its own log. This must precede
+    /// the first write.
+    pub fn inherit(&self, session: Session) {
+        let running = self.sessions.begin(session).inspect(Running::start_caught_up);
+        self.state.lock().inherited = running;
+        self.has_inherited.notify_one();
     }
 
     /// Keeps a mirror whenever the disk wants one. It never returns.
     pub async fn run(&self) {
+        tokio::join!(biased; self.continue_inherited(), self.keep_while_wanted());
+    }
+
+    async fn continue_inherited(&self) {
+        self.has_inherited.notified().await;
+        let Some(running) = self.state.lock().inherited.take() else { return };
+        let (peers, Session { node, id }) = (&self.local.services.peers, running.session);
+        let follow = async {
+            let node = peers.with_id(node).await?;
+            let (_, channel) = peers.open(&node, Request::Continue(id), PATIENCE).await?;
+            Err::<(), _>(running.follow(channel).await)
+        };
+        tokio::select! {
+            biased;
+            () = self.gate().until(|gate| !gate.wants_mirror()) => {}
+            Err(error) = follow => {
+                tracing::info!("disk \"{}\" goes on without its old owner, which {error}", self.local.name);
+            }
+        }
+    }
+
+    async fn keep_while_wanted(&self) {
         let gate = self.gate();
         loop {
             gate.until(|gate| gate.wants_mirror() && self.local.lifecycle.check_running().is_ok())
@@ -128,6 +147,8 @@ impl Mirror {
         };
         let (mut backoff, mut flushes) = (Backoff::default(), None);
         loop {
+            // The session of a move is a mirror too.
+            self.sessions.until_none(|_| true).await;
             let (greeted, began) = (peers.greeted.notified(), Instant::now());
             // An idle disk makes no request to the store. A node that starts says so by itself.
             let is_idle = flushes.replace(gate.flushes()) == Some(gate.flushes());
@@ -135,9 +156,10 @@ impl Mirror {
                 .others(if is_idle { Duration::MAX } else { RELIST_EVERY }, LIST_PATIENCE)
                 .await;
             let cause = match self.open_session(own, nodes).await {
+                Err(_) if self.sessions.first_node().is_some() => continue,
                 Err(cause) => cause,
-                Ok((node, session, channel)) => {
-                    let (error, had_caught_up) = self.serve(session, channel).await;
+                Ok((node, running, channel)) => {
+                    let (error, had_caught_up) = self.serve(running, channel).await;
                     let cause = self.record_failure(&node, &error);
                     if had_caught_up && began.elapsed() > STABLE_AFTER {
                         backoff = Backoff::default();
@@ -178,10 +200,9 @@ impl Mirror {
         &self,
         own: &Registration,
         mut nodes: Vec<Registration>,
-    ) -> Result<(Registration, Session, Channel), String> {
+    ) -> Result<(Registration, Running, Channel), String> {
         let (services, failed) = (&self.local.services, self.state.lock().failed.clone());
-        let (host, epoch) =
-            (services.store.host(), self.ownership.claim().map_err(|it| it.to_string())?.epoch());
+        let host = services.store.host();
         let mut cause = match nodes.len() {
             0 => "no other node with a peer address is registered".to_owned(),
             _ => "the other nodes are down, full or being drained".to_owned(),
@@ -189,16 +210,9 @@ impl Mirror {
         nodes.sort_by_cached_key(|node| (choice::rank(own, node, &failed), host.random()));
         for nodes in nodes.chunks(choice::PINGS_AT_ONCE) {
             for node in choice::willing(&services.peers, own, nodes, &failed).await {
-                let info = SessionInfo {
-                    id: host.new_id(),
-                    disk: self.local.name.to_string(),
-                    uuid: self.local.head().contents.uuid,
-                    epoch,
-                    size_bytes: self.local.lifecycle.size_bytes(),
-                };
-                let session = Session { node: node.node, id: info.id };
-                match services.peers.open(node, Request::Mirror(info), PATIENCE).await {
-                    Ok((_, channel)) => return Ok((node.clone(), session, channel)),
+                let Some(running) = self.sessions.begin_on(node.node) else { continue };
+                match running.open(node).await {
+                    Ok(channel) => return Ok((node.clone(), running, channel)),
                     Err(error) => cause = self.record_failure(node, &error),
                 }
             }
@@ -206,43 +220,17 @@ impl Mirror {
         Err(cause)
     }
 
-    /// Copies the log, and then follows it. It returns why that has ended, and whether the mirror had
-    /// caught up before.
-    async fn serve(&self, session: Session, channel: Channel) -> (PeerError, bool) {
-        let (local, gate) = (&self.local, self.gate());
-        let Connected { feed, .. } = &Connected { mirror: self, feed: Arc::default() };
-        self.state.lock().node = Some(session.node);
-        local.log.set_observer(Some(feed.clone()));
-        // In a task of its own, the stream never waits for the disk's checkpoints.
-        let mut task = JoinSet::new();
-        task.spawn(
-            Stream { local: local.clone(), gate: gate.clone(), session, feed: feed.clone() }
-                .run(channel),
-        );
+    /// Returns why the session has ended, and whether the mirror had caught up before.
+    async fn serve(&self, running: Running, channel: Channel) -> (PeerError, bool) {
         let mut has_caught_up = false;
-        let catch_up = async {
-            let mut next = Some(0);
-            while let Some(offset) = next {
-                next = local.log.replay(offset);
-                feed.sync(0, None).await;
-            }
-            gate.set_mirror(Some((session, feed.clone())));
-            gate.expect_mirror(true);
+        let caught_up = async {
             has_caught_up = true;
             if self.state.lock().cause.take().is_some() {
-                tracing::info!(
-                    "disk \"{}\" has a mirror again, on node {}",
-                    local.name,
-                    session.node
-                );
+                let (name, node) = (&self.local.name, running.session.node);
+                tracing::info!("disk \"{name}\" has a mirror again, on node {node}");
             }
-            pending().await
         };
-        let ended = tokio::select! {
-            biased;
-            ended = task.join_next() => ended,
-            () = catch_up => None,
-        };
-        (ended.and_then(Result::ok).unwrap_or(PeerError::Silent), has_caught_up)
+        let error = running.serve(channel, caught_up).await;
+        (error, has_caught_up)
     }
 }

@@ -1,16 +1,21 @@
 //! Attaching, saving and detaching disks, in the engine and at their endpoints together.
 
-use std::collections::VecDeque;
+pub mod moves;
+mod options;
+mod recent;
+
 use std::sync::Arc;
 use std::time::Duration;
 
 use mica_api::ErrorKind;
-use mica_api::types::{Attach, Attached, Committed};
-use mica_engine::{AttachOptions, Block, Condition, Disk, Engine, Event, Survivor, TakeoverMode};
+use mica_api::types::{Attach, Attached, Committed, MoveCancelled};
+use mica_engine::{AttachOptions, Block, Condition, Disk, Engine, Event, MoveError};
 use mica_format::Name;
 use mica_linux::accounts::Caller;
 use mica_store::Subject;
-use parking_lot::Mutex;
+use moves::Departure;
+use options::{check_backing, check_incoming, survivor, takeover_mode};
+use recent::RecentDetaches;
 
 use crate::catalog::Catalog;
 use crate::catalog::request::{check_caller, initial_settings, parse_when};
@@ -22,31 +27,13 @@ use crate::storage::{Locked, Storage};
 /// How long a repeated attach waits to learn whether the disk is still this node's.
 const OWNERSHIP_CHECK_WAIT: Duration = Duration::from_secs(1);
 const DEFAULT_PREFETCH: usize = 4;
-const REMEMBERED_DELETIONS: usize = 1024;
 
 pub struct Attachments {
     pub storage: Arc<Storage>,
     pub endpoints: Arc<Endpoints>,
     pub filesystems: Arc<Filesystems>,
     pub catalog: Arc<Catalog>,
-    pub deleted: DeletedDisks,
-}
-
-/// The replies to the latest detaches of ephemeral disks. Nothing else is left of such a disk, and
-/// a repeated detach has to succeed.
-#[derive(Default)]
-pub struct DeletedDisks(Mutex<VecDeque<Committed>>);
-
-impl DeletedDisks {
-    fn add(&self, reply: Committed) {
-        let mut replies = self.0.lock();
-        replies.truncate(REMEMBERED_DELETIONS);
-        replies.push_front(reply);
-    }
-
-    fn find(&self, name: &Name) -> Option<Committed> {
-        self.0.lock().iter().find(|it| it.name == name.as_str()).cloned()
-    }
+    pub recent: RecentDetaches,
 }
 
 /// The kernel unmounts a filesystem, and closes a block device, even if their last flush fails. So
@@ -86,7 +73,9 @@ impl Attachments {
         let device_node = requested_node(request, caller).await?;
         let engine = self.storage.lock_disk(name).await;
         let was_attached = !matches!(engine.disk(name), Ok(None));
-        let attached = self.attach_locked(&engine, name, request, &choice).await?;
+        let mut attached = self.attach_locked(&engine, name, request, &choice).await?;
+        let owner = engine.disk(name)?.and_then(|disk| moves::owner_of(&disk));
+        attached.moving_from = owner.map(|it| it.node.to_string());
         let Some(node) = device_node else { return Ok(attached) };
         let mknod = Some(node.path.clone());
         let added = self.endpoints.add_device_node(name, node).await;
@@ -103,11 +92,16 @@ impl Attachments {
         request: &Attach,
         choice: &FrontendChoice,
     ) -> Result<Attached> {
-        let takeover = takeover_mode(request)?;
+        let takeover = check_incoming(request).and_then(|()| takeover_mode(request))?;
         let expect = request.expect_point.as_deref().map(parse_when).transpose()?;
         // A front end that cannot work is refused before the claim, which may be a takeover.
         let attachment = self.endpoints.plan(name, choice).await?.encode();
         engine.resume_device_disk(name, survivor(request)?).await?;
+        if let Some(disk) = engine.disk(name)?.filter(|disk| disk.is_incoming())
+            && !moves::attach_again(&disk, request, takeover).await?
+        {
+            self.detach_locked(engine, name, false).await?;
+        }
         if let Some(disk) = engine.disk(name)? {
             check_backing(engine, name, request)?;
             let _ = tokio::time::timeout(OWNERSHIP_CHECK_WAIT, disk.check_ownership()).await;
@@ -121,7 +115,7 @@ impl Attachments {
             self.filesystems.close_endpoint(name).await?;
             disk.detach(is_superseded).await?;
         }
-        self.endpoints.forget_device_node(name).await;
+        self.forget_records(name).await;
         let prefetch = request.prefetch.map_or(DEFAULT_PREFETCH, usize::from);
         let Attach { read_only, force, .. } = *request;
         let options = AttachOptions { read_only, force, expect, prefetch, attachment };
@@ -141,6 +135,11 @@ impl Attachments {
                 disk
             }
             Some(mode) => engine.take_over(name, options, mode).await?,
+            None if request.incoming => {
+                // A node that is drained would refuse the owner's session.
+                self.storage.end_drain(engine);
+                engine.attach_incoming(name, options).await?
+            }
             None => engine.attach(name, options).await?,
         };
         self.storage.end_drain(engine);
@@ -150,6 +149,12 @@ impl Attachments {
             Err(_) => _ = disk.detach(false).await?,
         }
         opened.map(|attached| Attached { note, ..attached })
+    }
+
+    /// Deletes what the node has recorded for one attach of the disk.
+    async fn forget_records(&self, name: &Name) {
+        self.endpoints.forget_device_node(name).await;
+        self.filesystems.pending_mounts().remove(name);
     }
 
     /// Also returns the note about the disk's source, if there is one.
@@ -236,7 +241,8 @@ impl Attachments {
         let unit = self.filesystems.lock_unit(name).await;
         let engine = self.storage.lock_disk(name).await;
         let losses = LossWatch::begin(&engine, name);
-        let detached = self.detach_locked(&engine, name, discard).await?;
+        let mut detached = self.detach_locked(&engine, name, discard).await?;
+        moves::await_mount(&engine, &mut detached).await;
         drop(engine);
         self.filesystems.forget(name, &unit).await;
         if discard { Ok(detached) } else { losses.check().map(|()| detached) }
@@ -263,10 +269,11 @@ impl Attachments {
             return self.detach_absent(engine, name, discard).await;
         };
         self.filesystems.check_unmounted(name)?;
+        let departure = Departure::plan(&disk, discard).await?;
         // Most of the data is saved first, so that clients are disconnected only for a detach that
         // is likely to work.
-        let deleted = disk.is_ephemeral();
-        if !discard && !deleted && disk.check_running().is_ok() && disk.status().unsaved_bytes > 0 {
+        let is_saved = matches!(departure, Departure::Plain(_)) && !discard && !disk.is_ephemeral();
+        if is_saved && disk.check_running().is_ok() && disk.status().unsaved_bytes > 0 {
             // If a device has lost writes, every sync fails although it saves the log. The detach
             // itself reports that loss, and only once.
             if let Err(error) = disk.sync().await
@@ -275,24 +282,49 @@ impl Attachments {
                 return Err(error.into());
             }
         }
-        // A write that waits for room in the log would keep the endpoint from closing.
-        let _failing_blocked_writes = disk.fail_waiting_writes();
-        self.filesystems.close_endpoint(name).await?;
-        let detached = disk.detach(discard).await;
-        if detached.is_err() {
-            self.endpoints.reopen(&disk).await;
+        self.depart(&disk, departure, discard).await
+    }
+
+    async fn depart(
+        &self,
+        disk: &Arc<Disk>,
+        departure: Departure<'_>,
+        discard: bool,
+    ) -> Result<Committed> {
+        // A write that waits for room in the log would keep the endpoint from closing. In a hand-over,
+        // the other node's guest would get that error.
+        let is_handed_over = matches!(departure, Departure::HandOver(..));
+        let _failing_blocked_writes = (!is_handed_over).then(|| disk.fail_waiting_writes());
+        self.filesystems.close_endpoint(disk.name()).await?;
+        let detached = departure.carry_out(disk, discard).await;
+        match &detached {
+            Ok(detached) => {
+                self.forget_records(disk.name()).await;
+                self.recent.add(detached);
+            }
+            Err(_) => self.endpoints.reopen(disk).await,
         }
-        let detached = Committed {
-            warning: disk.damage(),
-            deleted,
-            on_device: disk.is_on_device(),
-            ..Committed::new(name, detached?)
-        };
-        self.endpoints.forget_device_node(name).await;
-        if deleted {
-            self.deleted.add(detached.clone());
+        detached
+    }
+
+    /// Calls the disk's move off. On the incoming node, that detaches it.
+    pub async fn cancel_move(&self, name: &Name, force: bool) -> Result<MoveCancelled> {
+        let engine = self.storage.lock_disk(name).await;
+        let (disk, no_move) = (engine.disk(name)?, || MoveError::NoMove(name.clone()));
+        let disk = disk.ok_or_else(no_move)?;
+        let (moves, mut owner) = (disk.moves().ok_or_else(no_move)?, engine.holder().clone());
+        if let Some(other) = moves::owner_of(&disk) {
+            owner = other.clone();
+            self.depart(&disk, Departure::CallOff(moves, Some(other)), force).await?;
+        } else if moves.is_outgoing() {
+            moves.call_off(force).await?;
+            if self.endpoints.describe(name).is_none() {
+                self.endpoints.reopen(&disk).await;
+            }
+        } else {
+            return Err(no_move().into());
         }
-        Ok(detached)
+        Ok(MoveCancelled { name: name.to_string(), stays_on: owner.node.to_string() })
     }
 
     /// Detaches a disk of which this node has nothing but, perhaps, a claim in the store. A discard
@@ -310,68 +342,16 @@ impl Attachments {
         } else {
             engine.release_abandoned_claim(name).await.map(|head| (head, None))
         };
-        let (head, held) = match (found, self.deleted.find(name)) {
-            (Err(mica_engine::Error::Store(mica_store::Error::NotFound(_))), Some(reply)) => {
-                return Ok(reply);
-            }
-            (found, _) => found?,
-        };
+        if let Err(mica_engine::Error::Store(error)) = &found
+            && let Some(reply) = self.recent.find(name, error)
+        {
+            return Ok(reply);
+        }
+        let (head, held) = found?;
         let warning =
             held.filter(|(holder, _)| holder.node != engine.holder().node).map(|(holder, _)| {
                 format!("disk \"{name}\" stays attached on node {} ({}).", holder.host, holder.node)
             });
         Ok(Committed { on_device, warning, ..Committed::new(name, head.id) })
-    }
-}
-
-/// Returns how the request takes the disk from its owner, if it does.
-fn takeover_mode(request: &Attach) -> Result<Option<TakeoverMode>> {
-    let usage = |message: fn([String; 5]) -> String| {
-        let options = ["failover", "force", "accept-loss", "read-only", "ephemeral"];
-        Err(Failure::worded(ErrorKind::Usage, |to| message(options.map(|it| to.option(it)))))
-    };
-    match (request.failover, request.force, request.accept_loss) {
-        (_, false, true) => usage(|[_, force, accept, ..]| format!("{accept} needs {force}.")),
-        (true, force, _) if force || request.read_only || request.ephemeral => {
-            usage(|[failover, force, _, read_only, ephemeral]| {
-                format!("{failover} goes with none of {force}, {read_only} and {ephemeral}.")
-            })
-        }
-        (true, ..) => Ok(Some(TakeoverMode::Failover)),
-        (false, true, false) => Ok(Some(TakeoverMode::Force)),
-        (false, true, true) => Ok(Some(TakeoverMode::AcceptLoss)),
-        (false, false, false) => Ok(None),
-    }
-}
-
-/// Returns which of the two to keep if the disk's device and its log have diverged.
-fn survivor(request: &Attach) -> Result<Option<Survivor>> {
-    let usage = |message: fn([String; 3]) -> String| {
-        let options = ["keep-device", "keep-log", "read-only"];
-        Err(Failure::worded(ErrorKind::Usage, |to| message(options.map(|it| to.option(it)))))
-    };
-    match (request.keep_device, request.keep_log) {
-        (false, false) => Ok(None),
-        (true, true) => usage(|[device, log, _]| format!("choose one of {device} and {log}.")),
-        _ if request.read_only => usage(|[device, log, read_only]| {
-            format!("{device} and {log} do not go with {read_only}.")
-        }),
-        (true, false) => Ok(Some(Survivor::Device)),
-        (false, true) => Ok(Some(Survivor::Log)),
-    }
-}
-
-/// An existing disk satisfies a request to create one only if it has the same backing.
-fn check_backing(engine: &Engine, name: &Name, request: &Attach) -> Result<()> {
-    match &request.create {
-        Some(create) if !engine.has_backing(name, create.device.as_deref()) => {
-            Err(Failure::worded(ErrorKind::Conflict, |to| {
-                let create = to.option("create");
-                format!(
-                    "disk \"{name}\" already exists, with another backing. Choose another name, or leave out {create}."
-                )
-            }))
-        }
-        _ => Ok(()),
     }
 }
