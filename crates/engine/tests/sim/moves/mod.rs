@@ -61,15 +61,13 @@ fn both_ends_see_one_disk_and_the_hand_over_waits_for_no_upload() {
             let [first, second] = peers(&world).await;
             for node in [&first, &second] {
                 node.ssd.set_has_links(has_links);
-                node.bucket.set_faults(link(100_000));
+                node.bucket.set_faults(Faults { latency_ms: 30, ..held(Verb::Put, "chunks/") });
             }
             let (old, mut data) = (first.create("d", SIZE as u64).await, noise(1, SIZE));
             write(&old, 0, &data[..SIZE / 2]).await;
             let saving = old.clone();
             let saving = tokio::spawn(async move { saving.sync().await });
             sleep(seconds(1)).await;
-            first.bucket.set_faults(Faults { latency_ms: 30, ..held(Verb::Put, "chunks/") });
-            sleep(seconds(120)).await;
             let new = incoming(&second).await.unwrap();
             write(&new, SIZE / 2, &data[SIZE / 2..]).await;
             data[700..70_000].fill(0);
@@ -79,7 +77,6 @@ fn both_ends_see_one_disk_and_the_hand_over_waits_for_no_upload() {
             }
             set(&old, "label.team", "blue").await;
 
-            second.bucket.set_faults(Faults { latency_ms: 30, ..held(Verb::Put, "chunks/") });
             let mut longest = Duration::ZERO;
             let guest = async {
                 for _ in 0..1000 {
@@ -92,7 +89,7 @@ fn both_ends_see_one_disk_and_the_hand_over_waits_for_no_upload() {
             };
             tokio::join!(biased; guest, old.detach(false)).1.unwrap();
             assert!(longest < Duration::from_millis(100), "{longest:?}");
-            assert!(matches!(saving.await.unwrap(), Ok(_) | Err(Error::Leaving(_))));
+            assert!(matches!(saving.await.unwrap(), Err(Error::Leaving(_))));
             let handed = old.moves().unwrap().handed_over().unwrap();
             assert!(handed.is_confirmed && handed.to == second.holder && owns(&second));
             assert_same(&read(&new, 0, SIZE).await, &data);
@@ -258,11 +255,9 @@ fn owner_goes_on_without_an_incoming_node_that_is_lost() {
 #[test]
 fn owner_finds_out_that_the_incoming_node_has_given_up() {
     simulate(1, async |world| {
-        let ([owner, node], [old, new]) = moving(&world, false).await;
+        let ([mut owner, node], [old, new]) = moving(&world, false).await;
         world.net.cut(&node.address(), &owner.address());
         new.detach(false).await.unwrap();
-        owner.bucket.set_faults(Faults::default());
-        let mut owner = owner;
         owner.kill();
         world.net.heal();
         sleep(seconds(1)).await;
