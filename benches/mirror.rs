@@ -4,50 +4,16 @@
 //! `cargo bench --bench mirror [-- flush | pgbench | failover | loss | idle]`. pgbench needs root.
 #![allow(clippy::unwrap_used, reason = "a benchmark that cannot run should say where")]
 
+#[path = "shared/cluster.rs"]
+mod cluster;
+
 use std::time::{Duration, Instant};
 
+use cluster::Cluster;
 use mica_testkit::real::job::{Job, Kind, Until};
 use mica_testkit::real::measure::{fill, interleave, is_wanted, scatter, setting, titles};
-use mica_testkit::real::{Node, Postgres, Proxy, S3Server, is_root_or_skip, run, wait_until};
+use mica_testkit::real::{Postgres, is_root_or_skip, run};
 use mica_testkit::{KIB, noise};
-
-/// The first node owns the disks, and the second is their mirror.
-struct Cluster<const N: usize> {
-    nodes: [Node; N],
-    proxy: Proxy,
-    _server: S3Server,
-}
-
-impl<const N: usize> Cluster<N> {
-    fn new(flags: &str) -> Self {
-        let server = S3Server::minio();
-        server.give_way();
-        let proxy = Proxy::new(&server);
-        let nodes = std::array::from_fn(|index| {
-            let node = Node::new(env!("CARGO_BIN_EXE_mica"), &proxy.access);
-            node.run("store init");
-            node.run(&format!(
-                "service start --peer-listen 127.0.0.1:0 --zone {} {flags}",
-                index == 1
-            ));
-            node.run("node ls");
-            node
-        });
-        proxy.slow_down(Duration::from_millis(30), 100e6);
-        Self { nodes, proxy, _server: server }
-    }
-
-    fn create(&self, disk: &str, setting: &str) {
-        self.nodes[0].run(&format!("disk create {disk} --size 4G"));
-        self.nodes[0].run(&format!("disk set {disk} {setting}"));
-    }
-
-    fn until_in_sync(&self, disk: &str) {
-        wait_until("the mirror is in sync", || {
-            self.nodes[0].status_of(disk)["mirror"]["state"] == "in-sync"
-        });
-    }
-}
 
 fn flushes() {
     let cluster = Cluster::<2>::new("");
@@ -56,7 +22,7 @@ fn flushes() {
             cluster.create(disk, setting);
             cluster.nodes[0].serve(disk, "nbd")
         });
-    cluster.until_in_sync("mirrored");
+    cluster.until_in_sync("mirrored", "mirror");
     let job = Job { kind: Kind::WriteAndFlush, bytes: 4 * KIB, depth: 1 };
     let [mirrored, plain] = interleave(targets, |target| job.run(target, 0..1024, Until::Time));
     titles(&["requests a second", "mirrored", "not mirrored", "mirrored / that"]);
@@ -85,7 +51,7 @@ fn pgbench() {
         owner.run(&format!("disk set {disk} {setting}"));
         (postgres, server)
     });
-    cluster.until_in_sync("mirrored");
+    cluster.until_in_sync("mirrored", "mirror");
     let [mirrored, back, through] = interleave(databases.each_ref(), |(postgres, _)| {
         owner.sh("sync -f .");
         let report = run(
@@ -117,7 +83,7 @@ fn with_unsaved(mib: usize, is_scattered: bool) -> (Cluster<3>, mica_testkit::re
     let cluster = Cluster::new("--checkpoint-interval 1h");
     cluster.create("d", "mirror=true");
     let mut client = cluster.nodes[0].attach("d");
-    cluster.until_in_sync("d");
+    cluster.until_in_sync("d", "mirror");
     match is_scattered {
         true => scatter(&mut client, 0, mib as u64 * 256, 1 << 20, |seed| noise(seed, 4 * KIB)),
         false => fill(&mut client, 1, mib),

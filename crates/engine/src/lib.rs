@@ -23,7 +23,8 @@
 //!
 //! Whoever holds two locks has taken them in this order. Only the first four may be held across
 //! an `await`, besides the queues in which requests wait for a rate limit or a slowdown,
-//! and the lock under which the directory of nodes is read from the store.
+//! and the lock under which the directory of nodes is read from the store. A move's forwarding
+//! connection holds a lock of its own for as long as it runs, and takes it before all of these.
 //!
 //! 1. The engine's lock for GC.
 //! 2. A disk's save lock.

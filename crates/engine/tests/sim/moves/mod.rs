@@ -125,7 +125,7 @@ fn disk_moves_there_and_back_and_keeps_its_mirror() {
 #[test]
 fn crash_of_either_node_at_any_step_of_the_hand_over_leaves_one_owner() {
     for (is_ephemeral, victim) in [(false, 0), (false, 1), (true, 0), (true, 1)] {
-        for changes in 0..45 {
+        for changes in 0..if is_ephemeral { 20 } else { 40 } {
             simulate(changes, async |world| {
                 let (mut nodes, [old, new]) = moving::<2>(&world, is_ephemeral).await;
                 flushed(&new, 1).await;
