@@ -8,6 +8,7 @@ use mica_format::segment::MAX_SEGMENT_BYTES;
 use tokio::sync::Notify;
 
 use super::pressure::{Pressure, PressureWatch};
+use super::releases::Releases;
 
 /// This is about 200 MiB of index, or 16 GiB of random 4 KiB writes.
 pub(super) const MAX_EXTENTS: u64 = 4 << 20;
@@ -44,6 +45,7 @@ pub struct Budget {
     pub logs: Gauge,
     /// The logs whose writes are being slowed. They share the room that is left.
     pub slowed_logs: Gauge,
+    pub releases: Releases,
     starved_writes: AtomicUsize,
     /// How many of the starved writes need every log to be saved.
     urgent_writes: AtomicUsize,
@@ -64,6 +66,7 @@ impl Budget {
             extents,
             logs,
             slowed_logs: Gauge::default(),
+            releases: Releases::default(),
             starved_writes,
             urgent_writes,
             pressure,

@@ -53,9 +53,9 @@ async fn flood(world: &World, disk: &Disk, load: Load, time: Duration) -> Durati
     join_all((0..load.depth).map(writer)).await.into_iter().max().unwrap()
 }
 
-/// Floods so many disks for 100 s, and checks that the link is busy. The disks share the link, so a
-/// write may wait up to a second for each of them.
-fn assert_smooth(load: Load, disks: usize, max_unsaved: Option<&str>) {
+/// Floods so many disks for 100 s, and checks that no write waits a second and the link is busy.
+/// Returns the longest wait.
+fn assert_smooth(load: Load, disks: usize, max_unsaved: Option<&str>) -> Duration {
     simulate(1, async |world| {
         let node = slow_node(&world).await;
         let run = async |number| {
@@ -76,8 +76,9 @@ fn assert_smooth(load: Load, disks: usize, max_unsaved: Option<&str>) {
         let carried = LINK as f64 * world.elapsed().as_secs_f64();
         let busy = node.bucket.take_uploaded_bytes() as f64 / carried;
         println!("the longest wait is {longest:?}, and the link is {busy:.2} busy");
-        assert!(longest < seconds(disks as u64) && busy > 0.9);
-    });
+        assert!(longest < seconds(1) && busy > 0.9);
+        longest
+    })
 }
 
 #[test]
@@ -106,7 +107,7 @@ fn compressible_writes_are_slowed_smoothly() {
 
 #[test]
 fn several_disks_are_slowed_smoothly() {
-    assert_smooth(Load { depth: 4, ..DEEP }, 3, None);
+    assert!(assert_smooth(Load { depth: 4, ..DEEP }, 3, None) < Duration::from_millis(500));
 }
 
 #[test]

@@ -22,7 +22,7 @@ use tokio::time::{Instant, sleep};
 
 use super::lifecycle::Lifecycle;
 use super::settings::LiveSettings;
-use crate::log::Log;
+use crate::log::{Log, Release};
 
 /// A disk counts as slowed until this many saves have ended since a write had to wait.
 const SLOWED_FOR_SAVES: u8 = 3;
@@ -57,6 +57,7 @@ struct State {
 
 struct Save {
     began: Instant,
+    total_bytes: u64,
     forecast: Forecast,
 }
 
@@ -134,13 +135,22 @@ impl Slowdown {
         let is_slowed = self.is_slowed();
         let sharers = self.log.budget().slowed_logs.get() + u64::from(!is_slowed);
         let outlook = Outlook { time_left, sharers, is_slowed };
+        let (files, mut for_files) = (self.log.file_usage(), outlook);
+        if let Some(save) = save.as_ref().filter(|_| is_slowed && sharers > 1) {
+            // Segments that also hold newer writes stay, so only a part of the save is counted on.
+            let bytes = save.total_bytes.min(files.own.saturating_sub(files.unfrozen)) / 2;
+            let (releases, own) =
+                (&self.log.budget().releases, Release { after: time_left, bytes });
+            for_files.time_left = releases.horizon(self.key(), own, files.room, now);
+        }
+        let unsaved = max_unsaved.map(|limit| self.log.unsaved_usage(limit));
         let bounds = [
-            (&mut ceilings.files, Some(self.log.file_usage()), 1),
-            (&mut ceilings.index, Some(self.log.index_usage()), PAGE_BYTES),
-            (&mut ceilings.unsaved, max_unsaved.map(|limit| self.log.unsaved_usage(limit)), 1),
+            (&mut ceilings.files, Some(files), for_files, 1),
+            (&mut ceilings.index, Some(self.log.index_usage()), outlook, PAGE_BYTES),
+            (&mut ceilings.unsaved, unsaved, outlook, 1),
         ];
         let (mut allowed, mut longest) = (u64::MAX, None);
-        for (ceiling, usage, bytes_each) in bounds {
+        for (ceiling, usage, outlook, bytes_each) in bounds {
             match usage.map(|usage| ceiling.check(usage, outlook, now)) {
                 Some(Verdict::Allow(units)) => {
                     allowed = allowed.min(units.saturating_mul(bytes_each))
@@ -150,6 +160,11 @@ impl Slowdown {
             }
         }
         longest.map_or(Verdict::Allow(allowed), Verdict::Wait)
+    }
+
+    /// Tells this disk from the others that share its budget.
+    fn key(&self) -> usize {
+        Arc::as_ptr(&self.log).addr()
     }
 
     fn set_slowed(&self, change: impl Fn(u8) -> u8) {
@@ -166,7 +181,7 @@ impl Slowdown {
         let mut state = self.state.lock();
         self.progress.reset();
         let forecast = Forecast::new(total_bytes, state.last_rate, self.is_slowed());
-        state.save = Some(Save { began: Instant::now(), forecast });
+        state.save = Some(Save { began: Instant::now(), total_bytes, forecast });
         Saving(self)
     }
 
@@ -191,6 +206,7 @@ impl Drop for Saving<'_> {
         let mut state = slowdown.state.lock();
         let took = state.save.take().map_or(0.0, |save| save.began.elapsed().as_secs_f64());
         state.last_rate = slowdown.progress.finished_bytes() as f64 / took.max(1e-3);
+        slowdown.log.budget().releases.withdraw(slowdown.key());
         state.ceilings = Ceilings::default();
         let is_dirty = slowdown.log.is_dirty();
         slowdown.set_slowed(|saves| if is_dirty { saves.saturating_sub(1) } else { 0 });
