@@ -19,9 +19,10 @@ use mica_store::host::Work;
 use mica_store::{Claim, Error, Store, Subject};
 use minicbor::{Decode, Encode};
 use parking_lot::Mutex;
-use tokio::sync::{OwnedRwLockReadGuard, RwLock, watch};
+use tokio::sync::{OwnedRwLockReadGuard, RwLock};
 
 use crate::files::{File, Files};
+use crate::watch;
 
 const RETRY_PAUSE: Duration = Duration::from_secs(2);
 

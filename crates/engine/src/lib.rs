@@ -71,6 +71,8 @@ pub mod stats;
 mod throttle;
 pub mod units;
 mod warm;
+#[doc(hidden)]
+pub mod watch;
 
 pub use backing::AttachOptions;
 pub use cache::{Cache, CachePin, CacheUsage};

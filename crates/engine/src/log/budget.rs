@@ -1,14 +1,13 @@
 //! The node-wide bounds on all logs together: their bytes on the SSD, and their indexes in memory.
 
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 
 use mica_format::segment::MAX_SEGMENT_BYTES;
 use tokio::sync::Notify;
 
-use super::pressure::{Pressure, PressureWatch};
 use super::releases::Releases;
+use crate::watch;
 
 /// This is about 200 MiB of index, or 16 GiB of random 4 KiB writes.
 pub(super) const MAX_EXTENTS: u64 = 4 << 20;
@@ -49,7 +48,7 @@ pub struct Budget {
     starved_writes: AtomicUsize,
     /// How many of the starved writes need every log to be saved.
     urgent_writes: AtomicUsize,
-    pressure: Arc<Pressure>,
+    pressure: watch::Sender<()>,
     /// This is notified whenever a waiting write might now go ahead.
     pub room: Notify,
 }
@@ -129,14 +128,14 @@ impl Budget {
             || presses(extents, self.extents.get(), MAX_EXTENTS)
     }
 
-    pub fn watch_pressure(&self) -> PressureWatch {
-        self.pressure.watch()
+    pub fn watch_pressure(&self) -> watch::Receiver<()> {
+        self.pressure.subscribe()
     }
 
     /// Wakes every disk, if it could be time for some to save or to reclaim their logs.
     pub fn signal_pressure(&self) {
         if self.is_starved() || self.is_under_pressure(self.held_bytes.get(), self.extents.get()) {
-            self.pressure.signal();
+            self.pressure.send_replace(());
         }
     }
 

@@ -10,7 +10,6 @@ mod freeze;
 mod index;
 mod inherit;
 mod observer;
-mod pressure;
 mod reclaim;
 mod recover;
 mod releases;

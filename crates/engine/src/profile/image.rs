@@ -8,10 +8,10 @@ use lru::LruCache;
 use mica_format::Id;
 use mica_store::{Profile, Result, Store};
 use parking_lot::Mutex;
-use tokio::sync::watch;
 
 use crate::Cache;
 use crate::fetch::RootReader;
+use crate::watch;
 
 const REMEMBERED_IMAGES: NonZeroUsize = NonZeroUsize::new(64).unwrap();
 

@@ -26,7 +26,7 @@ pub use replica::open_bare_log;
 use replica::{Replica, ReplicaState};
 pub use sealed::Sealed;
 use sealed::damaged;
-use tokio::sync::{Notify, SetOnce, watch};
+use tokio::sync::{Notify, SetOnce};
 use tokio::time::timeout;
 pub use uses::Kept;
 use uses::Uses;
@@ -34,7 +34,7 @@ use uses::Uses;
 use crate::log::{Budget, Log};
 use crate::peers::{Channel, PATIENCE, PeerError, Sender};
 use crate::services::Services;
-use crate::{Error, Result};
+use crate::{Error, Result, watch};
 
 const MAX_REPLICAS: usize = 4096;
 /// The pauses between two looks at the store double from the first to the longest.

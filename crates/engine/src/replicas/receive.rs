@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use mica_format::peer::{MAX_MESSAGE_BYTES, Reply, Update, Writes};
-use tokio::sync::{Notify, watch};
+use tokio::sync::Notify;
 use tokio::time::{Instant, timeout, timeout_at};
 
 use super::replica::{Replica, ReplicaState};
@@ -15,6 +15,7 @@ use crate::log::{Log, Refusal};
 use crate::peers::writes::changes;
 use crate::peers::{Channel, PeerError, Receiver, Sender};
 use crate::services::Services;
+use crate::watch;
 
 /// A busy mirror shows this often that it is alive.
 const HEARTBEAT: Duration = Duration::from_millis(250);

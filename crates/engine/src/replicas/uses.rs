@@ -1,6 +1,6 @@
 //! Keeping a replica from being deleted while something on this node needs it.
 
-use tokio::sync::watch;
+use crate::watch;
 
 /// Counts the [`Kept`] of one replica. It is `None` once the deletion has begun.
 pub struct Uses(watch::Sender<Option<usize>>);

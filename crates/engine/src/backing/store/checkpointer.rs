@@ -8,7 +8,7 @@ use mica_format::PAGE_BYTES;
 use mica_format::node::Root;
 use mica_format::record::Contents;
 use mica_format::segment::pages_of;
-use tokio::sync::{Notify, SetOnce, watch};
+use tokio::sync::{Notify, SetOnce};
 use tokio::time::{Instant, timeout};
 
 use super::caching::Adoption;
@@ -18,7 +18,7 @@ use super::ownership::Ownership;
 use super::upload::upload;
 use crate::local::{Access, LocalDisk, Phase, SaveGuard, sleep_until_some};
 use crate::log::Frozen;
-use crate::{Error, Result};
+use crate::{Error, Result, watch};
 
 /// To come to rest, a guest may need writes that wait for a checkpoint. After this long, the save
 /// lock is released for that checkpoint.

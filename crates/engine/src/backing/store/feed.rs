@@ -4,11 +4,12 @@ use std::collections::VecDeque;
 
 use mica_format::peer::Update;
 use parking_lot::Mutex;
-use tokio::sync::{Notify, watch};
+use tokio::sync::Notify;
 use tokio::time::Instant;
 
 use crate::log::{LogExtent, Observer};
 use crate::peers::writes::{Batch, data_bytes};
+use crate::watch;
 
 /// The mirror syncs after this much data, so that no single sync takes long.
 const SYNC_EVERY_BYTES: u64 = 8 << 20;

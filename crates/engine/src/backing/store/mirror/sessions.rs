@@ -6,7 +6,6 @@ use std::sync::Arc;
 use mica_format::Id;
 use mica_format::mirror::Session;
 use mica_format::peer::{Registration, Request, SessionInfo};
-use tokio::sync::watch;
 use tokio::task::JoinSet;
 
 use super::stream::Stream;
@@ -14,6 +13,7 @@ use crate::backing::store::feed::Feed;
 use crate::backing::store::gate::FlushGate;
 use crate::local::LocalDisk;
 use crate::peers::{Channel, PATIENCE, PeerError};
+use crate::watch;
 
 #[derive(Clone)]
 pub struct Sessions {

@@ -10,7 +10,6 @@ use mica_format::Id;
 use mica_format::moves::{FromOwner, MAX_IN_FLIGHT, Operation, Progress, ToOwner};
 use mica_format::peer::{MAX_MESSAGE_BYTES, Reply, Write};
 use mica_format::record::Holder;
-use tokio::sync::watch;
 use tokio::time::{Instant, sleep_until, timeout};
 
 use super::status::describe;
@@ -20,6 +19,7 @@ use crate::backing::store::gate::FlushGate;
 use crate::backing::store::mirror::{Running, Sessions};
 use crate::local::{LocalDisk, Phase};
 use crate::peers::{Channel, PeerError, Receiver, Sender};
+use crate::watch;
 
 /// The state of a disk's forwarding connections.
 #[derive(Clone, Default)]

@@ -9,11 +9,12 @@ use mica_format::Id;
 use mica_format::moves::{MAX_DATA_BYTES, MAX_IN_FLIGHT, Operation, ToOwner};
 use mica_format::peer::Write;
 use parking_lot::Mutex;
-use tokio::sync::{Notify, SetOnce, oneshot, watch};
+use tokio::sync::{Notify, SetOnce, oneshot};
 use tokio::time::{Instant, sleep_until};
 
 use super::HEARTBEAT;
 use crate::peers::{PeerError, Sender};
+use crate::watch;
 
 /// `None` means that the forwarder is closed, so the request is this node's own to serve or to fail.
 pub type Forwarded<T> = Option<Result<T, IoError>>;

@@ -10,7 +10,6 @@ use mica_format::peer::{MAX_MESSAGE_BYTES, Reply};
 use mica_format::record::RecordId;
 use mica_store::{Arrival, Subject};
 use parking_lot::Mutex;
-use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
 use super::arrival::Arriving;
@@ -28,6 +27,7 @@ use crate::local::{LocalDisk, SaveGuard};
 use crate::peers::{Channel, PeerError, Receiver, printable};
 use crate::replicas::{Kept, Replicas};
 use crate::state::{IncomingMove, Move};
+use crate::watch;
 
 /// A guest waits while the owner cannot be reached, so the pauses between attempts stay short.
 const RECONNECT_PAUSE: Duration = Duration::from_millis(200);

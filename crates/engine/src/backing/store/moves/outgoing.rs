@@ -9,7 +9,7 @@ use mica_format::Id;
 use mica_format::moves::{MovingDisk, Step};
 use mica_format::peer::Reply;
 use mica_format::record::Holder;
-use tokio::sync::{Mutex, watch};
+use tokio::sync::Mutex;
 use tokio::time::{sleep, timeout};
 
 use super::connection::{Connection, Link};
@@ -22,6 +22,7 @@ use crate::events::MoveEvent;
 use crate::local::{Access, LocalDisk, Phase};
 use crate::peers::{Channel, PeerError};
 use crate::state::{Move, OutgoingMove};
+use crate::watch;
 
 /// Flushes wait this long for an incoming node that has lost its session to begin another.
 const AWAIT_INCOMING_FOR: Duration = Duration::from_secs(5);
