@@ -20,6 +20,8 @@ pub struct Context {
     pub config: Config,
     /// What the config file says of peers.
     pub peers: PeerSettings,
+    /// What the config file gives every ephemeral disk.
+    pub ephemeral_quota: Option<u64>,
     /// The files that flags or the environment asked for.
     pub config_path: Option<PathBuf>,
     pub key_path: Option<PathBuf>,
@@ -42,7 +44,7 @@ impl Context {
             |path: PathBuf| std::path::absolute(&path).map_err(Error::file("find", &path));
         let config_path = path(global.config).map(absolute).transpose()?;
         let file = config_path.clone().or_else(|| root.default_config());
-        let WithPeers { base: mut config, peers } =
+        let WithPeers { base: mut config, peers, ephemeral_quota } =
             file.map_or(Ok(WithPeers::default()), |file| Config::load_with_peers(&file))?;
         let store = global.store.filter(|url| !url.trim().is_empty()).or(config.store);
         config.store = store
@@ -59,16 +61,20 @@ impl Context {
             root,
             config,
             peers,
+            ephemeral_quota,
             config_path,
             key_path,
             output: Output { json: global.json, yes: global.yes },
         })
     }
 
-    pub fn launch(&self, Flags { base: limits, peers }: Flags) -> WithPeers<Launch> {
+    pub fn launch(
+        &self,
+        Flags { base: limits, peers, ephemeral_quota }: Flags,
+    ) -> WithPeers<Launch> {
         let base =
             Launch { config: self.config_path.clone(), key_file: self.key_path.clone(), limits };
-        WithPeers { base, peers }
+        WithPeers { base, peers, ephemeral_quota }
     }
 
     /// Connects to the daemon, if one runs.

@@ -127,7 +127,8 @@ fn spawn(root: &Root, config: &Config, launch: &WithPeers<Launch>) -> Result<(Ch
         let log_start = log.metadata()?.len();
         let environment = config.access.environment().clone();
         let invocation = Invocation::new(root, config.store.as_deref(), &launch.base, environment)
-            .with_peers(&launch.peers);
+            .with_peers(&launch.peers)
+            .with_ephemeral_quota(launch.ephemeral_quota);
         let mut command = invocation.command(&std::env::current_exe()?);
         // If this command runs within some systemd service, the daemon is not part of that.
         command.env_remove("NOTIFY_SOCKET");

@@ -25,7 +25,7 @@ pub enum DiskCommand {
     /// Show a disk's size, owner, settings and labels
     Show { name: Name },
     /// Create a disk: empty, as a copy-on-write fork, or as a cache for a local device
-    #[command(group(ArgGroup::new("required").args(SOURCES).required(true)))]
+    #[command(group(ArgGroup::new("required").args(SOURCES).multiple(true).required(true)))]
     Create {
         name: Name,
         #[command(flatten)]
@@ -81,6 +81,8 @@ pub enum DiskCommand {
     /// History: retain=all:24h,hourly:N,daily:7,weekly:N says which old commits garbage collection keeps.
     /// protect=true forbids deleting the disk or rolling it back.
     ///
+    /// Space: quota=SIZE is the most that the disk may hold beyond its source. Past it, writes fail.
+    ///
     /// Rate limits: iops=N and bandwidth=SIZE limit the requests and the bytes per second.
     ///
     /// Caching: mode=write-back|write-only|write-through|write-around|write-invalidate|pass-through;
@@ -135,19 +137,19 @@ pub enum DiskCommand {
 const SOURCES: [&str; 4] = ["size", "from_snapshot", "from_disk", "device"];
 
 #[derive(clap::Args)]
-#[command(group(ArgGroup::new("source").args(SOURCES)))]
+#[command(group(ArgGroup::new("source").args(SOURCES).multiple(true)))]
 pub struct CreateArgs {
-    /// Create an empty disk of this size, up to 64T; only written data takes space
+    /// The size, up to 64T; only written data takes space. A fork can be larger than its source
     #[arg(long, value_parser = parse_size)]
     pub size: Option<u64>,
     /// Fork this snapshot
-    #[arg(long, value_name = "SNAP")]
+    #[arg(long, value_name = "SNAP", conflicts_with = "from_disk")]
     pub from_snapshot: Option<Name>,
     /// Fork this disk as it is now, or as it was at a restore point or a time
     #[arg(long, value_name = "DISK[@POINT]")]
     pub from_disk: Option<String>,
     /// Cache this block device or file; its data stays where it is
-    #[arg(long, value_name = "PATH")]
+    #[arg(long, value_name = "PATH", conflicts_with_all = ["size", "from_snapshot", "from_disk"])]
     pub device: Option<PathBuf>,
     /// The cache mode: write-back, write-only, write-through, write-around, write-invalidate or pass-through
     /// [default: write-back, or write-through with --device]
@@ -194,6 +196,9 @@ pub struct AttachArgs {
     /// Create the disk if it does not exist
     #[arg(long, requires = "source")]
     pub create: bool,
+    /// With --create, fail if the disk exists
+    #[arg(long, requires = "create")]
+    pub exclusive: bool,
     /// Keep the new disk on this node only: nothing is uploaded, and a detach deletes it
     #[arg(long, requires = "create", conflicts_with_all = ["read_only", "force", "failover", "expect_point"])]
     pub ephemeral: bool,
@@ -270,7 +275,7 @@ pub struct TakeoverArgs {
     pub accept_loss: bool,
 }
 
-fn parse_pair(text: &str) -> Result<(String, String), String> {
+pub(super) fn parse_pair(text: &str) -> Result<(String, String), String> {
     let (key, value) = text.split_once('=').ok_or("write it as KEY=VALUE")?;
     Ok((key.into(), value.into()))
 }

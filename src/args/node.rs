@@ -10,7 +10,7 @@ use mica_node::bill::parse_price;
 use mica_node::config::{
     Limits, parse_log_limit, parse_peer_address, parse_peer_listen, parse_zone,
 };
-use mica_node::settings::parse_interval;
+use mica_node::settings::{parse_interval, parse_quota};
 use mica_node::units::{parse_size, parse_time};
 
 #[derive(clap::Args)]
@@ -42,6 +42,9 @@ pub struct LimitArgs {
     /// The maximum total size of the write-ahead logs [default: a tenth of their filesystem, up to 16G]
     #[arg(long, env = "MICA_LOG_LIMIT", value_name = "SIZE", value_parser = parse_log_limit)]
     log_limit: Option<u64>,
+    /// The quota of every ephemeral disk that has none of its own; past it, writes fail [default: none]
+    #[arg(long, env = "MICA_EPHEMERAL_QUOTA", value_name = "SIZE", value_parser = parse_quota)]
+    ephemeral_quota: Option<u64>,
     /// The longest time between a write and the start of its upload [default: 60s]
     #[arg(long, env = "MICA_CHECKPOINT_INTERVAL", value_name = "TIME", value_parser = parse_interval)]
     checkpoint_interval: Option<Duration>,
@@ -76,6 +79,7 @@ impl From<LimitArgs> for Flags {
                 checkpoint_interval,
                 metrics,
             },
+            ephemeral_quota: args.ephemeral_quota,
             peers: PeerSettings {
                 listen: args.peer_listen,
                 address: args.peer_address,

@@ -6,6 +6,8 @@ use std::path::PathBuf;
 use clap::Subcommand;
 use mica_api::Name;
 
+use super::disk::parse_pair;
+
 #[derive(Subcommand)]
 pub enum RootfsCommand {
     /// Create DEST as a private, writable copy of SOURCE
@@ -21,6 +23,8 @@ pub enum RootfsCommand {
         /// Append a JSON line that describes the operation to this file
         #[arg(long, value_name = "FILE")]
         events: Option<PathBuf>,
+        #[command(flatten)]
+        fork: ForkArgs,
     },
     /// Delete an image that `provision` created
     Release {
@@ -38,6 +42,20 @@ pub enum RootfsCommand {
     Ls,
     /// Measure the time and the space that each backend takes in DIR
     Bench(BenchArgs),
+}
+
+/// The options that only the fork of a snapshot has.
+#[derive(Default, PartialEq, clap::Args)]
+pub struct ForkArgs {
+    /// Make DEST read-only. All such files of one snapshot share their pages in memory
+    #[arg(long)]
+    pub read_only: bool,
+    /// Give the fork this label; may be repeated
+    #[arg(long = "label", value_name = "K=V", value_parser = parse_pair)]
+    pub labels: Vec<(String, String)>,
+    /// Give the fork a setting of `mica disk set`, such as quota=2G; may be repeated
+    #[arg(long = "set", value_name = "KEY=VALUE", value_parser = parse_pair)]
+    pub settings: Vec<(String, String)>,
 }
 
 #[derive(clap::Args)]

@@ -32,6 +32,7 @@ pub async fn attach(context: &Context, client: &Client, args: AttachArgs) -> Res
         incoming: args.incoming,
         expect_point: args.expect_point,
         prefetch: args.prefetch,
+        exclusive: args.exclusive,
         ephemeral: args.ephemeral,
         link: None,
         keep_device: args.keep_device,

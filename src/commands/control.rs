@@ -29,10 +29,12 @@ pub async fn start(context: &Context, flags: Flags) -> Result<u32> {
 }
 
 async fn runs_with(client: &Client, flags: &Flags) -> Result<bool> {
-    let WithPeers { base, peers } = client.get::<WithPeers<ServiceInfo>>("service").await?;
+    let WithPeers { base, peers, ephemeral_quota } =
+        client.get::<WithPeers<ServiceInfo>>("service").await?;
     let limits = base.launch.limits;
     Ok(flags.base.clone().or(limits.clone()) == limits
-        && flags.peers.clone().or(peers.clone()) == peers)
+        && flags.peers.clone().or(peers.clone()) == peers
+        && flags.ephemeral_quota.or(ephemeral_quota) == ephemeral_quota)
 }
 
 pub async fn stop(context: &Context, client: &Client, request: Stop) -> Result<()> {
@@ -61,7 +63,7 @@ pub async fn restart(context: &Context, flags: Flags) -> Result<u32> {
             (client, status)
         }
     };
-    let WithPeers { base: launch, peers } = context.launch(flags.clone());
+    let WithPeers { base: launch, peers, ephemeral_quota } = context.launch(flags.clone());
     let base = match systemd::installed_program().filter(|_| systemd::serves(&context.root)) {
         // The service is what its unit and its config say, whoever restarts it.
         Some(program) => Restart {
@@ -77,13 +79,13 @@ pub async fn restart(context: &Context, flags: Flags) -> Result<u32> {
             environment: context.config.access.environment().clone(),
         },
     };
-    let request = WithPeers { base, peers };
+    let request = WithPeers { base, peers, ephemeral_quota };
     let pid = replace(context, client, old.pid, &request).await?;
-    if request.peers == Default::default() {
+    if request.peers == Default::default() && ephemeral_quota.is_none() {
         return Ok(pid);
     }
     match context.running().await? {
-        // A daemon of release 1 passes no peer settings on to its successor.
+        // A daemon of release 1 passes none of the newer settings on to its successor.
         Some((client, _)) if !runs_with(&client, &flags).await? => {
             replace(context, client, pid, &request).await
         }

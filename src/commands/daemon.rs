@@ -45,7 +45,11 @@ pub async fn run(global: Global, args: DaemonArgs) -> Result<()> {
         let _ = std::env::set_current_dir("/");
         let start =
             Start { background: args.background, predecessor: line.as_ref(), failed_restart };
-        let config = WithPeers { base: context.config, peers: context.peers };
+        let config = WithPeers {
+            base: context.config,
+            peers: context.peers,
+            ephemeral_quota: context.ephemeral_quota,
+        };
         mica_node::daemon::run_with_peers(context.root, config, launch, start).await
     };
     let Err(error) = serve.await else { return Ok(()) };

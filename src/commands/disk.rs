@@ -177,6 +177,12 @@ pub fn location(disk: &DiskStatus) -> Option<String> {
     Some(disk.mountpoint.as_ref().map_or(path.clone(), |dir| format!("{path} on {dir}")))
 }
 
+/// Says how much of its quota a disk uses.
+pub fn quota(disk: &DiskStatus) -> Option<String> {
+    let used = disk.quota_used_bytes.map_or("?".into(), format_size);
+    Some(format!("{used} of {}", format_size(disk.quota?)))
+}
+
 fn pairs(pairs: &BTreeMap<String, String>) -> String {
     pairs.iter().map(|(key, value)| format!("{key}={value}")).collect::<Vec<_>>().join(" ")
 }
@@ -246,6 +252,7 @@ fn show(disk: &Info) -> String {
             here.map(|here| format!("{}, {} unsaved", here.state, format_size(here.unsaved_bytes)))
                 .or_else(|| state_elsewhere(disk)),
         ),
+        ("Quota", here.and_then(quota)),
         ("At", here.and_then(location)),
         ("Last error", here.and_then(|here| here.last_error.clone())),
         ("Settings", Some(pairs(&disk.settings))),

@@ -12,13 +12,17 @@ use crate::context::Context;
 use crate::launch;
 use crate::output::note;
 
-pub async fn setup(context: &Context, Flags { base: limits, peers }: Flags) -> Result<()> {
+pub async fn setup(
+    context: &Context,
+    Flags { base: limits, peers, ephemeral_quota }: Flags,
+) -> Result<()> {
     setup::check_host(&context.root)?;
     let config = tested_config(context, limits).await?;
     let mut installation = Installation::default();
     let installed = async {
         let peers = peers.or(context.peers.clone());
-        let path = installation.write_with_peers(&context.root, &config, &peers).await?;
+        let quota = ephemeral_quota.or(context.ephemeral_quota);
+        let path = installation.write_with_peers(&context.root, &config, &peers, quota).await?;
         Ok((path, take_over(context).await?))
     };
     let (path, pid) = match installed.await {

@@ -71,6 +71,7 @@ pub async fn show(context: &Context) -> Result<()> {
                         .mirror
                         .as_ref()
                         .map_or(String::new(), |it| format!(", mirror {}", it.state.name()))
+                    + &super::disk::quota(disk).map_or(String::new(), |it| format!(", quota {it}"))
                     + &disk.moving.as_ref().map_or(String::new(), describe_move),
                 format_size(disk.size),
                 unsaved,

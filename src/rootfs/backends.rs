@@ -7,13 +7,14 @@ use mica_api::{Error, ErrorKind, Result};
 use super::paths::{snapshot_name, taken};
 use super::report::{Backend, Method, Provisioned};
 use super::{clone, lazy, mark};
-use crate::args::Global;
+use crate::args::{ForkArgs, Global};
 
 pub async fn provision(
     global: &Global,
     source: &Path,
     dest: &Path,
     backend: Backend,
+    fork: &ForkArgs,
 ) -> Result<Provisioned> {
     // This check only saves time. Each backend creates `dest` exclusively.
     if dest.symlink_metadata().is_ok() {
@@ -29,14 +30,18 @@ pub async fn provision(
     }
     let is_file = source.metadata().is_ok_and(|found| !found.is_dir());
     match (backend, snapshot_name(source)) {
-        (Backend::Auto, Some(name)) if !is_file => lazy::provision(global, &name, dest).await,
-        (Backend::Lazy, Some(name)) => lazy::provision(global, &name, dest).await,
+        (Backend::Auto, Some(name)) if !is_file => lazy::provision(global, &name, dest, fork).await,
+        (Backend::Lazy, Some(name)) => lazy::provision(global, &name, dest, fork).await,
         (Backend::Lazy, None) => Err(ErrorKind::Usage.error(format!(
             "the lazy backend needs a snapshot's name, and {} is none. Make one with `mica snapshot import`.",
             source.display()
         ))),
         (_, Some(_)) if source.try_exists().is_ok_and(|is| !is) => Err(ErrorKind::Failed.error(format!(
             "there is no file {}. Check its path; a snapshot needs --backend lazy.", source.display()
+        ))),
+        _ if *fork != ForkArgs::default() => Err(ErrorKind::Usage.error(format!(
+            "only the fork of a snapshot has such options, and this would copy the file {}. Make a snapshot of it with `mica snapshot import`.",
+            source.display()
         ))),
         _ => clone::provision(global, source, dest, backend),
     }

@@ -148,7 +148,7 @@ fn provision_all(
             && !is_interrupted.load(Relaxed)
         {
             let began = Instant::now();
-            let made = provision(global, source, dest, backend).await;
+            let made = provision(global, source, dest, backend, &Default::default()).await;
             outcomes.push(made.map(|made| (made, began.elapsed().as_micros() as f64 / 1e3)));
         }
         outcomes

@@ -17,7 +17,7 @@ use serde::Serialize;
 use super::events::Events;
 use super::paths::{real_path, taken};
 use super::report::{Method, Provisioned, Report};
-use crate::args::Global;
+use crate::args::{ForkArgs, Global};
 use crate::context::Context;
 use crate::output::titled;
 
@@ -33,7 +33,12 @@ struct Fork {
     written_bytes: u64,
 }
 
-pub async fn provision(global: &Global, snapshot: &Name, dest: &Path) -> Result<Provisioned> {
+pub async fn provision(
+    global: &Global,
+    snapshot: &Name,
+    dest: &Path,
+    fork: &ForkArgs,
+) -> Result<Provisioned> {
     let path = real_path(dest).map_err(Error::file("create", dest))?;
     if path.to_str().is_none() {
         return Err(
@@ -46,9 +51,12 @@ pub async fn provision(global: &Global, snapshot: &Name, dest: &Path) -> Result<
         frontend: Frontend::File,
         create: Some(CreateDisk {
             from_snapshot: Some(snapshot.to_string()),
+            settings: fork.settings.iter().cloned().collect(),
+            labels: fork.labels.iter().cloned().collect(),
             ..CreateDisk::default()
         }),
         ephemeral: true,
+        read_only: fork.read_only,
         link: Some(Link { path, pid: std::process::id() }),
         ..Attach::default()
     };

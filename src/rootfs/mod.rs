@@ -25,11 +25,12 @@ use crate::output::{Output, note};
 pub async fn run(global: Global, command: RootfsCommand) -> Result<()> {
     let output = Output { json: global.json, yes: global.yes };
     match command {
-        RootfsCommand::Provision { source, dest, backend, events } => {
+        RootfsCommand::Provision { source, dest, backend, events, fork } => {
             let (events, began) =
                 (Events::open(events.as_deref(), &[&source, &dest])?, Instant::now());
             let backend = parse_backend(backend);
-            let made = async { provision(&global, &source, &dest, backend.clone()?).await }.await;
+            let made =
+                async { provision(&global, &source, &dest, backend.clone()?, &fork).await }.await;
             let report = Report {
                 source: Some(source.to_string_lossy().into()),
                 rootfs_backend: backend.ok(),

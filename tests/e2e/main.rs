@@ -34,6 +34,7 @@ mod rootfs;
 mod service;
 mod settings;
 mod ssd;
+mod tenants;
 mod trust;
 mod vhost;
 mod volumes;

@@ -8,13 +8,19 @@ use crate::ssd::PlannedRead;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum IoError {
-    #[error("the request reaches past the end of the disk")]
+    #[error("the request reaches past the end of the disk, or past its quota")]
     OutOfRange,
     #[error("the disk is read-only")]
     ReadOnly,
     /// The range is unreadable, or the disk has stopped. The disk's status says which.
     #[error("input/output error")]
     Failed,
+}
+
+impl IoError {
+    /// The disk has reached its quota. This is no variant of its own, because programs match on all
+    /// of them. A write past the end has always meant "no space" to a client.
+    pub const NO_SPACE: Self = Self::OutOfRange;
 }
 
 /// A run of bytes that may hold data, or is known to be zeros.

@@ -90,6 +90,7 @@ pub use {
     backing::{HandedOver, MoveDirection, MoveError, MoveState, MoveStatus, Moves},
     backing::{MirrorState, MirrorStatus, Refusal, TakeoverError, TakeoverMode},
     events::MoveEvent,
+    local::QuotaStatus,
     peers::{CallError, CallHandler, Connection, Network, PeerError, PeerOptions, Peers},
     replicas::Replicas,
 };

@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
 use mica_format::Name;
@@ -49,6 +50,8 @@ pub(crate) struct Services {
     pub budget: Arc<Budget>,
     /// The logs of ephemeral disks never drain, so they must not take room from those that do.
     pub ephemeral_budget: Arc<Budget>,
+    /// The quota of each ephemeral disk that has none of its own. With 0, there is none.
+    pub ephemeral_quota_bytes: AtomicU64,
     pub pins: Pins,
     pub journal: Arc<Journal>,
     pub profiles: Profiles,
@@ -70,6 +73,7 @@ impl Services {
         let journal_dir = options.dir.with_file_name("operations");
         Ok(Self {
             ephemeral_budget: Arc::new(budget.sibling()),
+            ephemeral_quota_bytes: 0.into(),
             journal: Journal::open(files.clone(), journal_dir.clone(), store.clone())
                 .map_err(Error::file(&journal_dir))?,
             peers: Arc::new(Peers::new(&store, &holder, peers)),

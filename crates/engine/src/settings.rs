@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use mica_format::record::Contents;
-use mica_format::{MAX_DISK_BYTES, Name, SECTOR_BYTES, mirror};
+use mica_format::{MAX_DISK_BYTES, Name, SECTOR_BYTES, mirror, quota};
 use mica_store::gc::Retention;
 
 use crate::policy::{Caching, Mode};
@@ -12,7 +12,7 @@ pub use crate::throttle::Limits;
 use crate::units::{format_size, parse_size, parse_time};
 use crate::{Error, Result};
 
-pub const KEYS: [&str; 23] = [
+pub const KEYS: [&str; 24] = [
     "checkpoint-interval",
     "max-unsaved",
     "wait-when-behind",
@@ -36,6 +36,7 @@ pub const KEYS: [&str; 23] = [
     "acp-wake",
     "acp-lines",
     mirror::SETTING,
+    quota::SETTING,
 ];
 pub const DEFAULT_INTERVAL: Duration = Duration::from_secs(60);
 const MIN_INTERVAL: Duration = Duration::from_millis(100);
@@ -93,6 +94,8 @@ impl Settings {
             "protect" => self.protect = parse_switch(value)?,
             // The store's layer needs this one too, so `mirror::is_mirrored` reads it.
             mirror::SETTING => _ = parse_switch(value)?,
+            // `quota_of` reads this one, because `Settings` cannot gain a field.
+            quota::SETTING => _ = parse_quota(value)?,
             "wait-when-behind" => self.wait_when_behind = parse_switch(value)?,
             _ if let Some(outcome) = self.caching.set(key, value) => outcome?,
             _ => {
@@ -111,6 +114,20 @@ pub fn parse_interval(text: &str) -> Result<Duration, String> {
     interval.ok_or_else(|| {
         format!("{text:?} is too short for a checkpoint interval. Use 100ms or more.")
     })
+}
+
+/// Returns 0 for no limit.
+#[doc(hidden)]
+pub fn parse_quota(text: &str) -> Result<u64, String> {
+    match text.trim().to_ascii_lowercase().as_str() {
+        "none" | "off" | "unlimited" => Ok(0),
+        _ => parse_size(text),
+    }
+}
+
+/// Returns `None` if the disk has no such setting, and 0 if that lifts the limit.
+pub(crate) fn quota_of(contents: &Contents) -> Option<u64> {
+    parse_quota(contents.settings.get(quota::SETTING)?).ok()
 }
 
 /// `all:TIME`, `hourly:N`, `daily:N` and `weekly:N`, joined by commas. A time alone stands for the first.
@@ -250,6 +267,19 @@ fn set_label(labels: &mut BTreeMap<String, String>, key: &str, value: &str) -> R
 pub(crate) fn check_unprotected(name: &Name, contents: &Contents) -> Result<()> {
     let is_protected = Settings::of(&contents.settings).protect;
     if is_protected { Err(Error::Protected(name.clone())) } else { Ok(()) }
+}
+
+/// Returns the size that was `asked` for, or else that of the `source`.
+pub(crate) fn size_of_fork(source: &Contents, asked: Option<u64>) -> Result<u64> {
+    let least = source.root.size_bytes;
+    match asked.map(check_size).transpose()? {
+        Some(bytes) if bytes < least => Err(Error::Invalid(format!(
+            "a fork cannot be smaller than its source, and {} is less than {}. Give a larger size, or none.",
+            format_size(bytes),
+            format_size(least)
+        ))),
+        bytes => Ok(bytes.unwrap_or(least)),
+    }
 }
 
 /// Rounds up to whole sectors.

@@ -20,6 +20,8 @@ pub mod pack;
 #[doc(hidden)]
 pub mod peer;
 pub mod profile;
+#[doc(hidden)]
+pub mod quota;
 pub mod record;
 pub mod segment;
 mod units;

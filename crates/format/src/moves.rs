@@ -127,6 +127,9 @@ pub enum FromOwner {
     /// This is sent at each change, and as a heartbeat.
     #[n(1)]
     Progress(#[n(0)] Progress),
+    /// Refuses the write with this tag, because the disk has reached its quota.
+    #[n(2)]
+    NoSpace(#[n(0)] u64),
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Encode, Decode)]

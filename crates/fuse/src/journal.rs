@@ -24,6 +24,7 @@ const INBOX_BYTES: usize = MAX_IO_BYTES + 8192;
 const REQUEST_AT: usize = 4096 - Request::BYTES;
 const ACCESS_AT: usize = 64;
 const OPENS_AT: usize = 128;
+const SHARED_AT: usize = 192;
 const SLOT_BYTES: usize = 128;
 const PAYLOADS_AT: usize = INBOX_BYTES + SLOTS * SLOT_BYTES;
 const DONE: u32 = 1 << 31;
@@ -92,6 +93,15 @@ impl Inbox {
 
     pub fn set_access(&mut self, access: Access) {
         self.0[ACCESS_AT..][..size_of::<Access>()].copy_from_slice(access.as_bytes());
+    }
+
+    /// Whether the file never changes, and is read through the page cache.
+    pub fn is_shared(&self) -> bool {
+        self.0[SHARED_AT] != 0
+    }
+
+    pub fn set_shared(&mut self) {
+        self.0[SHARED_AT] = 1;
     }
 
     /// Returns how many times the file is open, through any mount.

@@ -11,5 +11,5 @@ mod session;
 mod transport;
 mod wire;
 
-pub use mount::{Descriptors, Shape, mount};
+pub use mount::{Descriptors, Shape, mount, mount_shared};
 pub use server::Server;

@@ -15,6 +15,9 @@ pub fn answer(request: &Request, inbox: &mut Inbox, size_bytes: u64) -> Result<V
             .and_then(|it| it.apply(old, size_bytes));
         inbox.set_access(new.ok_or(Errno::PERM)?);
     }
+    if inbox.is_shared() && request.opens_for_writing() {
+        return Err(Errno::ROFS);
+    }
     if matches!(request.opcode, wire::OPEN | wire::RELEASE) {
         inbox.count_open(if request.opcode == wire::OPEN { 1 } else { -1 });
     }
@@ -42,7 +45,7 @@ pub fn answer(request: &Request, inbox: &mut Inbox, size_bytes: u64) -> Result<V
         wire::INIT => Ok(wire::init()),
         wire::LOOKUP => Ok(wire::entry(&attributes(wire::FILE))),
         wire::GETATTR | wire::SETATTR => Ok(wire::attributes(&attributes(request.node))),
-        wire::OPEN => Ok(wire::opened()),
+        wire::OPEN => Ok(wire::opened(inbox.is_shared())),
         wire::STATFS => Ok(wire::filesystem(size_bytes)),
         wire::RELEASE | wire::DESTROY => Ok(Vec::new()),
         _ => Err(Errno::NOSYS),

@@ -28,6 +28,18 @@ pub enum Shape {
     File { uid: u32, gid: u32 },
 }
 
+/// As [`mount`], for a file that never changes. The kernel keeps its pages, so all who map it share
+/// them. Only root and the group `gid` may read it.
+#[doc(hidden)]
+pub fn mount_shared(gid: Option<u32>) -> io::Result<(Descriptors, OwnedFd)> {
+    let (descriptors, mount) = mount(Shape::File { uid: 0, gid: 0 })?;
+    let (_, mut inbox) = Journal::open(descriptors.journal.try_clone()?.into())?;
+    let mode = REGULAR_FILE | if gid.is_some() { 0o440 } else { 0o400 };
+    inbox.set_access(Access { mode, uid: 0, gid: gid.unwrap_or(0) });
+    inbox.set_shared();
+    Ok((descriptors, mount))
+}
+
 /// Creates a session and its mount. The mount is in no namespace, so it ends with its last user.
 pub fn mount(shape: Shape) -> io::Result<(Descriptors, OwnedFd)> {
     let flags = OFlags::RDWR | OFlags::CLOEXEC | OFlags::NONBLOCK;

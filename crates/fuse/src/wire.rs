@@ -41,8 +41,9 @@ pub struct Request {
     pub unique: u64,
     pub node: u64,
     _caller: [u32; 4],
-    /// In an INIT, this holds the kernel's major and minor version instead.
-    _handle: u64,
+    /// The flags of an OPEN. In most requests, this and the next field are the file's handle.
+    open_flags: u32,
+    _handle: u32,
     pub offset: u64,
     /// A FALLOCATE has a 64-bit length here, and a READ or a WRITE a 32-bit one.
     length: [u8; 8],
@@ -76,6 +77,10 @@ impl Request {
         Ok(mica_block::Request { op, offset: self.offset, len, flush: None })
     }
 
+    pub fn opens_for_writing(&self) -> bool {
+        self.opcode == OPEN && self.open_flags & rustix::fs::OFlags::RWMODE.bits() != 0
+    }
+
     pub fn payload_bytes(&self) -> usize {
         if self.opcode == WRITE { self.io_bytes().min(MAX_IO_BYTES) } else { 0 }
     }
@@ -107,7 +112,9 @@ pub struct NewAttributes {
 }
 
 impl NewAttributes {
-    /// Returns `None` if the request would change the file's size.
+    /// Returns `None` if the request would change the file's size. A truncation to its own size keeps
+    /// the data, as in any file. One to 0 is refused, `O_TRUNC` included: whoever then writes only
+    /// some pages may expect either zeros or the old data in the rest.
     pub fn apply(&self, old: Access, size_bytes: u64) -> Option<Access> {
         const MODE: u32 = 1;
         const UID: u32 = 1 << 1;
@@ -183,11 +190,14 @@ pub fn init() -> Vec<u8> {
     parts.concat()
 }
 
-pub fn opened() -> Vec<u8> {
+/// Without `KEEP_CACHE`, each open would drop the file's pages, even those that others have mapped.
+pub fn opened(is_shared: bool) -> Vec<u8> {
     const DIRECT_IO: u32 = 1;
+    const KEEP_CACHE: u32 = 1 << 1;
     const NO_FLUSH_AT_CLOSE: u32 = 1 << 5;
     const PARALLEL_WRITES: u32 = 1 << 6;
-    [0, 0, DIRECT_IO | NO_FLUSH_AT_CLOSE | PARALLEL_WRITES, 0].as_bytes().to_vec()
+    let caching = if is_shared { KEEP_CACHE } else { DIRECT_IO | PARALLEL_WRITES };
+    [0, 0, caching | NO_FLUSH_AT_CLOSE, 0].as_bytes().to_vec()
 }
 
 /// A loop device takes the block size as the granularity of its discards.

@@ -150,6 +150,10 @@ impl Group {
         }
     }
 
+    pub fn id(self) -> Option<u32> {
+        self.0
+    }
+
     pub fn admits(self, caller: &Caller) -> bool {
         match caller {
             Caller::Administrator => true,

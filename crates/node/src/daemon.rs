@@ -48,15 +48,15 @@ pub fn become_io_flusher() {
 ///
 /// It fails with [`ErrorKind::Held`] only if another process holds the root.
 pub async fn run(root: Root, config: Config, launch: Launch, start: Start<'_>) -> Result<()> {
-    let config = WithPeers { base: config, peers: Default::default() };
-    run_with_peers(root, config, WithPeers { base: launch, peers: Default::default() }, start).await
+    let config = WithPeers { base: config, ..Default::default() };
+    run_with_peers(root, config, WithPeers { base: launch, ..Default::default() }, start).await
 }
 
 #[doc(hidden)]
 pub async fn run_with_peers(
     root: Root,
-    WithPeers { base: config, peers: configured_peers }: WithPeers<Config>,
-    WithPeers { base: mut launch, mut peers }: WithPeers<Launch>,
+    WithPeers { base: config, peers: configured_peers, ephemeral_quota: configured_quota }: WithPeers<Config>,
+    WithPeers { base: mut launch, mut peers, mut ephemeral_quota }: WithPeers<Launch>,
     start: Start<'_>,
 ) -> Result<()> {
     raise_file_limit();
@@ -72,6 +72,7 @@ pub async fn run_with_peers(
         })
     {
         (launch.limits, peers) = (launch.limits.or(last.base), peers.or(last.peers));
+        ephemeral_quota = ephemeral_quota.or(last.ephemeral_quota);
     }
     let listen = |kind| {
         signal(kind)
@@ -88,7 +89,8 @@ pub async fn run_with_peers(
     let all_peers = peers.clone().or(configured_peers);
     let prepared =
         Prepared::new(&root, config, launch.limits.clone(), all_peers, lock.is_none()).await;
-    let prepared = prepared.map_err(for_cli)?;
+    let mut prepared = prepared.map_err(for_cli)?;
+    prepared.ephemeral_quota_bytes = ephemeral_quota.or(configured_quota).unwrap_or(0);
     let lock = match lock {
         Some(lock) => lock,
         None => {
@@ -119,7 +121,7 @@ pub async fn run_with_peers(
     let status = node.reports.status(Audience::CommandLine).await;
     let disks = status.disks.len();
     tracing::info!("node {} serves {} with {disks} disks attached", status.node, status.store);
-    let limits = WithPeers { base: &launch.limits, peers: peers.clone() };
+    let limits = WithPeers { base: &launch.limits, peers: peers.clone(), ephemeral_quota };
     let limits = serde_json::to_vec(&limits).map_err(Into::into);
     if let Err(cause) = limits.and_then(|limits| std::fs::write(&limits_file, limits)) {
         tracing::error!("{}", Error::file("write", &limits_file)(cause));
@@ -127,7 +129,7 @@ pub async fn run_with_peers(
 
     let (end, mut endings) = mpsc::channel(1);
     let control = Control {
-        started_with: Mutex::new(StartedWith { launch, peers, environment }),
+        started_with: Mutex::new(StartedWith { launch, peers, ephemeral_quota, environment }),
         revives: start.background && !systemd::is_parent(),
         failed_restart: start.failed_restart,
         metrics_address: metrics.as_ref().and_then(|listener| listener.local_addr().ok()),

@@ -63,6 +63,7 @@ impl Queue {
     pub fn completion(&self, tag: u16, outcome: Result<(), IoError>) -> Entry {
         let result = match outcome {
             Ok(()) => self.request(tag).data_bytes() as i32,
+            Err(IoError::NO_SPACE) => -rustix::io::Errno::NOSPC.raw_os_error(),
             Err(_) => -rustix::io::Errno::IO.raw_os_error(),
         };
         self.io_command(tag, Some(result))

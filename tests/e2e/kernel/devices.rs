@@ -109,3 +109,16 @@ fn daemon_that_is_killed_during_attach_or_detach_leaves_no_device() {
         }
     }
 }
+
+#[test]
+fn write_past_the_quota_gets_no_space() {
+    let Some(_kernel) = share_kernel() else { return };
+    let node = lone_node();
+    let device = node.device("d --create --size 16M");
+    node.run("disk set d quota=1M");
+    let write =
+        format!("dd if=/dev/urandom of={device} bs=1M count=1 iflag=fullblock oflag=direct");
+    let refusal = node.sh(&format!("{write} && {write} && ! {write} seek=1 2>&1"));
+    assert!(refusal.contains("No space left"), "{refusal}");
+    node.run("disk detach d");
+}

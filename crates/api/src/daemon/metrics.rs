@@ -135,6 +135,18 @@ impl<'a> Families<'a, '_> {
             },
         )?;
         self.of_disks(Gauge, "mica_disk_size_bytes", "The disk's size.", |disk| one(disk.size))?;
+        self.of_disks(
+            Gauge,
+            "mica_disk_quota_bytes",
+            "The most that the disk may hold beyond its source.",
+            |disk| disk.quota.into_iter().flat_map(one),
+        )?;
+        self.of_disks(
+            Gauge,
+            "mica_disk_quota_used_bytes",
+            "What counts against the disk's quota.",
+            |disk| disk.quota_used_bytes.into_iter().flat_map(one),
+        )?;
         self.of_disks(Gauge, "mica_disk_unsaved_bytes", "What the backing lacks.", |disk| {
             one(disk.unsaved_bytes)
         })?;

@@ -50,6 +50,10 @@ pub struct DiskActivity {
     pub counts: BTreeMap<String, u64>,
     /// The keys are `read`, `write`, `discard` and `flush`.
     pub latencies: BTreeMap<String, Latency>,
+    /// The most that the disk may hold beyond its source. It is null if there is no such limit.
+    pub quota: Option<u64>,
+    /// What counts against the quota. It is null without one, and until it has been counted.
+    pub quota_used_bytes: Option<u64>,
     /// It is null for a disk that needs no mirror.
     pub mirror: Option<MirrorState>,
     /// It is null unless the disk is moving to or from this node.

@@ -31,7 +31,11 @@ pub struct Attach {
     pub prefetch: Option<u8>,
     /// Creates the disk unless it exists.
     pub create: Option<CreateDisk>,
-    /// Makes the disk of `create` live on this node only. A detach deletes it.
+    /// Makes it a conflict if the disk of `create` exists.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub exclusive: bool,
+    /// Makes the disk of `create` live on this node only. A detach deletes it. With `read_only`, it
+    /// has to be the fork of a snapshot, as a file. All those of one snapshot share their pages.
     pub ephemeral: bool,
     pub link: Option<Link>,
     /// Drops the log's writes if the disk's device and its log have diverged.
@@ -65,12 +69,16 @@ pub struct Attached {
     /// The id of the node that still owns the disk, while that is moving here.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub moving_from: Option<String>,
+    /// Whether this request has created the disk.
+    #[serde(default)]
+    pub created: bool,
 }
 
 impl Attached {
     pub fn new(name: &Name, frontend: Frontend, path: Option<PathBuf>) -> Self {
-        let (uri, reason, mknod, note, moving_from) = Default::default();
-        Self { name: name.to_string(), frontend, path, uri, reason, mknod, note, moving_from }
+        let (name, (uri, reason, mknod, note, moving_from)) =
+            (name.to_string(), Default::default());
+        Self { name, frontend, path, uri, reason, mknod, note, moving_from, created: false }
     }
 }
 

@@ -59,6 +59,7 @@ pub struct Filter {
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct CreateDisk {
+    /// For a fork, it is at least the size of the source, which is the default.
     pub size: Option<u64>,
     pub from_snapshot: Option<String>,
     pub from_disk: Option<String>,

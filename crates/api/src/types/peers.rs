@@ -35,6 +35,9 @@ pub struct WithPeers<T> {
     pub base: T,
     #[serde(default)]
     pub peers: PeerSettings,
+    /// The quota of each ephemeral disk that has none of its own. With 0, there is none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ephemeral_quota: Option<u64>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

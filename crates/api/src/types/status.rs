@@ -83,6 +83,10 @@ pub struct DiskStatus {
     pub ephemeral: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub link: Option<Link>,
+    /// The most that the disk may hold beyond its source. It is null if there is no such limit.
+    pub quota: Option<u64>,
+    /// What counts against the quota. It is null without one, and until it has been counted.
+    pub quota_used_bytes: Option<u64>,
     /// It is null for a disk that needs no mirror.
     pub mirror: Option<MirrorStatus>,
     /// It is null unless the disk is moving to or from this node.

@@ -46,7 +46,7 @@ impl<'a> Compactor<'a> {
     }
 
     /// Returns `None` if no step is worth its cost.
-    pub async fn plan(&self, contents: &Contents) -> Result<Option<Step>> {
+    pub async fn plan(&self, disk: &Subject, contents: &Contents) -> Result<Option<Step>> {
         if self.policy.should_fold(&contents.root) {
             return Ok(Some(Step::Fold));
         }
@@ -55,13 +55,18 @@ impl<'a> Compactor<'a> {
         if wanted.is_empty() {
             return Ok(None);
         }
-        let victims = self.policy.victims(&rows, &self.shared(contents, &rows).await?);
+        let victims = self.policy.victims(&rows, &self.shared(disk, contents, &rows).await?);
         Ok((!victims.is_empty()).then_some(Step::Vacate(victims)))
     }
 
     /// Returns the disk's objects that a snapshot or its parent uses too. Copying those would free
     /// nothing.
-    async fn shared(&self, contents: &Contents, own: &[ObjectUse]) -> Result<BTreeSet<ObjectId>> {
+    async fn shared(
+        &self,
+        disk: &Subject,
+        contents: &Contents,
+        own: &[ObjectUse],
+    ) -> Result<BTreeSet<ObjectId>> {
         let mut others = self.store.summaries(Space::Snapshot, "").await?;
         let parent = contents.parent.as_ref().and_then(|parent| {
             parent.strip_prefix("disk:")?.split('@').next()?.parse::<Name>().ok()
@@ -76,6 +81,11 @@ impl<'a> Compactor<'a> {
             let rows =
                 map::rows(&**self.reader, &other.head.contents.root).await.unwrap_or_default();
             shared.extend(rows.iter().map(|row| row.object).filter(|object| own.contains(object)));
+        }
+        // A copy of the source's data would count against the quota.
+        if mica_format::quota::needs_first_commit(contents) {
+            let source = self.store.first_commit(disk, contents.uuid).await?.contents.root;
+            shared.extend(map::rows(&**self.reader, &source).await?.iter().map(|row| row.object));
         }
         Ok(shared)
     }
@@ -139,7 +149,9 @@ impl<'a> Compactor<'a> {
         if summary.held.is_some() {
             return Ok(false);
         }
-        let Some(step) = self.plan(&summary.head.contents).await? else { return Ok(false) };
+        let Some(step) = self.plan(subject, &summary.head.contents).await? else {
+            return Ok(false);
+        };
         let (claim, head) = store.claim_existing(subject, self.holder, Purpose::Maintain).await?;
         let packs = PackNumbers::new(claim.writer(), 0);
         let root = match self.stage(&step, &head.contents.root, packs).await {

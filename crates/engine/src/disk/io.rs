@@ -87,6 +87,7 @@ impl DiskIo {
             allowance = allowance.saturating_sub(change.data_bytes());
             fits && local.lifecycle.admit_write(change).is_ok()
                 && !self.backing.bypasses_log(change)
+                && local.quota.try_admit(change)
         });
         let outcomes: SmallVec<[_; 32]> = allowed.map(|change| self.hit_or_miss(change)).collect();
         let changes = &changes[..outcomes.len()];
@@ -112,6 +113,7 @@ impl DiskIo {
         self.local.throttle.pass(change.data_bytes()).await;
         let write = async {
             self.local.state.make_durable().await.map_err(|_| IoError::Failed)?;
+            self.local.quota.admit(&change).await?;
             let outcome = self.hit_or_miss(&change);
             Ok(match self.backing.write(change).await? {
                 Written::Cached => outcome,

@@ -8,6 +8,7 @@ mod read_ahead;
 mod status;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use io::DiskIo;
@@ -18,13 +19,16 @@ use mica_store::Head;
 pub use status::{Condition, DiskStatus};
 
 use crate::backing::{Backing, Catalog, MirrorStatus, Moves};
-use crate::local::{Access, LocalDisk, Phase};
+use crate::local::{LocalDisk, Phase, QuotaStatus};
 use crate::policy::{MAX_CLASSES, Mode};
 use crate::services::Services;
 use crate::settings::{Edit, Settings};
 use crate::state::{State, StateCopies};
 use crate::stats::{Activity, ClassStats};
 use crate::{Error, Result};
+
+/// An edit waits this long for the count of a new quota, so that the next status has it.
+const QUOTA_COUNT_WAIT: Duration = Duration::from_secs(1);
 
 pub struct Disk {
     local: Arc<LocalDisk>,
@@ -141,6 +145,23 @@ impl Disk {
         self.backing.mirror()
     }
 
+    /// This is `None` for a disk without a quota, and for one that takes no writes on this node.
+    #[doc(hidden)]
+    pub fn quota(&self) -> Option<QuotaStatus> {
+        self.local.quota.status()
+    }
+
+    pub(crate) fn recount_quota(&self) {
+        self.local.quota.recount();
+    }
+
+    /// This is set for an ephemeral fork that is read-only. All those with the same id and size have
+    /// the same bytes, and keep them.
+    #[doc(hidden)]
+    pub fn snapshot_version(&self) -> Option<mica_format::Id> {
+        self.local.state.get().snapshot_version
+    }
+
     /// This is `None` for a disk that cannot move.
     #[doc(hidden)]
     pub fn moves(&self) -> Option<Moves<'_>> {
@@ -219,6 +240,7 @@ impl Disk {
         local.state.try_update(change).await?;
         local.apply_description();
         self.backing.after_edit();
+        let _ = tokio::time::timeout(QUOTA_COUNT_WAIT, local.quota.until_ready()).await;
         Ok(())
     }
 
@@ -245,6 +267,9 @@ impl Disk {
     pub async fn persist(&self) -> Result<()> {
         let guard = self.local.save_lock.acquire().await;
         self.check_running().and_then(|()| self.local.check_owned())?;
+        if self.snapshot_version().is_some() {
+            return Err(Error::ReadOnly(self.name().clone()));
+        }
         if self.is_ephemeral() { self.backing.persist(&guard).await } else { Ok(()) }
     }
 
@@ -320,7 +345,7 @@ impl Block for Disk {
     }
 
     fn is_read_only(&self) -> bool {
-        self.local.lifecycle.access() == Access::Reader
+        self.local.lifecycle.is_read_only()
     }
 
     fn try_read_in_steps(

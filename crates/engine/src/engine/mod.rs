@@ -31,7 +31,7 @@ use crate::journal::Target;
 use crate::peers::{PeerOptions, Peers};
 use crate::replicas::Replicas;
 use crate::services::{EngineOptions, Services};
-use crate::settings::{Edit, check_unprotected};
+use crate::settings::{Edit, check_unprotected, size_of_fork};
 use crate::state::{StateCopies, copies};
 use crate::warm::{self, WarmOptions, Warmth};
 use crate::{CachePin, Disk, DiskStatus, Error, Event, Export, Import, ImportBase, Result};
@@ -114,6 +114,13 @@ impl Engine {
     #[doc(hidden)]
     pub fn replicas(&self) -> &Replicas {
         &self.replicas
+    }
+
+    /// Gives every ephemeral disk without a `quota` setting this one. With 0, they have none.
+    #[doc(hidden)]
+    pub fn set_ephemeral_quota(&self, bytes: u64) {
+        self.services.ephemeral_quota_bytes.store(bytes, std::sync::atomic::Ordering::Relaxed);
+        self.disks().iter().filter(|disk| disk.is_ephemeral()).for_each(|it| it.recount_quota());
     }
 
     pub fn uptime(&self) -> Duration {
@@ -237,12 +244,25 @@ impl Engine {
     }
 
     /// Creates a disk that exists on this node only, until it is detached or persisted. It ignores
-    /// all `options` that concern a claim.
+    /// all `options` that concern a claim, and only the fork of a snapshot can be read-only.
     pub async fn attach_ephemeral(
         &self,
         name: &Name,
         source: &Source,
         settings: &Edit,
+        options: AttachOptions,
+    ) -> Result<Arc<Disk>> {
+        self.attach_ephemeral_of_size(name, source, settings, None, options).await
+    }
+
+    /// As [`Self::attach_ephemeral`]. With `size_bytes`, the fork is larger than its source.
+    #[doc(hidden)]
+    pub async fn attach_ephemeral_of_size(
+        &self,
+        name: &Name,
+        source: &Source,
+        settings: &Edit,
+        size_bytes: Option<u64>,
         options: AttachOptions,
     ) -> Result<Arc<Disk>> {
         self.check_detached(name)?;
@@ -251,8 +271,16 @@ impl Engine {
         self.catalog.check_free_on_node(name)?;
         let fork = || async {
             let from = self.resolve(source).await?;
+            let size_bytes = size_of_fork(&from.contents, size_bytes)?;
+            let is_shared = options.read_only && matches!(source, Source::Snapshot(_));
+            let version = is_shared.then_some(from.contents.uuid);
             let fork = from.fork(&self.services, Space::Disk, new.clone(), options.prefetch);
-            self.catalog.store.begin_ephemeral(fork.contents, fork.origin).await
+            let mut pending =
+                self.catalog.store.begin_ephemeral(fork.contents, fork.origin).await?;
+            // The root stays as it is, because all forks of the commit share a pin of it.
+            pending.state.description.root.size_bytes = size_bytes;
+            pending.state.snapshot_version = version;
+            Ok(pending)
         };
         let pending = retry_if_collected(fork).await?;
         self.registry.attach(name, pending, options).await
@@ -287,7 +315,21 @@ impl Engine {
         settings: &Edit,
         prefetch: usize,
     ) -> Result<Head> {
-        let (subject, new) = (Subject::disk(name), self.new_contents(settings)?);
+        self.create_disk_of_size(name, source, settings, None, prefetch).await
+    }
+
+    /// As [`Self::create_disk_to_attach`]. With `size_bytes`, the fork is larger than its source.
+    #[doc(hidden)]
+    pub async fn create_disk_of_size(
+        &self,
+        name: &Name,
+        source: &Source,
+        settings: &Edit,
+        size_bytes: Option<u64>,
+        prefetch: usize,
+    ) -> Result<Head> {
+        let (subject, mut new) = (Subject::disk(name), self.new_contents(settings)?);
+        size_bytes.map(|bytes| Edit::Resize(bytes).apply(&mut new)).transpose()?;
         self.check_free_on_node(name)?;
         retry_if_collected(|| self.create(&subject, new.clone(), source, prefetch)).await
     }
@@ -317,6 +359,7 @@ impl Engine {
         self.create(&Subject::snapshot(name), self.services.new_contents(), &source, 0).await
     }
 
+    /// Unless `new` has a size, it gets that of its source.
     async fn create(
         &self,
         subject: &Subject,
@@ -324,8 +367,15 @@ impl Engine {
         source: &Source,
         prefetch: usize,
     ) -> Result<Head> {
-        let fork = self.resolve(source).await?.fork(&self.services, subject.space, new, prefetch);
-        self.catalog.store.create(subject, fork.contents, fork.origin.as_ref()).await
+        let from = self.resolve(source).await?;
+        let size_bytes =
+            size_of_fork(&from.contents, Some(new.root.size_bytes).filter(|&it| it > 0))?;
+        let base = from.contents.image;
+        let mut fork = from.fork(&self.services, subject.space, new, prefetch);
+        fork.contents.root.size_bytes = size_bytes;
+        let derive = self.services.profiles.derive(fork.contents.image, base);
+        let create = self.catalog.store.create(subject, fork.contents, fork.origin.as_ref());
+        tokio::join!(biased; create, derive).0
     }
 
     async fn resolve(&self, source: &Source) -> Result<Resolved> {

@@ -50,6 +50,8 @@ pub struct Lifecycle {
     name: Name,
     log: Arc<Log>,
     access: AtomicU8,
+    /// An ephemeral fork can be read-only too.
+    is_read_only: bool,
     phase: AtomicU8,
     detached: SetOnce<()>,
     size_bytes: AtomicU64,
@@ -69,6 +71,7 @@ impl Lifecycle {
             name: name.clone(),
             log,
             access: (access as u8).into(),
+            is_read_only: access == Access::Reader || state.snapshot_version.is_some(),
             phase: (phase as u8).into(),
             detached: SetOnce::new(),
             size_bytes: state.description.root.size_bytes.into(),
@@ -85,6 +88,10 @@ impl Lifecycle {
     pub fn phase(&self) -> Phase {
         let phases = [Phase::Serving, Phase::Fenced, Phase::Leaving, Phase::Detached];
         phases[usize::from(self.phase.load(SeqCst))]
+    }
+
+    pub fn is_read_only(&self) -> bool {
+        self.is_read_only
     }
 
     pub fn is_ephemeral(&self) -> bool {
@@ -175,9 +182,9 @@ impl Lifecycle {
     }
 
     pub fn admit_write(&self, change: &Change) -> Result<(), IoError> {
-        match self.access() {
-            Access::Reader => Err(IoError::ReadOnly),
-            _ => self.admit(change.offset, change.len).map(drop),
+        match self.is_read_only {
+            true => Err(IoError::ReadOnly),
+            false => self.admit(change.offset, change.len).map(drop),
         }
     }
 

@@ -5,6 +5,7 @@ mod cache_policy;
 mod flush_queue;
 mod health;
 mod lifecycle;
+mod quota;
 mod reclaimer;
 mod save_lock;
 mod settings;
@@ -26,6 +27,8 @@ use mica_block::IoError;
 use mica_format::Name;
 use mica_format::mirror::is_mirrored;
 use mica_store::{Head, Subject};
+use quota::Quota;
+pub use quota::QuotaStatus;
 pub use reclaimer::{run as keep_reclaiming, sleep_until_some};
 pub use save_lock::SaveGuard;
 use save_lock::SaveLock;
@@ -66,6 +69,7 @@ pub struct LocalDisk {
     pub lifecycle: Arc<Lifecycle>,
     pub settings: Arc<LiveSettings>,
     pub appender: Appender,
+    pub quota: Quota,
     pub cache_policy: CachePolicy,
     pub save_lock: SaveLock,
     pub flushes: FlushQueue,
@@ -123,6 +127,7 @@ impl LocalDisk {
         Ok(Arc::new(Self {
             name: name.clone(),
             services: services.clone(),
+            quota: Quota::new(services.clone(), log.clone(), lifecycle.clone(), &state.description),
             state: StateFile::new(services.clone(), log.clone(), copies, state, is_durable),
             appender: Appender::new(
                 services.clone(),
@@ -150,7 +155,12 @@ impl LocalDisk {
 
     /// The background work that every disk has. It never ends.
     pub async fn run(&self) {
-        tokio::join!(biased; reclaimer::run(&self.services, &self.log), self.make_durable_soon());
+        tokio::join!(
+            biased;
+            reclaimer::run(&self.services, &self.log),
+            self.make_durable_soon(),
+            self.quota.run(Subject::disk(&self.name), &self.state),
+        );
     }
 
     async fn make_durable_soon(&self) {
@@ -177,6 +187,7 @@ impl LocalDisk {
         *self.settings.own.write() = settings;
         self.settings.is_mirrored.store(is_mirrored(description), SeqCst);
         self.throttle.set(settings.limits);
+        self.quota.apply(description);
         self.log.dirtied.notify_one();
         self.log.budget().room.notify_waiters();
     }

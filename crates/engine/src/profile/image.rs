@@ -13,6 +13,8 @@ use crate::Cache;
 use crate::fetch::RootReader;
 use crate::watch;
 
+/// An image looks this many bases back for a profile. Each costs a request.
+const MAX_BASES: usize = 8;
 const REMEMBERED_IMAGES: NonZeroUsize = NonZeroUsize::new(64).unwrap();
 
 pub struct Profiles {
@@ -33,6 +35,8 @@ pub struct Image {
     pub(super) saving: Arc<tokio::sync::Mutex<()>>,
     /// The newest profile that this node has seen.
     pub(super) known: Mutex<Option<Arc<Profile>>>,
+    /// The profile of a base, which serves until the image has its own.
+    inherited: Mutex<Option<Arc<Profile>>>,
     /// Whether a frame of the known profile was found damaged.
     pub(super) is_damaged: AtomicBool,
     pub(super) phase: watch::Sender<Phase>,
@@ -51,6 +55,14 @@ impl Profiles {
         Self { store: store.clone(), reader, cache, images, saving: Arc::default() }
     }
 
+    /// Lets `image` start with the profile of `base`. A failure only costs its first boot time.
+    pub async fn derive(&self, image: Id, base: Id) {
+        let is_derived = image != base && ![image, base].contains(&Id::default());
+        if is_derived && let Err(error) = self.store.put_profile_base(image, base).await {
+            tracing::warn!("a snapshot starts without the boot profile of its base: {error}");
+        }
+    }
+
     pub fn image(&self, id: Id) -> Arc<Image> {
         let new = || Image {
             id,
@@ -59,6 +71,7 @@ impl Profiles {
             cache: self.cache.clone(),
             saving: self.saving.clone(),
             known: Mutex::default(),
+            inherited: Mutex::default(),
             is_damaged: false.into(),
             phase: watch::Sender::new(Phase::Idle),
         };
@@ -67,13 +80,29 @@ impl Profiles {
 }
 
 impl Image {
+    /// Returns the image's own profile, or else that of its nearest base.
     pub async fn look_up(&self) -> Result<Option<Arc<Profile>>> {
+        let (own, mut base) = self.look_up_own().await?;
+        let known = self.inherited.lock().clone();
+        let mut inherited = None;
+        for _ in 0..MAX_BASES {
+            let Some(image) = base else { break };
+            (inherited, base) = self.store.profile_or_base(image, known.as_deref()).await?;
+        }
+        let inherited = inherited.map(Arc::new);
+        self.inherited.lock().clone_from(&inherited);
+        Ok(own.or(inherited))
+    }
+
+    /// Without a profile, it returns the image that this one was derived from.
+    pub(super) async fn look_up_own(&self) -> Result<(Option<Arc<Profile>>, Option<Id>)> {
         let known = self.known.lock().clone();
-        let newest = self.store.newest_profile(self.id, known.as_deref()).await?.map(Arc::new);
+        let (newest, base) = self.store.profile_or_base(self.id, known.as_deref()).await?;
+        let newest = newest.map(Arc::new);
         if known.as_ref().map(|it| &it.key) != newest.as_ref().map(|it| &it.key) {
             self.adopt(newest.clone());
         }
-        Ok(newest)
+        Ok((newest, base))
     }
 
     pub(super) fn adopt(&self, profile: Option<Arc<Profile>>) {

@@ -46,7 +46,7 @@ impl Image {
             return Ok(());
         }
         // Another node may have learned the same meanwhile.
-        let newest = self.look_up().await?;
+        let (newest, _) = self.look_up_own().await?;
         let Some(entries) = self.improve(newest.as_deref(), &read) else { return Ok(()) };
         if let Some(old) = newest.as_deref() {
             // The frames that stay are copied from the cache. Any that cannot be fetched are left

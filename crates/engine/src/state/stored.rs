@@ -54,6 +54,9 @@ pub struct State {
     pub device: Option<DeviceState>,
     #[n(14)]
     pub moving: Option<Move>,
+    /// An ephemeral fork that is read-only has the uuid of its snapshot here.
+    #[n(15)]
+    pub snapshot_version: Option<Id>,
 }
 
 /// This node's side of a move. Each has the move's id.
@@ -144,6 +147,7 @@ impl State {
             is_ephemeral: false,
             device: None,
             moving: None,
+            snapshot_version: None,
         }
     }
 

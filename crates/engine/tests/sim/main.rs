@@ -27,6 +27,7 @@ mod ownership;
 mod policy;
 mod pressure;
 mod profile;
+mod quota;
 mod random;
 mod restore;
 mod ring;

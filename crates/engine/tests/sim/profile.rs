@@ -194,3 +194,33 @@ fn gc_keeps_the_newest_profile_for_as_long_as_the_image_is_in_use() {
         assert_eq!(scene.profiles(), [""; 0]);
     });
 }
+
+#[test]
+fn derived_template_boots_with_the_profile_of_its_base_until_it_has_its_own() {
+    simulate(1, async |world| {
+        let (node, scene) = (world.node().await, Scene::new(world).await);
+        scene.boot(0).await;
+        let of_base = scene.profiles().remove(0);
+        // Twice, the template is replaced by a snapshot of a fork of it, and nothing else is left.
+        for round in 0..2 {
+            let disk = fork(&node, "s", "d", 0).await;
+            write(&disk, 64 * MIB - 4 * KIB, &noise(round + 2, 4 * KIB)).await;
+            disk.detach(false).await.unwrap();
+            node.engine().delete(&Subject::snapshot(&name("s"))).await.unwrap();
+            node.engine().create_snapshot(&name("d"), &name("s"), false).await.unwrap();
+            for disk in world.store().summaries(mica_format::Space::Disk, "").await.unwrap() {
+                node.engine().delete(&disk.subject).await.unwrap();
+            }
+            collect(&node, EAGER).await;
+        }
+        let (gets, _) = scene.boot(0).await;
+        assert!(gets <= 6, "{gets} GETs");
+        collect(&node, EAGER).await;
+        assert!(
+            matches!(&scene.profiles()[..], [own] if *own != of_base),
+            "{:?}",
+            scene.profiles()
+        );
+        assert!(scene.boot(0).await.0 <= 3);
+    });
+}

@@ -8,13 +8,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use mica_api::ErrorKind;
-use mica_api::types::{Attach, Attached, Committed, MoveCancelled};
+use mica_api::types::{Attach, Attached, Committed, Frontend, MoveCancelled};
 use mica_engine::{AttachOptions, Block, Condition, Disk, Engine, Event, MoveError};
 use mica_format::Name;
 use mica_linux::accounts::Caller;
 use mica_store::Subject;
 use moves::Departure;
-use options::{check_backing, check_incoming, survivor, takeover_mode};
+use options::{check_backing, check_exclusive, check_incoming, survivor, takeover_mode};
 use recent::RecentDetaches;
 
 use crate::catalog::Catalog;
@@ -93,6 +93,7 @@ impl Attachments {
         choice: &FrontendChoice,
     ) -> Result<Attached> {
         let takeover = check_incoming(request).and_then(|()| takeover_mode(request))?;
+        check_exclusive(engine, name, request)?;
         let expect = request.expect_point.as_deref().map(parse_when).transpose()?;
         // A front end that cannot work is refused before the claim, which may be a takeover.
         let attachment = self.endpoints.plan(name, choice).await?.encode();
@@ -119,11 +120,12 @@ impl Attachments {
         let prefetch = request.prefetch.map_or(DEFAULT_PREFETCH, usize::from);
         let Attach { read_only, force, .. } = *request;
         let options = AttachOptions { read_only, force, expect, prefetch, attachment };
-        let mut note = None;
+        let (mut note, mut created) = (None, request.ephemeral);
         if let Some(create) = request.create.as_ref().filter(|_| !request.ephemeral) {
             match self.catalog.create_locked(engine, name, create, prefetch).await? {
-                Ok(created) => note = created.note,
-                Err(mica_engine::Error::Store(mica_store::Error::Exists(_))) => {}
+                Ok(new) => (note, created) = (new.note, true),
+                Err(mica_engine::Error::Store(mica_store::Error::Exists(_)))
+                    if !request.exclusive => {}
                 Err(error) => return Err(error.into()),
             }
             check_backing(engine, name, request)?;
@@ -148,7 +150,7 @@ impl Attachments {
             Ok(_) => engine.announce(name, Event::Attached),
             Err(_) => _ = disk.detach(false).await?,
         }
-        opened.map(|attached| Attached { note, ..attached })
+        opened.map(|attached| Attached { note, created, ..attached })
     }
 
     /// Deletes what the node has recorded for one attach of the disk.
@@ -165,7 +167,10 @@ impl Attachments {
         request: &Attach,
         options: AttachOptions,
     ) -> Result<(Arc<Disk>, Option<String>)> {
-        let is_plain = !options.read_only && !options.force && options.expect.is_none();
+        let is_of_snapshot = request.create.as_ref().is_some_and(|it| it.from_snapshot.is_some());
+        let may_be_read_only = is_of_snapshot && request.frontend == Frontend::File;
+        let is_plain =
+            (!options.read_only || may_be_read_only) && !options.force && options.expect.is_none();
         let create = request.create.as_ref().filter(|_| is_plain).ok_or_else(|| {
             Failure::worded(ErrorKind::Usage, |to| {
                 let [ephemeral, create, read_only, force, expect] =
@@ -181,10 +186,10 @@ impl Attachments {
             return Err(mica_store::Error::Exists(subject).into());
         }
         let (source, note) = self.catalog.clean_source(engine, create).await?;
-        Ok((
-            engine.attach_ephemeral(name, &source, &initial_settings(create), options).await?,
-            note,
-        ))
+        let settings = initial_settings(create);
+        let attach =
+            engine.attach_ephemeral_of_size(name, &source, &settings, create.size, options);
+        Ok((attach.await?, note))
     }
 
     /// Answers a request for a disk that is attached already.

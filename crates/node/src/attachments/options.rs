@@ -25,6 +25,18 @@ pub fn check_incoming(request: &Attach) -> Result<()> {
     }))
 }
 
+/// Fails if the request has to create the disk, and this node has it already.
+pub fn check_exclusive(engine: &Engine, name: &Name, request: &Attach) -> Result<()> {
+    match request.create {
+        _ if !request.exclusive => Ok(()),
+        None => Err(Failure::worded(ErrorKind::Usage, |to| {
+            format!("{} needs {}.", to.option("exclusive"), to.option("create"))
+        })),
+        Some(_) if matches!(engine.disk(name), Ok(None)) => Ok(()),
+        Some(_) => Err(mica_store::Error::Exists(mica_store::Subject::disk(name)).into()),
+    }
+}
+
 /// Returns how the request takes the disk from its owner, if it does.
 pub fn takeover_mode(request: &Attach) -> Result<Option<TakeoverMode>> {
     let usage = |message: fn([String; 5]) -> String| {

@@ -72,7 +72,9 @@ impl Catalog {
             }
             _ => {
                 let (source, note) = self.clean_source(engine, request).await?;
-                (engine.create_disk_to_attach(name, &source, &settings, prefetch).await, note)
+                let create =
+                    engine.create_disk_of_size(name, &source, &settings, request.size, prefetch);
+                (create.await, note)
             }
         };
         Ok(created.map(|head| Changed { note, ..Changed::unheld(Subject::disk(name), head) }))

@@ -35,15 +35,15 @@ pub fn source(request: &CreateDisk) -> Result<Source> {
             )
         })),
         (Some(size_bytes), None, None) => Ok(Source::Zeros { size_bytes }),
-        (None, Some(snapshot), None) => Ok(Source::Snapshot(snapshot.parse()?)),
-        (None, None, Some(disk)) => match disk.split_once('@') {
+        (_, Some(snapshot), None) => Ok(Source::Snapshot(snapshot.parse()?)),
+        (_, None, Some(disk)) => match disk.split_once('@') {
             Some((disk, when)) => Ok(Source::Disk(disk.parse()?, Some(parse_when(when)?))),
             None => Ok(Source::Disk(disk.parse()?, None)),
         },
         _ => Err(Failure::worded(ErrorKind::Usage, |to| {
             let [size, snapshot, disk, device] =
                 ["size", "from-snapshot", "from-disk", "device"].map(|it| to.option(it));
-            format!("a new disk needs exactly one of {size}, {snapshot}, {disk} and {device}.")
+            format!("a new disk needs exactly one of {snapshot}, {disk} and {device}, or a {size}.")
         })),
     }
 }

@@ -14,7 +14,7 @@ pub use mica_api::types::Limits;
 use mica_api::types::{PeerSettings, WithPeers};
 use mica_api::{Error, ErrorKind, Result};
 use mica_bucket::{Options, decode_text, is_setting, names_file, read_small_file};
-use mica_engine::settings::parse_interval;
+use mica_engine::settings::{parse_interval, parse_quota};
 use mica_engine::units::parse_size;
 
 pub(crate) use peers::peers_by_key;
@@ -23,7 +23,9 @@ pub use peers::{parse_peer_address, parse_peer_listen, parse_zone};
 
 use crate::bill::{Prices, parse_price};
 
-const KEYS: [&str; 5] = ["group", "mount-roots", "store", "key-file", "instance-metadata"];
+pub(crate) const EPHEMERAL_QUOTA: &str = "ephemeral-quota";
+const KEYS: [&str; 6] =
+    ["group", "mount-roots", "store", "key-file", "instance-metadata", EPHEMERAL_QUOTA];
 /// The section for the variables that have no key of their own.
 const ENVIRONMENT: &str = "environment.";
 /// Keys that stand in for an environment variable.
@@ -63,7 +65,7 @@ impl Config {
     }
 
     pub fn to_toml(&self) -> Result<String> {
-        self.to_toml_with_peers(&PeerSettings::default())
+        self.to_toml_with_peers(&PeerSettings::default(), None)
     }
 
     #[doc(hidden)]
@@ -90,7 +92,7 @@ impl Config {
             format!("line {line} is not valid TOML ({cause}). Write it as key = \"value\".")
         })?;
         let (mut config, mut peers) = (Self::default(), PeerSettings::default());
-        let mut seen = BTreeSet::new();
+        let (mut seen, mut ephemeral_quota) = (BTreeSet::new(), None);
         for (written, value) in flatten(table) {
             let key = written.trim().to_lowercase().replace('_', "-");
             if let Some(name) = variable_of(&key) {
@@ -128,20 +130,26 @@ impl Config {
                 "peer-listen" => parse_peer_listen(&value).map(|it| peers.listen = Some(it)),
                 "peer-address" => parse_peer_address(&value).map(|it| peers.address = Some(it)),
                 "zone" => parse_zone(&value).map(|it| peers.zone = Some(it)),
+                EPHEMERAL_QUOTA => parse_quota(&value).map(|it| ephemeral_quota = Some(it)),
                 _ => config.set(&key, value, dir),
             };
             set.map_err(|cause| format!("{key}: {cause}"))?;
         }
-        Ok(WithPeers { base: config, peers })
+        Ok(WithPeers { base: config, peers, ephemeral_quota })
     }
 
     /// Returns the text of a file that [`Self::load_with_peers`] reads as these settings.
-    pub(crate) fn to_toml_with_peers(&self, peers: &PeerSettings) -> Result<String> {
+    pub(crate) fn to_toml_with_peers(
+        &self,
+        peers: &PeerSettings,
+        ephemeral_quota: Option<u64>,
+    ) -> Result<String> {
         let text = |path: &PathBuf| path.display().to_string();
         let own = [
             ("store", self.store.clone()),
             ("key-file", self.key_file.as_ref().map(text)),
             ("group", self.group.clone()),
+            (EPHEMERAL_QUOTA, ephemeral_quota.map(|bytes| bytes.to_string())),
             ("instance-metadata", self.access.instance_metadata.then(|| "true".into())),
         ];
         let variables = VARIABLES.map(|(key, name)| (key, self.access.get(name).map(Into::into)));

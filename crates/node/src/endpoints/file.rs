@@ -1,7 +1,7 @@
 //! The file front end: a disk as a regular file in `/run/mica`, which is a FUSE mount of its own.
 
 use std::fmt::Display;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -26,8 +26,8 @@ use crate::keeper::Kept;
 use crate::published::files;
 
 /// A file stays open for a moment after its last user has closed it.
-const BUSY_PATIENCE: Duration = Duration::from_secs(1);
-const BUSY_POLL: Duration = Duration::from_millis(50);
+pub const BUSY_PATIENCE: Duration = Duration::from_secs(1);
+pub const BUSY_POLL: Duration = Duration::from_millis(50);
 
 pub struct FileEndpoint {
     resources: Arc<Resources>,
@@ -40,13 +40,38 @@ fn key(name: &Name) -> String {
     format!("file/{name}")
 }
 
+pub fn path_of(resources: &Resources, name: &Name) -> PathBuf {
+    files::folder_of(&resources.node_id).join(name.as_str())
+}
+
+pub fn is_mounted(resources: &Resources, name: &Name, mounts: &[Entry]) -> bool {
+    let folder = files::folder_of(&resources.node_id).canonicalize();
+    folder.is_ok_and(|folder| mounts.iter().any(|entry| entry.dir == folder.join(name.as_str())))
+}
+
+pub fn cannot_open(name: &Name, cause: &dyn Display) -> Failure {
+    refused(format!("disk \"{name}\" cannot be attached as a file: {cause}."))
+}
+
+pub fn cannot_resume(name: &Name, cause: &dyn Display) -> Failure {
+    Failure::new(ErrorKind::Failed, format!("cannot resume the file of disk \"{name}\": {cause}."))
+}
+
+/// Unmounts the file, or else returns who uses it.
+pub async fn try_unmount(resources: &Resources, path: &Path, is_open: bool) -> Option<Vec<String>> {
+    let path = path.to_owned();
+    let release = move || {
+        let is_busy = is_open || unmount(&path, UnmountFlags::NOFOLLOW) == Err(Errno::BUSY);
+        is_busy.then(|| busy::of_file(&path))
+    };
+    resources.host.run(Work::Blocking, release).await
+}
+
 impl FileEndpoint {
     /// No step waits for the file's own FUSE session, so this needs no helper process.
     pub async fn open(resources: &Arc<Resources>, disk: &Arc<Disk>, owner: Owner) -> Result<Self> {
         let name = disk.name();
-        let cannot = |cause: &dyn Display| {
-            refused(format!("disk \"{name}\" cannot be attached as a file: {cause}."))
-        };
+        let cannot = |cause: &dyn Display| cannot_open(name, cause);
         probe(Frontend::File).await.map_err(|obstacle| cannot(&obstacle))?;
         let shape = Shape::File { uid: owner.uid, gid: owner.gid };
         let (session, mount) = mica_fuse::mount(shape).map_err(|cause| cannot(&cause))?;
@@ -72,23 +97,20 @@ impl FileEndpoint {
         mounts: &[Entry],
     ) -> Option<Result<Self>> {
         let name = disk.name();
-        let real = files::folder_of(&resources.node_id).canonicalize().ok()?.join(name.as_str());
-        mounts.iter().find(|entry| entry.dir == real)?;
+        is_mounted(resources, name, mounts).then_some(())?;
         let [connection, journal] = kept.remove(&key(name))?.try_into().ok()?;
         let session = Descriptors { connection, journal };
         let started = Server::start(&resources.queues, &session, disk.clone());
         resources.keeper.inherit(&key(name), vec![session.connection, session.journal]);
-        Some(started.map(|server| Self::new(resources, name, server)).map_err(|cause| {
-            let message = format!("cannot resume the file of disk \"{name}\": {cause}.");
-            Failure::new(ErrorKind::Failed, message)
-        }))
+        let resumed = started.map(|server| Self::new(resources, name, server));
+        Some(resumed.map_err(|cause| cannot_resume(name, &cause)))
     }
 
     fn new(resources: &Arc<Resources>, name: &Name, server: Server) -> Self {
         Self {
             resources: resources.clone(),
             name: name.clone(),
-            path: files::folder_of(&resources.node_id).join(name.as_str()),
+            path: path_of(resources, name),
             server: Mutex::new(Some(server)),
         }
     }
@@ -105,12 +127,7 @@ impl Endpoint for FileEndpoint {
         loop {
             // An unmount alone would miss whoever opened the file through another mount.
             let is_open = self.server.lock().as_ref().is_some_and(Server::is_open);
-            let path = self.path.clone();
-            let release = move || {
-                let is_busy = is_open || unmount(&path, UnmountFlags::NOFOLLOW) == Err(Errno::BUSY);
-                is_busy.then(|| busy::of_file(&path))
-            };
-            let Some(users) = self.resources.host.run(Work::Blocking, release).await else {
+            let Some(users) = try_unmount(&self.resources, &self.path, is_open).await else {
                 return Ok(());
             };
             if Instant::now() >= deadline {

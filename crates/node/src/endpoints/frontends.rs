@@ -12,6 +12,7 @@ use super::block::{self, BlockEndpoint, Drivers};
 use super::endpoint::{Endpoint, Resources};
 use super::file::FileEndpoint;
 use super::nbd::NbdEndpoint;
+use super::shared::{self, SharedFiles};
 use super::vhost::VhostEndpoint;
 use crate::failure::{Failure, Result};
 use crate::keeper::Kept;
@@ -20,6 +21,7 @@ use crate::published::files;
 pub struct Frontends {
     pub resources: Arc<Resources>,
     drivers: Drivers,
+    shared: Arc<SharedFiles>,
 }
 
 pub enum OpenError {
@@ -37,7 +39,8 @@ impl From<Failure> for OpenError {
 impl Frontends {
     pub fn new(resources: Resources) -> Self {
         let resources = Arc::new(resources);
-        Self { drivers: Drivers::new(resources.clone()), resources }
+        let shared = SharedFiles::new(resources.clone());
+        Self { drivers: Drivers::new(resources.clone()), shared, resources }
     }
 
     pub async fn open(
@@ -56,6 +59,9 @@ impl Frontends {
             Attachment::Ublk | Attachment::Loop => {
                 let opened = BlockEndpoint::open(&self.drivers, disk, attachment.frontend()).await;
                 Arc::new(opened.map_err(OpenError::Obstacle)?)
+            }
+            Attachment::File { .. } if let Some(key) = shared::key_of(disk) => {
+                Arc::new(self.shared.open(disk, key).await?)
             }
             Attachment::File { owner, .. } => {
                 Arc::new(FileEndpoint::open(resources, disk, *owner).await?)
@@ -89,6 +95,11 @@ impl Frontends {
         let mounts = mount_table::read();
         for disk in disks {
             match FileEndpoint::resume(resources, disk, &mut kept, &mounts) {
+                Some(Ok(file)) => add(disk.name(), Arc::new(file)),
+                Some(Err(error)) => report(error)?,
+                None => {}
+            }
+            match self.shared.resume(disk, &mut kept, &mounts).await {
                 Some(Ok(file)) => add(disk.name(), Arc::new(file)),
                 Some(Err(error)) => report(error)?,
                 None => {}

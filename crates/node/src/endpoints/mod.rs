@@ -13,6 +13,7 @@ mod file;
 mod frontends;
 mod nbd;
 mod probe;
+mod shared;
 mod sockets;
 mod vhost;
 

@@ -90,6 +90,7 @@ impl Node {
             peers: peers::options(&root, &lock, &holder, prepared.peers, peer_port)?,
             holder,
             log_limit_bytes: prepared.log_limit_bytes,
+            ephemeral_quota_bytes: prepared.ephemeral_quota_bytes,
             checkpoint_interval: prepared.checkpoint_interval,
         };
         file.store = Some(known_store);

@@ -31,6 +31,8 @@ pub struct Prepared {
     pub known_store: KnownStore,
     pub cache: CacheAdmin,
     pub log_limit_bytes: u64,
+    /// With 0, ephemeral disks have no quota but their own.
+    pub ephemeral_quota_bytes: u64,
     pub checkpoint_interval: Duration,
     pub mount_roots: Vec<PathBuf>,
     pub prices: Prices,
@@ -84,6 +86,7 @@ impl Prepared {
             log_limit_bytes: limits
                 .log_limit
                 .unwrap_or_else(|| default_bytes(root.path(), 16 << 30)),
+            ephemeral_quota_bytes: 0,
             checkpoint_interval: limits.checkpoint_interval.unwrap_or(DEFAULT_INTERVAL),
             mount_roots: config.mount_roots.unwrap_or_else(default_roots),
             prices: config.prices,

@@ -6,8 +6,8 @@ use std::os::fd::OwnedFd;
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
-use rustix::fs::CWD;
-use rustix::mount::{MoveMountFlags, UnmountFlags, move_mount, unmount};
+use rustix::fs::{AtFlags, CWD, StatxAttributes, StatxFlags, statx};
+use rustix::mount::{MoveMountFlags, OpenTreeFlags, UnmountFlags, move_mount, open_tree, unmount};
 
 const FOLDER: &str = "/run/mica";
 
@@ -25,6 +25,15 @@ pub fn publish(mount: &OwnedFd, path: &Path) -> io::Result<()> {
     remove(path);
     fs::File::options().write(true).create_new(true).mode(0o000).open(path)?;
     Ok(move_mount(mount, "", CWD, path, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?)
+}
+
+/// Returns another detached mount of the file at `path`. It fails if someone has unmounted that.
+pub fn bind(path: &Path) -> io::Result<OwnedFd> {
+    let found = statx(CWD, path, AtFlags::STATX_DONT_SYNC, StatxFlags::TYPE)?;
+    if !found.stx_attributes.contains(StatxAttributes::MOUNT_ROOT) {
+        return Err(io::Error::other(format!("{} was unmounted", path.display())));
+    }
+    Ok(open_tree(CWD, path, OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC)?)
 }
 
 /// Unmounts and deletes a file. Whoever still has it open gets errors once its session has ended.

@@ -59,6 +59,7 @@ pub fn activity(engine: &Engine, cache: CacheUsage) -> Activity {
         counts.insert("slowed_writes".into(), disk.map_or(0, |disk| disk.slowed_writes()));
         let latencies =
             totals.timings.map(|it| Latency { buckets: it.buckets.into(), total_ns: it.total_ns });
+        let quota = disk.and_then(|disk| disk.quota());
         DiskActivity {
             name: status.name.to_string(),
             state: state_name(status.condition),
@@ -67,6 +68,8 @@ pub fn activity(engine: &Engine, cache: CacheUsage) -> Activity {
             unsaved_age_ms: status.unsaved_age.as_millis() as u64,
             throttled: totals.throttled,
             counts,
+            quota: quota.map(|it| it.limit_bytes),
+            quota_used_bytes: quota.and_then(|it| it.used_bytes),
             mirror: disk.and_then(|disk| disk.mirror()).map(|it| mirror_state(it.state)),
             moving: disk.and_then(|disk| move_of(disk)).map(|it| it.state),
             latencies: by_name(OPERATIONS, latencies),

@@ -166,6 +166,7 @@ impl Reports {
             .or_else(|| local_failure().err().map(|failure| failure.message(to).into()));
         let (endpoint, device) = (self.endpoints.describe(name), self.endpoints.device(name));
         let mount = device.and_then(|device| mounts.iter().find(|it| it.is_on(&device)));
+        let quota = engine.disk(name).ok().flatten().and_then(|disk| disk.quota());
         DiskStatus {
             name: name.to_string(),
             state: activity::state_name(status.condition),
@@ -180,6 +181,8 @@ impl Reports {
             uri: endpoint.and_then(|it| it.uri),
             mountpoint: mount.map(|entry| entry.dir.display().to_string()),
             ephemeral: status.is_ephemeral,
+            quota: quota.map(|it| it.limit_bytes),
+            quota_used_bytes: quota.and_then(|it| it.used_bytes),
             mirror: mirror_of(engine, name),
             moving: engine.disk(name).ok().flatten().and_then(|disk| activity::move_of(&disk)),
             link: if let Ok(Attachment::File { link, .. }) = attachment { link } else { None },

@@ -39,6 +39,7 @@ pub struct Control {
 pub struct StartedWith {
     pub launch: Launch,
     pub peers: PeerSettings,
+    pub ephemeral_quota: Option<u64>,
     /// The store's variables.
     pub environment: BTreeMap<String, String>,
 }
@@ -60,7 +61,7 @@ impl StartedWith {
         peers: PeerSettings,
         variables: BTreeMap<String, String>,
     ) -> Self {
-        let Self { launch: old, peers: old_peers, mut environment } = self;
+        let Self { launch: old, peers: old_peers, ephemeral_quota, mut environment } = self;
         // New credentials replace all of the old variables, since parts of two sets cannot work.
         if ["AWS_ACCESS_KEY_ID", "AWS_PROFILE"].iter().any(|name| variables.contains_key(*name)) {
             environment.clear();
@@ -71,15 +72,18 @@ impl StartedWith {
             key_file: launch.key_file.or(old.key_file),
             limits: launch.limits.or(old.limits),
         };
-        Self { launch, peers: peers.or(old_peers), environment }
+        Self { launch, peers: peers.or(old_peers), ephemeral_quota, environment }
     }
 }
 
 impl Control {
     pub async fn invocation(&self, node: &Node) -> Invocation {
         let store = node.storage.store().await;
-        let StartedWith { launch, peers, environment } = self.started_with.lock().clone();
-        Invocation::new(&node.root, Some(store.url()), &launch, environment).with_peers(&peers)
+        let StartedWith { launch, peers, ephemeral_quota, environment } =
+            self.started_with.lock().clone();
+        Invocation::new(&node.root, Some(store.url()), &launch, environment)
+            .with_peers(&peers)
+            .with_ephemeral_quota(ephemeral_quota)
     }
 
     /// Tells the keeper how to start a daemon if this one dies.
@@ -89,14 +93,14 @@ impl Control {
     }
 
     pub fn describe(&self) -> WithPeers<ServiceInfo> {
-        let StartedWith { launch, peers, .. } = self.started_with.lock().clone();
+        let StartedWith { launch, peers, ephemeral_quota, .. } = self.started_with.lock().clone();
         let base = ServiceInfo {
             launch,
             metrics: self.metrics_address,
             supervised: systemd::is_parent(),
             failed_restart: self.failed_restart.clone(),
         };
-        WithPeers { base, peers }
+        WithPeers { base, peers, ephemeral_quota }
     }
 
     pub async fn stop(&self, node: &Node, request: Stop, to: Audience) -> Result<Status> {
@@ -123,7 +127,7 @@ impl Control {
     pub async fn restart(
         &self,
         node: &Node,
-        WithPeers { base: request, peers }: WithPeers<Restart>,
+        WithPeers { base: request, peers, ephemeral_quota }: WithPeers<Restart>,
     ) -> Result<Restarting> {
         let end = self.end.try_reserve().map_err(|_| {
             Failure::new(
@@ -132,11 +136,13 @@ impl Control {
             )
         })?;
         let old = self.started_with.lock().clone();
-        let StartedWith { launch, peers, environment } =
+        let ephemeral_quota = ephemeral_quota.or(old.ephemeral_quota);
+        let StartedWith { launch, peers, environment, .. } =
             old.overridden_by(request.launch, peers, request.environment);
         let root = node.root.clone();
         let invocation = Invocation::new(&root, request.store.as_deref(), &launch, environment)
-            .with_peers(&peers);
+            .with_peers(&peers)
+            .with_ephemeral_quota(ephemeral_quota);
         let start = move || Successor::start(&root, &request.program, &invocation);
         let successor = node.host.run(Work::Blocking, start).await?;
         let pid = successor.pid();
@@ -199,6 +205,7 @@ mod tests {
             let old = StartedWith {
                 launch: Launch::default(),
                 peers: PeerSettings::default(),
+                ephemeral_quota: None,
                 environment,
             };
             old.overridden_by(Launch::default(), PeerSettings::default(), variables(given))

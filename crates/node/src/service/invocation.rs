@@ -9,7 +9,7 @@ use mica_bucket::VARIABLE_PREFIXES;
 use mica_linux::programs::own_command;
 use serde::{Deserialize, Serialize};
 
-use crate::config::{limits_by_key, peers_by_key};
+use crate::config::{EPHEMERAL_QUOTA, limits_by_key, peers_by_key};
 use crate::root::Root;
 
 /// How to start a daemon in the background.
@@ -44,6 +44,12 @@ impl Invocation {
     #[doc(hidden)]
     pub fn with_peers(mut self, peers: &PeerSettings) -> Self {
         self.arguments.extend(peers_by_key(peers).into_iter().filter_map(argument));
+        self
+    }
+
+    #[doc(hidden)]
+    pub fn with_ephemeral_quota(mut self, bytes: Option<u64>) -> Self {
+        self.arguments.extend(argument((EPHEMERAL_QUOTA, bytes.map(|it| it.to_string()))));
         self
     }
 

@@ -48,7 +48,7 @@ pub fn check_host(root: &Root) -> Result<()> {
 impl Installation {
     /// Writes the config, the program and the units. Returns the config's path.
     pub async fn write(&mut self, root: &Root, config: &Config) -> Result<PathBuf> {
-        self.write_with_peers(root, config, &PeerSettings::default()).await
+        self.write_with_peers(root, config, &PeerSettings::default(), None).await
     }
 
     #[doc(hidden)]
@@ -57,12 +57,13 @@ impl Installation {
         root: &Root,
         config: &Config,
         peers: &PeerSettings,
+        ephemeral_quota: Option<u64>,
     ) -> Result<PathBuf> {
         let path = Some(root.config()).filter(|own| own.exists()).unwrap_or(SYSTEM_CONFIG.into());
-        let text = config.to_toml_with_peers(peers)?;
+        let text = config.to_toml_with_peers(peers, ephemeral_quota)?;
         // A file that says the same keeps its comments.
-        let stored =
-            Config::load_with_peers(&path).and_then(|old| old.base.to_toml_with_peers(&old.peers));
+        let stored = Config::load_with_peers(&path)
+            .and_then(|old| old.base.to_toml_with_peers(&old.peers, old.ephemeral_quota));
         let same = stored.is_ok_and(|old| old == text);
         let old = fs::read(&path).ok();
         if let Some(old) = old.as_ref().filter(|_| !same) {

@@ -44,6 +44,7 @@ pub struct EngineSettings {
     pub cache: Arc<Cache>,
     pub holder: Holder,
     pub log_limit_bytes: u64,
+    pub ephemeral_quota_bytes: u64,
     pub checkpoint_interval: Duration,
     pub peers: Option<PeerOptions>,
 }
@@ -74,6 +75,7 @@ impl EngineSettings {
             checkpoint_interval: self.checkpoint_interval,
         };
         let engine = Engine::open_with_peers(options, self.peers.clone()).await?;
+        engine.set_ephemeral_quota(self.ephemeral_quota_bytes);
         drained::apply(root, &engine).await;
         Ok(engine)
     }

@@ -134,6 +134,22 @@ impl Store {
         }
     }
 
+    /// Returns the oldest commit that the store has of the disk with this `uuid`.
+    #[doc(hidden)]
+    pub async fn first_commit(&self, subject: &Subject, uuid: mica_format::Id) -> Result<Head> {
+        self.open().await?;
+        let (listing, _) = self.all_records(subject).await?;
+        for id in listing.0.into_iter().rev().filter(|id| id.kind.is_commit()) {
+            match self.record(subject, &id).await.map(|(record, _)| Head::of(id, record)) {
+                Ok(Some(head)) if head.contents.uuid == uuid => return Ok(head),
+                Ok(_) | Err(Error::Missing(_)) => {}
+                Err(error) if error.is_damage() => {}
+                Err(error) => return Err(error),
+            }
+        }
+        Err(Error::NotFound(subject.clone()))
+    }
+
     /// Returns the last commit of a deleted name.
     pub async fn last_before_deletion(&self, subject: &Subject) -> Result<Head> {
         let state =

@@ -1,6 +1,6 @@
 //! Boot profiles in the bucket. They are only hints, so a missing or damaged one does no harm.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
 use mica_format::frame::{Frame, FrameRef};
@@ -12,6 +12,9 @@ use crate::client::Paginator;
 use crate::{Error, Result, Store};
 
 const FOLDER: &str = "profiles/";
+/// An empty object with this name and an id says that the image was derived from that one. It sorts
+/// after the image's own profiles.
+const BASE: &str = "of-";
 const MAX_INDEX_BYTES: u32 = 4 << 20;
 
 /// The newest profile of an image.
@@ -33,6 +36,12 @@ fn parse_key(key: &str) -> Option<(Id, u32, u32)> {
     let mut numbers =
         name.split('-').map(|hex| u32::from_str_radix(hex, 16).ok().filter(|_| hex.len() == 8));
     Some((Id::parse(image)?, !numbers.next()??, numbers.next()??))
+}
+
+/// Returns the image, and the one that it was derived from.
+fn parse_base_key(key: &str) -> Option<(Id, Id)> {
+    let (image, name) = key.strip_prefix(FOLDER)?.split_once('/')?;
+    Id::parse(image).zip(Id::parse(name.strip_prefix(BASE)?))
 }
 
 impl Profile {
@@ -57,15 +66,27 @@ impl Store {
         image: Id,
         known: Option<&Profile>,
     ) -> Result<Option<Profile>> {
+        Ok(self.profile_or_base(image, known).await?.0)
+    }
+
+    /// As [`Self::newest_profile`]. It also returns the image that this one was derived from, unless
+    /// it has a profile of its own.
+    #[doc(hidden)]
+    pub async fn profile_or_base(
+        &self,
+        image: Id,
+        known: Option<&Profile>,
+    ) -> Result<(Option<Profile>, Option<Id>)> {
         let codec = &self.open().await?.codec;
         let request = ListRequest { limit: 4, ..ListRequest::all(&format!("{FOLDER}{image}/")) };
         let listed = Paginator::new(request).next(&self.client).await?.unwrap_or_default().objects;
+        let base = listed.iter().find_map(|object| parse_base_key(&object.key));
         let newest = listed.into_iter().find_map(|object| Some((parse_key(&object.key)?, object)));
         let Some(((_, generation, index_bytes), Listed { key, modified_ms, .. })) = newest else {
-            return Ok(None);
+            return Ok((None, base.map(|(_, base)| base)));
         };
         if let Some(known) = known.filter(|known| known.key == key) {
-            return Ok(Some(known.clone()));
+            return Ok((Some(known.clone()), None));
         }
         let index =
             match self.get(&key, Some(0..index_bytes.clamp(1, MAX_INDEX_BYTES).into())).await {
@@ -73,7 +94,14 @@ impl Store {
                 bytes => codec.open::<Index>(&bytes?, &key).ok(),
             };
         let entries = index.map(|(index, _)| index.0).unwrap_or_default();
-        Ok(Some(Profile { key, generation, entries, index_bytes, saved_ms: modified_ms }))
+        Ok((Some(Profile { key, generation, entries, index_bytes, saved_ms: modified_ms }), None))
+    }
+
+    /// Records that `image` was derived from `base`.
+    #[doc(hidden)]
+    pub async fn put_profile_base(&self, image: Id, base: Id) -> Result<()> {
+        self.open().await?;
+        self.client.put(&format!("{FOLDER}{image}/{BASE}{base}"), Default::default()).await
     }
 
     /// Each frame comes with its [`Entry::unread`].
@@ -116,7 +144,21 @@ pub async fn stale_profiles(store: &Store) -> Result<Vec<Listed>> {
     for space in [Space::Disk, Space::Snapshot].into_iter().filter(|_| !profiles.is_empty()) {
         images.extend(store.summaries(space, "").await?.iter().map(|it| it.head.contents.image));
     }
-    profiles
-        .retain(|object| parse_key(&object.key).is_some_and(|(image, ..)| !images.remove(&image)));
+    let keys = || profiles.iter().map(|object| object.key.as_str());
+    let mut bases: HashMap<Id, Id> = keys().rev().filter_map(parse_base_key).collect();
+    keys().filter_map(parse_key).for_each(|(image, ..)| _ = bases.remove(&image));
+    // An image without a profile keeps that of its base in use.
+    let mut links = HashSet::new();
+    for mut image in images.clone() {
+        while let Some(base) = bases.remove(&image) {
+            links.insert((image, base));
+            images.insert(base);
+            image = base;
+        }
+    }
+    profiles.retain(|object| match parse_key(&object.key) {
+        Some((image, ..)) => !images.remove(&image),
+        None => parse_base_key(&object.key).is_some_and(|link| !links.contains(&link)),
+    });
     Ok(profiles)
 }

@@ -99,6 +99,15 @@ async fn claimed_from(store: &Store, subject: &Subject, first: &Listing) -> Resu
     Ok(floor)
 }
 
+/// Returns the commit from which the quota of the disk is counted. `chain` is from new to old.
+fn source_of_quota(chain: &[&StoredCommit]) -> Option<RecordId> {
+    let newest = chain.first()?.record.contents.as_ref();
+    let uuid = newest.filter(|it| mica_format::quota::needs_first_commit(it))?.uuid;
+    let is_own =
+        |it: &&&StoredCommit| it.record.contents.as_ref().is_some_and(|it| it.uuid == uuid);
+    chain.iter().rfind(is_own).map(|commit| commit.id)
+}
+
 impl Records<'_> {
     /// Returns the later of the times that the commit's writer and the store gave it.
     fn time_ms(&self, commit: &StoredCommit) -> u64 {
@@ -127,8 +136,9 @@ impl Records<'_> {
     fn expired_commits(&self, options: &Options) -> Vec<RecordId> {
         let chain: Vec<_> = self.commits.iter().filter(|commit| !commit.void).collect();
         let fencing = chain.iter().filter(|commit| self.fences_someone(commit));
-        let pinned: HashSet<_> =
+        let mut pinned: HashSet<_> =
             fencing.flat_map(|commit| [Some(commit.id), commit.record.follows]).flatten().collect();
+        pinned.extend(source_of_quota(&chain));
         let mut expired: Vec<_> =
             self.commits.iter().filter(|commit| commit.void).map(|commit| commit.id).collect();
         // A takeover has to outlast what it voids. Other voided writers are published as dropped.

@@ -37,6 +37,11 @@ pub fn check_edit(name: &Name, edit: &Edit) -> Result<()> {
             "disk \"{name}\" is on a local device, which no other node could take over. Leave out the `mirror` setting."
         )));
     }
+    if crate::settings::quota_of(&edited).is_some_and(|bytes| bytes > 0) {
+        return Err(Error::Invalid(format!(
+            "disk \"{name}\" is on a local device, and so can hold no more than that. Leave out the `quota` setting."
+        )));
+    }
     Ok(())
 }
 

@@ -60,7 +60,10 @@ async fn stage(
     policy: Policy,
 ) -> Result<Option<Contents>> {
     let (compactor, contents) = (Compactor::new(&local.services, policy), local.head().contents);
-    let Some(step) = compactor.plan(&contents).await? else { return Ok(None) };
+    let Some(step) = compactor.plan(&mica_store::Subject::disk(&local.name), &contents).await?
+    else {
+        return Ok(None);
+    };
     let root = compactor.stage(&step, &contents.root, ownership.packs()?).await?;
     Ok(Some(Contents { root, ..contents }))
 }

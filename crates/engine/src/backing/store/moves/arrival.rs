@@ -147,6 +147,7 @@ impl<'a> Arriving<'a> {
         let is_ephemeral = local.state.get().is_ephemeral;
         ownership.adopt_claim();
         local.lifecycle.arrive(is_ephemeral);
+        local.quota.recount();
         ownership.gate.settings_changed();
         local.log.dirtied.notify_one();
         local.announce_move(MoveEvent::Arrived);

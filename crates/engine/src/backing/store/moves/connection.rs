@@ -164,6 +164,7 @@ impl<'a> Connection<'a> {
         match outcome.await {
             // Whoever has the disk next runs the operation again.
             Err(_) if self.local.lifecycle.check_running().is_err() => pending().await,
+            Err(IoError::NO_SPACE) => FromOwner::NoSpace(tag),
             outcome => FromOwner::Answer(tag, outcome.ok().map(Into::into)),
         }
     }

@@ -144,10 +144,9 @@ impl Forwarder {
         Some(next.message.clone())
     }
 
-    /// `None` stands for an I/O error.
-    pub fn answer(&self, tag: u64, data: Option<Vec<u8>>) -> Result<(), PeerError> {
+    pub fn answer(&self, tag: u64, data: Result<Vec<u8>, IoError>) -> Result<(), PeerError> {
         let mut queue = self.queue.lock();
-        let len = data.as_ref().map(|data| data.len() as u64);
+        let len = data.as_ref().ok().map(|data| data.len() as u64);
         if queue.pending.get(&tag).zip(len).is_some_and(|(pending, len)| pending.len != len) {
             return Err(PeerError::Malformed("has too much or too little data".into()));
         }
@@ -156,7 +155,7 @@ impl Forwarder {
         drop(queue);
         self.changed.notify_one();
         if let Some(Pending { done, .. }) = answered {
-            done(Some(data.ok_or(IoError::Failed)));
+            done(Some(data));
         }
         Ok(())
     }

@@ -4,6 +4,7 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
+use mica_block::IoError;
 use mica_format::Id;
 use mica_format::moves::{FromOwner, Offer, Progress, Step};
 use mica_format::peer::{MAX_MESSAGE_BYTES, Reply};
@@ -179,7 +180,11 @@ impl Incoming {
             let message = timeout(SILENCE_LIMIT, receiver.receive(MAX_MESSAGE_BYTES)).await;
             let progress = match message.unwrap_or(Err(PeerError::Silent))? {
                 FromOwner::Answer(tag, data) => {
-                    self.forwarder.answer(tag, data.map(Into::into))?;
+                    self.forwarder.answer(tag, data.map(Into::into).ok_or(IoError::Failed))?;
+                    continue;
+                }
+                FromOwner::NoSpace(tag) => {
+                    self.forwarder.answer(tag, Err(IoError::NO_SPACE))?;
                     continue;
                 }
                 FromOwner::Progress(progress) => progress,
