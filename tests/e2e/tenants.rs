@@ -181,14 +181,14 @@ fn exclusive_attach_fails_if_the_disk_exists() {
 fn larger_fork_grows_its_filesystem() {
     let Some(_kernel) = share_kernel() else { return };
     let node = lone_node();
-    node.sh("truncate -s 32M image; mkfs.ext4 -q image");
+    node.sh("truncate -s 320M image; mkfs.xfs -q image");
     node.run("snapshot import image base");
     node.fails("disk create small --from-snapshot base --size 16M", 2, "smaller than its source");
     node.fails("disk create both --from-snapshot base --from-disk d", 2, "--from-disk");
-    assert_eq!(node.run("disk create d --from-snapshot base --size 64M")["size"], 64 * MIB);
-    node.device("e --create --from-disk d --size 128M --ephemeral");
+    assert_eq!(node.run("disk create d --from-snapshot base --size 512M")["size"], 512 * MIB);
+    node.device("e --create --from-disk d --size 1G --ephemeral");
     node.run("disk mount e mnt --no-persist");
     let mib: u64 = node.sh("df -m --output=size mnt | tail -n1").trim().parse().unwrap();
-    assert!(mib > 100, "{mib} MiB");
+    assert!(mib > 900, "{mib} MiB");
     node.run("disk unmount e");
 }

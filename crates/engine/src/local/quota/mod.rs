@@ -22,7 +22,7 @@ use mica_format::segment::pages_of;
 use mica_store::Subject;
 use pages::PageSet;
 use parking_lot::Mutex;
-use tokio::sync::{Notify, watch};
+use tokio::sync::Notify;
 use tokio::time::timeout;
 
 use super::lifecycle::{Access, Lifecycle};
@@ -30,6 +30,7 @@ use crate::log::{Log, Part};
 use crate::services::Services;
 use crate::settings::quota_of;
 use crate::state::StateFile;
+use crate::watch;
 
 /// Writes wait this long for the count, which may need the store. After that, only the log counts
 /// until the store has answered.
