@@ -8,20 +8,13 @@ use mica_api::Name;
 use mica_api::types::{self, Filesystem};
 use mica_node::units::{parse_size, parse_time};
 
-use super::WarmArgs;
+use super::{DeleteArgs, ListArgs, WarmArgs};
 
 #[derive(Subcommand)]
 pub enum DiskCommand {
     /// List the disks in the store
     #[command(alias = "list")]
-    Ls {
-        /// List only disks whose names start with this prefix
-        #[arg(long, default_value = "", hide_default_value = true)]
-        prefix: String,
-        /// List only disks with this label
-        #[arg(long = "label", value_name = "K=V", value_parser = parse_pair)]
-        labels: Vec<(String, String)>,
-    },
+    Ls(ListArgs),
     /// Show a disk's size, owner, settings and labels
     Show { name: Name },
     /// Create a disk: empty, as a copy-on-write fork, or as a cache for a local device
@@ -79,7 +72,8 @@ pub enum DiskCommand {
     /// while that much data is unsaved. wait-when-behind=true makes writes wait while uploads are behind.
     ///
     /// History: retain=all:24h,hourly:N,daily:7,weekly:N says which old commits garbage collection keeps.
-    /// protect=true forbids deleting the disk or rolling it back.
+    /// protect=true forbids deleting the disk or rolling it back. expires=TIME, a time or a duration from
+    /// now, lets garbage collection delete the disk once it is detached.
     ///
     /// Space: quota=SIZE is the most that the disk may hold beyond its source. Past it, writes fail.
     ///
@@ -106,9 +100,9 @@ pub enum DiskCommand {
         #[arg(long, conflicts_with = "json")]
         csv: bool,
     },
-    /// Delete a detached disk; a backing device keeps its data
+    /// Delete a detached disk, or all with a label; a backing device keeps its data
     #[command(alias = "rm")]
-    Delete { name: Name },
+    Delete(DeleteArgs),
     /// Restore a deleted disk that garbage collection has not yet removed
     Undelete { name: Name },
     /// List a disk's restore points, newest first

@@ -1,6 +1,7 @@
 //! The command line.
 
 mod disk;
+mod names;
 mod node;
 mod rootfs;
 mod snapshot;
@@ -13,6 +14,7 @@ pub use disk::*;
 use mica_api::Name;
 use mica_node::settings::parse_interval;
 use mica_node::units::parse_time;
+pub use names::*;
 pub use node::*;
 pub use rootfs::*;
 pub use snapshot::*;

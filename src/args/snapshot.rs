@@ -6,11 +6,13 @@ use clap::Subcommand;
 use mica_api::Name;
 use mica_node::units::parse_size;
 
+use super::{DeleteArgs, ListArgs, PublishArgs};
+
 #[derive(Subcommand)]
 pub enum SnapshotCommand {
     /// List the snapshots in the store
     #[command(alias = "list")]
-    Ls,
+    Ls(ListArgs),
     /// Take a snapshot of a disk; no data is copied
     Create {
         disk: Name,
@@ -19,13 +21,12 @@ pub enum SnapshotCommand {
         /// Snapshot the disk's last commit in the store, even if another node has the disk attached
         #[arg(long)]
         last_commit: bool,
+        #[command(flatten)]
+        publish: PublishArgs,
     },
-    /// Delete a snapshot; its forks are not affected
+    /// Delete a snapshot, or all with a label; its forks are not affected
     #[command(alias = "rm")]
-    Delete {
-        #[arg(value_name = "SNAP")]
-        name: Name,
-    },
+    Delete(DeleteArgs),
     /// Import a raw, qcow2 or fixed VHD image, or build an ext4 image from a directory, a tar file or an OCI image
     Import(ImportArgs),
     /// Download a snapshot into this node's cache
@@ -61,6 +62,8 @@ pub struct ImportArgs {
     /// Import a file's bytes as they are, without detecting a format or decompressing them
     #[arg(long)]
     pub raw: bool,
+    #[command(flatten)]
+    pub publish: PublishArgs,
 }
 
 #[derive(clap::Args)]

@@ -4,16 +4,15 @@ use std::collections::BTreeMap;
 
 use mica_api::client::Client;
 use mica_api::types::{
-    Committed, CreateDisk, Deleted, Detach, DiskStatus, Info, NodeState, Rescue, Resize,
-    RestorePoint, Rollback, Status,
+    Committed, CreateDisk, Detach, DiskStatus, Info, NodeState, Rescue, Resize, RestorePoint,
+    Rollback, Status,
 };
 use mica_api::{Name, Result};
 use mica_node::units::format_size;
-use reqwest::Method;
 
 use super::attach::attach;
 use super::upload::uploading;
-use super::{mount, moves};
+use super::{mount, moves, names};
 use crate::args::{CreateArgs, DiskCommand};
 use crate::context::Context;
 use crate::output::{note, short_time, table, titled, warn};
@@ -21,14 +20,8 @@ use crate::output::{note, short_time, table, titled, warn};
 pub async fn run(context: &Context, command: DiskCommand) -> Result<()> {
     let (client, output) = (context.daemon().await?, &context.output);
     match command {
-        DiskCommand::Ls { prefix, labels } => {
-            let mut disks: Vec<Info> = client
-                .call(client.request(Method::GET, "disks").query(&[("prefix", prefix)]))
-                .await?;
-            disks.retain(|disk| {
-                labels.iter().all(|(key, value)| disk.labels.get(key) == Some(value))
-            });
-            output.print(&disks, |disks| list(disks))
+        DiskCommand::Ls(args) => {
+            output.print(&names::list(&client, "disk", args).await?, |disks| list(disks))
         }
         DiskCommand::Show { name } => {
             output.print(&client.get(&format!("disks/{name}")).await?, show)
@@ -85,7 +78,7 @@ pub async fn run(context: &Context, command: DiskCommand) -> Result<()> {
             })
         }
         DiskCommand::Rescue { name, new_name } => rescue(context, &client, &name, &new_name).await,
-        DiskCommand::Delete { name } => delete(context, &client, "disk", &name).await,
+        DiskCommand::Delete(args) => names::delete(context, &client, "disk", args).await,
     }
 }
 
@@ -137,24 +130,6 @@ async fn save(context: &Context, client: &Client, name: &Name, verb: &str) -> Re
     })
 }
 
-/// `space` is `disk` or `snapshot`.
-pub async fn delete(context: &Context, client: &Client, space: &str, name: &Name) -> Result<()> {
-    let path = format!("{space}s/{name}");
-    if !context.output.yes {
-        let info: Info = client.get(&path).await?;
-        context.output.confirm(&match info.device {
-            Some(device) => format!("delete disk \"{name}\", and leave {device} as it is"),
-            None => format!(
-                "delete {space} \"{name}\" with its {} of data",
-                format_size(info.used_bytes)
-            ),
-        })?;
-    }
-    context
-        .output
-        .print(&client.delete::<Deleted>(&path).await?, |_| format!("Deleted {space} \"{name}\"."))
-}
-
 impl From<CreateArgs> for CreateDisk {
     fn from(args: CreateArgs) -> Self {
         let from_snapshot = args.from_snapshot.map(|name| name.to_string());
@@ -183,7 +158,7 @@ pub fn quota(disk: &DiskStatus) -> Option<String> {
     Some(format!("{used} of {}", format_size(disk.quota?)))
 }
 
-fn pairs(pairs: &BTreeMap<String, String>) -> String {
+pub fn pairs(pairs: &BTreeMap<String, String>) -> String {
     pairs.iter().map(|(key, value)| format!("{key}={value}")).collect::<Vec<_>>().join(" ")
 }
 

@@ -5,6 +5,7 @@ use mica_api::{ErrorKind, Result};
 use mica_bucket::read_key_file;
 use mica_node::units::format_size;
 
+use super::names;
 use crate::args::KeyCommand;
 use crate::context::Context;
 use crate::output::{busy, short_time, table, titled};
@@ -12,6 +13,7 @@ use crate::output::{busy, short_time, table, titled};
 pub async fn gc(context: &Context, request: Collect) -> Result<()> {
     let client = context.daemon().await?;
     let report: Collected = busy("Collecting", client.post("gc", &request)).await?;
+    names::warn_of_skipped(&report.expired.skipped);
     context.output.print(&report, describe_collected)
 }
 
@@ -23,8 +25,15 @@ fn describe_collected(report: &Collected) -> String {
         0 => String::new(),
         count => format!(" Compacted {count} disks."),
     };
+    let expired = match &report.expired.deleted[..] {
+        [] => String::new(),
+        disks => {
+            let verb = if report.dry_run { "Would delete" } else { "Deleted" };
+            format!(" {verb} {}.", names::enumerate("expired disk", disks))
+        }
+    };
     format!(
-        "{verb} {freed} in {deleted_objects} objects, and {deleted_records} old records. {kept} stay, in {kept_objects} objects.{compacted}"
+        "{verb} {freed} in {deleted_objects} objects, and {deleted_records} old records. {kept} stay, in {kept_objects} objects.{compacted}{expired}"
     )
 }
 

@@ -10,6 +10,7 @@ mod drain;
 mod maintenance;
 mod mount;
 mod moves;
+mod names;
 mod nodes;
 mod service;
 mod setup;

@@ -1,5 +1,6 @@
 //! `snapshot`.
 
+use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::path::Path;
 
@@ -13,8 +14,8 @@ use mica_node::units::format_size;
 use reqwest::{Body, Method};
 use serde_json::json;
 
-use super::disk;
 use super::upload::uploading;
+use super::{disk, names};
 use crate::args::{ImportArgs, SnapshotCommand};
 use crate::context::Context;
 use crate::output::{progress, short_time, spinner, titled, warn};
@@ -22,13 +23,18 @@ use crate::raw::{RawStream, RawTarget};
 
 pub async fn run(context: &Context, command: SnapshotCommand) -> Result<()> {
     match command {
-        SnapshotCommand::Ls => {
-            let snapshots: Vec<Info> = context.daemon().await?.get("snapshots").await?;
+        SnapshotCommand::Ls(args) => {
+            let snapshots = names::list(&context.daemon().await?, "snapshot", args).await?;
             context.output.print(&snapshots, |snapshots| list(snapshots))
         }
-        SnapshotCommand::Create { disk, name, last_commit } => {
-            let (client, request) =
-                (context.daemon().await?, CreateSnapshot { disk: disk.to_string(), last_commit });
+        SnapshotCommand::Create { disk, name, last_commit, publish } => {
+            let request = CreateSnapshot {
+                disk: disk.to_string(),
+                last_commit,
+                labels: publish.labels.into_iter().collect(),
+                replace: publish.replace,
+            };
+            let client = context.daemon().await?;
             let info: Info =
                 uploading(&client, &disk, client.put(&format!("snapshots/{name}"), &request))
                     .await?;
@@ -36,8 +42,8 @@ pub async fn run(context: &Context, command: SnapshotCommand) -> Result<()> {
                 .output
                 .print(&info, |_| format!("Created snapshot \"{name}\" of disk \"{disk}\"."))
         }
-        SnapshotCommand::Delete { name } => {
-            disk::delete(context, &context.daemon().await?, "snapshot", &name).await
+        SnapshotCommand::Delete(args) => {
+            names::delete(context, &context.daemon().await?, "snapshot", args).await
         }
         SnapshotCommand::Import(args) => import(context, args).await,
         SnapshotCommand::Warm(args) => {
@@ -56,10 +62,11 @@ fn list(snapshots: &[Info]) -> String {
             format_size(it.used_bytes),
             short_time(&it.created),
             parent,
+            disk::pairs(&it.labels),
         ]
     };
     titled(
-        ["NAME", "SIZE", "USED", "CREATED", "FROM"],
+        ["NAME", "SIZE", "USED", "CREATED", "FROM", "LABELS"],
         snapshots.iter().map(row).collect(),
         "There are no snapshots.",
     )
@@ -89,7 +96,8 @@ async fn open_image(ImportArgs { source, size, platform, raw, .. }: ImportArgs) 
 async fn import(context: &Context, args: ImportArgs) -> Result<()> {
     let (name, base, client) = (args.name.clone(), args.base.clone(), context.daemon().await?);
     // The names are checked first, because reading the image may take long.
-    if client.get::<Info>(&format!("snapshots/{name}")).await.is_ok() {
+    let replace = args.publish.replace;
+    if !replace && client.get::<Info>(&format!("snapshots/{name}")).await.is_ok() {
         return Err(ErrorKind::Conflict.error(format!(
             "snapshot \"{name}\" already exists. Choose another name, or delete it first."
         )));
@@ -97,9 +105,14 @@ async fn import(context: &Context, args: ImportArgs) -> Result<()> {
     if let Some(base) = &base {
         client.get::<Info>(&format!("snapshots/{base}")).await?;
     }
+    let labels: BTreeMap<_, _> = args.publish.labels.iter().cloned().collect();
     let mut source = open_image(args).await?;
-    let options =
-        ImportOptions { base: base.map(|base| base.to_string()), rearranged: source.is_built };
+    let options = ImportOptions {
+        base: base.map(|base| base.to_string()),
+        rearranged: source.is_built,
+        labels: (!labels.is_empty()).then(|| json!(labels).to_string()),
+        replace,
+    };
 
     let bar = progress("Importing", source.size_bytes().unwrap_or(0));
     let (sender, mut pieces) = tokio::sync::mpsc::channel(4);

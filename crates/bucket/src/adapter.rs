@@ -77,19 +77,65 @@ impl Adapter {
         }
     }
 
+    async fn list_page(
+        &self,
+        request: &ListRequest,
+        after: Option<&str>,
+    ) -> Result<Page, BucketError> {
+        let prefix = format!("{}{}", self.prefix, request.prefix);
+        let offset = after.map(|after| format!("{}{after}", self.prefix));
+        let reply = match &self.pages {
+            Some(pages) => {
+                let options = PaginatedListOptions {
+                    delimiter: request.folders.then(|| "/".into()),
+                    max_keys: Some(request.limit),
+                    page_token: request.token.clone(),
+                    offset,
+                    ..Default::default()
+                };
+                let page = pages.list_paginated(Some(&prefix), options).await;
+                page.map(|page| (page.result, page.page_token))
+            }
+            None => self.list_folder(request, &self.path(&request.prefix)?, offset).await,
+        };
+        let (result, next) = reply.map_err(|error| without_object(classify(&error)))?;
+        let next = next.filter(|_| result.extensions.get::<LastPage>().is_none());
+        let objects = result.objects.iter().filter_map(|meta| {
+            Some(Listed {
+                key: meta.location.as_ref().strip_prefix(&self.prefix)?.into(),
+                bytes: meta.size,
+                modified_ms: meta.last_modified.timestamp_millis().max(0) as u64,
+            })
+        });
+        let folders =
+            result.common_prefixes.iter().filter_map(|path| path.filename().map(String::from));
+        let mut page = Page { objects: objects.collect(), folders: folders.collect(), next };
+        // A folder has no order of its own, and each of its pages holds whole subfolders.
+        if self.pages.is_none() {
+            page.objects.sort_by(|a, b| a.key.cmp(&b.key));
+        }
+        Ok(page)
+    }
+
     /// A page ends with a whole subfolder, so that a large store is never in memory at once.
     async fn list_folder(
         &self,
         request: &ListRequest,
         path: &Path,
+        offset: Option<String>,
     ) -> object_store::Result<(ListResult, Option<String>)> {
         let mut page = self.objects.list_with_delimiter(Some(path)).await?;
         if request.folders {
             return Ok((page, None));
         }
         let mut subfolders = std::mem::take(&mut page.common_prefixes);
+        // Subfolders come whole and in the order of their names, so one that has the offset stays.
+        let first = offset.as_deref().and_then(|offset| {
+            offset.strip_prefix(path.as_ref())?.strip_prefix('/')?.split('/').next()
+        });
         subfolders.retain(|subfolder| {
             request.token.as_deref().is_none_or(|done| subfolder.as_ref() > done)
+                && subfolder.filename() >= first
         });
         subfolders.sort();
         if request.token.is_some() {
@@ -171,44 +217,32 @@ impl Bucket for Adapter {
     }
 
     async fn list(&self, request: &ListRequest) -> Result<Page, BucketError> {
-        let prefix = format!("{}{}", self.prefix, request.prefix);
-        let reply = match &self.pages {
-            Some(pages) => {
-                let options = PaginatedListOptions {
-                    delimiter: request.folders.then(|| "/".into()),
-                    max_keys: Some(request.limit),
-                    page_token: request.token.clone(),
-                    ..Default::default()
-                };
-                let page = pages.list_paginated(Some(&prefix), options).await;
-                page.map(|page| (page.result, page.page_token))
-            }
-            None => self.list_folder(request, &self.path(&request.prefix)?).await,
-        };
-        let (result, next) = reply.map_err(|error| without_object(classify(&error)))?;
-        let next = next.filter(|_| result.extensions.get::<LastPage>().is_none());
-        let objects = result.objects.iter().filter_map(|meta| {
-            Some(Listed {
-                key: meta.location.as_ref().strip_prefix(&self.prefix)?.into(),
-                bytes: meta.size,
-                modified_ms: meta.last_modified.timestamp_millis().max(0) as u64,
-            })
-        });
-        let folders =
-            result.common_prefixes.iter().filter_map(|path| path.filename().map(String::from));
-        let mut page = Page { objects: objects.collect(), folders: folders.collect(), next };
-        // A folder has no order of its own, and each of its pages holds whole subfolders.
-        if self.pages.is_none() {
-            page.objects.sort_by(|a, b| a.key.cmp(&b.key));
+        self.list_page(request, None).await
+    }
+
+    async fn list_after(&self, request: &ListRequest, after: &str) -> Result<Page, BucketError> {
+        match self.list_page(request, Some(after)).await {
+            // Not every store knows the parameter.
+            Err(BucketError::Rejected(_)) => self.list(request).await,
+            page => page,
         }
-        Ok(page)
     }
 
     async fn delete(&self, key: &str) -> Result<(), BucketError> {
         match self.objects.delete(&self.path(key)?).await.map_err(|error| classify(&error)) {
-            Err(BucketError::NotFound) => Ok(()),
-            reply => reply,
+            Ok(()) | Err(BucketError::NotFound) => {}
+            error => return error,
         }
+        // In a folder, a name or a writer would leave its subfolder behind. The kernel removes only
+        // one that is empty, and a PUT creates it again.
+        if let Some(store) = self.format_dir.as_ref().and_then(|it| it.parent())
+            && let Some((subfolder, _)) = key.rsplit_once('/')
+            && let Some(("disks" | "snapshots" | "packs" | "intents" | "pins" | "profiles", _)) =
+                subfolder.split_once('/')
+        {
+            let _ = tokio::fs::remove_dir(store.join(subfolder)).await;
+        }
+        Ok(())
     }
 }
 

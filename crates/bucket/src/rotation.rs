@@ -91,6 +91,10 @@ impl Bucket for Rotating {
         self.send(|client| async move { client.list(request).await }).await
     }
 
+    async fn list_after(&self, request: &ListRequest, after: &str) -> Result<Page, BucketError> {
+        self.send(|client| async move { client.list_after(request, after).await }).await
+    }
+
     async fn delete(&self, key: &str) -> Result<(), BucketError> {
         self.send(|client| async move { client.delete(key).await }).await
     }

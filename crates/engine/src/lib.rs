@@ -51,6 +51,8 @@ mod disk;
 mod engine;
 mod error;
 mod events;
+#[doc(hidden)]
+pub mod expiry;
 mod export;
 mod fetch;
 pub mod files;
@@ -89,6 +91,7 @@ pub use warm::{WarmOptions, Warmth};
 pub use {
     backing::{HandedOver, MoveDirection, MoveError, MoveState, MoveStatus, Moves},
     backing::{MirrorState, MirrorStatus, Refusal, TakeoverError, TakeoverMode},
+    engine::SnapshotOptions,
     events::MoveEvent,
     local::QuotaStatus,
     peers::{CallError, CallHandler, Connection, Network, PeerError, PeerOptions, Peers},

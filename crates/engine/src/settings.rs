@@ -10,14 +10,15 @@ use mica_store::gc::Retention;
 use crate::policy::{Caching, Mode};
 pub use crate::throttle::Limits;
 use crate::units::{format_size, parse_size, parse_time};
-use crate::{Error, Result};
+use crate::{Error, Result, expiry};
 
-pub const KEYS: [&str; 24] = [
+pub const KEYS: [&str; 25] = [
     "checkpoint-interval",
     "max-unsaved",
     "wait-when-behind",
     "retain",
     "protect",
+    expiry::SETTING,
     "iops",
     "bandwidth",
     "mode",
@@ -241,6 +242,13 @@ fn set_setting(
     if value.len() > MAX_VALUE_BYTES {
         return Err(format!("a value has at most {MAX_VALUE_BYTES} bytes. Give a shorter one."));
     }
+    if key == expiry::SETTING {
+        match value.to_ascii_lowercase().as_str() {
+            "never" | "none" | "off" => stored.remove(&key),
+            _ => stored.insert(key, expiry::normalize(value)?),
+        };
+        return Ok(());
+    }
     Settings::default().set(&key, &value.to_ascii_lowercase())?;
     let value = Mode::parse(value).ok().filter(|_| key == "mode").map_or(value, |mode| mode.name());
     stored.insert(key, value.split_whitespace().collect::<String>().to_ascii_lowercase());
@@ -258,7 +266,7 @@ fn set_label(labels: &mut BTreeMap<String, String>, key: &str, value: &str) -> R
     }
     labels.insert(key.into(), value.into());
     if labels.len() > MAX_LABELS {
-        Err(format!("a disk has at most {MAX_LABELS} labels."))
+        Err(format!("a disk or a snapshot has at most {MAX_LABELS} labels."))
     } else {
         Ok(())
     }

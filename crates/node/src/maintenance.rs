@@ -9,11 +9,13 @@ use mica_format::{Name, Space};
 use mica_store::{Subject, Verifier};
 
 use crate::bill;
+use crate::catalog::deletions;
 use crate::failure::{Failure, Result};
+use crate::storage::Storage;
 
 const DEFAULT_GRACE: Duration = Duration::from_secs(24 * 3600);
 
-pub async fn collect(engine: &Engine, request: Collect) -> Result<Collected> {
+pub async fn collect(storage: &Storage, request: Collect) -> Result<Collected> {
     let Collect { grace_ms, keep_ms, dry_run, force } = request;
     let options = GcOptions {
         grace: grace_ms.map_or(DEFAULT_GRACE, Duration::from_millis),
@@ -21,7 +23,8 @@ pub async fn collect(engine: &Engine, request: Collect) -> Result<Collected> {
         dry_run,
         force,
     };
-    let (report, compacted_disks) = engine.collect(options).await?;
+    let expired = deletions::expired(storage, dry_run).await?;
+    let (report, compacted_disks) = storage.engine().await.collect(options).await?;
     Ok(Collected {
         dry_run,
         freed_bytes: report.bytes,
@@ -30,6 +33,7 @@ pub async fn collect(engine: &Engine, request: Collect) -> Result<Collected> {
         kept_bytes: report.kept_bytes,
         kept_objects: report.kept_objects,
         compacted_disks,
+        expired,
     })
 }
 

@@ -122,6 +122,11 @@ pub trait Bucket: Send + Sync + 'static {
         Ok(Metadata::new(self.head(key).await?, false))
     }
     async fn list(&self, request: &ListRequest) -> Result<Page, BucketError>;
+    /// As `list`, for a caller that needs no key up to `after`. That is only a hint: a store may
+    /// send those keys too. The pages that follow are requested with `list`.
+    async fn list_after(&self, request: &ListRequest, _after: &str) -> Result<Page, BucketError> {
+        self.list(request).await
+    }
     /// Succeeds if there is no such object.
     async fn delete(&self, key: &str) -> Result<(), BucketError>;
 }

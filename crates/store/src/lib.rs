@@ -23,7 +23,7 @@ mod write;
 
 #[doc(hidden)]
 pub use catalog::Registrations;
-pub use catalog::{Profile, Summary, When};
+pub use catalog::{NameRange, Profile, Summary, When};
 pub use client::{Pace, Tally, VERBS};
 pub use compat::*;
 pub use error::{Error, Result};

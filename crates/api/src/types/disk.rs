@@ -1,6 +1,7 @@
 //! Disks and snapshots.
 
 use std::collections::BTreeMap;
+use std::num::NonZeroU32;
 use std::path::PathBuf;
 
 use mica_format::Name;
@@ -47,13 +48,18 @@ pub struct Info {
     pub note: Option<String>,
 }
 
-#[derive(Default, Deserialize, JsonSchema)]
+#[derive(Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Filter {
     /// Lists only the names that start with this.
     pub prefix: String,
     /// Lists only those with this label, given as `KEY=VALUE`.
     pub label: Option<String>,
+    /// Lists only the names that sort after this one, which is the last of the previous page.
+    pub after: Option<String>,
+    /// Lists at most this many. A page with fewer is the last.
+    #[schemars(range(min = 1, max = 4_294_967_295u32))]
+    pub limit: Option<NonZeroU32>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
@@ -77,6 +83,11 @@ pub struct CreateSnapshot {
     pub disk: String,
     #[serde(default)]
     pub last_commit: bool,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub labels: BTreeMap<String, String>,
+    /// If the name exists, it moves to the new snapshot in one step.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub replace: bool,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
@@ -86,6 +97,10 @@ pub struct ImportOptions {
     pub base: Option<String>,
     /// Whether to look for equal pages all over the base, and not only at the same offset.
     pub rearranged: bool,
+    /// The snapshot's labels, as a JSON object.
+    pub labels: Option<String>,
+    /// If the name exists, it moves to the new snapshot in one step.
+    pub replace: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
@@ -159,4 +174,31 @@ pub struct Rescue {
 pub struct Deleted {
     pub name: String,
     pub deleted: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct DeleteByLabel {
+    /// Deletes those that have all of these labels. There must be at least one.
+    pub labels: BTreeMap<String, String>,
+    /// Leaves all other names alone, such as those that have appeared since a dry run.
+    pub names: Option<Vec<String>>,
+    /// Gives up their histories too, so that the next GC frees the data.
+    #[serde(default)]
+    pub purge: bool,
+    #[serde(default)]
+    pub dry_run: bool,
+}
+
+/// The names that were deleted, or in a dry run would be, and those that were left.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+pub struct Deletions {
+    pub deleted: Vec<String>,
+    pub skipped: Vec<Skipped>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Skipped {
+    pub name: String,
+    pub reason: String,
 }

@@ -5,6 +5,8 @@ use std::collections::BTreeMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::Deletions;
+
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Collect {
@@ -23,6 +25,9 @@ pub struct Collected {
     pub kept_bytes: u64,
     pub kept_objects: u64,
     pub compacted_disks: u64,
+    /// The disks whose `expires` has passed.
+    #[serde(default)]
+    pub expired: Deletions,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use mica_format::node::{ALL_SECTORS, Extent, ObjectUse, Root};
 use mica_format::record::{Contents, Coverage, Holder};
 use mica_format::{CHUNK_PAGES, Name, ObjectId, PAGE, Space};
-use mica_store::{Batch, PackNumbers, Purpose, Store, Subject, Writer, map};
+use mica_store::{Batch, PackNumbers, Purpose, Store, Subject, Summary, Writer, map};
 pub use policy::{MIN_SMALL_PACKS, Policy};
 
 use crate::Result;
@@ -33,11 +33,24 @@ pub struct Compactor<'a> {
     policy: Policy,
     /// If this is set, a page that cannot be read is marked as lost, and reported here.
     on_lost_page: Option<&'a (dyn Fn(u64) + Sync)>,
+    /// See [`Self::among`].
+    listed: Option<&'a ListedNames>,
+}
+
+/// The store's disks and snapshots, each in the order of their names.
+pub struct ListedNames {
+    pub disks: Vec<Summary>,
+    pub snapshots: Vec<Summary>,
 }
 
 impl<'a> Compactor<'a> {
     pub fn new(Services { store, reader, holder, .. }: &'a Services, policy: Policy) -> Self {
-        Self { store, reader, holder, policy, on_lost_page: None }
+        Self { store, reader, holder, policy, on_lost_page: None, listed: None }
+    }
+
+    /// Plans with these names, instead of listing them again for each disk.
+    pub fn among(self, listed: &'a ListedNames) -> Self {
+        Self { listed: Some(listed), ..self }
     }
 
     /// Goes on where pages are missing. It marks them as lost, and calls `report` with each.
@@ -65,16 +78,27 @@ impl<'a> Compactor<'a> {
         &self,
         disk: &Subject,
         contents: &Contents,
-        own: &[ObjectUse],
+        uses: &[ObjectUse],
     ) -> Result<BTreeSet<ObjectId>> {
-        let mut others = self.store.summaries(Space::Snapshot, "").await?;
         let parent = contents.parent.as_ref().and_then(|parent| {
             parent.strip_prefix("disk:")?.split('@').next()?.parse::<Name>().ok()
         });
-        if let Some(parent) = parent {
-            others.extend(self.store.summary(&Subject::disk(&parent)).await.ok());
-        }
-        let own: BTreeSet<_> = own.iter().map(|row| row.object).collect();
+        let mut fetched;
+        let others: Vec<&Summary> = match self.listed {
+            Some(ListedNames { disks, snapshots }) => {
+                let find =
+                    |name: Name| disks.binary_search_by(|it| it.subject.name.cmp(&name)).ok();
+                snapshots.iter().chain(parent.and_then(find).map(|index| &disks[index])).collect()
+            }
+            None => {
+                fetched = self.store.summaries(Space::Snapshot, "").await?;
+                if let Some(parent) = parent {
+                    fetched.extend(self.store.summary(&Subject::disk(&parent)).await.ok());
+                }
+                fetched.iter().collect()
+            }
+        };
+        let own: BTreeSet<_> = uses.iter().map(|row| row.object).collect();
         let mut shared = BTreeSet::new();
         for other in others.iter().filter(|other| other.head.contents.uuid != contents.uuid) {
             // A snapshot that was deleted meanwhile shares nothing.
@@ -82,8 +106,11 @@ impl<'a> Compactor<'a> {
                 map::rows(&**self.reader, &other.head.contents.root).await.unwrap_or_default();
             shared.extend(rows.iter().map(|row| row.object).filter(|object| own.contains(object)));
         }
-        // A copy of the source's data would count against the quota.
-        if mica_format::quota::needs_first_commit(contents) {
+        // A copy of the source's data would count against the quota. Finding the source takes
+        // requests, so that waits until something is left to copy.
+        if mica_format::quota::needs_first_commit(contents)
+            && !self.policy.victims(uses, &shared).is_empty()
+        {
             let source = self.store.first_commit(disk, contents.uuid).await?.contents.root;
             shared.extend(map::rows(&**self.reader, &source).await?.iter().map(|row| row.object));
         }

@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use mica_format::{Name, Space};
 use mica_store::gc::{Options, Report, Retention};
-use mica_store::{Error as StoreError, Subject};
+use mica_store::{Error as StoreError, Subject, Summary};
 
 use super::registry::Registry;
-use crate::compact::{Compactor, Policy};
+use crate::compact::{Compactor, ListedNames, Policy};
 use crate::journal::Target;
 use crate::policy::Mode;
 use crate::services::Services;
@@ -35,19 +35,10 @@ impl Collector {
     }
 
     pub async fn collect(&self, registry: &Registry, options: GcOptions) -> Result<(Report, u64)> {
-        let Services { store, holder, journal, .. } = &*self.services;
+        let Services { holder, journal, .. } = &*self.services;
         let _running =
             self.running.try_lock().map_err(|_| StoreError::Collecting(holder.clone()))?;
-        let disks = if options.dry_run { Vec::new() } else { store.subjects(Space::Disk).await? };
-        let mut compacted = 0;
-        for subject in disks {
-            match self.compact(registry, &subject.name).await {
-                Ok(any) => compacted += u64::from(any),
-                Err(Error::Store(error)) if error.is_transient() => return Err(error.into()),
-                Err(Error::Store(StoreError::NotFound(_) | StoreError::Held { .. })) => {}
-                Err(error) => tracing::warn!("{subject} was not compacted: {error}"),
-            }
-        }
+        let compacted = if options.dry_run { 0 } else { self.compact_all(registry).await? };
         let options = Options {
             grace: options.grace,
             retention: options
@@ -64,6 +55,29 @@ impl Collector {
         };
         let operation = journal.begin(Target::Gc).await;
         Ok((operation.store.collect(holder, &options).await?, compacted))
+    }
+
+    /// Returns how many disks it compacted. A disk that needs no compaction costs no listing.
+    async fn compact_all(&self, registry: &Registry) -> Result<u64> {
+        let store = &self.services.store;
+        let disks = store.summaries(Space::Disk, "").await?;
+        let listed = ListedNames { disks, snapshots: store.summaries(Space::Snapshot, "").await? };
+        let planner = Compactor::new(&self.services, Policy::THOROUGH).among(&listed);
+        let mut compacted = 0;
+        for Summary { subject, head, held } in &listed.disks {
+            let compact = async {
+                let is_due = registry.get(&subject.name)?.is_some_and(|it| it.writer().is_some())
+                    || held.is_none() && planner.plan(subject, &head.contents).await?.is_some();
+                if is_due { self.compact(registry, &subject.name).await } else { Ok(false) }
+            };
+            match compact.await {
+                Ok(any) => compacted += u64::from(any),
+                Err(Error::Store(error)) if error.is_transient() => return Err(error.into()),
+                Err(Error::Store(StoreError::NotFound(_) | StoreError::Held { .. })) => {}
+                Err(error) => tracing::warn!("{subject} was not compacted: {error}"),
+            }
+        }
+        Ok(compacted)
     }
 
     pub async fn compact(&self, registry: &Registry, name: &Name) -> Result<bool> {

@@ -1,6 +1,7 @@
 //! The engine's interface: the operations on a node's disks, and on the names in its store.
 
 mod collector;
+mod names;
 mod registry;
 mod server;
 mod source;
@@ -12,11 +13,11 @@ use std::time::Duration;
 
 use collector::Collector;
 pub use collector::GcOptions;
-use mica_block::Block;
 use mica_format::record::{Contents, Holder};
 use mica_format::{Name, Space};
 use mica_store::gc::Report;
 use mica_store::{Error as StoreError, Head, Origin, Store, Subject, When};
+pub use names::SnapshotOptions;
 use registry::Registry;
 use source::Resolved;
 pub use source::Source;
@@ -342,21 +343,16 @@ impl Engine {
         name: &Name,
         last_commit: bool,
     ) -> Result<Head> {
-        let source = if last_commit {
-            Source::LastCommit(disk.clone())
-        } else {
-            if self.disk(disk)?.is_none_or(|disk| disk.is_read_only()) {
-                self.newest_commit(disk).await?;
-            }
-            Source::Disk(disk.clone(), None)
+        let source = match last_commit {
+            true => Source::LastCommit(disk.clone()),
+            false => Source::Disk(disk.clone(), None),
         };
-        let subject = Subject::snapshot(name);
-        retry_if_collected(|| self.create(&subject, self.services.new_contents(), &source, 0)).await
+        self.publish_snapshot(name, &source, &SnapshotOptions::default()).await
     }
 
     pub async fn create_snapshot_at(&self, disk: &Name, name: &Name, when: When) -> Result<Head> {
         let source = Source::Disk(disk.clone(), Some(when));
-        self.create(&Subject::snapshot(name), self.services.new_contents(), &source, 0).await
+        self.publish_snapshot(name, &source, &SnapshotOptions::default()).await
     }
 
     /// Unless `new` has a size, it gets that of its source.
@@ -370,12 +366,9 @@ impl Engine {
         let from = self.resolve(source).await?;
         let size_bytes =
             size_of_fork(&from.contents, Some(new.root.size_bytes).filter(|&it| it > 0))?;
-        let base = from.contents.image;
         let mut fork = from.fork(&self.services, subject.space, new, prefetch);
         fork.contents.root.size_bytes = size_bytes;
-        let derive = self.services.profiles.derive(fork.contents.image, base);
-        let create = self.catalog.store.create(subject, fork.contents, fork.origin.as_ref());
-        tokio::join!(biased; create, derive).0
+        self.catalog.store.create(subject, fork.contents, fork.origin.as_ref()).await
     }
 
     async fn resolve(&self, source: &Source) -> Result<Resolved> {
@@ -444,20 +437,14 @@ impl Engine {
     pub async fn undelete(&self, name: &Name) -> Result<Head> {
         self.check_detached(name).and_then(|()| self.check_has_history(name))?;
         let subject = Subject::disk(name);
-        let last = self.store().last_before_deletion(&subject).await?;
+        let mut last = self.store().last_before_deletion(&subject).await?;
+        crate::expiry::lift_if_passed(&mut last.contents, self.store().host().wall_ms());
         let origin = Origin { subject: subject.clone(), id: last.id };
         self.catalog.store.create(&subject, last.contents, Some(&origin)).await
     }
 
     pub async fn import(&self, name: &Name, base: Option<&ImportBase>) -> Result<Import> {
-        let mut found = None;
-        if let Some(base) = base {
-            let source = Source::Snapshot(base.snapshot.clone());
-            let Resolved { contents, origin } =
-                retry_if_collected(|| self.resolve(&source)).await?;
-            found = origin.map(|origin| (base, contents, origin));
-        }
-        Import::begin(&self.services, name, found).await
+        self.import_with(name, base, &SnapshotOptions::default()).await
     }
 
     pub async fn export(&self, name: &Name) -> Result<Export> {

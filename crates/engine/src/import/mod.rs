@@ -11,7 +11,7 @@ use futures::future::BoxFuture;
 use mica_format::node::Root;
 use mica_format::record::{Contents, Coverage};
 use mica_format::{CHUNK_BYTES, CHUNK_PAGES, MAX_DISK_BYTES, Name, PAGE, PAGE_BYTES};
-use mica_store::{Batch, Claim, Head, Origin, PackNumbers, Purpose, Subject, Writer};
+use mica_store::{Batch, Claim, Head, Origin, PackNumbers, Subject, Writer};
 use tokio::task::JoinHandle;
 
 use crate::journal::Operation;
@@ -45,16 +45,18 @@ pub struct Import {
 }
 
 impl Import {
-    /// `base` comes with the contents and the commit of its snapshot.
+    /// `base` comes with the contents and the commit of its snapshot. `contents` lack only the root.
     pub(crate) async fn begin(
         services: &Services,
         name: &Name,
         base: Option<(&ImportBase, Contents, Origin)>,
+        contents: Contents,
+        replace: bool,
     ) -> Result<Self> {
         let subject = Subject::snapshot(name);
         let operation = services.journal.begin_on(&subject).await;
         let store = operation.store.clone();
-        let mut claim = store.claim(&subject, &services.holder, Purpose::Create).await?.claim;
+        let mut claim = store.claim_to_publish(&subject, &services.holder, replace).await?;
         let borrow = async {
             let Some((base, contents, origin)) = &base else { return Ok(None) };
             claim.protect_root(&store, contents, origin).await?;
@@ -73,7 +75,7 @@ impl Import {
         Ok(Self {
             operation,
             claim,
-            contents: services.new_contents(),
+            contents,
             writer,
             chunk_at,
             chunk,

@@ -23,6 +23,7 @@ mod io;
 mod map;
 mod mirror;
 mod moves;
+mod names;
 mod ownership;
 mod policy;
 mod pressure;

@@ -1,5 +1,6 @@
 //! Creating, changing and deleting disks and snapshots, one operation at a time for each name.
 
+pub mod deletions;
 pub mod request;
 pub mod summary;
 
@@ -8,9 +9,9 @@ use std::time::Duration;
 
 use mica_api::ErrorKind;
 use mica_api::image::{Piece, Reader};
-use mica_api::types::{Committed, CreateDisk, ImportOptions, RestorePoint, time};
+use mica_api::types::{Committed, CreateDisk, CreateSnapshot, ImportOptions, RestorePoint, time};
 use mica_engine::settings::Edit;
-use mica_engine::{Engine, ImportBase, Source};
+use mica_engine::{Engine, ImportBase, SnapshotOptions, Source};
 use mica_format::Name;
 use mica_store::{Head, Subject, Summary, When};
 use request::parse_when;
@@ -19,7 +20,7 @@ use crate::endpoints::Endpoints;
 use crate::failure::{Failure, Result};
 use crate::filesystems::Filesystems;
 use crate::peers::calls::PeerCall;
-use crate::peers::owners::{self, Asked};
+use crate::peers::owners::{self, Asked, Unanswered};
 use crate::storage::{Locked, Storage};
 
 /// How long an edit of an attached disk waits to be committed. It applies on this node either way.
@@ -118,24 +119,19 @@ impl Catalog {
         })
     }
 
-    pub async fn create_snapshot(
-        &self,
-        disk: &Name,
-        name: &Name,
-        last_commit: bool,
-    ) -> Result<Changed> {
+    pub async fn create_snapshot(&self, name: &Name, request: CreateSnapshot) -> Result<Changed> {
+        let disk: Name = request.disk.parse()?;
+        let options = SnapshotOptions { labels: request.labels, replace: request.replace };
         let engine = self.storage.lock(&[Subject::snapshot(name)]).await;
-        let committed = match last_commit {
-            true => Asked::Left(Default::default()),
-            false => self.commit_for_copy(&engine, disk).await?,
+        let (source, unanswered) = match request.last_commit {
+            true => (Source::LastCommit(disk), Default::default()),
+            false => match self.commit_for_copy(&engine, &disk).await? {
+                Asked::Done(point) => (Source::Disk(disk, Some(point)), Default::default()),
+                Asked::Left(unanswered) => (Source::Disk(disk, None), unanswered),
+            },
         };
-        let head = match committed {
-            Asked::Done(point) => engine.create_snapshot_at(disk, name, point).await?,
-            Asked::Left(unanswered) => {
-                let created = engine.create_snapshot(disk, name, last_commit).await;
-                created.map_err(|error| unanswered.explain(error.into()))?
-            }
-        };
+        let created = engine.publish_snapshot(name, &source, &options).await;
+        let head = created.map_err(|error| Unanswered::explain(&unanswered, error.into()))?;
         Ok(Changed::unheld(Subject::snapshot(name), head))
     }
 
@@ -148,8 +144,9 @@ impl Catalog {
         let snapshot = options.base.as_deref().map(str::parse).transpose()?;
         let base =
             snapshot.map(|snapshot| ImportBase { snapshot, is_rearranged: options.rearranged });
+        let snapshot_options = request::import_options(&options)?;
         let engine = self.storage.lock(&[Subject::snapshot(name)]).await;
-        let mut import = engine.import(name, base.as_ref()).await?;
+        let mut import = engine.import_with(name, base.as_ref(), &snapshot_options).await?;
         let received = async {
             loop {
                 match image.next().await? {
@@ -167,6 +164,10 @@ impl Catalog {
 
     pub async fn delete(&self, subject: &Subject) -> Result<()> {
         Ok(self.storage.lock(std::slice::from_ref(subject)).await.delete(subject).await?)
+    }
+
+    pub async fn purge(&self, subject: &Subject) -> Result<()> {
+        Ok(self.storage.lock(std::slice::from_ref(subject)).await.purge(subject).await?)
     }
 
     pub async fn edit(&self, name: &Name, edit: Edit) -> Result<Changed> {
@@ -234,8 +235,17 @@ impl Catalog {
     }
 
     pub async fn undelete(&self, name: &Name) -> Result<Changed> {
-        let head = self.storage.lock_disk(name).await.undelete(name).await?;
-        Ok(Changed::unheld(Subject::disk(name), head))
+        let (engine, subject) = (self.storage.lock_disk(name).await, Subject::disk(name));
+        match engine.undelete(name).await {
+            Err(mica_engine::Error::Store(mica_store::Error::NotFound(_)))
+                if engine.store().is_purged(&subject).await? =>
+            {
+                let cause =
+                    format!("{subject} was purged, so it has no history to restore it from.");
+                Err(Failure::new(ErrorKind::NotFound, cause))
+            }
+            head => Ok(Changed::unheld(subject, head?)),
+        }
     }
 
     pub async fn rescue(&self, name: &Name, new: &Name) -> Result<Changed> {

@@ -1,9 +1,9 @@
 //! Turning the API's requests into the engine's terms.
 
 use mica_api::ErrorKind;
-use mica_api::types::CreateDisk;
-use mica_engine::Source;
+use mica_api::types::{CreateDisk, ImportOptions};
 use mica_engine::settings::Edit;
+use mica_engine::{SnapshotOptions, Source, expiry};
 use mica_format::record::Point;
 use mica_linux::accounts::Caller;
 use mica_store::When;
@@ -14,7 +14,23 @@ use crate::failure::{Failure, Result};
 pub fn initial_settings(request: &CreateDisk) -> Edit {
     let labels = request.labels.iter().map(|(key, value)| (format!("label.{key}"), value.clone()));
     let mode = request.mode.clone().map(|mode| ("mode".into(), mode));
-    Edit::Set(request.settings.clone().into_iter().chain(labels).chain(mode).collect())
+    settings(request.settings.clone().into_iter().chain(labels).chain(mode).collect())
+}
+
+/// Returns the edit that sets these keys. A duration for `expires` counts from now.
+pub fn settings(mut pairs: Vec<(String, String)>) -> Edit {
+    expiry::resolve(&mut pairs, jiff::Timestamp::now().as_millisecond().max(0) as u64);
+    Edit::Set(pairs)
+}
+
+pub fn import_options(request: &ImportOptions) -> Result<SnapshotOptions> {
+    let labels = request.labels.as_deref().map(serde_json::from_str).transpose().map_err(|_| {
+        Failure::new(
+            ErrorKind::Usage,
+            r#"write the labels as a JSON object, like {"os": "debian"}."#,
+        )
+    })?;
+    Ok(SnapshotOptions { labels: labels.unwrap_or_default(), replace: request.replace })
 }
 
 /// Only an administrator may name a device, because the daemon opens it with its own rights.

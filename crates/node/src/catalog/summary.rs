@@ -1,9 +1,13 @@
 //! Looking up disks and snapshots. The store does not know ephemeral disks or those on a device,
 //! and each of these hides a disk of its name in the store.
 
-use mica_engine::{Disk, Engine};
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use mica_engine::{Block, Disk, Engine};
+use mica_format::record::Contents;
 use mica_format::{Name, Space};
-use mica_store::{Subject, Summary};
+use mica_store::{NameRange, Subject, Summary};
 
 use crate::failure::Result;
 
@@ -18,21 +22,47 @@ pub async fn find(engine: &Engine, subject: &Subject) -> mica_store::Result<Summ
     }
 }
 
-/// Returns the summaries in the order of their names.
-pub async fn list(engine: &Engine, space: Space, prefix: &str) -> Result<Vec<Summary>> {
-    let mut summaries = engine.store().summaries(space, prefix).await?;
-    if space == Space::Disk {
-        let ephemeral = engine.disks().into_iter().filter(|disk| disk.is_ephemeral());
-        let ephemeral = ephemeral.map(|disk| of_attached(engine, &disk));
-        let on_devices = engine.device_disks().into_keys();
-        let local = ephemeral.chain(on_devices.filter_map(|name| of_device_disk(engine, &name)));
-        for local in local.filter(|it| it.subject.name.as_str().starts_with(prefix)) {
-            summaries.retain(|summary| summary.subject != local.subject);
-            summaries.push(local);
-        }
-    }
+/// Returns the summaries whose contents match, in the order of their names.
+pub async fn list(
+    engine: &Engine,
+    space: Space,
+    range: NameRange<'_>,
+    matches: &(dyn Fn(&Contents) -> bool + Sync),
+) -> Result<Vec<Summary>> {
+    let mut local = local(engine, space);
+    let hidden: BTreeSet<_> = local.iter().map(|it| it.subject.name.clone()).collect();
+    // A disk that is attached here may have edits that are not committed yet.
+    let is_match = |it: &Summary| match writer(engine, &it.subject) {
+        Some(disk) => matches(&disk.description()),
+        None => matches(&it.head.contents),
+    };
+    let is_wanted = |it: &Summary| !hidden.contains(&it.subject.name) && is_match(it);
+    let mut summaries = engine.store().summaries_in(space, range, &is_wanted).await?;
+    local.retain(|it| {
+        let name = it.subject.name.as_str();
+        name.starts_with(range.prefix) && name > range.after && is_match(it)
+    });
+    summaries.append(&mut local);
     summaries.sort_by(|a, b| a.subject.cmp(&b.subject));
+    summaries.truncate(range.limit);
     Ok(summaries)
+}
+
+/// Returns the names that only this node knows.
+fn local(engine: &Engine, space: Space) -> Vec<Summary> {
+    if space != Space::Disk {
+        return Vec::new();
+    }
+    let ephemeral = engine.disks().into_iter().filter(|disk| disk.is_ephemeral());
+    let ephemeral = ephemeral.map(|disk| of_attached(engine, &disk));
+    let on_devices = engine.device_disks().into_keys();
+    ephemeral.chain(on_devices.filter_map(|name| of_device_disk(engine, &name))).collect()
+}
+
+/// Returns the disk, if it runs on this node and can be written.
+pub fn writer(engine: &Engine, subject: &Subject) -> Option<Arc<Disk>> {
+    let disk = engine.disk(&subject.name).ok()?.filter(|_| subject.space == Space::Disk)?;
+    (!disk.is_read_only() && disk.check_running().is_ok()).then_some(disk)
 }
 
 /// Makes no request to the store.

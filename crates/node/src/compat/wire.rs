@@ -174,6 +174,39 @@ pub struct DiskActivity {
     pub latencies: BTreeMap<String, Latency>,
 }
 
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Filter {
+    pub prefix: String,
+    pub label: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct CreateSnapshot {
+    pub disk: String,
+    #[serde(default)]
+    pub last_commit: bool,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ImportOptions {
+    pub base: Option<String>,
+    pub rearranged: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Collected {
+    pub dry_run: bool,
+    pub freed_bytes: u64,
+    pub deleted_objects: u64,
+    pub deleted_records: u64,
+    pub kept_bytes: u64,
+    pub kept_objects: u64,
+    pub compacted_disks: u64,
+}
+
 impl Committed {
     pub fn new(name: &Name, record: RecordId) -> Self {
         let types::Committed { name, point, warning, deleted, on_device, .. } =

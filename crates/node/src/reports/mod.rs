@@ -8,10 +8,11 @@ use std::sync::Arc;
 
 use mica_api::ErrorKind;
 use mica_api::types::{Activity, DiskStatus, Filter, Info, MirrorStatus, NodeState, Status, time};
-use mica_engine::{Block, Cache, Engine};
+use mica_engine::{Cache, Engine};
+use mica_format::record::Contents;
 use mica_format::{Id, Name, Space};
 use mica_linux::mount_table::{self, Entry};
-use mica_store::{Subject, Summary};
+use mica_store::{NameRange, Subject, Summary};
 
 use crate::catalog::{Changed, summary};
 use crate::endpoints::{Attachment, Endpoints};
@@ -69,12 +70,17 @@ impl Reports {
         let malformed = || Failure::new(ErrorKind::Usage, "write a label as KEY=VALUE.");
         let label = filter.label.as_ref().map(|it| it.split_once('=').ok_or_else(malformed));
         let label = label.transpose()?;
-        let has_label = |info: &Info| {
-            label.is_none_or(|(key, value)| info.labels.get(key).is_some_and(|it| it == value))
+        let has_label = |contents: &Contents| {
+            label.is_none_or(|(key, value)| contents.labels.get(key).is_some_and(|it| it == value))
+        };
+        let range = NameRange {
+            prefix: &filter.prefix,
+            after: filter.after.as_deref().unwrap_or_default(),
+            limit: filter.limit.map_or(usize::MAX, |limit| limit.get() as usize),
         };
         let engine = self.storage.engine().await;
-        let summaries = summary::list(&engine, space, &filter.prefix).await?;
-        Ok(summaries.into_iter().map(|it| self.info(&engine, it, to)).filter(has_label).collect())
+        let summaries = summary::list(&engine, space, range, &has_label).await?;
+        Ok(summaries.into_iter().map(|it| self.info(&engine, it, to)).collect())
     }
 
     pub async fn show(&self, subject: &Subject, to: Audience) -> Result<Info> {
@@ -113,8 +119,7 @@ impl Reports {
             Ok(disk) => disk.as_ref().map(|disk| disk.status()),
             Err(_) => engine.statuses().into_iter().find(|it| it.name == *name),
         };
-        let writer =
-            here.ok().flatten().filter(|it| !it.is_read_only() && it.check_running().is_ok());
+        let writer = summary::writer(engine, &subject);
         let (used_bytes, stored_bytes) =
             (head.contents.root.used_bytes(), head.contents.root.stored_bytes);
         let contents = writer.map_or(head.contents, |disk| disk.description());

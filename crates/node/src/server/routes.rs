@@ -13,7 +13,8 @@ use mica_store::Subject;
 use super::call::{Call, Server};
 use super::table::{Input, Media, Table, named, read_body};
 use super::{events, openapi, peer_calls, streams};
-use crate::catalog::request::check_caller;
+use crate::catalog::deletions;
+use crate::catalog::request::{check_caller, settings};
 use crate::drain::drain;
 use crate::peers::{nodes, owners};
 use crate::storage::drained;
@@ -63,6 +64,21 @@ fn names(table: &mut Table, space: Space, title: &str) {
                 .map(|()| Deleted { name: call.target, deleted: true })
         },
     );
+    table.json(
+        &format!("POST /{space}s/{{name}}/purge purge{title}"),
+        &format!("Delete a {space} with its history"),
+        move |call, ()| async move {
+            call.catalog.purge(&subject(&call)?).await?;
+            Ok(Deleted { name: call.target, deleted: true })
+        },
+    );
+    table.json(
+        &format!("POST /delete-{space}s delete{title}s"),
+        &format!("Delete the {space}s that have certain labels"),
+        move |call, request: DeleteByLabel| async move {
+            deletions::by_label(&call.storage, space, request).await
+        },
+    );
     table.stream(
         &format!("POST /{space}s/{{name}}/warm warm{title}"),
         &format!("Download a {space} into the cache, until the caller goes away"),
@@ -92,7 +108,7 @@ fn disks(table: &mut Table) {
         "POST /disks/{name}/settings setDisk",
         "Change a disk's settings or labels",
         async |call, pairs: BTreeMap<String, String>| {
-            peer_calls::edit(&call, Edit::Set(pairs.into_iter().collect())).await
+            peer_calls::edit(&call, settings(pairs.into_iter().collect())).await
         },
     );
     table.json(
@@ -186,9 +202,7 @@ fn snapshots(table: &mut Table) {
         "PUT /snapshots/{name} createSnapshot",
         "Take a snapshot of a disk",
         async |call, request: CreateSnapshot| {
-            let (disk, name) = (request.disk.parse()?, call.name()?);
-            call.describe(call.catalog.create_snapshot(&disk, &name, request.last_commit).await)
-                .await
+            call.describe(call.catalog.create_snapshot(&call.name()?, request).await).await
         },
     );
     table.stream(
@@ -326,7 +340,7 @@ fn store(table: &mut Table) {
     );
     table.json("POST /gc collect", "Delete what nothing needs", async |call, request: Collect| {
         call.meter.watch_requests(call.storage.store().await);
-        maintenance::collect(&*call.storage.engine().await, request).await
+        maintenance::collect(&call.storage, request).await
     });
     table.json(
         "POST /verify verify",

@@ -1,11 +1,12 @@
 //! Reading the restore points of a name.
 
-use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use futures::{StreamExt, stream};
 use mica_format::envelope::Features;
 use mica_format::record::{Point, Record, RecordId, RecordKind};
 
+use super::listed::Stamp;
 use crate::{Error, Head, Listing, Result, Store, Subject, gc_lists};
 
 const RECORDS_IN_FLIGHT: usize = 32;
@@ -29,35 +30,21 @@ pub struct StoredCommit {
 }
 
 impl Store {
-    /// Lists every record of the name, newest first, with the time at which the store received it.
-    pub(crate) async fn all_records(
-        &self,
-        subject: &Subject,
-    ) -> Result<(Listing, BTreeMap<Point, u64>)> {
-        let folder = subject.folder();
-        let objects = self.client.list_objects(&folder).await?;
-        let parse = |object: &crate::bucket::Listed| {
-            Some((RecordId::from_file_name(object.key.strip_prefix(&folder)?)?, object.modified_ms))
-        };
-        let records: Vec<_> = objects.iter().filter_map(parse).collect();
-        let mut received = BTreeMap::new();
-        for (id, modified_ms) in &records {
-            let newest = received.entry(id.point()).or_insert(0);
-            *newest = (*modified_ms).max(*newest);
-        }
-        Ok((Listing(records.into_iter().map(|(id, _)| id).collect()), received))
-    }
-
     /// Reads the commits in `listing`, newest first, and skips those that were deleted since.
-    /// Damaged ones are returned separately, with their errors.
+    /// Damaged ones are returned separately, with their errors. Without `stamps`, all are read
+    /// from the store.
     pub(crate) async fn commits(
         &self,
         subject: &Subject,
         listing: &Listing,
+        stamps: &[Stamp],
     ) -> Result<(Vec<StoredCommit>, Vec<(RecordId, Error)>)> {
-        let read = async |id: RecordId| (id, self.record(subject, &id).await);
-        let reads: Vec<_> =
-            listing.0.iter().copied().filter(|id| id.kind.is_commit()).map(read).collect();
+        let read = async |(index, id): (usize, RecordId)| {
+            let stored = self.listed_record(subject.key(&id), stamps.get(index).copied()).await;
+            (id, stored.map(Arc::unwrap_or_clone))
+        };
+        let ids = listing.0.iter().copied().enumerate();
+        let reads: Vec<_> = ids.filter(|(_, id)| id.kind.is_commit()).map(read).collect();
         let (mut commits, mut damaged) = (Vec::new(), Vec::new());
         let mut reads = stream::iter(reads).buffered(RECORDS_IN_FLIGHT);
         while let Some((id, read)) = reads.next().await {
@@ -105,8 +92,8 @@ impl Store {
         subject: &Subject,
     ) -> Result<(Vec<Head>, Vec<(RecordId, Error)>)> {
         self.open().await?;
-        let (listing, _) = self.all_records(subject).await?;
-        let (commits, damaged) = self.commits(subject, &listing).await?;
+        let listing = self.all_records(subject).await?.listing;
+        let (commits, damaged) = self.commits(subject, &listing, &[]).await?;
         let dropped = if commits.len() > 1 { Some(gc_lists::dropped(self).await?) } else { None };
         let counts = |commit: &StoredCommit| {
             !commit.void && dropped.as_ref().is_none_or(|dropped| !dropped.has(subject, &commit.id))
@@ -138,7 +125,7 @@ impl Store {
     #[doc(hidden)]
     pub async fn first_commit(&self, subject: &Subject, uuid: mica_format::Id) -> Result<Head> {
         self.open().await?;
-        let (listing, _) = self.all_records(subject).await?;
+        let listing = self.all_records(subject).await?.listing;
         for id in listing.0.into_iter().rev().filter(|id| id.kind.is_commit()) {
             match self.record(subject, &id).await.map(|(record, _)| Head::of(id, record)) {
                 Ok(Some(head)) if head.contents.uuid == uuid => return Ok(head),
@@ -148,6 +135,20 @@ impl Store {
             }
         }
         Err(Error::NotFound(subject.clone()))
+    }
+
+    /// Whether the name is deleted, and its history was given up with it.
+    pub async fn is_purged(&self, subject: &Subject) -> Result<bool> {
+        let mut last = self.listing(subject).await?.state();
+        while let Some(id) = last.filter(|id| id.kind == RecordKind::Tombstone) {
+            let (record, _) = self.record(subject, &id).await?;
+            // The tombstone that ends an interrupted create follows nothing either.
+            if record.follows.is_none() {
+                return Ok(!record.coverage.maintenance);
+            }
+            last = record.follows;
+        }
+        Ok(false)
     }
 
     /// Returns the last commit of a deleted name.

@@ -1,12 +1,17 @@
 //! What a store holds: disks and snapshots by name, their histories and boot profiles, and nodes.
 
+mod flat;
 mod history;
+mod listed;
 mod names;
 mod nodes;
 mod profile;
 mod restore_point;
+mod scan;
+mod summaries;
 
 pub use history::{StoredCommit, When};
-pub use names::Summary;
+pub use listed::{ListedRecords, Stamp};
 pub use nodes::Registrations;
 pub use profile::{Profile, stale_profiles};
+pub use summaries::{NameRange, Summary};

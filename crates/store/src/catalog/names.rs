@@ -1,55 +1,19 @@
 //! Listing, creating, changing and deleting names that are not attached.
 
-use futures::{StreamExt, TryStreamExt, stream};
-use mica_format::record::{Contents, Coverage, Holder, RecordKind};
+use std::sync::Arc;
+
+use mica_format::envelope::Features;
+use mica_format::mirror::is_mirrored;
+use mica_format::record::{Contents, Coverage, Holder};
 use mica_format::{Name, Space};
 
+use crate::store::KnownRecord;
 use crate::{Claim, Claimed, Error, Head, Origin, Purpose, Result, Store, Subject};
 
-const LISTINGS_IN_FLIGHT: usize = 32;
-
-/// A name's state, and who holds it.
-#[derive(Clone, Debug)]
-pub struct Summary {
-    pub subject: Subject,
-    pub head: Head,
-    /// The holder, and when it claimed the name.
-    pub held: Option<(Holder, u64)>,
-}
+/// How often a name may be created or deleted by others while it is being claimed.
+const PUBLISH_ATTEMPTS: u32 = 4;
 
 impl Store {
-    pub async fn summary(&self, subject: &Subject) -> Result<Summary> {
-        // The commit that a listing shows may be superseded and collected before it is read.
-        for _ in 1..Error::COLLECTION_ATTEMPTS {
-            match self.summary_once(subject).await {
-                Err(error) if error.is_collected() => {}
-                outcome => return outcome,
-            }
-        }
-        self.summary_once(subject).await
-    }
-
-    async fn summary_once(&self, subject: &Subject) -> Result<Summary> {
-        let listing = self.listing(subject).await?;
-        let not_found = || Error::NotFound(subject.clone());
-        let id = listing.live_state().ok_or_else(not_found)?;
-        let (state, _) = self.record(subject, &id).await?;
-        let mut held = None;
-        for hold in listing.holds() {
-            let record =
-                if hold == id { state.clone() } else { self.record(subject, &hold).await?.0 };
-            if hold.kind != RecordKind::Claim || !record.coverage.maintenance {
-                held = Some((record.holder, record.claimed_ms));
-                break;
-            }
-        }
-        Ok(Summary {
-            subject: subject.clone(),
-            head: Head::of(id, state).ok_or_else(not_found)?,
-            held,
-        })
-    }
-
     /// Lists every name in `space` that has a record.
     pub async fn subjects(&self, space: Space) -> Result<Vec<Subject>> {
         self.open().await?;
@@ -63,32 +27,6 @@ impl Store {
         Ok([self.subjects(Space::Disk).await?, self.subjects(Space::Snapshot).await?].concat())
     }
 
-    /// Describes the names in `space` that exist and start with `prefix`, in order.
-    pub async fn summaries(&self, space: Space, prefix: &str) -> Result<Vec<Summary>> {
-        let mut subjects = self.subjects(space).await?;
-        subjects.retain(|subject| subject.name.as_str().starts_with(prefix));
-        let summaries = stream::iter(subjects).map(|subject| async move {
-            match self.summary(&subject).await {
-                Err(Error::NotFound(_)) => Ok(None),
-                // One damaged record must not hide all other names. `verify` reports it.
-                Err(error) if error.is_damage() => {
-                    let head = self
-                        .history(&subject)
-                        .await
-                        .ok()
-                        .and_then(|history| history.into_iter().next());
-                    Ok(head.map(|head| Summary { subject, head, held: None }))
-                }
-                summary => summary.map(Some),
-            }
-        });
-        summaries
-            .buffered(LISTINGS_IN_FLIGHT)
-            .try_filter_map(async |found| Ok(found))
-            .try_collect()
-            .await
-    }
-
     /// Creates `subject` with `contents`, whose root is empty or came from `origin`.
     pub async fn create(
         &self,
@@ -97,8 +35,40 @@ impl Store {
         contents: Contents,
         origin: Option<&Origin>,
     ) -> Result<Head> {
-        let claim = self.claim(subject, holder, Purpose::Create).await?.claim;
+        self.publish(subject, holder, contents, origin, false).await
+    }
+
+    /// As [`Self::create`]. With `replace` the name may exist, and one record then moves it from
+    /// the old contents to the new.
+    pub async fn publish(
+        &self,
+        subject: &Subject,
+        holder: &Holder,
+        contents: Contents,
+        origin: Option<&Origin>,
+        replace: bool,
+    ) -> Result<Head> {
+        let claim = self.claim_to_publish(subject, holder, replace).await?;
         self.release_from_origin(claim, contents, origin).await
+    }
+
+    /// The first half of [`Self::publish`], for a caller that uploads under the claim. It ends
+    /// with [`Self::release`], and until then the name keeps what it has.
+    pub async fn claim_to_publish(
+        &self,
+        subject: &Subject,
+        holder: &Holder,
+        replace: bool,
+    ) -> Result<Claim> {
+        let mut purpose = if replace { Purpose::Open } else { Purpose::Create };
+        for _ in 0..PUBLISH_ATTEMPTS {
+            purpose = match self.claim(subject, holder, purpose).await {
+                Err(Error::NotFound(_)) if replace => Purpose::Create,
+                Err(Error::Exists(_)) if replace => Purpose::Open,
+                claimed => return Ok(claimed?.claim),
+            };
+        }
+        Err(Error::Contended(subject.clone()))
     }
 
     /// Commits a change to a name that nobody holds. If it sets another root, `origin` is its
@@ -124,9 +94,33 @@ impl Store {
         holder: &Holder,
         allow: impl FnOnce(&Contents) -> Result<(), E>,
     ) -> Result<(), E> {
-        let Claimed { claim, head } = self.claim(subject, holder, Purpose::Delete).await?;
-        if let Some(Err(error)) = head.map(|head| allow(&head.contents)) {
+        let allow = |contents: Option<&Contents>| contents.map_or(Ok(()), allow);
+        self.remove(subject, holder, false, allow).await
+    }
+
+    /// As [`Self::delete`]. `allow` gets `None` if the newest commit is damaged, or if a name that
+    /// is deleted already is purged.
+    ///
+    /// With `purge` the tombstone follows no commit. That voids all commits before it, so any
+    /// collector deletes them, whatever their retention.
+    pub async fn remove<E: From<Error>>(
+        &self,
+        subject: &Subject,
+        holder: &Holder,
+        purge: bool,
+        allow: impl FnOnce(Option<&Contents>) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let Claimed { mut claim, head } = match self.claim(subject, holder, Purpose::Delete).await {
+            Err(Error::NotFound(_)) if purge && self.listing(subject).await?.state().is_some() => {
+                self.claim(subject, holder, Purpose::Create).await?
+            }
+            claimed => claimed?,
+        };
+        if let Err(error) = allow(head.as_ref().map(|head| &head.contents)) {
             return Err(claim.abandon(self, error).await);
+        }
+        if purge {
+            claim.void_history();
         }
         Ok(claim.finish(&self.patient(), None, Coverage::default()).await.map(drop)?)
     }
@@ -155,16 +149,22 @@ impl Store {
         self.release(claim, contents, Coverage::default()).await
     }
 
-    /// Commits `contents` and releases `claim`.
+    /// Commits `contents` and releases `claim`, which no attached disk has used.
     pub async fn release(
         &self,
         claim: Claim,
         contents: Contents,
         coverage: Coverage,
     ) -> Result<Head> {
-        Ok(claim
-            .finish(&self.patient(), Some(contents), coverage)
-            .await?
-            .expect("a release has a root"))
+        let (subject, is_plain) = (claim.subject().clone(), !is_mirrored(&contents));
+        let sent = claim.send_last(&self.patient(), Some(contents), coverage).await?;
+        // Only a claim that was saved on an SSD can have a second copy, which might write other
+        // bytes to the same key. This one was not, so the store has exactly this record.
+        if is_plain {
+            let record = Arc::new((sent.record.clone(), Features::default()));
+            let known = KnownRecord { record, bytes: sent.size_bytes(), modified_ms: None };
+            self.remember_record(subject.key(&sent.id), known);
+        }
+        Ok(Head::of(sent.id, sent.record).expect("a release has a root"))
     }
 }

@@ -1,6 +1,6 @@
 //! Finding one restore point in a few requests, however long the history is.
 
-use mica_format::record::{Record, RecordId};
+use mica_format::record::{Record, RecordId, RecordKind};
 
 use crate::{Error, Head, Result, Store, Subject, When, gc_lists};
 
@@ -39,7 +39,8 @@ impl Store {
         {
             return Ok(Some(state));
         }
-        let (listing, received_ms) = self.all_records(subject).await?;
+        let records = self.all_records(subject).await?;
+        let (received_ms, listing) = (records.received_ms(), records.listing);
         let commits: Vec<_> = listing.0.into_iter().filter(|id| id.kind.is_commit()).collect();
         let read = |index: usize| {
             let id = commits[index];
@@ -58,6 +59,10 @@ impl Store {
             }
         };
         let Some(index) = index else { return Ok(None) };
+        // A later tombstone may have purged the commit.
+        if commits[..index].iter().any(|id| id.kind == RecordKind::Tombstone) {
+            return Ok(None);
+        }
         let (id, uuid) = (commits[index], |record: Record| record.contents.map(|it| it.uuid));
         let Some(own) = uuid(read(index).await?) else { return Ok(None) };
         // A commit that any writer has built on counts: whoever came later has seen it too.

@@ -16,6 +16,8 @@ const MAX_PAGES_WITHOUT_PROGRESS: u32 = 10_000;
 /// record that is older than one that it has seen.
 pub struct Paginator {
     request: ListRequest,
+    /// See [`Self::starting_after`].
+    start: Option<String>,
     is_done: bool,
     /// The last key so far, in the order in which the store sent them.
     last_key: Option<String>,
@@ -51,6 +53,7 @@ impl Paginator {
     pub fn new(request: ListRequest) -> Self {
         Self {
             request,
+            start: None,
             is_done: false,
             last_key: None,
             is_ordered: true,
@@ -58,6 +61,11 @@ impl Paginator {
             page_ends: HashSet::new(),
             pages_without_progress: 0,
         }
+    }
+
+    /// Asks the store to leave out the keys up to `key`. It may send them all the same.
+    pub fn starting_after(self, key: String) -> Self {
+        Self { start: Some(key), ..self }
     }
 
     pub fn is_done(&self) -> bool {
@@ -78,7 +86,10 @@ impl Paginator {
         if self.is_done {
             return Ok(None);
         }
-        let list = || client.bucket().list(&self.request);
+        let list = || match self.start.as_ref().filter(|_| self.request.token.is_none()) {
+            Some(start) => client.bucket().list_after(&self.request, start),
+            None => client.bucket().list(&self.request),
+        };
         let page = client.request(&self.request.prefix, client.down(), 0, list).await?;
         self.accept(page).map(Some).map_err(|cause| client.error(cause))
     }

@@ -99,6 +99,10 @@ impl Bucket for CountingBucket {
         self.count(Verb::List, self.bucket.list(request), |_| 0).await
     }
 
+    async fn list_after(&self, request: &ListRequest, after: &str) -> Result<Page, BucketError> {
+        self.count(Verb::List, self.bucket.list_after(request, after), |_| 0).await
+    }
+
     async fn delete(&self, key: &str) -> Result<(), BucketError> {
         self.count(Verb::Delete, self.bucket.delete(key), |()| 0).await
     }

@@ -47,6 +47,11 @@ impl Store {
     /// The node must not be running another collection.
     pub async fn collect(&self, holder: &Holder, options: &Options) -> Result<Report> {
         self.check_changeable(Features::check_gc).await?;
+        if options.force {
+            // It deletes damaged commits, and only a download shows damage.
+            self.memos().records.clear();
+            self.memos().tables.clear();
+        }
         let run = if options.dry_run {
             None
         } else {
@@ -104,10 +109,13 @@ impl Collector<'_> {
     /// Returns the keys that a dry run would have deleted.
     async fn delete_records(&mut self) -> Result<HashSet<String>> {
         let (store, options, now_ms) = (self.store, self.options, self.now_ms);
-        let stale = async |subject| {
-            Ok::<_, Error>((stale_records(store, &subject, options, now_ms).await?, subject))
+        let stale = async |(subject, listed)| {
+            Ok::<_, Error>((
+                stale_records(store, &subject, listed, options, now_ms).await?,
+                subject,
+            ))
         };
-        let names: Vec<_> = store.all_subjects().await?.into_iter().map(stale).collect();
+        let names: Vec<_> = store.records_of_all().await?.into_iter().map(stale).collect();
         let names: Vec<_> = stream::iter(names).buffered(NAMES_IN_FLIGHT).try_collect().await?;
         let mut keys: Vec<_> = names
             .iter()

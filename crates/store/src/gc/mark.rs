@@ -10,6 +10,7 @@ use mica_format::record::{Record, RecordId, RecordKind};
 use mica_format::{ObjectId, WriterId};
 
 use crate::bucket::Listed;
+use crate::catalog::{ListedRecords, Stamp};
 use crate::gc_lists::{self, INTENTS, parse_intent_key};
 use crate::ownership::pin;
 use crate::{Error, Result, Store, Subject};
@@ -102,8 +103,8 @@ impl<'a> Marking<'a> {
     pub async fn mark(&mut self, candidates: &mut Candidates) -> Result<Vec<Listed>> {
         // Intents are listed before records, so that the claim of each intent's writer is seen.
         let intents = self.store.client.list_objects(INTENTS).await?;
-        let subjects = self.store.all_subjects().await?;
-        let reads: Vec<_> = subjects.into_iter().map(|subject| self.read_name(subject)).collect();
+        let listed = self.store.records_of_all().await?.into_iter();
+        let reads: Vec<_> = listed.map(|(subject, it)| self.read_name(subject, it)).collect();
         let names: Vec<_> = stream::iter(reads).buffered(NAMES_IN_FLIGHT).try_collect().await?;
         let pins = self.read_pins().await?;
         self.in_flight = names.iter().flat_map(|(_, writers)| writers.iter().copied()).collect();
@@ -130,13 +131,18 @@ impl<'a> Marking<'a> {
 
     /// Returns the name's roots, and its writers that may still commit, each with its next pack
     /// number.
-    async fn read_name(&self, subject: Subject) -> Result<(Vec<MarkRoot>, Vec<(WriterId, u64)>)> {
-        let (listing, _) = self.store.all_records(&subject).await?;
-        let has_root = |id: &&RecordId| {
+    async fn read_name(
+        &self,
+        subject: Subject,
+        listed: ListedRecords,
+    ) -> Result<(Vec<MarkRoot>, Vec<(WriterId, u64)>)> {
+        let listing = &listed.listing;
+        let has_root = |(id, _): &(RecordId, Stamp)| {
             id.kind.is_commit() || (id.kind == RecordKind::Pending && listing.is_pending(id))
         };
-        let ids: Vec<_> = listing.0.iter().filter(has_root).copied().collect();
-        let reads: Vec<_> = ids.iter().map(|id| self.references(subject.key(id))).collect();
+        let (ids, stamps): (Vec<_>, Vec<_>) = listed.iter().filter(has_root).unzip();
+        let reads: Vec<_> =
+            ids.iter().zip(stamps).map(|(id, it)| self.references(subject.key(id), it)).collect();
         let all_references: Vec<_> =
             stream::iter(reads).buffered(READS_IN_FLIGHT).try_collect().await?;
 
@@ -175,7 +181,8 @@ impl<'a> Marking<'a> {
         let mut roots = Vec::new();
         for object in self.store.client.list_objects(pin::FOLDER).await? {
             if let Some((_, Some(_))) = pin::parse_key(&object.key) {
-                roots.extend(self.references(object.key).await?.and_then(|references| {
+                let stamp = Stamp::from(&object);
+                roots.extend(self.references(object.key, stamp).await?.and_then(|references| {
                     Some(MarkRoot { table: references.table?, commit: None })
                 }));
             }
@@ -184,23 +191,23 @@ impl<'a> Marking<'a> {
     }
 
     /// Returns `None` if the record is gone.
-    async fn references(&self, key: String) -> Result<Option<References>> {
+    async fn references(&self, key: String, stamp: Stamp) -> Result<Option<References>> {
         if self.ignored.contains(&key) {
             return Ok(None);
         }
         if let Some(known) = self.records.lock().get(&key) {
             return Ok(Some(*known));
         }
-        let (Record { contents, coverage, follows, .. }, features) =
-            match self.store.record_at(&key).await {
-                Err(Error::Missing(_)) => return Ok(None),
-                read => read?,
-            };
+        let stored = match self.store.listed_record(key.clone(), Some(stamp)).await {
+            Err(Error::Missing(_)) => return Ok(None),
+            read => read?,
+        };
+        let (Record { contents, coverage, follows, .. }, features) = &*stored;
         features.check_gc().map_err(Error::format(&key))?;
         let references = References {
-            table: contents.and_then(|contents| contents.root.table),
+            table: contents.as_ref().and_then(|contents| contents.root.table),
             next_pack: coverage.next_pack,
-            follows,
+            follows: *follows,
         };
         self.records.lock().insert(key, references);
         Ok(Some(references))
@@ -233,6 +240,22 @@ impl<'a> Marking<'a> {
         }
     }
 
+    /// A frame is named by the hash of its bytes, so a remembered node lists the same objects.
+    async fn table_node(&self, frame: &FrameRef) -> Result<Arc<Node>> {
+        let tables = &self.store.memos().tables;
+        if let Some(node) = tables.get(frame) {
+            return Ok(node);
+        }
+        let node = self.store.node(frame).await?;
+        let rows_bytes = match &*node {
+            Node::Branch(children) => size_of_val(&children[..]),
+            Node::Extents(extents) => size_of_val(&extents[..]),
+            Node::Objects(uses) => size_of_val(&uses[..]),
+        };
+        tables.insert(*frame, node.clone(), 256 + rows_bytes);
+        Ok(node)
+    }
+
     async fn mark_table(
         &mut self,
         table: FrameRef,
@@ -245,7 +268,7 @@ impl<'a> Marking<'a> {
             batch.retain(|node| self.visited.insert(*node));
             marked.extend(&batch);
             let nodes: Vec<Arc<Node>> =
-                futures::future::try_join_all(batch.iter().map(|node| self.store.node(node)))
+                futures::future::try_join_all(batch.iter().map(|node| self.table_node(node)))
                     .await?;
             for (frame, node) in batch.iter().zip(nodes) {
                 candidates.spare(&frame.object);

@@ -6,7 +6,7 @@ use std::time::Duration;
 use mica_format::record::{Contents, Point, RecordId, RecordKind};
 
 use super::retention::{Retention, has_passed, is_thinned_out};
-use crate::catalog::StoredCommit;
+use crate::catalog::{ListedRecords, StoredCommit};
 use crate::gc_lists::WEEK;
 use crate::{Error, Listing, Result, Store, Subject};
 
@@ -43,11 +43,12 @@ pub(super) struct Stale {
 pub(super) async fn stale_records(
     store: &Store,
     subject: &Subject,
+    listed: ListedRecords,
     options: &Options,
     now_ms: u64,
 ) -> Result<Stale> {
-    let (listing, received_ms) = store.all_records(subject).await?;
-    let (commits, damaged) = store.commits(subject, &listing).await?;
+    let (received_ms, ListedRecords { listing, stamps }) = (listed.received_ms(), listed);
+    let (commits, damaged) = store.commits(subject, &listing, &stamps).await?;
     for commit in &commits {
         commit.features.check_gc().map_err(Error::format(&subject.key(&commit.id)))?;
     }
@@ -79,7 +80,7 @@ pub(super) async fn stale_records(
 ///
 /// One listing can show a commit and miss a claim that was made before it. A second one cannot.
 async fn claimed_from(store: &Store, subject: &Subject, first: &Listing) -> Result<Option<Point>> {
-    let (second, _) = store.all_records(subject).await?;
+    let second = store.all_records(subject).await?.listing;
     let epoch = first.state().map_or(0, |state| state.epoch);
     let claims = first
         .0

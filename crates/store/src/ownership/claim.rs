@@ -57,6 +57,10 @@ pub struct PreparedCommit {
 }
 
 impl PreparedCommit {
+    pub(crate) fn size_bytes(&self) -> u64 {
+        self.bytes.len() as u64
+    }
+
     /// Whether it passes the claim to the record's holder.
     #[doc(hidden)]
     pub fn is_hand_over(&self) -> bool {
@@ -145,6 +149,10 @@ impl Claim {
     #[doc(hidden)]
     pub fn next_sequence(&self) -> u64 {
         self.last.sequence + 1
+    }
+
+    pub(crate) fn subject(&self) -> &Subject {
+        &self.subject
     }
 
     pub fn holder(&self) -> &Holder {
@@ -406,16 +414,32 @@ impl Claim {
 
     /// Commits `contents` and releases the name, or deletes it if there are none.
     pub async fn finish(
-        mut self,
+        self,
         store: &Store,
         contents: Option<Contents>,
         coverage: Coverage,
     ) -> Result<Option<Head>> {
+        let sent = self.send_last(store, contents, coverage).await?;
+        Ok(Head::of(sent.id, sent.record))
+    }
+
+    /// As [`Self::finish`], and returns the record.
+    pub(crate) async fn send_last(
+        mut self,
+        store: &Store,
+        contents: Option<Contents>,
+        coverage: Coverage,
+    ) -> Result<PreparedCommit> {
         let kind = if contents.is_some() { RecordKind::Release } else { RecordKind::Tombstone };
         let prepared = self.prepare(store, kind, contents, coverage);
         self.send(store, &prepared).await?;
         store.count_release();
-        Ok(Head::of(prepared.id, prepared.record))
+        Ok(prepared)
+    }
+
+    /// Makes the next commit follow none, so that it voids every commit of the name before it.
+    pub(crate) fn void_history(&mut self) {
+        self.start_from(None, None);
     }
 
     /// Gives up the claim. No commit may have been sent under it, except a takeover that counts.

@@ -18,6 +18,7 @@ use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::OnceCell;
 
 use super::marker::{self, Opened};
+use super::memo::Memos;
 use crate::bucket::Bucket;
 use crate::client::{Client, Pace, Tally, VERBS};
 use crate::host::Host;
@@ -42,6 +43,7 @@ struct Shared {
     expected: Option<Id>,
     opened: OnceCell<Opened>,
     lists: Mutex<ListCache>,
+    memos: Memos,
 }
 
 impl Store {
@@ -54,7 +56,8 @@ impl Store {
         expected: Option<Id>,
         key: Option<Secret>,
     ) -> Self {
-        let shared = Shared { key, expected, opened: OnceCell::new(), lists: Mutex::default() };
+        let (opened, lists, memos) = Default::default();
+        let shared = Shared { key, expected, opened, lists, memos };
         Self { client: Client::new(url, bucket, host), shared: Arc::new(shared), holds: None }
     }
 
@@ -123,6 +126,10 @@ impl Store {
 
     pub(crate) fn known_lists(&self) -> MutexGuard<'_, ListCache> {
         self.shared.lists.lock()
+    }
+
+    pub(crate) fn memos(&self) -> &Memos {
+        &self.shared.memos
     }
 
     /// Checks, once, that this is a store which this version and this key can read.

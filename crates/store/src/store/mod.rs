@@ -4,9 +4,11 @@ mod handle;
 mod keys;
 mod marker;
 mod master_key;
+mod memo;
 mod survey;
 
 pub use handle::Store;
 pub use keys::KeyInfo;
 pub use marker::Opened;
+pub(crate) use memo::KnownRecord;
 pub use survey::Usage;

@@ -54,6 +54,8 @@ pub struct Faults {
     pub page_keys: usize,
     pub order: Order,
     pub last_token: LastToken,
+    /// A listing starts at its first key, wherever it was asked to.
+    pub ignores_start: bool,
     /// Such requests wait for as long as this is set.
     pub held: Option<(Verb, &'static str)>,
 }
@@ -276,6 +278,55 @@ impl MemBucket {
         }
     }
 
+    async fn list_page(&self, request: &ListRequest, after: &str) -> Result<Page, BucketError> {
+        let ListRequest { prefix, folders, limit, token } = request.clone();
+        let Faults { page_keys, order, last_token, ignores_start, .. } = self.link.lock().faults;
+        let start = if ignores_start { String::new() } else { after.to_owned() };
+        let limit = if page_keys > 0 { page_keys.min(limit) } else { limit };
+        let list = move |objects: &mut Objects| {
+            // Each entry is a key, or a folder with its closing slash.
+            let mut entries: Vec<_> = (objects.current.range(prefix.clone()..))
+                .map_while(|(key, _)| Some((key, key.strip_prefix(&prefix)?)))
+                .map(|(key, rest)| match rest.find('/').filter(|_| folders) {
+                    Some(slash) => &key[..=prefix.len() + slash],
+                    None => key,
+                })
+                .collect();
+            entries.dedup();
+            entries.retain(|entry| **entry > *start);
+            if order != Order::Ascending {
+                entries.sort_by_cached_key(|entry| order.rank(entry));
+            }
+            if let Some(after) = token.as_deref().map(|token| order.rank(token)) {
+                entries.drain(..entries.partition_point(|entry| order.rank(entry) <= after));
+            }
+            let next = match last_token {
+                _ if entries.len() > limit => Some(entries[limit - 1].to_owned()),
+                LastToken::None => None,
+                LastToken::Empty => Some(String::new()),
+                LastToken::Repeated => token,
+            };
+            entries.truncate(limit);
+            if order == Order::HashedPages {
+                entries.sort();
+            }
+            let mut page = Page { next, ..Page::default() };
+            for entry in entries {
+                match objects.current.get(entry) {
+                    Some((bytes, modified_ms)) => page.objects.push(Listed {
+                        key: entry.into(),
+                        bytes: bytes.len() as u64,
+                        modified_ms: *modified_ms,
+                    }),
+                    None => page.folders.push(entry[prefix.len()..entry.len() - 1].into()),
+                }
+            }
+            let bytes = 300 * (1 + page.objects.len() + page.folders.len());
+            Ok((page, bytes))
+        };
+        self.exchange((Verb::List, &request.prefix, 0), list).await
+    }
+
     async fn wait_while_held(&self, verb: Verb, key: &str) {
         self.link.lock().held += 1;
         let _held = Counted(&self.link, |link| link.held -= 1);
@@ -363,50 +414,11 @@ impl Bucket for MemBucket {
     }
 
     async fn list(&self, request: &ListRequest) -> Result<Page, BucketError> {
-        let ListRequest { prefix, folders, limit, token } = request.clone();
-        let Faults { page_keys, order, last_token, .. } = self.link.lock().faults;
-        let limit = if page_keys > 0 { page_keys.min(limit) } else { limit };
-        let list = move |objects: &mut Objects| {
-            // Each entry is a key, or a folder with its closing slash.
-            let mut entries: Vec<_> = (objects.current.range(prefix.clone()..))
-                .map_while(|(key, _)| Some((key, key.strip_prefix(&prefix)?)))
-                .map(|(key, rest)| match rest.find('/').filter(|_| folders) {
-                    Some(slash) => &key[..=prefix.len() + slash],
-                    None => key,
-                })
-                .collect();
-            entries.dedup();
-            if order != Order::Ascending {
-                entries.sort_by_cached_key(|entry| order.rank(entry));
-            }
-            if let Some(after) = token.as_deref().map(|token| order.rank(token)) {
-                entries.drain(..entries.partition_point(|entry| order.rank(entry) <= after));
-            }
-            let next = match last_token {
-                _ if entries.len() > limit => Some(entries[limit - 1].to_owned()),
-                LastToken::None => None,
-                LastToken::Empty => Some(String::new()),
-                LastToken::Repeated => token,
-            };
-            entries.truncate(limit);
-            if order == Order::HashedPages {
-                entries.sort();
-            }
-            let mut page = Page { next, ..Page::default() };
-            for entry in entries {
-                match objects.current.get(entry) {
-                    Some((bytes, modified_ms)) => page.objects.push(Listed {
-                        key: entry.into(),
-                        bytes: bytes.len() as u64,
-                        modified_ms: *modified_ms,
-                    }),
-                    None => page.folders.push(entry[prefix.len()..entry.len() - 1].into()),
-                }
-            }
-            let bytes = 300 * (1 + page.objects.len() + page.folders.len());
-            Ok((page, bytes))
-        };
-        self.exchange((Verb::List, &request.prefix, 0), list).await
+        self.list_page(request, "").await
+    }
+
+    async fn list_after(&self, request: &ListRequest, after: &str) -> Result<Page, BucketError> {
+        self.list_page(request, after).await
     }
 
     async fn delete(&self, key: &str) -> Result<(), BucketError> {

@@ -101,8 +101,19 @@ impl StoreCatalog {
         contents: Contents,
         origin: Option<&Origin>,
     ) -> Result<Head> {
+        self.publish(subject, contents, origin, false).await
+    }
+
+    /// As [`Self::create`]. With `replace` the name may exist, and is never missing meanwhile.
+    pub async fn publish(
+        &self,
+        subject: &Subject,
+        contents: Contents,
+        origin: Option<&Origin>,
+        replace: bool,
+    ) -> Result<Head> {
         let operation = self.0.journal.begin_on(subject).await;
-        Ok(operation.store.create(subject, &self.0.holder, contents, origin).await?)
+        Ok(operation.store.publish(subject, &self.0.holder, contents, origin, replace).await?)
     }
 
     /// Claims the disk, commits it with `change`, and releases it.
@@ -124,9 +135,22 @@ impl StoreCatalog {
     }
 
     pub async fn delete(&self, subject: &Subject) -> Result<()> {
+        self.remove(subject, false, |_| Ok(())).await
+    }
+
+    /// See [`mica_store::Store::remove`].
+    pub async fn remove(
+        &self,
+        subject: &Subject,
+        purge: bool,
+        allow: impl FnOnce(Option<&Contents>) -> Result<()>,
+    ) -> Result<()> {
         let operation = self.0.journal.begin_on(subject).await;
-        let check = |contents: &Contents| check_unprotected(&subject.name, contents);
-        operation.store.delete(subject, &self.0.holder, check).await?;
+        let check = |contents: Option<&Contents>| {
+            contents.map_or(Ok(()), |it| check_unprotected(&subject.name, it))?;
+            allow(contents)
+        };
+        operation.store.remove(subject, &self.0.holder, purge, check).await?;
         crate::warm::unpin(&self.0, subject).await.map(drop)
     }
 }

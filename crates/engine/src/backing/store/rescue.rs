@@ -58,7 +58,8 @@ async fn stage(local: &Arc<LocalDisk>, pin: &PinKeeper, claim: &mut Claim) -> Re
         borrowed => borrowed?,
     };
     let frozen = local.log.freeze();
-    let here = local.state.get().description.clone();
+    let mut here = local.state.get().description.clone();
+    crate::expiry::lift_if_passed(&mut here, new.created_ms);
     let size_bytes = here.root.size_bytes.max(base.contents.root.size_bytes);
     let root = upload(local, &frozen, None, base.contents.root, packs, size_bytes).await?;
     let parent = Some(format!("disk:{}@{}", local.name, base.id.point()));
