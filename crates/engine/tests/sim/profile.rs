@@ -208,7 +208,7 @@ fn derived_template_boots_with_the_profile_of_its_base_until_it_has_its_own() {
             disk.detach(false).await.unwrap();
             node.engine().delete(&Subject::snapshot(&name("s"))).await.unwrap();
             node.engine().create_snapshot(&name("d"), &name("s"), false).await.unwrap();
-            for disk in world.store().summaries(mica_format::Space::Disk, "").await.unwrap() {
+            for disk in scene.world.store().summaries(mica_format::Space::Disk, "").await.unwrap() {
                 node.engine().delete(&disk.subject).await.unwrap();
             }
             collect(&node, EAGER).await;
