@@ -198,7 +198,7 @@ fn gc_keeps_the_newest_profile_for_as_long_as_the_image_is_in_use() {
 #[test]
 fn derived_template_boots_with_the_profile_of_its_base_until_it_has_its_own() {
     simulate(1, async |world| {
-        let (node, scene) = (world.node().await, Scene::new(world).await);
+        let (node, scene) = (world.node().await, Scene::new(world.clone()).await);
         scene.boot(0).await;
         let of_base = scene.profiles().remove(0);
         // Twice, the template is replaced by a snapshot of a fork of it, and nothing else is left.
