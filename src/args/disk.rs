@@ -112,12 +112,15 @@ pub enum DiskCommand {
         #[arg(long)]
         all: bool,
     },
-    /// Roll a detached disk back; its current state stays in its history
+    /// Roll a disk back; its current state stays in its history
     Rollback {
         name: Name,
         /// A snapshot, a restore point from `disk history`, or an RFC 3339 time
         #[arg(long, value_name = "SNAP|POINT")]
         to: String,
+        /// Roll it back while it is attached here, and keep its device or socket; its guest must be paused
+        #[arg(long)]
+        live: bool,
     },
     /// Save this node's copy of a fenced, failed or ephemeral disk as a new disk
     Rescue {
@@ -196,6 +199,9 @@ pub struct AttachArgs {
     /// Keep the new disk on this node only: nothing is uploaded, and a detach deletes it
     #[arg(long, requires = "create", conflicts_with_all = ["read_only", "force", "failover", "expect_point"])]
     pub ephemeral: bool,
+    /// Fork the version of the snapshot that `snapshot warm --pin` has pinned here, and ask the store nothing
+    #[arg(long, requires_all = ["ephemeral", "from_snapshot"])]
+    pub pinned: bool,
     /// If the backing device no longer matches the log, keep the device as it is and delete the log's writes
     #[arg(long, conflicts_with = "keep_log")]
     pub keep_device: bool,

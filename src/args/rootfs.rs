@@ -50,6 +50,9 @@ pub struct ForkArgs {
     /// Make DEST read-only. All such files of one snapshot share their pages in memory
     #[arg(long)]
     pub read_only: bool,
+    /// Fork the version that `mica snapshot warm --pin` has kept on this node, and ask the store nothing
+    #[arg(long)]
+    pub pinned: bool,
     /// Give the fork this label; may be repeated
     #[arg(long = "label", value_name = "K=V", value_parser = parse_pair)]
     pub labels: Vec<(String, String)>,

@@ -10,7 +10,7 @@ use super::{DeleteArgs, ListArgs, PublishArgs};
 
 #[derive(Subcommand)]
 pub enum SnapshotCommand {
-    /// List the snapshots in the store
+    /// List the snapshots in the store and on this node
     #[command(alias = "list")]
     Ls(ListArgs),
     /// Take a snapshot of a disk; no data is copied
@@ -21,8 +21,19 @@ pub enum SnapshotCommand {
         /// Snapshot the disk's last commit in the store, even if another node has the disk attached
         #[arg(long)]
         last_commit: bool,
+        /// Keep the snapshot on this node only, and make no request to the store; DISK must be attached here
+        #[arg(long, conflicts_with = "last_commit")]
+        ephemeral: bool,
+        /// Return as soon as this node can use the snapshot, and upload it in the background
+        #[arg(long, conflicts_with_all = ["last_commit", "ephemeral"])]
+        no_wait: bool,
         #[command(flatten)]
         publish: PublishArgs,
+    },
+    /// Upload a snapshot that only this node has, and wait until the store has it
+    Persist {
+        #[arg(value_name = "SNAP")]
+        name: Name,
     },
     /// Delete a snapshot, or all with a label; its forks are not affected
     #[command(alias = "rm")]

@@ -34,6 +34,7 @@ pub async fn attach(context: &Context, client: &Client, args: AttachArgs) -> Res
         prefetch: args.prefetch,
         exclusive: args.exclusive,
         ephemeral: args.ephemeral,
+        pinned: args.pinned,
         link: None,
         keep_device: args.keep_device,
         keep_log: args.keep_log,

@@ -67,13 +67,17 @@ pub async fn run(context: &Context, command: DiskCommand) -> Result<()> {
                 client.get(&format!("disks/{name}/history?all={all}")).await?;
             output.print(&points, |points| history(points))
         }
-        DiskCommand::Rollback { name, to } => {
+        DiskCommand::Rollback { name, to, live } => {
             output.confirm(&format!("roll disk \"{name}\" back to {to}"))?;
             let info: Info =
-                client.post(&format!("disks/{name}/rollback"), &Rollback { to }).await?;
+                client.post(&format!("disks/{name}/rollback"), &Rollback { to, live }).await?;
             output.print(&info, |info| {
-                let done =
-                    format!("Disk \"{name}\" is rolled back, in the new point {}.", info.point);
+                let done = match live {
+                    true => format!("Disk \"{name}\" is rolled back."),
+                    false => {
+                        format!("Disk \"{name}\" is rolled back, in the new point {}.", info.point)
+                    }
+                };
                 [done].into_iter().chain(info.note.clone()).collect::<Vec<_>>().join(" ")
             })
         }

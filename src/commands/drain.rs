@@ -11,11 +11,13 @@ use crate::output::{busy, count_disks, titled, warn};
 
 pub async fn run(context: &Context, deadline: Option<Duration>) -> Result<()> {
     let client = context.daemon().await?;
+    let status: Status = client.get("status").await?;
     let ephemeral =
-        client.get::<Status>("status").await?.disks.iter().filter(|it| it.ephemeral).count();
+        status.disks.iter().filter(|it| it.ephemeral).count() + status.unsaved_snapshots.len();
+    let kinds = if status.unsaved_snapshots.is_empty() { "disks" } else { "disks and snapshots" };
     // Whatever the answer is, the other disks are saved.
     let delete_ephemeral = ephemeral > 0
-        && context.output.confirm(&format!("delete the ephemeral disks ({ephemeral})")).is_ok();
+        && context.output.confirm(&format!("delete the ephemeral {kinds} ({ephemeral})")).is_ok();
     let request = Drain { deadline_ms: deadline.map(|it| it.as_millis() as u64), delete_ephemeral };
     let drained: Drained = busy("Draining", client.post("drain", &request)).await?;
     for Committed { name, warning, .. } in &drained.detached {

@@ -25,22 +25,37 @@ pub async fn run(context: &Context, command: SnapshotCommand) -> Result<()> {
     match command {
         SnapshotCommand::Ls(args) => {
             let snapshots = names::list(&context.daemon().await?, "snapshot", args).await?;
+            for Info { name, note, .. } in &snapshots {
+                note.iter().for_each(|it| warn(&format!("snapshot \"{name}\" is not saved: {it}")));
+            }
             context.output.print(&snapshots, |snapshots| list(snapshots))
         }
-        SnapshotCommand::Create { disk, name, last_commit, publish } => {
+        SnapshotCommand::Create { disk, name, last_commit, ephemeral, no_wait, publish } => {
             let request = CreateSnapshot {
                 disk: disk.to_string(),
                 last_commit,
+                ephemeral,
+                no_wait,
                 labels: publish.labels.into_iter().collect(),
                 replace: publish.replace,
             };
             let client = context.daemon().await?;
-            let info: Info =
-                uploading(&client, &disk, client.put(&format!("snapshots/{name}"), &request))
-                    .await?;
-            context
-                .output
-                .print(&info, |_| format!("Created snapshot \"{name}\" of disk \"{disk}\"."))
+            let path = format!("snapshots/{name}");
+            let info: Info = uploading(&client, &disk, client.put(&path, &request)).await?;
+            let remark = match (info.saved, info.ephemeral) {
+                (true, _) => "",
+                (_, true) => " It is only on this node.",
+                (_, false) => " It is being uploaded.",
+            };
+            context.output.print(&info, |_| {
+                format!("Created snapshot \"{name}\" of disk \"{disk}\".{remark}")
+            })
+        }
+        SnapshotCommand::Persist { name } => {
+            let (client, spinner) = (context.daemon().await?, spinner("Uploading"));
+            let saved = client.post::<Info>(&format!("snapshots/{name}/persist"), &()).await;
+            spinner.finish_and_clear();
+            context.output.print(&saved?, |_| format!("Snapshot \"{name}\" is saved in the store."))
         }
         SnapshotCommand::Delete(args) => {
             names::delete(context, &context.daemon().await?, "snapshot", args).await
@@ -56,17 +71,24 @@ pub async fn run(context: &Context, command: SnapshotCommand) -> Result<()> {
 fn list(snapshots: &[Info]) -> String {
     let row = |it: &Info| {
         let parent = it.parent.clone().unwrap_or("import".into());
+        let state = match (it.saved, it.ephemeral, &it.note) {
+            (true, ..) => "saved",
+            (_, true, _) => "ephemeral",
+            (.., None) => "uploading",
+            (.., Some(_)) => "upload-failed",
+        };
         [
             it.name.clone(),
             format_size(it.size),
             format_size(it.used_bytes),
             short_time(&it.created),
             parent,
+            state.into(),
             disk::pairs(&it.labels),
         ]
     };
     titled(
-        ["NAME", "SIZE", "USED", "CREATED", "FROM", "LABELS"],
+        ["NAME", "SIZE", "USED", "CREATED", "FROM", "STATE", "LABELS"],
         snapshots.iter().map(row).collect(),
         "There are no snapshots.",
     )

@@ -57,6 +57,7 @@ pub async fn provision(
         }),
         ephemeral: true,
         read_only: fork.read_only,
+        pinned: fork.pinned,
         link: Some(Link { path, pid: std::process::id() }),
         ..Attach::default()
     };
@@ -65,6 +66,7 @@ pub async fn provision(
         // The store itself may be what is missing. If it can be listed, it is the snapshot.
         Err(error)
             if error.kind == ErrorKind::NotFound
+                && !fork.pinned
                 && client
                     .get::<Vec<Info>>(&format!("snapshots?prefix={snapshot}"))
                     .await

@@ -90,8 +90,9 @@ pub use warm::{WarmOptions, Warmth};
 #[doc(hidden)]
 pub use {
     backing::{HandedOver, MoveDirection, MoveError, MoveState, MoveStatus, Moves},
+    backing::{LocalSnapshot, SnapshotEvent, Snapshots},
     backing::{MirrorState, MirrorStatus, Refusal, TakeoverError, TakeoverMode},
-    engine::SnapshotOptions,
+    engine::{NewFork, Sandboxes, SnapshotOptions},
     events::MoveEvent,
     local::QuotaStatus,
     peers::{CallError, CallHandler, Connection, Network, PeerError, PeerOptions, Peers},

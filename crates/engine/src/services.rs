@@ -17,7 +17,7 @@ use crate::events::MoveEvent;
 use crate::fetch::RootReader;
 use crate::files::Files;
 use crate::journal::Journal;
-use crate::log::Budget;
+use crate::log::{Budget, Layers, SegmentPool};
 use crate::peers::{PeerOptions, Peers};
 use crate::pins::Pins;
 use crate::profile::Profiles;
@@ -52,6 +52,7 @@ pub(crate) struct Services {
     pub ephemeral_budget: Arc<Budget>,
     /// The quota of each ephemeral disk that has none of its own. With 0, there is none.
     pub ephemeral_quota_bytes: AtomicU64,
+    pub layers: Layers,
     pub pins: Pins,
     pub journal: Arc<Journal>,
     pub profiles: Profiles,
@@ -71,9 +72,13 @@ impl Services {
         let reader = Arc::new(RootReader::new(&store, cache.clone()));
         let budget = Arc::new(Budget::new(options.log_limit_bytes));
         let journal_dir = options.dir.with_file_name("operations");
+        let (ephemeral_budget, pool_dir) =
+            (Arc::new(budget.sibling()), options.dir.with_file_name("segments"));
+        let pool = SegmentPool::open(files.clone(), pool_dir.clone(), ephemeral_budget.clone());
         Ok(Self {
-            ephemeral_budget: Arc::new(budget.sibling()),
             ephemeral_quota_bytes: 0.into(),
+            ephemeral_budget,
+            layers: Layers::new(pool.map_err(Error::file(&pool_dir))?),
             journal: Journal::open(files.clone(), journal_dir.clone(), store.clone())
                 .map_err(Error::file(&journal_dir))?,
             peers: Arc::new(Peers::new(&store, &holder, peers)),

@@ -27,6 +27,11 @@ impl Features {
     /// disk's state on its owner.
     pub const MIRRORED: u32 = 1 << 8;
 
+    /// For reading, this bit marks the state of a disk whose log starts from an ephemeral snapshot,
+    /// or whose pin may not be in the store yet.
+    #[doc(hidden)]
+    pub const LAYERED: u32 = 1 << 9;
+
     pub fn check_write(self) -> Result<(), Error> {
         known("write", self.write & !Self::MIRRORED)
     }
@@ -98,7 +103,10 @@ impl Codec {
         if version != VERSION {
             return Err(Error::Newer(format!("format version {version}")));
         }
-        known("read", features.read & !(Features::ENCRYPTED | Features::MIRRORED))?;
+        known(
+            "read",
+            features.read & !(Features::ENCRYPTED | Features::MIRRORED | Features::LAYERED),
+        )?;
         let value = match self.keys() {
             None if cipher == 0 => from_cbor(body)?,
             Some(keys) if (cipher, key_id) == (AES_GCM_SIV.into(), keys.id) => {

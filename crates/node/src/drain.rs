@@ -52,6 +52,9 @@ pub async fn drain(node: &Arc<Node>, request: Drain, to: Audience) -> Drained {
         .filter(|it| it.is_ephemeral && delete_ephemeral)
         .map(|it| it.name)
         .collect();
+    let snapshots = node.storage.engine().await.snapshots().list().into_iter();
+    let deletable_snapshots: BTreeSet<_> =
+        snapshots.filter(|it| delete_ephemeral && !it.is_uploading).map(|it| it.name).collect();
     let is_kept = |disk: &DiskStatus| disk.is_ephemeral && !deletable.contains(&disk.name);
     let due = async || {
         node.storage
@@ -85,6 +88,7 @@ pub async fn drain(node: &Arc<Node>, request: Drain, to: Audience) -> Drained {
                 async { node.storage.engine().await.replicas().drain(MIRROR_PATIENCE).await };
             tokio::join!(
                 stream::iter(work).buffer_unordered(DISKS_AT_ONCE).count(),
+                drain_snapshots(node, &deletable_snapshots),
                 give_up_mirrors
             );
             let engine = node.storage.engine().await;
@@ -93,8 +97,9 @@ pub async fn drain(node: &Arc<Node>, request: Drain, to: Audience) -> Drained {
                 engine.replicas().drain(MIRROR_PATIENCE).await;
             }
             engine.await_interrupted_operations(RELEASE_PATIENCE).await;
-            let holds_nothing =
-                engine.interrupted_operations().is_empty() && engine.replicas().count() == 0;
+            let holds_nothing = engine.snapshots().list().iter().all(|it| !it.is_uploading)
+                && engine.interrupted_operations().is_empty()
+                && engine.replicas().count() == 0;
             drop(engine);
             if deadline.is_none() || (holds_nothing && due().await.is_empty()) {
                 return;
@@ -127,15 +132,36 @@ pub async fn drain(node: &Arc<Node>, request: Drain, to: Audience) -> Drained {
         let error = format!("this node is its mirror, and its owner has not chosen another. If that node is gone, attach the disk with {}.", to.switch("failover"));
         Undrained { name: name.to_string(), unsaved_bytes: 0, error }
     });
+    let snapshots = engine.snapshots().list().into_iter().map(|it| {
+        let consent = to.pick("-y".into(), to.switch("delete-ephemeral"));
+        let error = match it.is_uploading {
+            true => format!("the snapshot is not saved: {}", it.error.unwrap_or(PASSED.into())),
+            false => format!("it is an ephemeral snapshot. Persist it, or drain with {consent}."),
+        };
+        Undrained { name: it.name.to_string(), unsaved_bytes: it.unsaved_bytes, error }
+    });
     let left: Vec<_> = engine
         .statuses()
         .into_iter()
         .map(describe)
         .chain(interrupted)
         .chain(mirrored)
+        .chain(snapshots)
         .chain(losses.into_inner())
         .collect();
     Drained { ok: left.is_empty(), detached: outcomes.into_values().flatten().collect(), left }
+}
+
+/// Finishes the uploads of snapshots, and deletes the `deletable` ones. What fails is left over.
+async fn drain_snapshots(node: &Node, deletable: &BTreeSet<Name>) {
+    let engine = node.storage.engine().await;
+    for snapshot in engine.snapshots().list() {
+        if snapshot.is_uploading {
+            let _ = engine.snapshots().persist(&snapshot.name).await;
+        } else if deletable.contains(&snapshot.name) {
+            let _ = engine.snapshots().delete(&snapshot.name).await;
+        }
+    }
 }
 
 /// Saves the disk and detaches it. A disk that is in use stays attached, but is saved as it is now.

@@ -57,7 +57,7 @@ impl Keys {
             return Ok(Some(StoreInfo { store: url.into(), id: id.to_string(), created: false }));
         }
         // With other variables, the same URL may lead to another store, which the key does open.
-        if self.root.has_disks() || options.variables.is_empty() {
+        if self.root.is_bound_to_store() || options.variables.is_empty() {
             return Err(mica_store::Error::WrongKey(url.into()).into());
         }
         Ok(None)

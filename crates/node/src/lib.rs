@@ -39,6 +39,7 @@ mod shutdown;
 
 // The API's server, and the process that runs it.
 pub mod daemon;
+mod sandboxes;
 mod server;
 
 mod compat;

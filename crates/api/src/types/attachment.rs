@@ -37,6 +37,9 @@ pub struct Attach {
     /// Makes the disk of `create` live on this node only. A detach deletes it. With `read_only`, it
     /// has to be the fork of a snapshot, as a file. All those of one snapshot share their pages.
     pub ephemeral: bool,
+    /// Forks the version of the snapshot that this node has pinned, and asks the store nothing.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub pinned: bool,
     pub link: Option<Link>,
     /// Drops the log's writes if the disk's device and its log have diverged.
     pub keep_device: bool,

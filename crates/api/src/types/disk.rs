@@ -33,6 +33,12 @@ pub struct Info {
     pub used_bytes: u64,
     /// The size of the objects that it uses, which it may share with others.
     pub stored_bytes: u64,
+    /// Whether it stays on this node until it is persisted.
+    #[serde(default)]
+    pub ephemeral: bool,
+    /// Whether the store has it. For a disk, that says nothing about its latest writes.
+    #[serde(default)]
+    pub saved: bool,
     pub settings: BTreeMap<String, String>,
     pub labels: BTreeMap<String, String>,
     /// The local device that backs the disk, if the store does not.
@@ -43,7 +49,7 @@ pub struct Info {
     /// After a resize, it says what is left to do before the guest has the room. After a rollback
     /// to a point or a time, it says which commit was taken. After a rescue, it says what data was
     /// found damaged or missing. After a fork, it says if the source's owner could not be asked
-    /// for its newest writes.
+    /// for its newest writes. For a snapshot that is not saved, it says why its upload has failed.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub note: Option<String>,
 }
@@ -88,6 +94,12 @@ pub struct CreateSnapshot {
     /// If the name exists, it moves to the new snapshot in one step.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub replace: bool,
+    /// Keeps the snapshot on this node only, and makes no request to the store.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub ephemeral: bool,
+    /// Returns as soon as this node can use the snapshot, and uploads it in the background.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub no_wait: bool,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
@@ -161,6 +173,9 @@ pub struct RestorePoint {
 pub struct Rollback {
     /// A snapshot, a point or a time.
     pub to: String,
+    /// Rolls the disk back while it is attached here. Its guest must be paused.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub live: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]

@@ -54,6 +54,9 @@ pub struct Event {
     /// The restore point that a commit to the store made.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub point: Option<String>,
+    /// The snapshot of the disk that the event is about.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub snapshot: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub error: Option<String>,
 }
@@ -74,4 +77,6 @@ pub enum EventKind {
     MoveCalledOff,
     HandedOver,
     Arrived,
+    SnapshotSaved,
+    SnapshotFailed,
 }

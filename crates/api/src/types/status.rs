@@ -29,6 +29,9 @@ pub struct Status {
     /// The disks of other nodes whose logs this node holds as their mirror.
     #[serde(default)]
     pub mirroring: Vec<String>,
+    /// The snapshots that only this node has.
+    #[serde(default)]
+    pub unsaved_snapshots: Vec<String>,
     /// Whether the node is a peer that was drained, and so is no disk's mirror.
     #[serde(default)]
     pub drained: bool,

@@ -10,7 +10,7 @@ use mica_store::{Head, Subject};
 
 use super::device::DeviceCatalog;
 use super::store::{
-    MoveError, StoreCatalog, TakeoverError, TakeoverMode, begin_incoming, begin_takeover,
+    MoveError, Snapshots, StoreCatalog, TakeoverError, TakeoverMode, begin_incoming, begin_takeover,
 };
 use super::types::{AttachOptions, PendingAttach};
 use crate::replicas::Replicas;
@@ -22,6 +22,7 @@ pub struct Catalog {
     pub store: StoreCatalog,
     pub devices: Arc<DeviceCatalog>,
     pub replicas: Arc<Replicas>,
+    pub snapshots: Snapshots,
 }
 
 impl Catalog {
@@ -30,8 +31,9 @@ impl Catalog {
         devices_dir: PathBuf,
         replicas: Arc<Replicas>,
     ) -> Result<Self> {
+        let snapshots = Snapshots::open(services.clone(), devices_dir.with_file_name(""))?;
         let devices = Arc::new(DeviceCatalog::open(services.clone(), devices_dir)?);
-        Ok(Self { store: StoreCatalog(services.clone()), devices, replicas })
+        Ok(Self { store: StoreCatalog(services.clone()), devices, replicas, snapshots })
     }
 
     /// Fails for a disk that can have no snapshots, forks or history.

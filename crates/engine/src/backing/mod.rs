@@ -25,6 +25,7 @@ use mica_format::record::Contents;
 use mica_store::{Head, Subject};
 pub use moves::Moves;
 use store::StoreBacking;
+pub use store::{Capture, LocalSnapshot, NewSnapshot, SnapshotEvent, Snapshots};
 pub use store::{
     Forwarder, HandedOver, MirrorState, MirrorStatus, MoveDirection, MoveError, MoveState,
     MoveStatus, Refusal, TakeoverError, TakeoverMode,
@@ -322,6 +323,14 @@ impl Backing {
 
     pub async fn persist(&self, guard: &SaveGuard<'_>) -> Result<()> {
         self.store()?.persist(guard).await
+    }
+
+    pub async fn capture(&self) -> Result<Capture> {
+        self.store()?.capture().await
+    }
+
+    pub fn roll_back(&self, to: Capture) -> BoxFuture<'_, Result<()>> {
+        Box::pin(async move { self.store()?.roll_back(to).await })
     }
 
     pub async fn compact(&self, policy: Policy) -> Result<bool> {

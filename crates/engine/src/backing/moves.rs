@@ -75,7 +75,7 @@ impl Moves<'_> {
 
     /// Stops the disk for the hand-over, which a detach then finishes.
     pub async fn begin_hand_over(self) -> Result<(), MoveError> {
-        Box::pin(self.0.departure.begin(&self.0.outgoing, &self.0.checkpointer)).await
+        Box::pin(self.0.departure.begin(&self.0.outgoing)).await
     }
 
     /// This is set once a detach has handed the disk over.

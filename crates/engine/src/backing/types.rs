@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use mica_store::When;
 
+use super::store::Capture;
 use crate::journal::Operation;
 use crate::pins::PinShare;
 use crate::state::State;
@@ -28,11 +29,13 @@ pub struct PendingAttach {
     pub operation: Option<Operation>,
     /// Keeps the pin until the disk has taken a share of its own.
     pub pin: Option<Arc<PinShare>>,
+    /// Keeps what a fork of a capture starts from, until the disk does. Such an attach makes no request.
+    pub capture: Option<Capture>,
 }
 
 impl From<State> for PendingAttach {
     fn from(state: State) -> Self {
-        Self { state, operation: None, pin: None }
+        Self { state, operation: None, pin: None, capture: None }
     }
 }
 

@@ -247,15 +247,31 @@ impl Disk {
     /// Returns the commit that holds every write which was acknowledged before the call.
     pub async fn sync(&self) -> Result<Head> {
         self.check_persistent().and_then(|()| self.local.check_owned())?;
-        let guard = self.local.save_lock.acquire().await;
-        self.backing.sync(&guard).await.map(|()| self.head())
+        self.despite_rollbacks(|| async {
+            let guard = self.local.save_lock.acquire().await;
+            self.backing.sync(&guard).await
+        })
+        .await
     }
 
     /// As [`Self::sync`], with the guest at rest. `quiesce` brings it to rest, such as by freezing
     /// its filesystem, and returns a guard. That is dropped before any upload begins.
     pub async fn sync_at<F: Future>(&self, quiesce: impl Fn() -> F) -> Result<Head> {
         self.check_persistent().and_then(|()| self.local.check_owned())?;
-        self.backing.sync_quiesced(quiesce).await.map(|()| self.head())
+        self.despite_rollbacks(|| self.backing.sync_quiesced(&quiesce)).await
+    }
+
+    /// Saves again if `save` was preempted, and the disk has gone on.
+    async fn despite_rollbacks<F: Future<Output = Result<()>>>(
+        &self,
+        save: impl Fn() -> F,
+    ) -> Result<Head> {
+        loop {
+            match save().await {
+                Err(Error::Leaving(_)) if self.check_running().is_ok() => {}
+                saved => return saved.map(|()| self.head()),
+            }
+        }
     }
 
     /// Makes every write so far survive a power cut of this node.

@@ -3,6 +3,7 @@
 mod collector;
 mod names;
 mod registry;
+mod sandboxes;
 mod server;
 mod source;
 
@@ -19,12 +20,13 @@ use mica_store::gc::Report;
 use mica_store::{Error as StoreError, Head, Origin, Store, Subject, When};
 pub use names::SnapshotOptions;
 use registry::Registry;
+pub use sandboxes::{NewFork, Sandboxes};
 use source::Resolved;
 pub use source::Source;
 use tokio::sync::broadcast;
 use tokio::time::Instant;
 
-use crate::backing::{AttachOptions, Catalog, MoveError, TakeoverError, TakeoverMode};
+use crate::backing::{AttachOptions, Catalog, MoveError, Snapshots, TakeoverError, TakeoverMode};
 use crate::error::retry_if_collected;
 use crate::events::MoveEvent;
 use crate::files::Files;
@@ -122,6 +124,17 @@ impl Engine {
     pub fn set_ephemeral_quota(&self, bytes: u64) {
         self.services.ephemeral_quota_bytes.store(bytes, std::sync::atomic::Ordering::Relaxed);
         self.disks().iter().filter(|disk| disk.is_ephemeral()).for_each(|it| it.recount_quota());
+    }
+
+    /// The snapshots that only this node has.
+    #[doc(hidden)]
+    pub fn snapshots(&self) -> &Snapshots {
+        &self.catalog.snapshots
+    }
+
+    #[doc(hidden)]
+    pub fn sandboxes(&self) -> Sandboxes<'_> {
+        Sandboxes { services: &self.services, catalog: &self.catalog, registry: &self.registry }
     }
 
     pub fn uptime(&self) -> Duration {
@@ -270,6 +283,10 @@ impl Engine {
         let new = self.new_contents(settings)?;
         settings.check_for_ephemeral()?;
         self.catalog.check_free_on_node(name)?;
+        if let Some(capture) = self.sandboxes().capture(source).await? {
+            let fork = NewFork { name, settings, size_bytes };
+            return self.sandboxes().attach(capture, fork, options).await;
+        }
         let fork = || async {
             let from = self.resolve(source).await?;
             let size_bytes = size_of_fork(&from.contents, size_bytes)?;
@@ -332,6 +349,12 @@ impl Engine {
         let (subject, mut new) = (Subject::disk(name), self.new_contents(settings)?);
         size_bytes.map(|bytes| Edit::Resize(bytes).apply(&mut new)).transpose()?;
         self.check_free_on_node(name)?;
+        if let Source::Snapshot(_) = source
+            && let Some(capture) = self.sandboxes().capture(source).await?
+        {
+            let new = self.sandboxes().fork_of(&capture, NewFork { name, settings, size_bytes })?;
+            return self.snapshots().save_as(&capture, &subject, new).await;
+        }
         retry_if_collected(|| self.create(&subject, new.clone(), source, prefetch)).await
     }
 
@@ -427,7 +450,7 @@ impl Engine {
     /// Its forks and snapshots are not affected.
     pub async fn delete(&self, subject: &Subject) -> Result<()> {
         if subject.space == Space::Snapshot {
-            return self.catalog.store.delete(subject).await;
+            return self.remove(subject, false, |_| Ok(())).await;
         }
         self.check_detached(&subject.name)?;
         self.catalog.delete(&subject.name).await
@@ -448,6 +471,7 @@ impl Engine {
     }
 
     pub async fn export(&self, name: &Name) -> Result<Export> {
+        self.snapshots().check_stored(name)?;
         let head = self.store().summary(&Subject::snapshot(name)).await?.head;
         Ok(Export::of(self.services.reader.clone(), head.contents.root))
     }
@@ -526,8 +550,18 @@ impl Engine {
         options: WarmOptions,
         report: &(dyn Fn(Warmth) + Sync),
     ) -> Result<Warmth> {
-        warm::warm(&self.services, subject, &self.contents_of(subject).await?, options, report)
-            .await
+        if subject.space == Space::Snapshot {
+            self.snapshots().check_stored(&subject.name)?;
+        }
+        let contents = self.contents_of(subject).await?;
+        let warmth = warm::warm(&self.services, subject, &contents, options, report).await?;
+        if options.pin && subject.space == Space::Snapshot {
+            // The cache's pin works even for a node that may only read the store.
+            if let Err(error) = Box::pin(self.sandboxes().pin_template(&subject.name)).await {
+                tracing::warn!("{subject} is pinned in the cache, but not in the store: {error}");
+            }
+        }
+        Ok(warmth)
     }
 
     /// Whether writes, compaction or another import have given the name other frames than the pin
@@ -543,7 +577,9 @@ impl Engine {
 
     /// Returns whether it was pinned.
     pub async fn unpin(&self, subject: &Subject) -> Result<bool> {
-        warm::unpin(&self.services, subject).await
+        let was_template = subject.space == Space::Snapshot
+            && self.snapshots().delete_template(&subject.name).await?;
+        Ok(warm::unpin(&self.services, subject).await? || was_template)
     }
 
     async fn contents_of(&self, subject: &Subject) -> Result<Contents> {

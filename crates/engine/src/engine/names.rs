@@ -97,7 +97,7 @@ impl Engine {
         self.remove(subject, purge, allow).await
     }
 
-    async fn remove(
+    pub(super) async fn remove(
         &self,
         subject: &Subject,
         purge: bool,
@@ -108,9 +108,15 @@ impl Engine {
             self.check_detached(&subject.name)?;
             if let Some((head, _)) = self.device_disks().remove(&subject.name) {
                 allow(Some(&head.contents))?;
-                return self.delete(subject).await;
+                return self.catalog.delete(&subject.name).await;
             }
+            return self.catalog.store.remove(subject, purge, allow).await;
         }
-        self.catalog.store.remove(subject, purge, allow).await
+        if let Some(local) = self.snapshots().get(&subject.name) {
+            allow(Some(&local.head.contents))?;
+            return self.snapshots().delete(&subject.name).await;
+        }
+        self.catalog.store.remove(subject, purge, allow).await?;
+        self.snapshots().delete_template(&subject.name).await.map(drop)
     }
 }

@@ -9,7 +9,7 @@ use mica_format::Name;
 use parking_lot::{Mutex, MutexGuard};
 use tokio::task::JoinSet;
 
-use crate::backing::{AttachOptions, Catalog, PendingAttach};
+use crate::backing::{AttachOptions, Catalog, PendingAttach, Snapshots};
 use crate::files::Files;
 use crate::services::Services;
 use crate::state::{State, StateCopies, copies};
@@ -40,9 +40,19 @@ impl Registry {
         let names = names.iter().filter_map(|name| name.parse::<Name>().ok());
         let resuming: Vec<_> =
             names.map(|name| (registry.open_folder(&name, None), name)).collect();
+        // No disk may commit before all have opened, since it has to store their deferred pins first.
+        let mut opened = Vec::new();
         for (resumed, name) in resuming {
-            let _ = registry.insert_resumed(&name, resumed.await);
+            opened.push((resumed.await, name));
         }
+        for (resumed, name) in opened {
+            let _ = registry.insert_resumed(&name, resumed);
+        }
+        registry.spawn(look_after_snapshots(
+            registry.services.clone(),
+            registry.catalog.clone(),
+            registry.disks.clone(),
+        ));
         let (services, disks) = (registry.services.clone(), registry.disks.clone());
         let is_claimed_here = move |name: &Name| match disks.lock().get(name) {
             Some(Ok(disk)) => disk.writer().is_some() && !disk.is_detached(),
@@ -81,6 +91,10 @@ impl Registry {
         self.get(name).ok().flatten().map_or(Ok(()), |disk| disk.check_persistent())
     }
 
+    pub fn snapshots(&self) -> &Snapshots {
+        &self.catalog.snapshots
+    }
+
     pub fn folder_of(&self, name: &Name) -> PathBuf {
         self.dir.join(name.as_str())
     }
@@ -92,13 +106,15 @@ impl Registry {
         pending: PendingAttach,
         options: AttachOptions,
     ) -> Result<Arc<Disk>> {
-        let PendingAttach { state, operation, pin } = pending;
+        let PendingAttach { state, operation, pin, capture } = pending;
         let claim = state.claim.clone();
         let state = State { attachment: options.attachment, ..state };
         let attached = match self.open_folder(name, Some(state)).await {
             Ok(disk) => {
                 let disk = disk.expect("a new folder has a disk");
-                disk.backing.after_attach(options.prefetch);
+                if capture.is_none() {
+                    disk.backing.after_attach(options.prefetch);
+                }
                 self.insert(disk.clone());
                 operation.into_iter().for_each(|operation| operation.hand_over());
                 Ok(disk)
@@ -127,6 +143,7 @@ impl Registry {
         if self.get(name).is_err() {
             self.erase_folder(name).await?;
             self.disks.lock().remove(name);
+            self.services.layers.pool.released.notify_one();
         }
         Ok(())
     }
@@ -180,6 +197,27 @@ impl Registry {
             .blocking(move || copies::erase(&*files, &dir).map_err(Error::file(&dir)))
             .await
     }
+}
+
+/// This task keeps every disk and snapshot alive. Otherwise their segments and pins would look unused
+/// while the engine is being dropped.
+async fn look_after_snapshots(
+    services: Arc<Services>,
+    catalog: Arc<Catalog>,
+    disks: Arc<Mutex<Disks>>,
+) {
+    let (pool, snapshots) = (&services.layers.pool, &catalog.snapshots);
+    let delete_segments = async {
+        loop {
+            pool.released.notified().await;
+            // Nobody knows which segments a folder needs that could not be opened.
+            let is_unopened = |it: &Result<_>| matches!(it, Err(Error::Failed { .. }));
+            if !snapshots.has_unreadable && !disks.lock().values().any(is_unopened) {
+                services.blocking(pool.take_unused()).await;
+            }
+        }
+    };
+    tokio::join!(biased; snapshots.run(), services.pins.run(), delete_segments);
 }
 
 fn load_state(

@@ -45,7 +45,9 @@ pub async fn resolve(
                 origin: None,
             });
         }
-        Source::Snapshot(name) => Subject::snapshot(name),
+        Source::Snapshot(name) => {
+            registry.snapshots().check_stored(name).map(|()| Subject::snapshot(name))?
+        }
         Source::Disk(name, _) | Source::LastCommit(name) => {
             registry.check_has_history(name).map(|()| Subject::disk(name))?
         }

@@ -5,6 +5,7 @@ mod cache_policy;
 mod flush_queue;
 mod health;
 mod lifecycle;
+mod pruner;
 mod quota;
 mod reclaimer;
 mod save_lock;
@@ -27,6 +28,7 @@ use mica_block::IoError;
 use mica_format::Name;
 use mica_format::mirror::is_mirrored;
 use mica_store::{Head, Subject};
+use pruner::Pruner;
 use quota::Quota;
 pub use quota::QuotaStatus;
 pub use reclaimer::{run as keep_reclaiming, sleep_until_some};
@@ -35,7 +37,7 @@ use save_lock::SaveLock;
 use settings::LiveSettings;
 
 use crate::events::MoveEvent;
-use crate::log::{Log, LogOptions};
+use crate::log::{BaseLayer, Log, LogOptions};
 use crate::policy::Mode;
 use crate::services::Services;
 use crate::settings::Settings;
@@ -76,6 +78,7 @@ pub struct LocalDisk {
     pub health: Health,
     pub counters: Counters,
     pub throttle: Throttle,
+    pub pruner: Pruner,
 }
 
 impl LocalDisk {
@@ -108,13 +111,19 @@ impl LocalDisk {
             host: host.clone(),
             first_budget: budget.clone(),
             later_budget: OnceLock::new(),
+            pool: Some(services.layers.pool.clone()),
             disk: state.head.contents.uuid,
             epoch: state.log_epoch,
             is_optional: backing.log_is_optional,
             accepts_missing_entries: backing.accepts_missing_entries,
         };
         let prepared = state.prepared.as_ref().map_or(0, |it| it.record.coverage.log_sequence);
-        let log = Log::open(options, &state.head, state.covered, prepared)?;
+        let layer = state.layer.as_ref().map(|it| BaseLayer {
+            layer: services.layers.open(&it.segments),
+            sequence: it.sequence,
+            is_rollback: it.base.is_some(),
+        });
+        let log = Log::open(options, state.base(), state.covered, prepared, layer)?;
         let lifecycle = Arc::new(Lifecycle::new(name, log.clone(), backing.access, &state));
         let settings = Arc::new(LiveSettings {
             own: Settings::of(&state.description.settings).into(),
@@ -150,6 +159,7 @@ impl LocalDisk {
             health: Health::new(name),
             counters: Counters::new(),
             throttle,
+            pruner: Pruner::default(),
         }))
     }
 
@@ -159,6 +169,7 @@ impl LocalDisk {
             biased;
             reclaimer::run(&self.services, &self.log),
             self.make_durable_soon(),
+            self.pruner.run(&self.services, &self.log, &self.state),
             self.quota.run(Subject::disk(&self.name), &self.state),
         );
     }
@@ -237,6 +248,18 @@ impl LocalDisk {
     pub async fn sync_log(&self) -> Result<()> {
         let log = self.log.clone();
         self.services.blocking(move || log.sync()).await.or_else(|_| self.lifecycle.check_running())
+    }
+
+    /// Runs `work` for the holder of the save lock. If a hand-over or a rollback needs that lock, it
+    /// fails with [`Error::Leaving`]. The caller may try again if the disk still runs.
+    pub async fn preemptible<T, E: Into<Error>>(
+        &self,
+        work: impl Future<Output = Result<T, E>>,
+    ) -> Result<T> {
+        match self.save_lock.unless_preempted(work).await {
+            Some(done) => done.map_err(Into::into),
+            None => Err(Error::Leaving(self.name.clone())),
+        }
     }
 
     /// Whether the log is so full that it should be saved early.

@@ -12,6 +12,8 @@ pub struct SaveLock {
     lock: Mutex<()>,
     waiters: AtomicUsize,
     requested: Notify,
+    /// How many wait in [`Self::preempt`].
+    preempting: AtomicUsize,
 }
 
 /// A function that needs the lock takes a reference to this.
@@ -39,6 +41,30 @@ impl SaveLock {
         let _waiting = Counted::new(&self.waiters);
         self.requested.notify_waiters();
         self.lock.lock().await
+    }
+
+    /// As [`Self::acquire`], and makes a checkpoint give up whatever it awaits from the store.
+    pub async fn preempt(&self) -> SaveGuard<'_> {
+        let _preempting = Counted::new(&self.preempting);
+        self.acquire().await
+    }
+
+    /// The holder runs `work`, unless someone preempts it first.
+    pub async fn unless_preempted<T>(&self, work: impl Future<Output = T>) -> Option<T> {
+        let preempted = async {
+            loop {
+                let requested = self.requested.notified();
+                if self.preempting.load(SeqCst) > 0 {
+                    return;
+                }
+                requested.await;
+            }
+        };
+        tokio::select! {
+            biased;
+            () = preempted => None,
+            done = work => Some(done),
+        }
     }
 
     /// Waits without disturbing the holder.

@@ -295,6 +295,7 @@ impl Log {
             is_marked: false,
             recovered_to: None,
             is_stuck: false,
+            pooled: None,
         };
         tail.held.insert(spare.slot, held);
         tail.active =

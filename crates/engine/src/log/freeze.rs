@@ -9,7 +9,7 @@ use mica_store::Commit;
 
 use super::tail::UsedSegment;
 use super::view::{self, Parts};
-use super::{FrozenSegment, Log, LogExtent};
+use super::{FrozenSegment, Index, Log, LogExtent};
 
 /// Every write up to one instant. If this is dropped without a release, they become ordinary
 /// unsaved writes again.
@@ -53,6 +53,11 @@ impl Log {
             tail.frozen.is_none_or(|sequence| sequence == covered),
             "the commit is of this freeze"
         );
+        // Such a commit is of the disk as it was before the rollback.
+        if tail.layer.as_ref().is_some_and(|it| it.is_rollback && covered < it.sequence) {
+            return;
+        }
+        let layer = tail.layer.take_if(|it| it.sequence <= covered);
         (tail.covered, tail.base) = (covered, head.map_or(tail.base, |head| head.id));
         tail.observers.iter().for_each(|observer| observer.released(covered));
         let saved = self.change_view(&tail, |view| {
@@ -61,7 +66,7 @@ impl Log {
             (take(&mut view.frozen), all_is_saved.then(|| take(&mut view.active)))
         });
         drop(tail);
-        drop(saved);
+        drop((saved, layer));
         self.reclaimable.notify_one();
         self.options.budget().room.notify_waiters();
     }
@@ -109,6 +114,11 @@ impl Frozen<'_> {
     /// Appends the parts of `range` to `parts`.
     pub fn plan(&self, range: Range<u64>, parts: &mut Parts) {
         view::plan(&[&self.log.view.read().frozen.index], range, usize::MAX, parts);
+    }
+
+    /// Returns the frozen writes. It must not outlive the freeze, or no segment could be reused.
+    pub fn index(&self) -> Index {
+        self.log.view.read().frozen.index.share()
     }
 }
 

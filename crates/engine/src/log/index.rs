@@ -1,6 +1,5 @@
 //! Which bytes of a disk are where in its log.
 
-use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -9,6 +8,7 @@ use mica_format::segment::{Entry, pages_of};
 use mica_format::{PAGE_BYTES, SECTOR_BYTES};
 
 use super::segment::Segment;
+use super::tree::Tree;
 use crate::files::Wait;
 use crate::pages::{ReadFault, Run};
 
@@ -68,14 +68,20 @@ impl LogExtent {
 /// The extents of the log, by their offset on the disk. They never overlap.
 #[derive(Default)]
 pub struct Index {
-    extents: BTreeMap<u64, LogExtent>,
+    extents: Tree<LogExtent>,
     unsaved_bytes: u64,
+    /// The segments from this serial number on are the log's own, and the index counts what is live in
+    /// them. Earlier ones belong to a layer that the log has started from.
+    owns_from: u64,
+    own_bytes: u64,
+    /// It had so many extents when it was shared. They take no memory of its own.
+    shared_len: u64,
 }
 
 impl Index {
     /// Builds the index that [`Self::insert`] of each write in order would, but more quickly for
-    /// the writes that overlap no other.
-    pub fn of(writes: Vec<(u64, LogExtent, u64)>) -> Self {
+    /// the writes that overlap no other. It owns the segments from the serial number `owns_from` on.
+    pub fn of(writes: Vec<(u64, LogExtent, u64)>, owns_from: u64) -> Self {
         let mut writes: Vec<_> = writes.into_iter().zip(0u32..).collect();
         writes.sort_unstable_by_key(|((offset, ..), _)| *offset);
         let (mut writes, mut reach) = (writes.into_iter().peekable(), 0);
@@ -88,8 +94,10 @@ impl Index {
             }
             reach = reach.max(end);
         }
-        let unsaved_bytes = alone.iter().map(|(_, extent)| admit(extent)).sum();
-        let mut index = Self { extents: alone.into_iter().collect(), unsaved_bytes };
+        let mut index = Self::default();
+        index.owns_from = owns_from;
+        alone.iter().for_each(|(_, extent)| index.admit(extent));
+        index.extents = Tree::of_sorted(alone);
         overlapping.sort_unstable_by_key(|(order, ..)| *order);
         overlapping
             .into_iter()
@@ -97,80 +105,120 @@ impl Index {
         index
     }
 
+    /// Returns a copy that owns no segment. This takes the same short time for any size.
+    pub fn share(&self) -> Self {
+        self.share_owning(u64::MAX)
+    }
+
+    /// As [`Self::share`], for a log that goes on from here. It owns the segments that are made later.
+    pub fn fork(&self) -> Self {
+        self.share_owning(Segment::next_serial())
+    }
+
+    fn share_owning(&self, owns_from: u64) -> Self {
+        let (extents, shared_len) = (self.extents.clone(), self.extents.len());
+        Self { extents, unsaved_bytes: self.unsaved_bytes, owns_from, own_bytes: 0, shared_len }
+    }
+
+    /// How many extents count against the node's bound.
     pub fn len(&self) -> u64 {
-        self.extents.len() as u64
+        self.extents.len().saturating_sub(self.shared_len)
     }
 
     pub fn unsaved_bytes(&self) -> u64 {
         self.unsaved_bytes
     }
 
+    pub fn owns_from(&self) -> u64 {
+        self.owns_from
+    }
+
+    /// The part of [`Self::unsaved_bytes`] that is not in a layer.
+    pub fn own_bytes(&self) -> u64 {
+        self.own_bytes
+    }
+
     /// Puts `extent` over whatever was there. Its entry is no newer than `sequence`.
     pub fn insert(&mut self, offset: u64, extent: LogExtent, sequence: u64) {
         let end = offset + extent.len;
-        while let Some((&start, old)) = self.extents.range_mut(..end).next_back()
-            && start + old.len > offset
+        while let Some(&(start, LogExtent { len, .. })) = self.extents.before(end)
+            && start + len > offset
         {
-            old.segment.replaced_at.store(sequence, Relaxed);
-            if start == offset && old.len == extent.len {
-                self.unsaved_bytes = self.unsaved_bytes + admit(&extent) - dismiss(old);
-                *old = extent;
-                return;
+            if (start, len) == (offset, extent.len) {
+                break;
             }
-            let Some(old) = self.extents.remove(&start) else { break };
-            self.unsaved_bytes -= dismiss(&old);
-            if start + old.len > end {
-                self.put(end, old.slice(end - start..old.len));
+            let Some(old) = self.extents.remove(start) else { break };
+            // A segment must not look unused in between.
+            if start + len > end {
+                self.put(end, old.slice(end - start..len), sequence);
             }
             if start < offset {
-                self.put(start, old.slice(0..offset - start));
+                self.put(start, old.slice(0..offset - start), sequence);
             }
+            self.dismiss(&old, sequence);
         }
-        self.put(offset, extent);
+        self.put(offset, extent, sequence);
     }
 
-    fn put(&mut self, offset: u64, extent: LogExtent) {
-        self.unsaved_bytes += admit(&extent);
-        self.extents.insert(offset, extent);
+    fn put(&mut self, offset: u64, extent: LogExtent, sequence: u64) {
+        self.admit(&extent);
+        if let Some(old) = self.extents.insert(offset, extent) {
+            self.dismiss(&old, sequence);
+        }
+    }
+
+    fn owns(&self, extent: &LogExtent) -> bool {
+        extent.segment.serial >= self.owns_from
+    }
+
+    fn admit(&mut self, extent: &LogExtent) {
+        self.unsaved_bytes += extent.unsaved_bytes();
+        if self.owns(extent) {
+            self.own_bytes += extent.unsaved_bytes();
+            extent.segment.live_bytes.fetch_add(extent.room_bytes(), Relaxed);
+        }
+    }
+
+    /// The entry with this `sequence` has replaced the extent.
+    fn dismiss(&mut self, extent: &LogExtent, sequence: u64) {
+        self.unsaved_bytes -= extent.unsaved_bytes();
+        if self.owns(extent) {
+            self.own_bytes -= extent.unsaved_bytes();
+            extent.segment.replaced_at.store(sequence, Relaxed);
+            extent.segment.live_bytes.fetch_sub(extent.room_bytes(), Relaxed);
+        }
     }
 
     /// Puts all of `newer` over this index.
     pub fn overlay(&mut self, newer: &Self, sequence: u64) {
-        newer
-            .extents
-            .iter()
-            .for_each(|(&offset, extent)| self.insert(offset, extent.clone(), sequence));
+        newer.extents.from(0).for_each(|(at, extent)| self.insert(*at, extent.clone(), sequence));
     }
 
     /// Returns the extents within `range`, clipped to it, in order.
     pub fn within(&self, range: Range<u64>) -> impl Iterator<Item = (u64, LogExtent)> {
-        let first = self
-            .extents
-            .range(..=range.start)
-            .next_back()
-            .filter(|(start, extent)| *start + extent.len > range.start);
+        let first = self.extents.before(range.start.saturating_add(1));
+        let first = first.filter(|(start, extent)| start + extent.len > range.start);
         let covered_to = first.map_or(range.start, |(start, extent)| start + extent.len);
-        let rest = (covered_to < range.end).then(|| self.extents.range(covered_to..range.end));
-        first.into_iter().chain(rest.into_iter().flatten()).map(move |(&start, extent)| {
+        let rest = (covered_to < range.end).then(|| self.extents.from(covered_to));
+        let rest = rest.into_iter().flatten().take_while(move |(start, _)| *start < range.end);
+        first.into_iter().chain(rest).map(move |&(start, ref extent)| {
             let from = start.max(range.start);
             (from, extent.slice(from - start..extent.len.min(range.end - start)))
         })
+    }
+
+    /// Returns the nonce of each extent's segment.
+    pub fn nonces(&self) -> impl Iterator<Item = u64> {
+        self.extents.from(0).map(|(_, extent)| extent.segment.nonce)
     }
 }
 
 impl Drop for Index {
     fn drop(&mut self) {
-        self.extents.values().for_each(|extent| _ = dismiss(extent));
+        if self.own_bytes > 0 {
+            for (_, extent) in self.extents.from(0).filter(|(_, extent)| self.owns(extent)) {
+                extent.segment.live_bytes.fetch_sub(extent.room_bytes(), Relaxed);
+            }
+        }
     }
-}
-
-/// Counts an extent as live in its segment, and returns its unsaved bytes.
-fn admit(extent: &LogExtent) -> u64 {
-    extent.segment.live_bytes.fetch_add(extent.room_bytes(), Relaxed);
-    extent.unsaved_bytes()
-}
-
-fn dismiss(extent: &LogExtent) -> u64 {
-    extent.segment.live_bytes.fetch_sub(extent.room_bytes(), Relaxed);
-    extent.unsaved_bytes()
 }

@@ -1,6 +1,6 @@
 //! Giving an empty log the writes of another log on this node, without reading or copying them.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::io;
 use std::path::Path;
 use std::sync::Arc;
@@ -33,6 +33,10 @@ impl Log {
         from.seal_active();
         from.sync().map_err(|_| from.fault())?;
         let Contents { covered, last_sequence, extents, segments } = from.share_contents();
+        let nonces: HashSet<_> = segments.iter().map(|(_, held)| held.segment.nonce).collect();
+        if !extents.iter().all(|(_, extent)| nonces.contains(&extent.segment.nonce)) {
+            return Err(io::Error::other("the log shares writes with an ephemeral snapshot"));
+        }
         {
             let mut tail = self.tail.lock();
             (tail.covered, tail.last_frozen) = (covered, covered);
@@ -73,6 +77,7 @@ impl Log {
         let as_recovered = |(&slot, held): (&Slot, &UsedSegment)| {
             let recovered = UsedSegment {
                 segment: held.segment.clone(),
+                pooled: None,
                 synced: held.last_sequence,
                 is_flushed: true,
                 is_marked: true,
@@ -100,6 +105,7 @@ impl Log {
                 linked => linked?,
             }
             (*slot, held.segment) = (new_slot, held.segment.copy(files.open(&path)?));
+            held.file_bytes = held.segment.file.size()?;
             let synced = held.recovered_to.unwrap_or(held.last_sequence);
             self.marks
                 .write(&Mark { nonce: held.segment.nonce, synced }.encode(), mark_at(*slot))?;
@@ -121,7 +127,7 @@ impl Log {
             let segment = by_nonce[&extent.segment.nonce].clone();
             (offset, LogExtent { segment, ..extent }, last_sequence)
         });
-        let index = Index::of(writes.collect());
+        let index = Index::of(writes.collect(), 0);
         let mut tail = self.tail.lock();
         tail.taken_slots.extend(segments.iter().map(|(slot, _)| slot));
         tail.held.extend(segments);

@@ -15,11 +15,14 @@ pub trait Observer: Send + Sync {
     fn frozen(&self, sequence: u64);
     /// The backing has the writes up to `sequence`.
     fn released(&self, sequence: u64);
+    /// The log has gone back to a snapshot, which no copy can follow. This is the last call.
+    fn rolled_back(&self);
 }
 
 impl Log {
     pub fn add_observer(&self, observer: Arc<dyn Observer>) {
-        self.tail.lock().observers.push(observer);
+        let mut tail = self.tail.lock();
+        if tail.is_rolled_back() { observer.rolled_back() } else { tail.observers.push(observer) }
     }
 
     pub fn remove_observer(&self, observer: &dyn Observer) {

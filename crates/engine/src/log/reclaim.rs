@@ -122,8 +122,9 @@ impl Log {
     /// The log may take twice the room of what is live in it, and less when room is short.
     fn is_wasteful(&self, starved: bool) -> bool {
         let tail = self.tail.lock();
-        let used: u64 = tail.held.values().map(|held| u64::from(held.end)).sum();
-        let live: u64 = tail.held.values().map(UsedSegment::live_bytes).sum();
+        let own = || tail.held.values().filter(|held| !held.is_in_layer());
+        let used: u64 = own().map(|held| u64::from(held.end)).sum();
+        let live: u64 = own().map(UsedSegment::live_bytes).sum();
         let segment_bytes = u64::from(self.options.budget().segment_bytes());
         if starved { used > live + live / 2 } else { used > 2 * live + 2 * segment_bytes }
     }
@@ -165,6 +166,7 @@ impl Log {
         let movable = |&(&slot, held): &(&Slot, &UsedSegment)| {
             !is_active(slot)
                 && !held.is_stuck
+                && !held.is_in_layer()
                 && !held.is_dead()
                 && tail.frozen.is_none_or(|frozen| held.first_sequence > frozen)
         };

@@ -18,6 +18,7 @@ use tokio::time::Instant;
 
 use super::LogExtent;
 use super::index::Index;
+use super::layer::BaseLayer;
 use super::segment::Segment;
 use super::shared::{Log, LogOptions, MARKS_FILE, SEGMENT_PREFIX};
 use super::sync::mark_at;
@@ -29,12 +30,11 @@ use crate::pages::ReadFault;
 /// This is far more than a log has, and little enough that the file of marks fits in memory.
 pub(super) const MAX_SLOTS: u64 = 1 << 20;
 
-struct Found {
-    slot: Slot,
-    held: UsedSegment,
+pub(super) struct Found {
+    pub held: UsedSegment,
     created_ms: u64,
     /// The entries that are not torn.
-    entries: Vec<Entry>,
+    pub entries: Vec<Entry>,
 }
 
 impl Log {
@@ -48,7 +48,11 @@ impl Log {
         base: &Head,
         covered: u64,
         prepared: u64,
+        layer: Option<BaseLayer>,
     ) -> io::Result<Arc<Self>> {
+        // This comes first, so that the index tells the log's own segments from the layer's.
+        let inherited = layer.as_ref().map(|it| it.layer.index().map(Index::fork)).transpose();
+        let mut failure = inherited.as_ref().err().map(io::Error::to_string);
         let marks_file = options.files.open(&options.dir.join(MARKS_FILE))?;
         let marks: Vec<_> = marks_file
             .read_start(MAX_SLOTS * Mark::BYTES as u64)?
@@ -56,6 +60,10 @@ impl Log {
             .map(Mark::decode)
             .collect();
         let mut tail = Tail { last_sequence: covered.max(prepared), ..Tail::new(base.id, covered) };
+        if let Some(BaseLayer { sequence, .. }) = layer {
+            (tail.last_sequence, tail.synced) = (tail.last_sequence.max(sequence), sequence);
+        }
+        tail.layer = layer;
         let (mut found, mut empty) = (Vec::new(), Vec::new());
         for name in options.files.list(&options.dir)? {
             let Some(slot) =
@@ -64,21 +72,19 @@ impl Log {
                 continue;
             };
             tail.taken_slots.insert(slot);
-            match read_segment(
-                &options,
-                slot,
-                marks.get(slot as usize).copied().flatten(),
-                covered,
-            )? {
-                Some(segment) => found.push(segment),
+            let (file, mark) =
+                (options.files.open(&options.segment_path(slot))?, marks.get(slot as usize));
+            let is_own = |it: &SegmentHeader| (it.disk, it.epoch) == (options.disk, options.epoch);
+            match read_segment(file, is_own, mark.copied().flatten(), covered)? {
+                Some(segment) => found.push((slot, segment)),
                 None => empty.push(slot),
             }
         }
         let marks = (0..).zip(marks).filter_map(|(slot, mark)| Some((slot, mark?)));
-        let mut failure = None;
         for (slot, mark) in marks.filter(|(_, mark)| mark.synced > covered) {
-            let is_marked = |it: &&Found| (it.slot, it.held.segment.nonce) == (slot, mark.nonce);
-            let left = found.iter().find(is_marked).map(|it| it.held.last_sequence);
+            let is_marked =
+                |(at, it): &&(Slot, Found)| (*at, it.held.segment.nonce) == (slot, mark.nonce);
+            let left = found.iter().find(is_marked).map(|(_, it)| it.held.last_sequence);
             if left.is_some_and(|last| last >= mark.synced) {
                 continue;
             }
@@ -103,7 +109,7 @@ impl Log {
             }
         }
 
-        let active = replay(&options, found, &mut tail, base.time_ms);
+        let active = replay(&options, inherited.ok().flatten(), found, &mut tail, base.time_ms);
         options.budget().logs.change(0, 1);
         options.budget().held_bytes.change(0, tail.held_bytes());
         options.budget().extents.change(0, active.index.len());
@@ -129,10 +135,20 @@ impl Log {
     }
 }
 
-fn replay(options: &LogOptions, mut found: Vec<Found>, tail: &mut Tail, base_ms: u64) -> Writes {
-    found.sort_by_key(|found| found.held.first_sequence);
+fn replay(
+    options: &LogOptions,
+    inherited: Option<Index>,
+    mut found: Vec<(Slot, Found)>,
+    tail: &mut Tail,
+    base_ms: u64,
+) -> Writes {
+    found.sort_by_key(|(_, found)| found.held.first_sequence);
     let (mut writes, mut since) = (Vec::new(), None);
-    for Found { slot, held, created_ms, entries } in found {
+    for (slot, Found { mut held, created_ms, entries }) in found {
+        held.pooled = options.pool.as_ref().and_then(|pool| pool.get(held.segment.nonce));
+        if held.pooled.is_some() {
+            held.file_bytes = 0;
+        }
         for entry in entries.iter().filter(|entry| entry.sequence > tail.covered) {
             writes.push((entry.offset, LogExtent::of(entry, &held.segment), entry.sequence));
             since.get_or_insert_with(|| {
@@ -145,22 +161,24 @@ fn replay(options: &LogOptions, mut found: Vec<Found>, tail: &mut Tail, base_ms:
         tail.last_sequence = tail.last_sequence.max(held.last_sequence);
         tail.held.insert(slot, held);
     }
-    Writes { index: Index::of(writes), since }
+    let Some(mut index) = inherited else { return Writes { index: Index::of(writes, 0), since } };
+    writes
+        .into_iter()
+        .for_each(|(offset, extent, sequence)| index.insert(offset, extent, sequence));
+    Writes { index, since: since.or(Some(Instant::now())) }
 }
 
-/// Returns `None` if the file is not a segment of this log, as when its header never reached the
+/// Returns `None` if the file is not a segment that `is_wanted`, as when its header never reached the
 /// SSD.
-fn read_segment(
-    options: &LogOptions,
-    slot: Slot,
+pub(super) fn read_segment(
+    file: Arc<dyn File>,
+    is_wanted: impl Fn(&SegmentHeader) -> bool,
     mark: Option<Mark>,
     covered: u64,
 ) -> io::Result<Option<Found>> {
-    let file = options.files.open(&options.segment_path(slot))?;
     let header = read_envelope::<SegmentHeader>(&*file, 0)?;
-    let Some(header) = header.filter(|header| {
-        (header.disk, header.epoch) == (options.disk, options.epoch) && header.first_sequence > 0
-    }) else {
+    let Some(header) = header.filter(|header| is_wanted(header) && header.first_sequence > 0)
+    else {
         return Ok(None);
     };
     let file_bytes = file.size()?;
@@ -197,8 +215,9 @@ fn read_segment(
         is_marked: mark.is_some(),
         recovered_to: Some(torn.first().map_or(last_sequence, |first| first - 1)),
         is_stuck: false,
+        pooled: None,
     };
-    Ok(Some(Found { slot, held, created_ms: header.created_ms, entries }))
+    Ok(Some(Found { held, created_ms: header.created_ms, entries }))
 }
 
 /// Returns the entries in the seal and where the payloads end, if there is an intact seal.

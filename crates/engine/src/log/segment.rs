@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use mica_format::segment::pages_of;
@@ -11,11 +11,15 @@ use mica_format::{PAGE, PAGE_BYTES};
 use crate::files::{File, Wait};
 use crate::pages::{ReadFault, Run, read_checked};
 
+static NEXT_SERIAL: AtomicU64 = AtomicU64::new(0);
+
 /// Whatever needs a segment's entries holds a reference to it: an index, a read, a sync. So the
 /// file can be used again when the log's own reference is the last.
 pub struct Segment {
     pub file: Arc<dyn File>,
     pub nonce: u64,
+    /// A segment that this process opens or begins later has a greater one.
+    pub serial: u64,
     /// The CRC of each page of the file. It is set before an index refers to the page.
     crcs: Box<[AtomicU32]>,
     /// The room that the extents in the indexes would take if they were written again.
@@ -27,19 +31,26 @@ pub struct Segment {
 impl Segment {
     pub fn new(file: Arc<dyn File>, nonce: u64, capacity_bytes: u32) -> Arc<Self> {
         let crcs = (0..capacity_bytes as usize / PAGE).map(|_| AtomicU32::new(0)).collect();
-        Arc::new(Self { file, nonce, crcs, live_bytes: 0.into(), replaced_at: 0.into() })
+        Self::with_crcs(file, nonce, crcs)
+    }
+
+    fn with_crcs(file: Arc<dyn File>, nonce: u64, crcs: Box<[AtomicU32]>) -> Arc<Self> {
+        let (serial, (live_bytes, replaced_at)) =
+            (NEXT_SERIAL.fetch_add(1, SeqCst), Default::default());
+        Arc::new(Self { file, nonce, serial, crcs, live_bytes, replaced_at })
+    }
+
+    pub fn next_serial() -> u64 {
+        NEXT_SERIAL.load(SeqCst)
     }
 
     /// Returns the same segment for another log, which has opened its file as `file`.
     pub fn copy(&self, file: Arc<dyn File>) -> Arc<Self> {
-        let crcs = self.crcs.iter().map(|crc| crc.load(Relaxed).into()).collect();
-        Arc::new(Self {
+        Self::with_crcs(
             file,
-            nonce: self.nonce,
-            crcs,
-            live_bytes: 0.into(),
-            replaced_at: 0.into(),
-        })
+            self.nonce,
+            self.crcs.iter().map(|crc| crc.load(Relaxed).into()).collect(),
+        )
     }
 
     /// Records the CRCs of the pages from `at` on, as the iterator yields them.

@@ -13,6 +13,7 @@ use tokio::sync::Notify;
 use tokio::time::Instant;
 
 use super::budget::Budget;
+use super::pool::SegmentPool;
 use super::tail::{Slot, Tail};
 use super::view::{self, Part, Parts, View};
 use crate::files::{File, Files};
@@ -29,6 +30,8 @@ pub struct LogOptions {
     /// This replaces the first budget when an ephemeral disk is persisted. It is set, and the log's
     /// shares of a budget change, only under the tail's lock.
     pub later_budget: OnceLock<Arc<Budget>>,
+    /// Only the log of a disk can have segments in the pool.
+    pub pool: Option<Arc<SegmentPool>>,
     pub disk: Id,
     pub epoch: u64,
     /// Whether the disk can go on without the log.
@@ -104,6 +107,17 @@ impl Log {
             Some(parts)
         });
         batches.flatten().filter(|part| part.extent.is_some())
+    }
+
+    /// The dirty parts that the disk has written itself, and not got from a snapshot.
+    pub fn own_parts(&self) -> impl Iterator<Item = Part> {
+        let owns_from = {
+            let view = self.view.read();
+            view.active.index.owns_from().max(view.frozen.index.owns_from())
+        };
+        let is_own = move |extent: &super::LogExtent| extent.segment.serial >= owns_from;
+        let parts = self.dirty_parts(mica_format::MAX_DISK_BYTES);
+        parts.filter(move |part| part.extent.as_ref().is_some_and(is_own))
     }
 
     pub fn unsaved(&self) -> Unsaved {

@@ -7,6 +7,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use mica_format::record::RecordId;
 
 use super::Observer;
+use super::layer::BaseLayer;
+use super::pool::SegmentRef;
 use super::segment::Segment;
 use crate::files::File;
 
@@ -35,6 +37,8 @@ pub struct Tail {
     pub base: RecordId,
     /// A checkpoint is reading the entries up to here.
     pub frozen: Option<u64>,
+    /// It stays until a commit has its writes.
+    pub layer: Option<BaseLayer>,
     /// The latest freeze, whether or not it has ended, had the entries up to here.
     pub last_frozen: u64,
     pub folder_is_synced: bool,
@@ -70,6 +74,8 @@ pub struct UsedSegment {
     pub recovered_to: Option<u64>,
     /// Some of it could not be read, so it cannot be emptied by copying.
     pub is_stuck: bool,
+    /// A cut has put the file into the pool, which counts its size instead of the log.
+    pub pooled: Option<SegmentRef>,
 }
 
 pub struct Spare {
@@ -80,7 +86,17 @@ pub struct Spare {
 
 impl UsedSegment {
     pub fn is_dead(&self) -> bool {
-        Arc::strong_count(&self.segment) == 1
+        // A file in the pool is never written again, so whoever reads it does not need its name here.
+        if self.pooled.is_some() {
+            self.live_bytes() == 0
+        } else {
+            Arc::strong_count(&self.segment) == 1
+        }
+    }
+
+    /// Whether a layer keeps the file, so that dropping it here would free nothing.
+    pub fn is_in_layer(&self) -> bool {
+        self.pooled.as_ref().is_some_and(|it| !it.is_last())
     }
 
     pub fn live_bytes(&self) -> u64 {
@@ -101,6 +117,7 @@ impl Tail {
             shared,
             shared_since_freeze: 0,
             observers: Vec::new(),
+            layer: None,
             last_frozen: covered,
             last_sequence,
             synced,
@@ -120,6 +137,10 @@ impl Tail {
             && (!held.is_flushed
                 || held.last_sequence <= self.covered
                 || held.segment.replaced_at.load(Relaxed) <= self.synced.max(self.covered))
+    }
+
+    pub fn is_rolled_back(&self) -> bool {
+        self.layer.as_ref().is_some_and(|it| it.is_rollback)
     }
 
     /// A log that has given files away is likely to need as many before its next commit.

@@ -32,11 +32,12 @@ impl Log {
     /// Its use of the node's `log-limit`. Space that it is about to reuse counts as free.
     pub fn file_usage(&self) -> Usage {
         let (tail, budget) = (self.tail.lock(), self.budget());
-        let in_use = tail.held.values().filter(|held| held.live_bytes() > 0);
+        let in_use =
+            tail.held.values().filter(|held| held.live_bytes() > 0 && held.pooled.is_none());
         let own = in_use.map(|held| u64::from(held.end)).sum();
         let all = budget.held_bytes.get().saturating_sub(tail.held_bytes()) + own;
         let index = &self.view.read().active.index;
-        let unfrozen = index.unsaved_bytes().max(index.len() * PAGE_BYTES);
+        let unfrozen = index.own_bytes().max(index.len() * PAGE_BYTES);
         Usage::of_shared(budget.limit_bytes(), all, own, unfrozen, budget.logs.get())
     }
 

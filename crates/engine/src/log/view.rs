@@ -73,6 +73,13 @@ pub(super) fn plan(indexes: &[&Index], range: Range<u64>, limit: usize, parts: &
     plan(older, next..range.end, limit, parts);
 }
 
+impl Index {
+    /// Appends the parts of `range` to `parts`.
+    pub fn plan(&self, range: Range<u64>, parts: &mut Parts) {
+        plan(&[self], range, usize::MAX, parts);
+    }
+}
+
 impl View {
     pub fn extents(&self) -> u64 {
         self.active.index.len() + self.frozen.index.len()

@@ -150,10 +150,11 @@ pub fn open_bare_log(
         host: services.store.host().clone(),
         first_budget: budget,
         later_budget: OnceLock::new(),
+        pool: None,
         disk,
         epoch,
         is_optional: false,
         accepts_missing_entries: false,
     };
-    Log::open(options, &State::without_record(Contents::default()).head, covered, 0)
+    Log::open(options, &State::without_record(Contents::default()).head, covered, 0, None)
 }

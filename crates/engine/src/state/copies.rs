@@ -36,6 +36,7 @@ impl Stored for State {
 
     fn features(&self) -> Features {
         let read = if self.needs_mirrors() { Features::MIRRORED } else { 0 };
+        let read = read | if self.needs_layers() { Features::LAYERED } else { 0 };
         Features { read, ..Features::default() }
     }
 }
@@ -80,6 +81,11 @@ impl<T: Stored> Copies<T> {
         copies.sort_by_key(|(generation, _)| *generation);
         let bytes = seal(state, copies[1].0.unwrap_or(0));
         copies.iter().try_for_each(|(_, copy)| copy.write(&bytes, 0).and_then(|()| copy.sync()))
+    }
+
+    /// Whether the first write of the state has reached both copies.
+    pub fn were_both_written(&self) -> bool {
+        self.copies.iter().all(|copy| copy.size().is_ok_and(|bytes| bytes > 0))
     }
 
     /// This is only for the first state. A power cut may lose it, until [`Self::sync`].

@@ -9,6 +9,8 @@ use mica_store::host::Host;
 use mica_store::{Claim, Head, Origin, Pin, PreparedCommit};
 use minicbor::{Decode, Encode};
 
+use crate::log::LayerSegment;
+
 #[derive(Clone, Debug, Encode, Decode)]
 pub struct State {
     /// Rises with each write, and so tells which of the two copies is newer.
@@ -17,7 +19,7 @@ pub struct State {
     /// Only the writer of a disk in the store has a claim.
     #[n(1)]
     pub claim: Option<Claim>,
-    /// The commit that the log applies to.
+    /// The disk's last commit, or what a disk without a claim has started from.
     #[n(2)]
     pub head: Head,
     /// The backing has the log's entries up to this sequence number.
@@ -57,6 +59,21 @@ pub struct State {
     /// An ephemeral fork that is read-only has the uuid of its snapshot here.
     #[n(15)]
     pub snapshot_version: Option<Id>,
+    /// The writes of an ephemeral snapshot that lie under the log's own, until a commit has them.
+    #[n(16)]
+    pub layer: Option<LayerState>,
+}
+
+#[derive(Clone, Debug, Encode, Decode)]
+pub struct LayerState {
+    #[n(0)]
+    pub segments: Vec<LayerSegment>,
+    /// Its writes count as the log's entry with this sequence number.
+    #[n(1)]
+    pub sequence: u64,
+    /// After a writer's rollback, the log applies to this commit instead of the disk's last one.
+    #[n(2)]
+    pub base: Option<Head>,
 }
 
 /// This node's side of a move. Each has the move's id.
@@ -148,6 +165,7 @@ impl State {
             device: None,
             moving: None,
             snapshot_version: None,
+            layer: None,
         }
     }
 
@@ -167,6 +185,16 @@ impl State {
         if let Some((_, pin)) = &mut self.pin {
             pin.adopt(node, host.random());
         }
+    }
+
+    /// The commit that the log applies to.
+    pub fn base(&self) -> &Head {
+        self.layer.as_ref().and_then(|it| it.base.as_ref()).unwrap_or(&self.head)
+    }
+
+    /// Whether a program that knows no ephemeral snapshots would misread the disk, or lose its root.
+    pub fn needs_layers(&self) -> bool {
+        self.layer.is_some() || self.pin.as_ref().is_some_and(|(_, pin)| pin.is_deferred())
     }
 
     /// Whether the size, the settings or the labels have changed since the last commit.

@@ -34,6 +34,7 @@ mod restore;
 mod ring;
 mod sharing;
 mod slowdown;
+mod snapshots;
 mod stores;
 mod verify;
 mod warm;

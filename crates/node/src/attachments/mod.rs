@@ -9,12 +9,16 @@ use std::time::Duration;
 
 use mica_api::ErrorKind;
 use mica_api::types::{Attach, Attached, Committed, Frontend, MoveCancelled};
-use mica_engine::{AttachOptions, Block, Condition, Disk, Engine, Event, MoveError};
+use mica_engine::{
+    AttachOptions, Block, Condition, Disk, Engine, Event, MoveError, NewFork, Source,
+};
 use mica_format::Name;
 use mica_linux::accounts::Caller;
 use mica_store::Subject;
 use moves::Departure;
-use options::{check_backing, check_exclusive, check_incoming, survivor, takeover_mode};
+use options::{
+    check_backing, check_exclusive, check_incoming, check_pinned, survivor, takeover_mode,
+};
 use recent::RecentDetaches;
 
 use crate::catalog::Catalog;
@@ -92,7 +96,9 @@ impl Attachments {
         request: &Attach,
         choice: &FrontendChoice,
     ) -> Result<Attached> {
-        let takeover = check_incoming(request).and_then(|()| takeover_mode(request))?;
+        let takeover = check_incoming(request)
+            .and(check_pinned(request))
+            .and_then(|()| takeover_mode(request))?;
         check_exclusive(engine, name, request)?;
         let expect = request.expect_point.as_deref().map(parse_when).transpose()?;
         // A front end that cannot work is refused before the claim, which may be a takeover.
@@ -178,6 +184,22 @@ impl Attachments {
                 format!("{ephemeral} needs {create}, and goes with none of {read_only}, {force} and {expect}.")
             })
         })?;
+        let (source, settings) =
+            (crate::catalog::request::source(create)?, initial_settings(create));
+        if request.pinned {
+            let fork = NewFork { name, settings: &settings, size_bytes: create.size };
+            return Ok((attach_pinned(engine, source, fork, options).await?, None));
+        }
+        if engine.sandboxes().is_local(&source) {
+            let parent =
+                if let Source::Disk(parent, _) = &source { engine.disk(parent)? } else { None };
+            let frozen = self.filesystems.freeze(parent).await?;
+            let attached = engine
+                .attach_ephemeral_of_size(name, &source, &settings, create.size, options)
+                .await;
+            frozen.thaw().await;
+            return Ok((attached?, None));
+        }
         // An ephemeral disk would hide a disk of its name in the store. The check is skipped for a
         // disk with a link, whose name is random and whose caller cannot wait for the store.
         let subject = Subject::disk(name);
@@ -186,7 +208,6 @@ impl Attachments {
             return Err(mica_store::Error::Exists(subject).into());
         }
         let (source, note) = self.catalog.clean_source(engine, create).await?;
-        let settings = initial_settings(create);
         let attach =
             engine.attach_ephemeral_of_size(name, &source, &settings, create.size, options);
         Ok((attach.await?, note))
@@ -359,4 +380,26 @@ impl Attachments {
             });
         Ok(Committed { on_device, warning, ..Committed::new(name, head.id) })
     }
+}
+
+async fn attach_pinned(
+    engine: &Engine,
+    source: Source,
+    fork: NewFork<'_>,
+    options: AttachOptions,
+) -> Result<Arc<Disk>> {
+    let Source::Snapshot(snapshot) = source else { unreachable!("the options were checked") };
+    let attached = engine.sandboxes().attach_pinned(&snapshot, fork, options).await?;
+    attached.ok_or_else(|| {
+        Failure::worded(ErrorKind::NotFound, |to| {
+            let warm = to.operation(
+                &format!("snapshot warm {snapshot}"),
+                &format!("POST /v1/snapshots/{snapshot}/warm"),
+            );
+            format!(
+                "snapshot \"{snapshot}\" is not pinned on this node. Use {warm} with {}.",
+                to.switch("pin")
+            )
+        })
+    })
 }

@@ -37,6 +37,18 @@ pub fn check_exclusive(engine: &Engine, name: &Name, request: &Attach) -> Result
     }
 }
 
+pub fn check_pinned(request: &Attach) -> Result<()> {
+    let forks_snapshot = request.create.as_ref().is_some_and(|it| it.from_snapshot.is_some());
+    if !request.pinned || (request.ephemeral && forks_snapshot) {
+        return Ok(());
+    }
+    Err(Failure::worded(ErrorKind::Usage, |to| {
+        let [pinned, ephemeral, from] =
+            ["pinned", "ephemeral", "from-snapshot"].map(|it| to.option(it));
+        format!("{pinned} needs {ephemeral} and {from}.")
+    }))
+}
+
 /// Returns how the request takes the disk from its owner, if it does.
 pub fn takeover_mode(request: &Attach) -> Result<Option<TakeoverMode>> {
     let usage = |message: fn([String; 5]) -> String| {

@@ -123,6 +123,7 @@ impl Catalog {
         let disk: Name = request.disk.parse()?;
         let options = SnapshotOptions { labels: request.labels, replace: request.replace };
         let engine = self.storage.lock(&[Subject::snapshot(name)]).await;
+        let hidden = engine.snapshots().hold(name, options.replace).await?;
         let (source, unanswered) = match request.last_commit {
             true => (Source::LastCommit(disk), Default::default()),
             false => match self.commit_for_copy(&engine, &disk).await? {
@@ -132,6 +133,7 @@ impl Catalog {
         };
         let created = engine.publish_snapshot(name, &source, &options).await;
         let head = created.map_err(|error| Unanswered::explain(&unanswered, error.into()))?;
+        engine.snapshots().replace(hidden).await?;
         Ok(Changed::unheld(Subject::snapshot(name), head))
     }
 
@@ -146,6 +148,7 @@ impl Catalog {
             snapshot.map(|snapshot| ImportBase { snapshot, is_rearranged: options.rearranged });
         let snapshot_options = request::import_options(&options)?;
         let engine = self.storage.lock(&[Subject::snapshot(name)]).await;
+        let hidden = engine.snapshots().hold(name, snapshot_options.replace).await?;
         let mut import = engine.import_with(name, base.as_ref(), &snapshot_options).await?;
         let received = async {
             loop {
@@ -159,6 +162,7 @@ impl Catalog {
             Ok(size) => import.finish(size).await?,
             Err(error) => return Err(import.abandon(error).await),
         };
+        engine.snapshots().replace(hidden).await?;
         Ok(Changed::unheld(Subject::snapshot(name), head))
     }
 
@@ -272,9 +276,12 @@ impl Catalog {
 }
 
 /// A point such as `2-1` is also a valid name, so the store decides which of the two is meant.
-async fn rollback_source(engine: &Engine, name: &Name, to: &str) -> Result<Source> {
+pub async fn rollback_source(engine: &Engine, name: &Name, to: &str) -> Result<Source> {
     let store = engine.store();
     Ok(match (parse_when(to), to.parse::<Name>()) {
+        (_, Ok(snapshot)) if engine.snapshots().get(&snapshot).is_some() => {
+            Source::Snapshot(snapshot)
+        }
         (Ok(when), Ok(snapshot))
             if store.listing(&Subject::snapshot(&snapshot)).await?.live_state().is_some() =>
         {

@@ -4,7 +4,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use mica_engine::{Block, Disk, Engine};
+use mica_engine::{Block, Disk, Engine, LocalSnapshot};
 use mica_format::record::Contents;
 use mica_format::{Name, Space};
 use mica_store::{NameRange, Subject, Summary};
@@ -16,7 +16,9 @@ pub async fn find(engine: &Engine, subject: &Subject) -> mica_store::Result<Summ
         Ok(Some(disk)) if disk.is_ephemeral() => Some(of_attached(engine, &disk)),
         _ => of_device_disk(engine, &subject.name),
     });
-    match local.flatten() {
+    let snapshot =
+        (subject.space == Space::Snapshot).then(|| engine.snapshots().get(&subject.name));
+    match local.flatten().or(snapshot.flatten().map(of_local_snapshot)) {
         Some(summary) => Ok(summary),
         None => engine.store().summary(subject).await,
     }
@@ -51,7 +53,7 @@ pub async fn list(
 /// Returns the names that only this node knows.
 fn local(engine: &Engine, space: Space) -> Vec<Summary> {
     if space != Space::Disk {
-        return Vec::new();
+        return engine.snapshots().list().into_iter().map(of_local_snapshot).collect();
     }
     let ephemeral = engine.disks().into_iter().filter(|disk| disk.is_ephemeral());
     let ephemeral = ephemeral.map(|disk| of_attached(engine, &disk));
@@ -69,6 +71,10 @@ pub fn writer(engine: &Engine, subject: &Subject) -> Option<Arc<Disk>> {
 pub fn of_attached(engine: &Engine, disk: &Disk) -> Summary {
     let held = Some((engine.holder().clone(), disk.claimed_ms()));
     Summary { subject: Subject::disk(disk.name()), head: disk.head(), held }
+}
+
+pub fn of_local_snapshot(snapshot: LocalSnapshot) -> Summary {
+    Summary { subject: Subject::snapshot(&snapshot.name), head: snapshot.head, held: None }
 }
 
 fn of_device_disk(engine: &Engine, name: &Name) -> Option<Summary> {

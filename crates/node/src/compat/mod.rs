@@ -33,7 +33,7 @@ pub mod api {
 
         pub use crate::compat::wire::{
             Attach, Attached, Collected, Committed, CreateSnapshot, DiskStatus, Drained, Filter,
-            ImportOptions, Info, Mount, Mounted, Status, Unmounted,
+            ImportOptions, Info, Mount, Mounted, Rollback, Status, Unmounted,
         };
 
         pub type UseStore = mica_api::types::UseStore<mica_bucket::Options>;

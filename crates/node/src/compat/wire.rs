@@ -85,6 +85,12 @@ pub struct Committed {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Rollback {
+    pub to: String,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Drained {
     pub ok: bool,
     pub detached: Vec<Committed>,

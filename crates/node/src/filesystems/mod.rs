@@ -46,6 +46,26 @@ pub struct UnitLock {
     _guard: Guard,
 }
 
+/// The helper that keeps a filesystem frozen for as long as its input is open.
+pub struct Freeze(Option<tokio::process::Child>);
+
+impl Freeze {
+    async fn begin(mounts: Vec<Entry>) -> Self {
+        if mounts.is_empty() {
+            return Self(None);
+        }
+        // If the freeze fails, a copy of the disk is still crash-consistent, so it goes ahead.
+        let started = helper::start(&Job::Freeze(mounts), Stdio::piped()).await;
+        Self(started.inspect_err(|error| tracing::warn!("{error}")).ok().map(|((), helper)| helper))
+    }
+
+    pub async fn thaw(self) {
+        if let Some(mut helper) = self.0 {
+            let _ = helper.wait().await;
+        }
+    }
+}
+
 impl Filesystems {
     pub fn new(root: Root, host: Arc<dyn Host>, endpoints: Arc<Endpoints>) -> Self {
         Self { root, host, endpoints, units: LockMap::default() }
@@ -146,30 +166,55 @@ impl Filesystems {
         job.run().await.map(|()| mounts)
     }
 
+    /// Returns the mounts that a freeze has to cover, after a flush. That keeps the freeze short, since
+    /// it then has little left to write.
+    async fn flush_for_freeze(&self, disk: &Disk) -> Result<Vec<Entry>> {
+        if disk.is_read_only() {
+            return Ok(Vec::new());
+        }
+        disk.check_running()?;
+        self.flush(disk.name()).await
+    }
+
+    /// Keeps the disk's filesystem clean until the result is thawed or dropped, if it is mounted here.
+    pub async fn freeze(&self, disk: Option<Arc<Disk>>) -> Result<Freeze> {
+        let Some(disk) = disk else { return Ok(Freeze(None)) };
+        Ok(Freeze::begin(self.flush_for_freeze(&disk).await?).await)
+    }
+
     /// Commits the disk while its filesystem is frozen, and so clean. Returns `None`, and commits
     /// nothing, unless the disk is mounted here for writing.
     pub async fn commit_frozen(&self, disk: Option<Arc<Disk>>) -> Result<Option<Head>> {
-        let Some(disk) = disk.filter(|disk| !disk.is_read_only()) else { return Ok(None) };
-        disk.check_running()?;
-        // Flushing first keeps the freeze short, since it then has little left to write.
-        let mounts = self.flush(disk.name()).await?;
+        let Some(disk) = disk else { return Ok(None) };
+        let mounts = self.flush_for_freeze(&disk).await?;
         if mounts.is_empty() {
             return Ok(None);
         }
         let helpers = Mutex::new(Vec::new());
         let freeze = || async {
-            // If the freeze fails, the commit is still crash-consistent, so it goes ahead.
-            let frozen = helper::start(&Job::Freeze(mounts.clone()), Stdio::piped()).await;
-            let ((), mut helper) = frozen.inspect_err(|error| tracing::warn!("{error}")).ok()?;
-            let thaws_when_dropped = helper.stdin.take();
-            helpers.lock().push(helper);
+            let mut frozen = Freeze::begin(mounts.clone()).await;
+            let thaws_when_dropped = frozen.0.as_mut().and_then(|helper| helper.stdin.take());
+            helpers.lock().push(frozen);
             thaws_when_dropped
         };
         let committed = disk.sync_at(freeze).await;
-        for mut helper in helpers.into_inner() {
-            let _ = helper.wait().await;
+        for frozen in helpers.into_inner() {
+            frozen.thaw().await;
         }
         Ok(Some(committed?))
+    }
+
+    /// Has the kernel write out and forget what it holds of the disk's block device, if it has one.
+    pub async fn drop_device_cache(&self, name: &Name) -> Result<()> {
+        let Some(device) = self.endpoints.device(name) else { return Ok(()) };
+        if let Some(entry) = self.foreign_mounts(&device).await.pop() {
+            let message = format!(
+                "disk \"{name}\" is mounted on {} in a container. Unmount it first.",
+                entry.dir.display()
+            );
+            return Err(Failure::new(ErrorKind::Conflict, message));
+        }
+        Job::DropDeviceCache(device.path).run().await
     }
 
     /// Lets the guest and the mounted filesystem use a disk that has grown. Returns what is left

@@ -25,6 +25,7 @@ use crate::keys::Keys;
 use crate::mounts::Mounts;
 use crate::reports::Reports;
 use crate::root::{Root, RootLock};
+use crate::sandboxes::Sandboxes;
 use crate::storage::{EngineSettings, Storage, still_in_use};
 use crate::volumes::{KnownVolumes, MountedVolumes, Volumes};
 use crate::{peers, published};
@@ -45,6 +46,7 @@ pub struct Node {
     pub keys: Keys,
     pub filesystems: Arc<Filesystems>,
     pub catalog: Arc<Catalog>,
+    pub sandboxes: Sandboxes,
     pub reports: Arc<Reports>,
     pub attachments: Arc<Attachments>,
     pub mounts: Arc<Mounts>,
@@ -80,7 +82,9 @@ impl Node {
         let Prepared { root, host, group, cache, known_store, .. } = prepared;
         let mut file = root.identify(&lock, host.new_id().to_string())?;
         // The old daemon may have attached a disk since the store was chosen.
-        if root.has_disks() && file.store.as_ref().is_some_and(|old| old.id != known_store.id) {
+        if root.is_bound_to_store()
+            && file.store.as_ref().is_some_and(|old| old.id != known_store.id)
+        {
             return Err(still_in_use(&"another store"));
         }
         let host_name = rustix::system::uname().nodename().to_string_lossy().into();
@@ -172,6 +176,7 @@ impl Node {
         };
         let node = Self {
             keys: Keys::new(root.clone(), storage.clone()),
+            sandboxes: Sandboxes { storage: storage.clone(), filesystems: filesystems.clone() },
             prices: prepared.prices,
             root,
             host,

@@ -56,13 +56,13 @@ impl Prepared {
         }
         let group = Group::find(config.group.as_deref())?;
         let choice = StoreChoice::new(root, config.store.as_deref(), config.access)?;
-        let is_in_use = root.has_disks() || root.has_mirrored_logs();
-        let (store, known_store) = match choice.open(&host, is_in_use).await {
-            // At boot no disk is attached yet, but the mounts' units need a daemon to wait with.
+        let (store, known_store) = match choice.open(&host, root.is_bound_to_store()).await {
+            // At boot no disk is attached yet, but the mounts' units need a daemon to wait with, and
+            // a pinned template needs no store.
             Err(error)
                 if error.kind == ErrorKind::Unavailable
                     && choice.is_last_store()
-                    && has_mounts(root) =>
+                    && (has_mounts(root) || root.has_templates()) =>
             {
                 choice.open(&host, true).await?
             }

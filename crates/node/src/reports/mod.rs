@@ -57,6 +57,12 @@ impl Reports {
             ephemeral_log_bytes,
             log_limit,
             disks: engine.statuses().into_iter().map(describe).collect(),
+            unsaved_snapshots: engine
+                .snapshots()
+                .list()
+                .iter()
+                .map(|it| it.name.to_string())
+                .collect(),
             drained: drained::is_marked(&self.root),
             mirroring: engine.replicas().disks().iter().map(Name::to_string).collect(),
         }
@@ -119,6 +125,10 @@ impl Reports {
             Ok(disk) => disk.as_ref().map(|disk| disk.status()),
             Err(_) => engine.statuses().into_iter().find(|it| it.name == *name),
         };
+        let unsaved = engine.snapshots().get(name).filter(|_| !is_disk);
+        let is_ephemeral = matches!(&here, Ok(Some(disk)) if disk.is_ephemeral())
+            || unsaved.as_ref().is_some_and(|it| !it.is_uploading);
+        let device = engine.device_disks().remove(name).filter(|_| is_disk).map(|(_, path)| path);
         let writer = summary::writer(engine, &subject);
         let (used_bytes, stored_bytes) =
             (head.contents.root.used_bytes(), head.contents.root.stored_bytes);
@@ -134,7 +144,8 @@ impl Reports {
             unsaved_bytes: status
                 .as_ref()
                 .filter(|_| is_own == Some(true))
-                .map(|it| it.unsaved_bytes),
+                .map(|it| it.unsaved_bytes)
+                .or(unsaved.as_ref().map(|it| it.unsaved_bytes)),
             uuid: contents.uuid.to_string(),
             parent: contents.parent,
             created: time(contents.created_ms),
@@ -144,9 +155,11 @@ impl Reports {
             stored_bytes,
             settings: contents.settings,
             labels: contents.labels,
-            device: engine.device_disks().remove(name).filter(|_| is_disk).map(|(_, path)| path),
+            ephemeral: is_ephemeral,
+            saved: !is_ephemeral && unsaved.is_none() && device.is_none(),
+            device,
             attachment: status.map(|it| self.disk_status(engine, it, &mount_table::read(), to)),
-            note: None,
+            note: unsaved.and_then(|it| it.error),
         }
     }
 

@@ -176,12 +176,27 @@ impl Root {
 
     /// Whether any disk is attached or unsaved.
     pub fn has_disks(&self) -> bool {
-        fs::read_dir(self.disks()).is_ok_and(|mut entries| entries.next().is_some())
+        has_entries(&self.disks())
     }
 
     /// Whether it holds the log of another node's disk.
     pub(crate) fn has_mirrored_logs(&self) -> bool {
-        fs::read_dir(self.0.join("mirrors")).is_ok_and(|mut entries| entries.next().is_some())
+        has_entries(&self.0.join("mirrors"))
+    }
+
+    /// Whether it has a snapshot that the store lacks.
+    pub(crate) fn has_unsaved_snapshots(&self) -> bool {
+        has_entries(&self.0.join("snapshots"))
+    }
+
+    /// Whether it can fork a snapshot while the store is down.
+    pub(crate) fn has_templates(&self) -> bool {
+        has_entries(&self.0.join("templates"))
+    }
+
+    /// Whether it holds data that makes sense only together with its store.
+    pub(crate) fn is_bound_to_store(&self) -> bool {
+        self.has_disks() || self.has_mirrored_logs() || self.has_unsaved_snapshots()
     }
 
     /// Creates the folder if it is missing. One of a newer format is refused before it is touched.
@@ -236,4 +251,8 @@ pub(crate) fn escape_for_uri(path: &str) -> String {
     const ESCAPED: &AsciiSet =
         &NON_ALPHANUMERIC.remove(b'/').remove(b'.').remove(b'-').remove(b'_');
     utf8_percent_encode(path, ESCAPED).to_string()
+}
+
+fn has_entries(dir: &Path) -> bool {
+    fs::read_dir(dir).is_ok_and(|mut entries| entries.next().is_some())
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use axum::body::Body;
 use mica_api::types::{Event, EventKind, MirrorState, time};
-use mica_engine::{Condition, DiskStatus, Event as EngineEvent, MoveEvent};
+use mica_engine::{Condition, DiskStatus, Event as EngineEvent, MoveEvent, SnapshotEvent};
 use mica_format::Name;
 use tokio::sync::mpsc;
 
@@ -44,6 +44,7 @@ pub fn stream(call: Call) -> Body {
 impl Listener {
     async fn listen(mut self) -> Option<()> {
         let mut events = self.call.storage.engine().await.listen();
+        let mut snapshots = self.call.storage.engine().await.snapshots().listen();
         let mut moves = self.call.storage.engine().await.listen_to_moves();
         for status in self.statuses().await {
             self.send(&status.name, EventKind::Attached, None, None).await?;
@@ -58,6 +59,7 @@ impl Listener {
                 // A hand-over comes before the detach that it ends in.
                 event = moves.recv() => self.forward_move(event.ok()?).await?,
                 event = events.recv() => self.forward(event.ok()?).await?,
+                event = snapshots.recv() => self.forward_snapshot(event.ok()?).await?,
                 _ = polls.tick() => for status in self.statuses().await {
                     self.check(status).await?;
                 },
@@ -98,6 +100,16 @@ impl Listener {
             MoveEvent::Arrived => EventKind::Arrived,
         };
         self.send(&name, kind, None, None).await
+    }
+
+    async fn forward_snapshot(
+        &self,
+        SnapshotEvent { disk, snapshot, error }: SnapshotEvent,
+    ) -> Option<()> {
+        let kind =
+            if error.is_none() { EventKind::SnapshotSaved } else { EventKind::SnapshotFailed };
+        let snapshot = Some(snapshot.to_string());
+        self.sender.send(Event { snapshot, error, ..self.event(&disk, kind) }).await.ok()
     }
 
     async fn check(&mut self, status: DiskStatus) -> Option<()> {
@@ -171,8 +183,12 @@ impl Listener {
         point: Option<String>,
         error: Option<String>,
     ) -> Option<()> {
+        self.sender.send(Event { point, error, ..self.event(name, event) }).await.ok()
+    }
+
+    fn event(&self, name: &Name, event: EventKind) -> Event {
         let (disk, time, initial) =
             (name.to_string(), time(self.call.host.wall_ms()), self.is_initial);
-        self.sender.send(Event { event, disk, time, initial, point, error }).await.ok()
+        Event { event, disk, time, initial, point: None, snapshot: None, error: None }
     }
 }

@@ -118,9 +118,13 @@ fn disks(table: &mut Table) {
     );
     table.json(
         "POST /disks/{name}/rollback rollBackDisk",
-        "Roll a detached disk back",
-        async |call, Rollback { to }| {
-            call.describe(call.catalog.roll_back(&call.name()?, &to).await).await
+        "Roll a disk back",
+        async |call, Rollback { to, live }| {
+            let rolled_back = match live {
+                true => call.sandboxes.roll_back(&call.name()?, &to).await,
+                false => call.catalog.roll_back(&call.name()?, &to).await,
+            };
+            call.describe(rolled_back).await
         },
     );
     table.json(
@@ -202,8 +206,17 @@ fn snapshots(table: &mut Table) {
         "PUT /snapshots/{name} createSnapshot",
         "Take a snapshot of a disk",
         async |call, request: CreateSnapshot| {
-            call.describe(call.catalog.create_snapshot(&call.name()?, request).await).await
+            let name = call.name()?;
+            if let Some(taken) = call.sandboxes.snapshot(&name, &request).await? {
+                return call.describe(Ok(taken)).await;
+            }
+            call.describe(call.catalog.create_snapshot(&name, request).await).await
         },
+    );
+    table.json(
+        "POST /snapshots/{name}/persist persistSnapshot",
+        "Upload a snapshot that only this node has",
+        async |call, ()| call.describe(call.sandboxes.persist(&call.name()?).await).await,
     );
     table.stream(
         "PUT /snapshots/{name}/image importSnapshot",

@@ -158,6 +158,10 @@ pub async fn uninstall(root: &Root) -> Result<()> {
         return Err(ErrorKind::Conflict
             .error("disks are attached, and may have unsaved writes. See `mica status`, and detach them first."));
     }
+    if root.has_unsaved_snapshots() {
+        return Err(ErrorKind::Conflict
+            .error("some snapshots are only on this node. See `mica snapshot ls`, and persist or delete them first."));
+    }
     if root.has_mirrored_logs() {
         return Err(ErrorKind::Conflict
             .error("this node is the mirror of other nodes' disks. Run `mica node drain` first."));

@@ -151,7 +151,7 @@ pub fn still_in_use(store: &dyn std::fmt::Display) -> Failure {
     Failure::worded(ErrorKind::Conflict, |to| {
         let root = to.pick("--root", "state directory");
         format!(
-            "this state directory has disks attached from {store}. Detach them before changing the store, or use another {root}."
+            "this state directory has disks attached from {store}, or snapshots that are not saved there. Detach the disks, and persist or delete the snapshots, before changing the store, or use another {root}."
         )
     })
 }
@@ -172,7 +172,7 @@ async fn init(root: &Root, url: Option<&str>, options: Options) -> Result<StoreI
     let store = choice.store(&host, None)?;
     let created = choice.init(&store).await?;
     let id = store.open().await?.id;
-    if let Some(lock) = root.try_lock()?.filter(|_| !root.has_disks()) {
+    if let Some(lock) = root.try_lock()?.filter(|_| !root.is_bound_to_store()) {
         let mut file = root.identify(&lock, host.new_id().to_string())?;
         file.store = Some(choice.remembered(id));
         root.save(&lock, &file)?;

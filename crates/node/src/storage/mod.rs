@@ -144,7 +144,7 @@ impl Storage {
     /// an operation runs.
     pub async fn switch(&self, url: &str, options: Options, create: bool) -> Result<StoreInfo> {
         let old = self.store().await;
-        let is_in_use = || self.root.has_disks() || self.root.has_mirrored_logs();
+        let is_in_use = || self.root.is_bound_to_store();
         if is_in_use() {
             return Err(if url == old.url() && options.key.is_some() {
                 mica_store::Error::NotEncrypted(url.into()).into()

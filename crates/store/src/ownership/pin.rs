@@ -24,6 +24,9 @@ pub struct Pin {
     pub renewed_ms: u64,
     #[n(3)]
     node: Id,
+    /// It may not be in the store yet. Until then, a claim of the same node keeps its commit.
+    #[cbor(n(4), default)]
+    is_deferred: bool,
 }
 
 /// Parses a key under `pins/` into the pin's id and its generation, which is `None` for a release.
@@ -63,33 +66,48 @@ impl Pin {
     /// deletes a pin only after it has seen its release, and so sees the new one from then on.
     #[doc(hidden)]
     pub async fn create_unchecked(store: &Store, holder: &Holder, head: &Head) -> Result<Self> {
-        let pin = Self {
-            id: WriterId(store.host().random()),
-            generation: 0,
-            renewed_ms: store.host().wall_ms(),
-            node: holder.node,
-        };
+        let renewed_ms = store.host().wall_ms();
+        let pin = Self { renewed_ms, is_deferred: false, ..Self::deferred(store, holder) };
         pin.put(store, head).await.map(|()| pin)
+    }
+
+    /// Returns a pin that its first renewal creates. That must precede the next record of the claim
+    /// which keeps the commit until then.
+    #[doc(hidden)]
+    pub fn deferred(store: &Store, holder: &Holder) -> Self {
+        let id = WriterId(store.host().random());
+        Self { id, generation: 0, renewed_ms: 0, node: holder.node, is_deferred: true }
+    }
+
+    #[doc(hidden)]
+    pub fn is_deferred(&self) -> bool {
+        self.is_deferred
     }
 
     /// If the pin was copied from another node, this makes it a new pin that is overdue for
     /// renewal.
     pub fn adopt(&mut self, node: Id, random: u64) {
         if self.node != node {
-            *self = Self { id: WriterId(random), generation: 0, renewed_ms: 0, node };
+            *self = Self {
+                id: WriterId(random),
+                generation: 0,
+                renewed_ms: 0,
+                node,
+                is_deferred: false,
+            };
         }
     }
 
     /// Returns the renewed pin. It fails if this one has expired and the commit was collected.
     pub async fn renew(&self, store: &Store, subject: &Subject, head: &Head) -> Result<Self> {
-        let renewed =
-            Self { generation: self.generation + 1, renewed_ms: store.host().wall_ms(), ..*self };
+        let (generation, renewed_ms) = (self.generation + 1, store.host().wall_ms());
+        let renewed = Self { generation, renewed_ms, is_deferred: false, ..*self };
         renewed.put(store, head).await?;
         // In the first half of its life, no collector considers a pin expired, even with a skewed
         // clock.
         let is_fresh =
             store.host().wall_ms().saturating_sub(self.renewed_ms) < WEEK.as_millis() as u64 / 2;
-        if !is_fresh {
+        if !is_fresh && !self.is_deferred {
             check_origin(store, &Origin { subject: subject.clone(), id: head.id }).await?;
         }
         Ok(renewed)
@@ -114,6 +132,9 @@ impl Pin {
     }
 
     pub async fn release(&self, store: &Store) -> Result<()> {
+        if self.is_deferred {
+            return Ok(());
+        }
         store.client.put(&key(self.id, None), Default::default()).await
     }
 }

@@ -6,6 +6,7 @@ use mica_format::Name;
 use mica_format::record::Contents;
 use mica_store::{Claimed, Head, Origin, Purpose, Subject};
 
+use super::Capture;
 use crate::Result;
 use crate::backing::types::{AttachOptions, PendingAttach};
 use crate::error::retry_if_collected;
@@ -81,6 +82,17 @@ impl StoreCatalog {
                 Err(error.into())
             }
         }
+    }
+
+    /// Pins the commit `origin`, which has these contents.
+    pub async fn capture(&self, contents: Contents, origin: Option<Origin>) -> Result<Capture> {
+        let pins = &self.0.pins;
+        let pin =
+            origin.map(|origin| pins.release_on_drop(pins.share(&origin, &contents.root, None)));
+        if let Some(pin) = &pin {
+            pin.share.ensure().await?;
+        }
+        Ok(Capture { contents, pin, layer: None, unsaved_bytes: 0 })
     }
 
     /// Fails if a node holds the disk, since that node may have newer writes.

@@ -16,9 +16,9 @@ use super::committer::{Committer, Cut};
 use super::gate::Step;
 use super::ownership::Ownership;
 use super::upload::upload;
+use crate::Result;
 use crate::local::{Access, LocalDisk, Phase, SaveGuard, sleep_until_some};
 use crate::log::Frozen;
-use crate::{Error, Result, watch};
 
 /// To come to rest, a guest may need writes that wait for a checkpoint. After this long, the save
 /// lock is released for that checkpoint.
@@ -54,29 +54,12 @@ pub struct Checkpointer {
     found_unsaved: bool,
     /// This is notified after each checkpoint.
     pub committed: Notify,
-    is_held_off: watch::Sender<bool>,
-}
-
-/// While this lives, a checkpoint gives up its upload.
-pub struct HeldOff<'a>(&'a watch::Sender<bool>);
-
-impl Drop for HeldOff<'_> {
-    fn drop(&mut self) {
-        self.0.send_replace(false);
-    }
 }
 
 impl Checkpointer {
     pub fn new(local: Arc<LocalDisk>, ownership: Arc<Ownership>) -> Self {
-        let (committed, is_held_off) = Default::default();
-        let new = Self { local, ownership, found_unsaved: false, committed, is_held_off };
+        let new = Self { local, ownership, found_unsaved: false, committed: Notify::new() };
         Self { found_unsaved: new.has_unsaved(), ..new }
-    }
-
-    /// A hand-over needs the save lock, and must not wait for an upload.
-    pub fn hold_off(&self) -> HeldOff<'_> {
-        self.is_held_off.send_replace(true);
-        HeldOff(&self.is_held_off)
     }
 
     pub fn has_unsaved(&self) -> bool {
@@ -170,23 +153,19 @@ impl Checkpointer {
         self.local.lifecycle.check_running()?;
         let outcome =
             if self.has_unsaved() { self.checkpoint(guard, at_rest).await } else { Ok(()) };
-        match outcome {
-            // Nothing is wrong with a checkpoint that has given way to a hand-over.
-            Err(Error::Leaving(_)) => outcome,
-            _ => self.ownership.record_outcome(outcome).await,
-        }
+        self.ownership.record_outcome(outcome).await
     }
 
     /// `at_rest` is dropped as soon as the log is frozen.
     async fn checkpoint<T>(&self, guard: &SaveGuard<'_>, at_rest: T) -> Result<()> {
         let (local, ownership) = (&self.local, &self.ownership);
-        if *self.is_held_off.borrow() {
-            return Err(Error::Leaving(local.name.clone()));
-        }
         let committer = Committer::new(local, ownership, guard);
         committer.catch_up().await?;
         if !self.has_unsaved() {
             return Ok(());
+        }
+        if local.log.is_rolled_back() {
+            local.preemptible(ownership.check_base()).await?;
         }
         let mut description = local.state.get().description.clone();
         let may_change_mirror = ownership.gate.before_freeze(&description);
@@ -196,11 +175,11 @@ impl Checkpointer {
         let _saving = local.appender.slowdown.begin_save(page_bytes(&frozen));
         // This is read after the freeze, so that the size covers every frozen write.
         description.root.size_bytes = local.state.get().description.root.size_bytes;
-        let (base, began) = (local.head().contents.root, Instant::now());
+        let (base, began) = (local.state.get().base().contents.root.clone(), Instant::now());
         let adoption = Adoption::plan(local, &frozen);
         let uploading = upload(
             local,
-            &frozen,
+            frozen.index(),
             adoption.as_ref(),
             base,
             ownership.packs()?,
@@ -230,12 +209,7 @@ impl Checkpointer {
         let first_pack = ownership.packs()?.next_unused();
         // A failed upload must not cancel a commit halfway, so its error is returned last.
         let upload = async {
-            let mut is_held_off = self.is_held_off.subscribe();
-            let root = tokio::select! {
-                biased;
-                _ = is_held_off.wait_for(|it| *it) => Err(Error::Leaving(self.local.name.clone())),
-                root = uploading => root,
-            };
+            let root = self.local.preemptible(uploading).await;
             let _ = is_over.set(());
             Result::<_>::Ok(root)
         };

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use mica_format::mirror::Session;
 use mica_format::record::{Contents, Coverage, RecordKind};
-use mica_store::{Commit, PreparedCommit};
+use mica_store::{Commit, PreparedCommit, Subject};
 
 use super::caching::Adoption;
 use super::gate::Protection;
@@ -38,7 +38,8 @@ impl<'a> Committer<'a> {
     pub async fn catch_up(&self) -> Result<()> {
         let prepared = self.local.state.get().prepared.clone();
         if self.ownership.confirmed_at().is_none_or(|at| at.elapsed() >= TRUST_CLAIM_FOR) {
-            self.ownership.claim()?.confirm(&self.local.services.store, prepared.as_ref()).await?;
+            let (claim, store) = (self.ownership.claim()?, &self.local.services.store);
+            self.local.preemptible(claim.confirm(store, prepared.as_ref())).await?;
             self.ownership.mark_confirmed();
         }
         match prepared.filter(|prepared| prepared.id.kind.keeps_hold()) {
@@ -126,17 +127,35 @@ impl<'a> Committer<'a> {
     /// The caller releases the log.
     async fn send_commit(&self, prepared: &PreparedCommit) -> Result<Commit> {
         let (local, mut claim) = (self.local, self.ownership.claim()?);
-        let commit = claim.commit(&local.services.store.patient(), prepared).await?;
+        let send = async {
+            self.store_deferred_pins(prepared).await?;
+            claim.commit(&local.services.store.patient(), prepared).await
+        };
+        let commit = local.preemptible(send).await?;
         self.ownership.mark_confirmed();
         let (head, covered) = (commit.head().clone(), commit.log_sequence());
+        let had_pin = local.state.get().pin.is_some();
         let record = local.state.update(move |state| {
-            (state.claim, state.head) = (Some(claim), head);
-            (state.covered, state.prepared) = (covered, None);
+            (state.claim, state.head, state.prepared) = (Some(claim), head, None);
+            // A rollback may have come after the commit was prepared.
+            state.covered = state.covered.max(covered);
+            if state.layer.take_if(|layer| layer.sequence <= covered).is_some() {
+                state.pin = None;
+            }
         });
         record.await?;
+        if had_pin {
+            self.ownership.pin.reload();
+        }
         self.ownership.gate.reload();
         local.announce(Event::Committed(Some(commit.head().id.point())));
         Ok(commit)
+    }
+
+    /// The claim keeps only the disk's last commit from GC, and snapshots may lie on that. A snapshot
+    /// that is taken from now on lies on `prepared` instead.
+    async fn store_deferred_pins(&self, prepared: &PreparedCommit) -> mica_store::Result<()> {
+        self.local.services.pins.store_deferred(&Subject::disk(&self.local.name), prepared.id).await
     }
 
     /// Sends the release or the hand-over that is prepared.
@@ -155,6 +174,7 @@ impl<'a> Committer<'a> {
         } else if self.ownership.confirmed_at().is_none() {
             claim.confirm(store, Some(&prepared)).await?;
         }
+        self.store_deferred_pins(&prepared).await?;
         claim.send(&store.patient(), &prepared).await?;
         self.local.state.get().head.id = prepared.id;
         Ok(())

@@ -79,6 +79,10 @@ impl Feed {
     pub fn take(&self) -> (Batch, Vec<Update>) {
         let (items, mut batch, mut updates) =
             (&mut self.state.lock().items, Batch::default(), Vec::new());
+        // An answer to a sync would pass for proof of writes that the mirror never gets.
+        if self.answers.borrow().has_ended {
+            items.clear();
+        }
         while let Some(item) = items.pop_front() {
             match item {
                 Item::Other(update) => updates.push(update),
@@ -118,8 +122,12 @@ impl Feed {
 
     /// Fails the syncs that wait, and lets the log reclaim what was still to be sent.
     pub fn end(&self) {
-        let _unsent = std::mem::take(&mut self.state.lock().items);
         self.answers.send_modify(|it| it.has_ended = true);
+        let _unsent = std::mem::take(&mut self.state.lock().items);
+    }
+
+    pub async fn until_ended(&self) {
+        let _ = self.answers.subscribe().wait_for(|it| it.has_ended).await;
     }
 
     fn push(&self, update: Update) {
@@ -146,5 +154,9 @@ impl Observer for Feed {
 
     fn released(&self, sequence: u64) {
         self.push(Update::Release(sequence));
+    }
+
+    fn rolled_back(&self) {
+        self.end();
     }
 }

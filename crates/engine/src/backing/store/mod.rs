@@ -16,6 +16,7 @@ mod persist;
 mod pin;
 mod read_ahead;
 mod rescue;
+mod snapshots;
 mod takeover;
 mod upload;
 
@@ -38,8 +39,8 @@ pub use moves::{
     Forwarder, HandedOver, MoveDirection, MoveError, MoveState, MoveStatus, begin_incoming,
 };
 use ownership::Ownership;
-use pin::PinKeeper;
 use read_ahead::ReadAhead;
+pub use snapshots::{Capture, LocalSnapshot, NewSnapshot, SnapshotEvent, Snapshots};
 pub use takeover::{Refusal, TakeoverError, TakeoverMode, begin_takeover};
 
 use super::types::Written;
@@ -62,7 +63,6 @@ pub struct StoreBacking {
     pub outgoing: Outgoing,
     pub departure: Departure,
     pub incoming: Incoming,
-    pin: PinKeeper,
     read_ahead: ReadAhead,
     /// This is set for a fork of a snapshot, unless it was resumed after a restart.
     boot: OnceLock<Boot>,
@@ -109,7 +109,6 @@ impl StoreBacking {
             ),
             mirror,
             ownership,
-            pin: PinKeeper::new(local.clone()),
             read_ahead: ReadAhead::new(local.clone()),
             boot: OnceLock::new(),
             inheritance: Inheritance::default(),
@@ -161,7 +160,7 @@ impl StoreBacking {
             save,
             self.ownership.run(),
             compaction::run(&self.local, &self.ownership, &self.checkpointer.committed),
-            self.pin.run(),
+            self.ownership.pin.run(),
             self.read_ahead.run(|| self.is_profile_streaming()),
             record_boot,
             self.mirror.run(),
@@ -246,7 +245,15 @@ impl StoreBacking {
     }
 
     pub async fn persist(&self, guard: &SaveGuard<'_>) -> Result<()> {
-        persist::persist(&self.local, &self.ownership, &self.pin, guard).await
+        persist::persist(&self.local, &self.ownership, guard).await
+    }
+
+    pub async fn capture(&self) -> Result<Capture> {
+        snapshots::capture(&self.local).await
+    }
+
+    pub async fn roll_back(&self, to: Capture) -> Result<()> {
+        snapshots::roll_back(&self.local, &self.ownership, to).await
     }
 
     pub async fn compact(&self, policy: Policy) -> Result<bool> {
@@ -254,7 +261,7 @@ impl StoreBacking {
     }
 
     pub async fn rescue(&self, new: &Subject) -> Result<Head> {
-        rescue::rescue(&self.local, &self.pin, new).await
+        rescue::rescue(&self.local, &self.ownership.pin, new).await
     }
 
     pub async fn detach(&self, guard: &SaveGuard<'_>, discard: bool) -> Result<()> {
@@ -279,7 +286,7 @@ impl StoreBacking {
         self.local.erase(guard).await?;
         self.ownership.cache_hold.lock().take();
         self.local.finish_detach();
-        self.pin.release(guard).await;
+        self.ownership.pin.release(guard).await;
         let may_upload = !discard && self.departure.outcome.get().is_none();
         if let Some(boot) = self.boot.get().filter(|_| may_upload) {
             boot.finish_for_detach().await;

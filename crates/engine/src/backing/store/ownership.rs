@@ -9,6 +9,7 @@ use tokio::sync::SetOnce;
 use tokio::time::{Instant, sleep, sleep_until};
 
 use super::gate::FlushGate;
+use super::pin::PinKeeper;
 use crate::cache::CacheHold;
 use crate::local::{LocalDisk, Phase};
 use crate::{Error, Event, Result};
@@ -20,6 +21,7 @@ const RETRY_PAUSE: Duration = Duration::from_secs(5);
 pub struct Ownership {
     local: Arc<LocalDisk>,
     pub gate: Arc<FlushGate>,
+    pub pin: PinKeeper,
     /// This is set once the disk has a claim.
     packs: SetOnce<PackNumbers>,
     /// When the store last showed this node as the owner. A restart or a failure clears it.
@@ -32,7 +34,14 @@ impl Ownership {
     pub fn new(local: Arc<LocalDisk>) -> Self {
         let (packs, confirmed_at, cache_hold) = Default::default();
         let gate = Arc::new(FlushGate::new(local.clone()));
-        let ownership = Self { local, gate, packs, confirmed_at, cache_hold };
+        let ownership = Self {
+            pin: PinKeeper::new(local.clone()),
+            local,
+            gate,
+            packs,
+            confirmed_at,
+            cache_hold,
+        };
         ownership.adopt_claim();
         ownership
     }
@@ -113,7 +122,16 @@ impl Ownership {
     /// Fails if the store has lost this writer's last record. A commit on top of that would
     /// replace a whole older disk with one that lacks objects.
     pub async fn check_last_record(&self) -> Result<()> {
-        Ok(self.claim()?.check_last_record(&self.local.services.store.patient()).await?)
+        let (claim, store) = (self.claim()?, self.local.services.store.patient());
+        self.local.preemptible(claim.check_last_record(&store)).await
+    }
+
+    /// Fails unless the store has the pinned root that the log applies to, and keeps it.
+    pub async fn check_base(&self) -> Result<()> {
+        self.pin.ensure().await?;
+        // The pin is no proof if an older copy of the bucket was put back.
+        let root = self.local.state.get().base().contents.root.clone();
+        Ok(self.local.services.store.check_root(&root).await?)
     }
 
     /// Whether the disk was taken over, and its new owner has every write that was flushed here.
@@ -127,6 +145,8 @@ impl Ownership {
     /// or the store has lost its last commit, this stops the disk.
     pub async fn record_outcome(&self, outcome: Result<()>) -> Result<()> {
         match outcome {
+            // Nothing is wrong with a checkpoint that was preempted.
+            Err(Error::Leaving(_)) => return outcome,
             Err(Error::Store(mica_store::Error::Fenced(_))) => self.fence().await,
             Err(Error::Store(mica_store::Error::Moved { .. })) => self.stop_after_restore().await,
             _ => return self.local.record_save(outcome.inspect_err(|_| self.mark_unconfirmed())),

@@ -3,22 +3,18 @@
 use mica_store::{Head, Purpose, Store, Subject};
 
 use super::ownership::Ownership;
-use super::pin::PinKeeper;
 use crate::local::{LocalDisk, SaveGuard};
 use crate::{Error, Result};
 
 pub async fn persist(
     local: &LocalDisk,
     ownership: &Ownership,
-    pin: &PinKeeper,
     guard: &SaveGuard<'_>,
 ) -> Result<()> {
     local.state.get().check_not_outgoing(&local.name, "persisted")?;
     let (services, subject) = (&local.services, Subject::disk(&local.name));
     // The pin lasts until a commit has the same root, so a collector sees one or the other.
-    pin.ensure().await?;
-    // The pin is no proof if an older copy of the bucket was put back.
-    services.store.check_root(&local.head().contents.root).await?;
+    ownership.check_base().await?;
     let operation = services.journal.begin_on(&subject).await;
     let created = create_in_store(local, &operation.store, &subject).await?;
     let claimed =
@@ -36,7 +32,7 @@ pub async fn persist(
     local.lifecycle.become_writer();
     ownership.gate.reload();
     local.log.dirtied.notify_one();
-    pin.release(guard).await;
+    ownership.pin.release(guard).await;
     Ok(())
 }
 

@@ -1,53 +1,82 @@
-//! The pin by which a read-only or ephemeral disk keeps its commit from GC.
+//! The pin that keeps the root under a disk's log from GC, when no claim of its own does. That is so for
+//! a read-only or ephemeral disk, and for one that was rolled back and not saved since.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use tokio::sync::Notify;
 
 use crate::Result;
-use crate::local::{LocalDisk, SaveGuard};
+use crate::local::{Access, LocalDisk, SaveGuard, sleep_until_some};
 use crate::pins::PinShare;
 
-const RETRY_PAUSE: Duration = Duration::from_secs(60);
+pub const RETRY_PAUSE: Duration = Duration::from_secs(60);
 /// A timer stands still while the machine is suspended, so a day's wait is taken in steps.
-const LONGEST_SLEEP: Duration = Duration::from_secs(3600);
+pub const LONGEST_SLEEP: Duration = Duration::from_secs(3600);
 
 pub struct PinKeeper {
     local: Arc<LocalDisk>,
     share: Mutex<Option<Arc<PinShare>>>,
+    changed: Notify,
 }
 
 impl PinKeeper {
     pub fn new(local: Arc<LocalDisk>) -> Self {
-        let root = local.head().contents.root;
-        let pin = local.state.get().pin.clone();
-        let share = pin.map(|(origin, pin)| local.services.pins.share(&origin, &root, Some(&pin)));
-        Self { local, share: Mutex::new(share) }
+        let keeper = Self { local, share: Mutex::default(), changed: Notify::new() };
+        keeper.reload();
+        keeper
     }
 
-    /// Renews the pin once a day, until it is released.
+    /// Takes a share of the pin in the disk's state, and gives up the one before.
+    pub fn reload(&self) {
+        let (state, pins) = (self.local.state.get(), &self.local.services.pins);
+        let root = &state.base().contents.root;
+        let share = state.pin.as_ref().map(|(origin, pin)| pins.share(origin, root, Some(pin)));
+        let old = std::mem::replace(&mut *self.share.lock(), share);
+        drop(old.map(|share| pins.release_on_drop(share)));
+        self.changed.notify_one();
+    }
+
+    /// Renews the pin once a day. It never returns.
     pub async fn run(&self) {
-        while self.share.lock().is_some() {
-            // The lock keeps a share that is being released from creating its pin again.
-            let guard = self.local.save_lock.acquire_when_free().await;
-            let Some(share) = self.share.lock().clone() else { return };
-            let renewed = self.renew(&share).await;
-            let error = renewed.as_ref().err();
-            *self.local.health.save_error.lock() =
-                error.map(|error| format!("its pin could not be renewed: {error}"));
-            drop(guard);
-            tokio::time::sleep(renewed.unwrap_or(RETRY_PAUSE).min(LONGEST_SLEEP)).await;
+        loop {
+            let (share, mut due) = (self.share.lock().clone(), None);
+            if let Some(share) = share {
+                let renewed = self.renew(&share).await;
+                // A writer's checkpoints report on the store.
+                if self.local.lifecycle.access() != Access::Writer {
+                    let error = renewed.as_ref().err();
+                    *self.local.health.save_error.lock() =
+                        error.map(|error| format!("its pin could not be renewed: {error}"));
+                }
+                due = Some(
+                    tokio::time::Instant::now() + renewed.unwrap_or(RETRY_PAUSE).min(LONGEST_SLEEP),
+                );
+            }
+            tokio::select! {
+                biased;
+                () = self.changed.notified() => {}
+                () = sleep_until_some(due) => {}
+            }
         }
     }
 
     /// Returns how long the pin needs no further renewal.
-    async fn renew(&self, share: &PinShare) -> Result<Duration> {
-        let ((pin, left), state) = (share.ensure().await?, &self.local.state);
-        if state.get().pin.as_ref().is_some_and(|(_, stored)| *stored != pin) {
-            state
-                .update(|state| state.pin.as_mut().map_or((), |(_, stored)| *stored = pin))
-                .await?;
+    async fn renew(&self, share: &Arc<PinShare>) -> Result<Duration> {
+        let ((pin, left), state) = (share.renew_when_due().await?, &self.local.state);
+        let origin = share.origin().clone();
+        let is_stale =
+            state.get().pin.as_ref().is_some_and(|(it, stored)| *it == origin && *stored != pin);
+        if is_stale && self.share.lock().as_ref().is_some_and(|it| Arc::ptr_eq(it, share)) {
+            let update = state.update(move |state| {
+                state
+                    .pin
+                    .iter_mut()
+                    .filter(|(it, _)| *it == origin)
+                    .for_each(|it| it.1 = pin.clone());
+            });
+            update.await?;
         }
         Ok(left)
     }

@@ -61,7 +61,7 @@ async fn stage(local: &Arc<LocalDisk>, pin: &PinKeeper, claim: &mut Claim) -> Re
     let mut here = local.state.get().description.clone();
     crate::expiry::lift_if_passed(&mut here, new.created_ms);
     let size_bytes = here.root.size_bytes.max(base.contents.root.size_bytes);
-    let root = upload(local, &frozen, None, base.contents.root, packs, size_bytes).await?;
+    let root = upload(local, frozen.index(), None, base.contents.root, packs, size_bytes).await?;
     let parent = Some(format!("disk:{}@{}", local.name, base.id.point()));
     Ok(Contents { uuid: new.uuid, created_ms: new.created_ms, parent, root, ..here })
 }
@@ -118,8 +118,8 @@ async fn fall_back_to_stored(local: &LocalDisk, claim: &mut Claim) -> Result<Hea
 /// it. GC keeps whichever of the two the new owner started from.
 async fn borrow_base(local: &LocalDisk, pin: &PinKeeper, claim: &mut Claim) -> Result<Head> {
     let state = local.state.get().clone();
-    if state.is_ephemeral {
-        return pin.ensure().await.map(|()| state.head);
+    if state.pin.is_some() || state.is_ephemeral {
+        return pin.ensure().await.map(|()| state.base().clone());
     }
     let prepared = state.prepared.and_then(|it| Head::of(it.id, it.record));
     let subject = Subject::disk(&local.name);

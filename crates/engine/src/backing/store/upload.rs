@@ -9,7 +9,7 @@ use std::time::Duration;
 use futures::{StreamExt, TryStreamExt, stream};
 use mica_format::node::{ALL_SECTORS, Root};
 use mica_format::segment::pages_of;
-use mica_format::{CHUNK_BYTES, CHUNK_PAGES, PAGE, PAGE_BYTES};
+use mica_format::{CHUNK_BYTES, CHUNK_PAGES, Hash, PAGE, PAGE_BYTES};
 use mica_store::host::Work;
 use mica_store::{Batch, PackNumbers, Writer};
 
@@ -17,16 +17,19 @@ use super::caching::{Adoption, PendingFrames, cache_frames};
 use crate::fetch::RootReader;
 use crate::files::Wait;
 use crate::local::LocalDisk;
-use crate::log::{Frozen, LogExtent, Part, Parts};
+use crate::log::{Index, LogExtent, Part, Parts};
 use crate::pages::{ReadFault, sector_mask};
+use crate::services::Services;
 use crate::{Error, Result};
 
 const SCAN_EXTENTS: usize = 4096;
 const OLD_PAGES_IN_FLIGHT: usize = 32;
 
 struct Upload<'a> {
-    local: &'a LocalDisk,
-    frozen: &'a Frozen<'a>,
+    services: &'a Services,
+    /// The disk whose log has the writes. A snapshot has none.
+    local: Option<&'a LocalDisk>,
+    frozen: Index,
     pending: Option<Arc<PendingFrames>>,
     base: Arc<Root>,
     writer: Writer,
@@ -39,7 +42,7 @@ struct Upload<'a> {
 /// Uploads the frozen writes, and returns the root that has them on top of `base`.
 pub async fn upload(
     local: &Arc<LocalDisk>,
-    frozen: &Frozen<'_>,
+    frozen: Index,
     adoption: Option<&Adoption>,
     base: Root,
     packs: PackNumbers,
@@ -50,22 +53,23 @@ pub async fn upload(
         Writer::new(&local.services.store, local.services.reader.clone(), packs, base.clone())
             .with_progress(local.appender.slowdown.progress.clone())
             .with_observer(cache_frames(local, pending.clone()));
-    let (chunk, scattered) = Default::default();
-    let mut upload =
-        Upload { local, frozen, pending, base: Arc::new(base), writer, chunk, scattered };
-    let mut from = 0;
-    loop {
-        let extents = frozen.extents(from, SCAN_EXTENTS);
-        let Some((offset, last)) = extents.last() else { break };
-        from = offset + last.len;
-        for (offset, extent) in extents {
-            upload.add_extent(offset..offset + extent.len, extent.is_zeros()).await?;
-        }
-    }
-    upload.end_chunk().await?;
-    let rest = take(&mut upload.scattered);
-    upload.send(rest, false).await?;
-    Ok(upload.writer.finish(size_bytes).await?)
+    Upload::new(&local.services, Some(local), frozen, pending, base, writer).run(size_bytes).await
+}
+
+/// As [`upload`], for the writes of a snapshot. They stay in the cache.
+pub async fn upload_layer(
+    services: &Services,
+    writes: Index,
+    base: Root,
+    packs: PackNumbers,
+    size_bytes: u64,
+) -> Result<Root> {
+    let cache = services.cache.clone();
+    let writer = Writer::new(&services.store, services.reader.clone(), packs, base.clone())
+        .with_observer(move |_: u64, id: &Hash, pages: &[u8]| {
+            cache.insert(id, pages, Default::default())
+        });
+    Upload::new(services, None, writes, None, base, writer).run(size_bytes).await
 }
 
 /// The pages that lie wholly within `bytes`.
@@ -73,7 +77,35 @@ fn pages_within(bytes: &Range<u64>) -> Range<u64> {
     bytes.start.div_ceil(PAGE_BYTES)..bytes.end / PAGE_BYTES
 }
 
-impl Upload<'_> {
+impl<'a> Upload<'a> {
+    fn new(
+        services: &'a Services,
+        local: Option<&'a LocalDisk>,
+        frozen: Index,
+        pending: Option<Arc<PendingFrames>>,
+        base: Root,
+        writer: Writer,
+    ) -> Self {
+        let (base, (chunk, scattered)) = (Arc::new(base), Default::default());
+        Self { services, local, frozen, pending, base, writer, chunk, scattered }
+    }
+
+    async fn run(mut self, size_bytes: u64) -> Result<Root> {
+        let mut from = 0;
+        loop {
+            let extents: Vec<_> = self.frozen.within(from..u64::MAX).take(SCAN_EXTENTS).collect();
+            let Some((offset, last)) = extents.last() else { break };
+            from = offset + last.len;
+            for (offset, extent) in extents {
+                self.add_extent(offset..offset + extent.len, extent.is_zeros()).await?;
+            }
+        }
+        self.end_chunk().await?;
+        let rest = take(&mut self.scattered);
+        self.send(rest, false).await?;
+        Ok(self.writer.finish(size_bytes).await?)
+    }
+
     async fn add_extent(&mut self, bytes: Range<u64>, is_zeros: bool) -> Result<()> {
         let (touched, whole) = (pages_of(bytes.clone()), pages_within(&bytes));
         if !is_zeros || whole.is_empty() {
@@ -117,7 +149,6 @@ impl Upload<'_> {
         self.frozen.plan(chunk * CHUNK_BYTES..(chunk + 1) * CHUNK_BYTES, &mut parts);
         for gap in parts.iter().filter(|part| part.extent.is_none()) {
             let extents = self
-                .local
                 .services
                 .reader
                 .extents(&self.base, pages_within(&gap.bytes), usize::MAX)
@@ -142,23 +173,29 @@ impl Upload<'_> {
         let old_pages = self.old_pages(&parts).await?;
         let pending = self.pending.clone();
         // A rescue saves what it can. A checkpoint must not commit a loss that a failover can avoid.
-        let may_lose =
-            !self.local.has_mirrored_log() || self.local.lifecycle.check_running().is_err();
+        let may_lose = self
+            .local
+            .is_some_and(|it| !it.has_mirrored_log() || it.lifecycle.check_running().is_err());
         let assemble = move || {
             let batch = assemble(pages, &parts, &old_pages, whole_chunk, may_lose);
             batch.inspect(|batch| pending.iter().for_each(|it| it.add_batch(batch, &parts)))
         };
-        let batch = match self.local.services.store.host().run(Work::Background, assemble).await {
+        let assembled = self.services.store.host().run(Work::Background, assemble).await;
+        let Some(local) = self.local else {
+            let batch = assembled.map_err(Error::file(self.services.layers.pool.dir()))?;
+            return Ok(self.writer.add(batch).await?);
+        };
+        let batch = match assembled {
             Err(ReadFault::Damaged) => {
-                self.local.log.fail("writes in its log are corrupt".into());
-                return self.local.check_running();
+                local.log.fail("writes in its log are corrupt".into());
+                return local.check_running();
             }
-            batch => batch.map_err(Error::file(&self.local.state.dir))?,
+            batch => batch.map_err(Error::file(&local.state.dir))?,
         };
         if let Some((page, _)) = batch.pages.iter().find(|(_, lost_sectors)| *lost_sectors != 0) {
-            self.local.health.report_damage(Error::Lost(page * PAGE_BYTES).to_string());
+            local.health.report_damage(Error::Lost(page * PAGE_BYTES).to_string());
         }
-        self.local.health.staged_bytes.fetch_add(batch.data.len() as u64, Relaxed);
+        local.health.staged_bytes.fetch_add(batch.data.len() as u64, Relaxed);
         Ok(self.writer.add(batch).await?)
     }
 
@@ -167,7 +204,7 @@ impl Upload<'_> {
         let gaps = parts.iter().filter(|part| part.extent.is_none());
         let mut partial: Vec<_> = gaps.flat_map(|gap| pages_of(gap.bytes.clone())).collect();
         partial.dedup();
-        let (reader, root) = (self.local.services.reader.clone(), self.base.clone());
+        let (reader, root) = (self.services.reader.clone(), self.base.clone());
         let fetch = move |page| OldPage::fetch(reader.clone(), root.clone(), page);
         stream::iter(partial).map(fetch).buffered(OLD_PAGES_IN_FLIGHT).try_collect().await
     }

@@ -68,7 +68,7 @@ struct Tally {
 impl Tally {
     fn of_log(log: &Log) -> Self {
         let mut tally = Self { zeroed: Some(PageSet::default()), ..Self::default() };
-        own_parts(log).for_each(|Part { bytes, extent }| match extent {
+        log.own_parts().for_each(|Part { bytes, extent }| match extent {
             Some(extent) if !extent.is_zeros() => tally.own.insert(pages_of(bytes)),
             _ => tally.zero(bytes),
         });
@@ -101,11 +101,6 @@ impl Tally {
         self.own.runs().for_each(|run| saved.insert(run));
         self.own = saved;
     }
-}
-
-/// The parts of the log that count against the quota.
-fn own_parts(log: &Log) -> impl Iterator<Item = Part> {
-    log.dirty_parts(mica_format::MAX_DISK_BYTES)
 }
 
 fn setting_of(description: &Contents) -> u64 {

@@ -15,7 +15,7 @@ use mica_format::peer::{Registration, Request};
 use parking_lot::Mutex;
 pub use sessions::{Running, Sessions};
 use tokio::sync::Notify;
-use tokio::time::{Instant, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::checkpointer::Backoff;
 use super::gate::{Durability, FlushGate};
@@ -29,6 +29,7 @@ const RELIST_EVERY: Duration = Duration::from_secs(30);
 const LIST_PATIENCE: Duration = Duration::from_millis(300);
 /// A session that fails after this long is no sign of trouble with the next.
 const STABLE_AFTER: Duration = Duration::from_secs(10);
+const ROLLBACK_POLL: Duration = Duration::from_millis(100);
 const REMEMBERED_FAILURES: usize = 16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -149,6 +150,10 @@ impl Mirror {
         loop {
             // The session of a move is a mirror too.
             self.sessions.until_none(|_| true).await;
+            while self.local.log.is_rolled_back() {
+                self.go_without("its rollback is not saved yet".into());
+                sleep(ROLLBACK_POLL).await;
+            }
             let (greeted, began) = (peers.greeted.notified(), Instant::now());
             // An idle disk makes no request to the store. A node that starts says so by itself.
             let is_idle = flushes.replace(gate.flushes()) == Some(gate.flushes());

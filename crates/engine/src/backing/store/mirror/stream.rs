@@ -36,6 +36,7 @@ impl Stream {
         let heard_at = Mutex::new(Instant::now());
         tokio::select! {
             biased;
+            () = self.feed.until_ended() => PeerError::Refused("has the log from before a rollback".into()),
             Err(error) = self.receive(&mut receiver, &heard_at) => error,
             Err(error) = self.send(&mut sender) => error,
             error = self.watch(&heard_at) => error,

@@ -11,7 +11,6 @@ use mica_format::record::{Coverage, Holder};
 use tokio::time::{sleep, timeout};
 
 use super::{MoveError, NODE_PATIENCE, Outgoing, request};
-use crate::backing::store::checkpointer::Checkpointer;
 use crate::backing::store::committer::Committer;
 use crate::backing::store::mirror::Sessions;
 use crate::backing::store::ownership::Ownership;
@@ -53,18 +52,13 @@ impl Departure {
 
     /// Stops the disk, and saves the hand-over on the SSD. A detach then finishes it. This does
     /// nothing if there is no move, or if it has to be called off.
-    pub async fn begin(
-        &self,
-        outgoing: &Outgoing,
-        checkpointer: &Checkpointer,
-    ) -> Result<(), MoveError> {
+    pub async fn begin(&self, outgoing: &Outgoing) -> Result<(), MoveError> {
         let local = &self.local;
         for _ in 0..ATTEMPTS {
             if local.check_running().is_err() || !outgoing.until_ready().await? {
                 return Ok(());
             }
-            let _held_off = checkpointer.hold_off();
-            let guard = local.save_lock.acquire().await;
+            let guard = local.save_lock.preempt().await;
             let (Some(moving), Ok(())) = (outgoing.get(), local.check_running()) else { continue };
             let has_stopped = self.stop(&guard, moving).await;
             local.resume_writes();

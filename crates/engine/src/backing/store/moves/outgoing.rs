@@ -97,6 +97,9 @@ impl Outgoing {
             Access::Writer => None,
         };
         local.check_running().map_err(refusal)?;
+        if log.is_rolled_back() {
+            return Err(PeerError::Refused("has rolled it back, and has to sync it first".into()));
+        }
         let (name, node) = (local.name.clone(), to.node);
         let change = local.state.try_update(move |state| {
             if log.is_paused() || state.is_leaving() {

@@ -1,0 +1,104 @@
+//! A disk at one instant, as only this node has it.
+
+use std::sync::Arc;
+
+use mica_format::record::Contents;
+use mica_store::{Head, Origin, Pin, Subject};
+
+use crate::backing::types::PendingAttach;
+use crate::local::LocalDisk;
+use crate::log::{Layer, LayerSegment};
+use crate::pins::PinRef;
+use crate::state::{LayerState, State};
+use crate::{Error, Result};
+
+/// It keeps its layer on the SSD, and its root in the store, for as long as it lives.
+#[derive(Clone)]
+pub struct Capture {
+    /// Their root lies under the layer, and has the size of the whole.
+    pub contents: Contents,
+    /// An empty root needs none.
+    pub pin: Option<PinRef>,
+    pub layer: Option<Arc<Layer>>,
+    /// What the layer holds.
+    pub unsaved_bytes: u64,
+}
+
+impl Capture {
+    /// The pin as a state stores it.
+    pub fn stored_pin(&self) -> Option<(Origin, Pin)> {
+        let share = &self.pin.as_ref()?.share;
+        Some((share.origin().clone(), share.pin()?))
+    }
+
+    pub fn segments(&self) -> Vec<LayerSegment> {
+        self.layer.iter().flat_map(|layer| layer.segments.iter().copied()).collect()
+    }
+
+    /// Gives these bytes to the `new` contents of an ephemeral disk. This makes no request.
+    pub fn fork(self, new: Contents) -> PendingAttach {
+        let layer = LayerState { segments: self.segments(), sequence: 1, base: None };
+        let layer = Some(layer).filter(|it| !it.segments.is_empty());
+        let state = State {
+            is_ephemeral: true,
+            pin: self.stored_pin(),
+            layer,
+            ..State::without_record(new)
+        };
+        PendingAttach { capture: Some(self), ..state.into() }
+    }
+}
+
+/// Returns the disk as it is now. This makes no request, and waits for no checkpoint.
+pub async fn capture(local: &Arc<LocalDisk>) -> Result<Capture> {
+    local.check_running().and_then(|()| local.check_owned())?;
+    let budget = &local.services.ephemeral_budget;
+    if local.log.is_dirty() && budget.held_bytes.get() >= budget.limit_bytes() {
+        return Err(Error::Invalid(
+            "this node's ephemeral disks and snapshots have reached its log-limit. Delete or persist some of them, or raise the limit.".into(),
+        ));
+    }
+    let disk = local.clone();
+    local.services.blocking(move || cut(&disk)).await
+}
+
+fn cut(local: &LocalDisk) -> Result<Capture> {
+    let services = &local.services;
+    // While this is locked, no commit is prepared or finished. So the root fits the log, and the
+    // next record finds the pin that it has to store first.
+    let state = local.state.get();
+    if state.is_leaving() {
+        return Err(Error::Leaving(local.name.clone()));
+    }
+    let cut = local.log.cut();
+    let prepared = state.prepared.clone().and_then(|it| Head::of(it.id, it.record));
+    // The log applies to a prepared commit as well, and that may already have replaced the last.
+    let base = prepared.filter(|_| state.pin.is_none()).unwrap_or_else(|| state.base().clone());
+    let mut root = base.contents.root;
+    let pin = match (&state.pin, &state.claim) {
+        (Some((origin, pin)), _) => {
+            Some(services.pins.release_on_drop(services.pins.share(origin, &root, Some(pin))))
+        }
+        (None, Some(_)) if root.table.is_some() => Some(
+            services
+                .pins
+                .defer(&Origin { subject: Subject::disk(&local.name), id: base.id }, &root),
+        ),
+        (None, _) => None,
+    };
+    root.size_bytes = state.description.root.size_bytes;
+    let contents = Contents { root, ..state.description.clone() };
+    drop(state);
+
+    let unsaved_bytes = cut.unsaved_bytes();
+    let layer = local
+        .log
+        .make_layer(cut, &services.layers)
+        .map_err(Error::file(services.layers.pool.dir()))?;
+    Ok(Capture {
+        contents,
+        pin,
+        layer: Some(layer).filter(|it| !it.segments.is_empty()),
+        unsaved_bytes,
+    })
+}

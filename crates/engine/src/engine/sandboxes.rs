@@ -1,0 +1,166 @@
+//! The snapshots, forks and rollbacks that need no request to the store.
+
+use std::sync::Arc;
+
+use mica_format::record::Contents;
+use mica_format::{Name, Space};
+use mica_store::Subject;
+
+use super::SnapshotOptions;
+use super::registry::Registry;
+use super::source::{self, Resolved, Source};
+use crate::backing::{AttachOptions, Capture, Catalog, LocalSnapshot, NewSnapshot};
+use crate::error::retry_if_collected;
+use crate::services::Services;
+use crate::settings::{Edit, size_of_fork};
+use crate::{Disk, Error, Result};
+
+#[derive(Clone, Copy)]
+pub struct NewFork<'a> {
+    pub name: &'a Name,
+    pub settings: &'a Edit,
+    /// With this, the fork is larger than its source.
+    pub size_bytes: Option<u64>,
+}
+
+/// The caller runs one operation at a time on each name.
+#[derive(Clone, Copy)]
+pub struct Sandboxes<'a> {
+    pub(super) services: &'a Services,
+    pub(super) catalog: &'a Catalog,
+    pub(super) registry: &'a Registry,
+}
+
+impl Sandboxes<'_> {
+    /// Whether an ephemeral fork of `source` needs no request.
+    pub fn is_local(self, source: &Source) -> bool {
+        match source {
+            Source::Snapshot(name) => self.catalog.snapshots.get(name).is_some(),
+            _ => self.running_disk(source).is_some(),
+        }
+    }
+
+    /// A read-only disk is left out, since the store may have a newer commit of it.
+    fn running_disk(self, source: &Source) -> Option<Arc<Disk>> {
+        let Source::Disk(name, None) = source else { return None };
+        let disk = self.registry.get(name).ok()??;
+        (!disk.is_incoming() && !disk.is_on_device() && !mica_block::Block::is_read_only(&*disk))
+            .then_some(disk)
+    }
+
+    /// Returns `None` unless `source` is local. The contents name it as their parent.
+    pub(super) async fn capture(self, source: &Source) -> Result<Option<Capture>> {
+        Ok(match (source, self.running_disk(source)) {
+            (Source::Snapshot(name), _) => {
+                self.catalog.snapshots.capture(name).map(|it| child_of(it, Space::Snapshot, name))
+            }
+            (_, Some(disk)) => {
+                let mut capture = disk.backing.capture().await?;
+                // The uuid tells which read-only forks have the same bytes.
+                capture.contents.uuid = self.services.store.host().new_id();
+                Some(child_of(capture, Space::Disk, disk.name()))
+            }
+            (_, None) => None,
+        })
+    }
+
+    async fn capture_stored(self, source: &Source) -> Result<Capture> {
+        retry_if_collected(|| async {
+            let Resolved { contents, origin } =
+                source::resolve(self.services, self.registry, source).await?;
+            self.catalog.store.capture(contents, origin).await
+        })
+        .await
+    }
+
+    fn attached(self, name: &Name) -> Result<Arc<Disk>> {
+        self.registry.get(name)?.ok_or_else(|| {
+            Error::Invalid(format!("disk \"{name}\" is not attached on this node, and only then is the store not needed. Attach it first."))
+        })
+    }
+
+    /// Takes a snapshot of an attached disk, which this node can use at once. With `upload`, it is
+    /// saved in the background, and otherwise it is ephemeral.
+    pub async fn snapshot(
+        self,
+        disk: &Name,
+        name: &Name,
+        options: &SnapshotOptions,
+        upload: bool,
+    ) -> Result<LocalSnapshot> {
+        let (snapshots, mut checked) = (&self.catalog.snapshots, Contents::default());
+        snapshots.check_free(name, options.replace)?;
+        options.labelling().apply(&mut checked)?;
+        let capture = self.attached(disk)?.backing.capture().await?;
+        let new = NewSnapshot { labels: checked.labels, upload, replace: options.replace };
+        snapshots.add(disk, name, capture, new).await
+    }
+
+    /// Gives an attached disk the bytes of `source`. Its guest must be paused.
+    pub async fn roll_back(self, name: &Name, source: &Source) -> Result<()> {
+        let disk = self.attached(name)?;
+        self.catalog.check_has_history(name)?;
+        let capture = match self.capture(source).await? {
+            Some(capture) => capture,
+            None => self.capture_stored(source).await?,
+        };
+        disk.backing.roll_back(capture).await
+    }
+
+    /// Keeps the stored snapshot's present version from GC, so that [`Self::attach_pinned`] can fork it.
+    pub(super) async fn pin_template(self, name: &Name) -> Result<()> {
+        let capture = self.capture_stored(&Source::Snapshot(name.clone())).await?;
+        let snapshots = &self.catalog.snapshots;
+        match snapshots.template(name) {
+            Some(pinned) if pinned.contents == capture.contents => Ok(()),
+            _ => snapshots.add_template(name, capture).await,
+        }
+    }
+
+    /// Creates an ephemeral fork of the version of `snapshot` that is pinned here. It returns `None`
+    /// if there is no such version.
+    pub async fn attach_pinned(
+        self,
+        snapshot: &Name,
+        fork: NewFork<'_>,
+        options: AttachOptions,
+    ) -> Result<Option<Arc<Disk>>> {
+        let snapshots = &self.catalog.snapshots;
+        let Some(capture) = snapshots.template(snapshot).or_else(|| snapshots.capture(snapshot))
+        else {
+            return Ok(None);
+        };
+        self.attach(child_of(capture, Space::Snapshot, snapshot), fork, options).await.map(Some)
+    }
+
+    pub(super) async fn attach(
+        self,
+        capture: Capture,
+        fork: NewFork<'_>,
+        options: AttachOptions,
+    ) -> Result<Arc<Disk>> {
+        fork.settings.check_for_ephemeral()?;
+        self.catalog.check_free_on_node(fork.name)?;
+        if self.registry.get(fork.name)?.is_some() {
+            return Err(mica_store::Error::Exists(Subject::disk(fork.name)).into());
+        }
+        let version = options.read_only.then_some(capture.contents.uuid);
+        let contents = self.fork_of(&capture, fork)?;
+        let mut pending = capture.fork(contents);
+        pending.state.snapshot_version = version;
+        self.registry.attach(fork.name, pending, options).await
+    }
+
+    /// Returns the contents of a new disk with the capture's root.
+    pub(super) fn fork_of(self, capture: &Capture, fork: NewFork<'_>) -> Result<Contents> {
+        let Contents { mut root, image, parent, .. } = capture.contents.clone();
+        root.size_bytes = size_of_fork(&capture.contents, fork.size_bytes)?;
+        let mut contents = Contents { root, image, parent, ..self.services.new_contents() };
+        fork.settings.apply(&mut contents).map(|()| contents)
+    }
+}
+
+fn child_of(mut capture: Capture, space: Space, name: &Name) -> Capture {
+    capture.contents.parent = Some(format!("{space}:{name}"));
+    capture
+}
