@@ -49,11 +49,11 @@ rules! {
         OldLogWaitsForTheRecord,
         SaveTheRecordBeforeSendingIt,
         SavedRecordIsFinal,
-        RecordKeepsBothLogs,
+        RecordKeepsTheIncomingLog,
         IncomingChecksOwnership,
         SaveTheStateBeforeTheMark,
-        MarkBeforeServing,
-        UsedLogIsNeverAdopted,
+        MarkBeforeContinuing,
+        AdoptOnlyOnce,
         ContinueOnlyAtTheAdoption,
         SealedLogIsNeverContinued,
         SealOutlastsARestart,
@@ -313,4 +313,11 @@ fn disk_moves_beside_a_taker_and_each_rule_is_needed() {
 #[test]
 fn mirrored_disk_moves_beside_a_taker() {
     Scenario { moves: true, ..MIRRORED }.holds_and_needs(&[]);
+}
+
+#[test]
+fn disk_moves_between_two_writes_or_beside_two_takers() {
+    let unmirrored = Scenario { moves: true, is_mirrored: false, ..MIRRORED };
+    Scenario { writes: 2, ..unmirrored }.holds_and_needs(&[]);
+    Scenario { takers: 2, commits: 0, ..unmirrored }.holds_and_needs(&[]);
 }

@@ -81,7 +81,7 @@ impl Scenario {
                 state.replica(SECOND_MIRROR).end();
                 match state.incoming {
                     Incoming::HasRecord | Incoming::Checked => forget(state),
-                    Incoming::Marked => state.incoming = Incoming::Serving,
+                    Incoming::Saved | Incoming::Marked => state.incoming = Incoming::Serving,
                     _ => {}
                 }
             }
@@ -169,9 +169,8 @@ impl Scenario {
                 Incoming::Checked
             }
             Incoming::Checked => {
-                let replica = state.replica(SECOND_MIRROR);
-                (!replica.is_used || !self.has(Rule::UsedLogIsNeverAdopted)).then_some(())?;
-                replica.seal();
+                (!state.was_discarded || !self.has(Rule::AdoptOnlyOnce)).then_some(())?;
+                state.replica(SECOND_MIRROR).seal();
                 state.owners[NEW].written = incoming_copy(state, record)?;
                 Incoming::Saved
             }
@@ -180,7 +179,7 @@ impl Scenario {
                 (!is_taken || !self.has(Rule::LocalTakerExcludesTheAdoption)).then_some(())?;
                 let replica = state.replica(SECOND_MIRROR);
                 replica.is_used =
-                    replica.phase != Phase::Deleted && self.has(Rule::MarkBeforeServing);
+                    replica.phase != Phase::Deleted && self.has(Rule::MarkBeforeContinuing);
                 Incoming::Marked
             }
             // It does without the old owner's log if that does not answer.

@@ -24,7 +24,7 @@ pub struct Replica {
     pub durable: u8,
     /// The sequence number of the last commit that the owner has announced.
     pub announced: u8,
-    /// Whether the incoming node has marked it as the log that it has adopted.
+    /// Whether the incoming node has marked it as the log that it has adopted. It may then be deleted.
     pub is_used: bool,
 }
 
@@ -70,8 +70,8 @@ impl Scenario {
         let is_named = newest.session == Some(session)
             || (newest.is_hand_over
                 && session == SECOND_MIRROR
-                && self.has(Rule::RecordKeepsBothLogs));
-        (is_past && counts && !is_named).then_some(())?;
+                && self.has(Rule::RecordKeepsTheIncomingLog));
+        (state.replica(session).is_used || (is_past && counts && !is_named)).then_some(())?;
         *state.replica(session) = Replica { phase: Phase::Deleted, ..Replica::default() };
         Some(())
     }
