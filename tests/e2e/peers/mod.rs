@@ -2,6 +2,7 @@
 
 mod calls;
 mod failures;
+mod migration;
 mod moves;
 mod strangers;
 

@@ -82,25 +82,15 @@ impl Guest {
 
     fn new(kernel: &str, init: &str, shared: Option<PathBuf>, network: Option<String>) -> Self {
         let dir = TempDir::with_prefix("mica-guest-").unwrap();
-        let initramfs = dir.path().join("initramfs");
-        script(dir.path(), "mkdir -p shared initramfs/bin initramfs/modules");
-        fs::write(initramfs.join("init"), init).unwrap();
-        fs::write(initramfs.join("start"), include_str!("guest/start")).unwrap();
-        fs::write(initramfs.join("agent"), include_str!("guest/agent")).unwrap();
-        let kernel = tools_dir().join(kernel).display().to_string();
-        let pack = format!(
-            r#"chmod +x init agent; cp "$(command -v busybox)" bin/; ln -s busybox bin/sh
-            modprobe -d '{kernel}' -S "$(ls '{kernel}/lib/modules')" -a --show-depends {MODULES} ublk_drv |
-                awk '$1 == "insmod" && !seen[$2]++ {{ print $2 }}' | while read -r module; do
-                    xz -dcf "$module" >"modules/$((100 + $(ls modules | wc -l))).ko"
-                done
-            find . | cpio --quiet -o -H newc >../initrd"#
-        );
-        script(&initramfs, &pack);
+        let kernel = tools_dir().join(kernel);
+        script(dir.path(), "mkdir shared initramfs");
+        fs::write(dir.path().join("initramfs/agent"), include_str!("guest/agent")).unwrap();
+        script(dir.path(), "chmod +x initramfs/agent");
+        pack_initrd(dir.path(), &kernel, init, &format!("{MODULES} ublk_drv"));
         Self {
             shared: shared.unwrap_or(dir.path().join("shared")),
             dir,
-            kernel: kernel.into(),
+            kernel,
             network,
             disk: "-drive file=disk,if=virtio,cache=unsafe".into(),
             running: None,
@@ -199,6 +189,22 @@ impl Drop for Guest {
             eprintln!("{}", script(self.dir.path(), "tail -n 30 console || true"));
         }
     }
+}
+
+/// Adds busybox, `init` and these modules of `kernel` to `dir/initramfs`, and packs that as `dir/initrd`.
+pub(super) fn pack_initrd(dir: &Path, kernel: &Path, init: &str, modules: &str) {
+    let (initramfs, kernel) = (dir.join("initramfs"), kernel.display());
+    fs::write(initramfs.join("init"), init).unwrap();
+    fs::write(initramfs.join("start"), include_str!("guest/start")).unwrap();
+    let pack = format!(
+        r#"mkdir bin modules; chmod +x init; cp "$(command -v busybox)" bin/; ln -s busybox bin/sh
+        modprobe -d '{kernel}' -S "$(ls '{kernel}/lib/modules')" -a --show-depends {modules} |
+            awk '$1 == "insmod" && !seen[$2]++ {{ print $2 }}' | while read -r module; do
+                xz -dcf "$module" >"modules/$((100 + $(ls modules | wc -l))).ko"
+            done
+        find . | cpio --quiet -o -H newc >../initrd"#
+    );
+    script(&initramfs, &pack);
 }
 
 /// Boots the disk at the NBD address or path `uri`, whose kernel comes from outside, until it powers off.
