@@ -59,6 +59,11 @@ fn two_nodes() {
     follow("docs/guides/two-nodes.md", StoreAccess::default());
 }
 
+#[test]
+fn maintenance() {
+    follow("docs/guides/maintenance.md", StoreAccess::default());
+}
+
 struct Step<'a> {
     command: &'a str,
     shown: Vec<&'a str>,
