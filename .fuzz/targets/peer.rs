@@ -3,6 +3,7 @@
 
 use mica_format::moves::{FromOwner, Offer, ToOwner};
 use mica_format::peer::{Opening, Reply, Update, decode};
+use mica_format::supply::Query;
 use mica_node::api::types::Info;
 use mica_node::{PeerAnswer, PeerCall};
 
@@ -12,6 +13,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         writes.is_valid();
     }
     let _ = decode::<Reply>(bytes);
+    let _ = decode::<Query>(bytes).map(|query| query.is_valid());
     let _ = decode::<minicbor::bytes::ByteVec>(bytes);
     let _ = PeerCall::decode(bytes);
     let _ = PeerAnswer::<Info>::decode(bytes);

@@ -182,7 +182,7 @@ pub struct AttachArgs {
     /// Fail if the disk was written or taken over after this restore point
     #[arg(long, value_name = "POINT")]
     pub expect_point: Option<String>,
-    /// The number of parallel downloads that prefetch a fork's boot profile; 0 turns prefetch off [default: 4]
+    /// The number of parallel downloads that prefetch a fork's boot profile and a disk's hot set; 0 turns prefetch off [default: 4]
     #[arg(long, value_name = "N")]
     pub prefetch: Option<u8>,
     /// Also create a device file at this path, for example in a jail; a detach removes it

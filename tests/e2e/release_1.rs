@@ -262,3 +262,24 @@ fn release_1_refuses_a_mirrored_disk_by_name_and_goes_on_with_the_others() {
     assert_same(&old.attach("d").read_all(), &data);
     wait_until("it has a mirror", || old.status_of("d")["mirror"]["state"] == "in-sync");
 }
+
+#[test]
+fn release_1_uses_verifies_and_collects_a_store_with_a_hot_set() {
+    let (mut new, data) = (lone_node(), noise(1, 24 * MIB));
+    new.access = StoreAccess::folder(&new.path("store"));
+    new.run("store init");
+    let mut client = new.attach("d --create --size 24M");
+    client.write(0, &data);
+    (0..40).for_each(|step| drop(client.read(step * 7 % 40 * 512 * 1024, 4096)));
+    new.run("disk detach d");
+    let has_hot_set = || !new.sh("find store -type f -path '*/profiles/*'").is_empty();
+    wait_until("the hot set is saved", has_hot_set);
+
+    let old = old_node(&new.access);
+    old.run("verify --data");
+    wait_until("GC has deleted it", || {
+        old.run("gc --grace 0");
+        !has_hot_set()
+    });
+    assert_same(&old.attach("d").read(0, data.len()), &data);
+}

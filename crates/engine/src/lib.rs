@@ -13,6 +13,7 @@
 //! | `disk` | one attached disk, which joins its local half to its backing |
 //! | `backing` | all that differs between a disk in the store and one on a device |
 //! | `replicas` | the logs that this node holds as the mirror of other nodes |
+//! | `supply` | serving the cache to other nodes |
 //! | `local`, `state` | the half of a disk that is the same for every backing |
 //! | `compact`, `export`, `import`, `warm` | work on whole disks in the store |
 //! | `services` | what all disks of a node share: `fetch`, `profile`, `pins`, `peers` and `journal` |
@@ -29,7 +30,7 @@
 //! 1. The engine's lock for GC.
 //! 2. A disk's save lock.
 //! 3. The journal's lock on a name, and then a shared pin's lock.
-//! 4. A device's page locks, or the lock for saving boot profiles.
+//! 4. A device's page locks, or the lock for saving boot profiles and hot sets.
 //! 5. The table of attached disks.
 //! 6. A disk's state: the copies on the SSD, and then the one in memory. Or a replica's state.
 //! 7. A disk's read-ahead queue, the state of its slowdown, its flush gate, or the table of downloads.
@@ -41,6 +42,7 @@
 //! The cache hands evicted files to the logs of disks in the store. It may take such a log's locks
 //! under a device's, but never under its own.
 //!
+//! The table of links to peers is locked before the standing of one of them.
 //! No other lock is taken while any of the remaining ones is held.
 
 mod backing;
@@ -68,6 +70,7 @@ mod services;
 pub mod settings;
 mod state;
 pub mod stats;
+mod supply;
 mod throttle;
 pub mod units;
 mod warm;
@@ -90,6 +93,7 @@ pub use {
     backing::{HandedOver, MoveDirection, MoveError, MoveState, MoveStatus, Moves},
     backing::{MirrorState, MirrorStatus, Refusal, TakeoverError, TakeoverMode},
     events::MoveEvent,
+    fetch::PeerTraffic,
     peers::{CallError, CallHandler, Connection, Network, PeerError, PeerOptions, Peers},
     replicas::Replicas,
 };

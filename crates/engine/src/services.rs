@@ -19,7 +19,7 @@ use crate::journal::Journal;
 use crate::log::Budget;
 use crate::peers::{PeerOptions, Peers};
 use crate::pins::Pins;
-use crate::profile::Profiles;
+use crate::profile::{Profiles, ReadsByDisk};
 use crate::{Cache, Error, Event, Result};
 
 /// A listener may fall this many events behind.
@@ -52,6 +52,7 @@ pub(crate) struct Services {
     pub pins: Pins,
     pub journal: Arc<Journal>,
     pub profiles: Profiles,
+    pub reads: ReadsByDisk,
     pub peers: Arc<Peers>,
     pub holder: Holder,
     pub checkpoint_interval: Duration,
@@ -65,16 +66,18 @@ impl Services {
     pub fn open(options: EngineOptions, peers: Option<PeerOptions>) -> Result<Self> {
         let EngineOptions { store, files, cache, holder, .. } = options;
         cache.start(&files);
-        let reader = Arc::new(RootReader::new(&store, cache.clone()));
+        let peers = Arc::new(Peers::new(&store, &holder, peers));
+        let reader = Arc::new(RootReader::new(&store, cache.clone(), peers.clone()));
         let budget = Arc::new(Budget::new(options.log_limit_bytes));
         let journal_dir = options.dir.with_file_name("operations");
         Ok(Self {
             ephemeral_budget: Arc::new(budget.sibling()),
             journal: Journal::open(files.clone(), journal_dir.clone(), store.clone())
                 .map_err(Error::file(&journal_dir))?,
-            peers: Arc::new(Peers::new(&store, &holder, peers)),
+            peers,
             pins: Pins::new(&store, &holder),
             profiles: Profiles::new(&store, reader.clone(), cache.clone()),
+            reads: ReadsByDisk::default(),
             threads: store.host().clone().limited_to(MAX_THREADS),
             store,
             files,

@@ -12,7 +12,7 @@ use mica_store::{Profile, Subject, map};
 use tokio::task::JoinSet;
 
 use crate::cache::Pinned;
-use crate::fetch::Window;
+use crate::fetch::{Route, Window};
 use crate::services::Services;
 use crate::{Error, Result};
 
@@ -63,6 +63,9 @@ pub async fn warm(
     };
     let version = if options.profile { contents.image } else { contents.root.image() };
     reserve(services, subject, &frames, options.pin.then_some((version, options.profile))).await?;
+    // Whoever warms many nodes wants the data on those, and not on the image's home as well.
+    let route =
+        Route { image: Some(contents.image).filter(|&id| id != Id::default()), ..Route::default() };
     let downloading = async {
         match &profile {
             Some(profile) => image
@@ -75,7 +78,7 @@ pub async fn warm(
                         Error::NoProfile(subject.clone())
                     }
                 }),
-            None => download(services, &frames).await,
+            None => download(services, &frames, route).await,
         }
     };
     let watch = async {
@@ -138,10 +141,10 @@ async fn reserve(
     Ok(())
 }
 
-async fn download(services: &Services, frames: &[FrameRef]) -> Result<()> {
+async fn download(services: &Services, frames: &[FrameRef], route: Route) -> Result<()> {
     let (fetcher, mut gets) = (&services.reader.fetcher, JoinSet::new());
     for batch in frames.chunks(FRAMES_AT_ONCE) {
-        fetcher.prefetch(batch, |_| Vec::new(), Default::default(), &mut gets).await;
+        fetcher.prefetch(batch, |_| Vec::new(), Default::default(), route, &mut gets).await;
         std::iter::from_fn(|| gets.try_join_next())
             .flatten()
             .collect::<mica_store::Result<()>>()?;
@@ -151,7 +154,7 @@ async fn download(services: &Services, frames: &[FrameRef]) -> Result<()> {
     let lacking: Vec<_> =
         frames.iter().copied().filter(|it| !services.cache.contains(&it.id)).collect();
     for batch in lacking.chunks(FRAMES_AT_ONCE) {
-        fetcher.frames(batch, &[], Window::default(), Default::default()).await?;
+        fetcher.frames(batch, &[], Window::default(), Default::default(), route).await?;
     }
     Ok(())
 }

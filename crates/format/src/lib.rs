@@ -22,6 +22,8 @@ pub mod peer;
 pub mod profile;
 pub mod record;
 pub mod segment;
+#[doc(hidden)]
+pub mod supply;
 mod units;
 
 pub use crc::{CRC_GROUP_PAGES, crc32c, page_crcs};

@@ -7,7 +7,9 @@ use minicbor::bytes::ByteVec;
 use minicbor::{Decode, Encode};
 
 use crate::envelope::Enveloped;
+use crate::frame::FrameRef;
 use crate::moves::{MoveRequest, MovingDisk};
+use crate::supply::PlainFrame;
 use crate::{Error, Id, MAX_DISK_BYTES, from_cbor};
 
 const VERSION: u8 = 1;
@@ -70,6 +72,9 @@ pub enum Request {
     /// Ends this session. The replies are [`Reply::Writes`] with all of its log, and then `Done`.
     #[n(6)]
     SealAndRead(#[n(0)] Id),
+    /// [`Query`](crate::supply::Query)s follow, and only they have replies.
+    #[n(15)]
+    Supply,
     /// Asks the daemon to do something. After `Done`, the caller sends the call as a byte string.
     /// The replies to that are any number of [`Reply::Working`], and then [`Reply::Answer`].
     #[n(20)]
@@ -177,6 +182,20 @@ pub enum Reply {
     Synced(#[n(0)] u64),
     #[n(5)]
     Writes(#[n(0)] Writes),
+    #[n(15)]
+    Frames(#[n(0)] Vec<PlainFrame>),
+    /// No more frames follow.
+    #[n(16)]
+    Supplied {
+        /// How fast the node's downloads from the store are.
+        #[n(0)]
+        bytes_per_second: u64,
+    },
+    /// Each range is its first page and its number of pages. The newest comes last.
+    #[n(17)]
+    Reads(#[n(0)] Vec<(u64, u32)>),
+    #[n(18)]
+    Profile(#[n(0)] Vec<FrameRef>),
     /// The outcome of a [`Request::Call`].
     #[n(20)]
     Answer(#[n(0)] ByteVec),

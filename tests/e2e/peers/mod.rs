@@ -1,5 +1,6 @@
 //! Peers, mirrors and failovers between real daemons.
 
+mod caches;
 mod calls;
 mod failures;
 mod migration;

@@ -218,6 +218,19 @@ impl<'a> Families<'a, '_> {
         ] {
             self.add(Gauge, name, help, [(Vec::new(), value as f64)])?;
         }
+        let bytes = [("received", node.peers.received_bytes), ("sent", node.peers.sent_bytes)];
+        self.add(
+            Counter,
+            "mica_peer_cache_bytes",
+            "What came from the caches of other nodes, and went to them.",
+            bytes.map(|(direction, bytes)| (vec![("direction", direction)], bytes as f64)),
+        )?;
+        self.add(
+            Counter,
+            "mica_peer_cache_failures",
+            "Times that a peer was found dead, slow or wrong as a source of data.",
+            [(Vec::new(), node.peers.failures as f64)],
+        )?;
         let by_kind = |field: fn(&StoreRequests) -> u64| {
             node.store.iter().map(move |(kind, it)| (vec![("kind", &**kind)], field(it) as f64))
         };

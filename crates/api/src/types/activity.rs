@@ -18,6 +18,8 @@ pub struct Activity {
     pub mirrored_log_bytes: u64,
     #[serde(default)]
     pub mirrored_logs: u64,
+    #[serde(default)]
+    pub peers: PeerTraffic,
     pub cache_bytes: u64,
     pub cache_limit: u64,
     /// The keys are `put`, `get`, `head`, `list` and `delete`.
@@ -33,6 +35,15 @@ pub struct StoreRequests {
     /// The requests that failed, or were abandoned.
     pub errors: u64,
     pub bytes: u64,
+}
+
+/// The data that has come from the caches of other nodes, and gone to them, without compression.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+pub struct PeerTraffic {
+    pub received_bytes: u64,
+    pub sent_bytes: u64,
+    /// How often a peer was found dead, slow or wrong, and was then left alone for a while.
+    pub failures: u64,
 }
 
 /// A disk's totals since it was attached or the daemon started, whichever was later.

@@ -27,7 +27,7 @@ pub struct Attach {
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub incoming: bool,
     pub expect_point: Option<String>,
-    /// How many downloads at once fetch the boot profile. With 0, it is not fetched.
+    /// How many downloads at once fetch the boot profile and the hot set. With 0, neither is fetched.
     pub prefetch: Option<u8>,
     /// Creates the disk unless it exists.
     pub create: Option<CreateDisk>,

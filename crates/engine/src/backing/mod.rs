@@ -281,15 +281,9 @@ impl Backing {
     }
 
     /// This is called for a disk that was attached just now, and not for one that is resumed.
-    pub fn after_attach(&self, prefetch: usize) {
+    pub fn after_attach(&self, prefetch: usize, last_owner: Option<mica_format::Id>) {
         if let Self::Store(it) = self {
-            it.after_attach(prefetch);
-        }
-    }
-
-    pub fn inherit_cache(&self, node: mica_format::Id) {
-        if let Self::Store(it) = self {
-            it.inherit_cache(node);
+            it.after_attach(prefetch, last_owner);
         }
     }
 

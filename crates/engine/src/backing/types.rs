@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use mica_format::Id;
 use mica_store::When;
 
 use crate::journal::Operation;
@@ -17,7 +18,8 @@ pub struct AttachOptions {
     pub expect: Option<When>,
     /// This is stored with the disk for the caller. See [`Disk::attachment`](crate::Disk::attachment).
     pub attachment: String,
-    /// How many parallel downloads fetch the boot profile of a fork. With 0, it is not fetched.
+    /// How many parallel downloads fetch a fork's boot profile and a disk's hot set. With 0,
+    /// neither is fetched, and no hot set is saved.
     pub prefetch: usize,
 }
 
@@ -28,11 +30,13 @@ pub struct PendingAttach {
     pub operation: Option<Operation>,
     /// Keeps the pin until the disk has taken a share of its own.
     pub pin: Option<Arc<PinShare>>,
+    /// The node that had the disk before, and may still have its data cached.
+    pub last_owner: Option<Id>,
 }
 
 impl From<State> for PendingAttach {
     fn from(state: State) -> Self {
-        Self { state, operation: None, pin: None }
+        Self { state, operation: None, pin: None, last_owner: None }
     }
 }
 

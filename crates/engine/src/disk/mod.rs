@@ -159,12 +159,6 @@ impl Disk {
         self.backing.was_failed_over().await
     }
 
-    /// Reads from the cache of `node` before the store, and copies that in the background.
-    #[doc(hidden)]
-    pub fn inherit_cache(&self, node: mica_format::Id) {
-        self.backing.inherit_cache(node);
-    }
-
     /// The last data that was found to be unreadable.
     pub fn damage(&self) -> Option<String> {
         self.local.health.damage.lock().clone()

@@ -116,6 +116,12 @@ impl Engine {
         &self.replicas
     }
 
+    /// What has come from the caches of other nodes, and gone to them.
+    #[doc(hidden)]
+    pub fn peer_traffic(&self) -> crate::PeerTraffic {
+        *self.services.reader.fetcher.peers.traffic.lock()
+    }
+
     pub fn uptime(&self) -> Duration {
         self.opened_at.elapsed()
     }

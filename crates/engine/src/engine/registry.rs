@@ -92,13 +92,13 @@ impl Registry {
         pending: PendingAttach,
         options: AttachOptions,
     ) -> Result<Arc<Disk>> {
-        let PendingAttach { state, operation, pin } = pending;
+        let PendingAttach { state, operation, pin, last_owner } = pending;
         let claim = state.claim.clone();
         let state = State { attachment: options.attachment, ..state };
         let attached = match self.open_folder(name, Some(state)).await {
             Ok(disk) => {
                 let disk = disk.expect("a new folder has a disk");
-                disk.backing.after_attach(options.prefetch);
+                disk.backing.after_attach(options.prefetch, last_owner);
                 self.insert(disk.clone());
                 operation.into_iter().for_each(|operation| operation.hand_over());
                 Ok(disk)

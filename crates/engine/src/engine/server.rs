@@ -15,6 +15,7 @@ use crate::Disk;
 use crate::peers::{Channel, Connection, PATIENCE, PeerError};
 use crate::replicas::Replicas;
 use crate::services::Services;
+use crate::supply::Supply;
 
 /// Further callers are turned away while this many have not been identified yet.
 const MAX_UNIDENTIFIED: usize = 256;
@@ -22,6 +23,7 @@ const MAX_UNIDENTIFIED: usize = 256;
 struct Server<F> {
     services: Arc<Services>,
     replicas: Arc<Replicas>,
+    supply: Supply,
     find_disk: F,
 }
 
@@ -30,8 +32,9 @@ pub async fn run<F>(services: Arc<Services>, replicas: Arc<Replicas>, find_disk:
 where
     F: Fn(&Name) -> crate::Result<Option<Arc<Disk>>> + Send + Sync + 'static,
 {
+    let supply = Supply::new(services.clone());
     let (peers, server) =
-        (services.peers.clone(), Arc::new(Server { services, replicas, find_disk }));
+        (services.peers.clone(), Arc::new(Server { services, replicas, supply, find_disk }));
     let accept = async {
         let Some(network) = peers.network() else { return };
         let (mut connections, unidentified) =
@@ -108,6 +111,7 @@ impl<F: Fn(&Name) -> crate::Result<Option<Arc<Disk>>>> Server<F> {
             }
             Request::Call => return peers.callee.serve(channel).await,
             Request::Mirror(info) => replicas.receive(store, info, channel).await?,
+            Request::Supply => self.supply.serve(channel).await?,
             Request::Continue(session) => {
                 replicas.resume_for(caller.node, session, channel).await?
             }

@@ -76,6 +76,10 @@ impl Table {
         arrival
     }
 
+    pub fn has_waiters(&self, id: &Hash) -> bool {
+        self.downloads.get(id).is_some_and(|pending| !pending.waiters.is_empty())
+    }
+
     /// This is called when a boot profile has not brought what it announced.
     pub fn forget_hints(&mut self) {
         self.downloads.retain(|_, pending| !pending.is_hint);

@@ -1,6 +1,7 @@
-//! Getting whole frames from the cache or from their source.
+//! Getting whole frames from the cache, from peers, or from the store.
 
 use std::collections::{HashMap, HashSet};
+use std::pin::pin;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -8,7 +9,7 @@ use bytes::{Buf, Bytes, BytesMut};
 use mica_format::frame::FrameRef;
 use mica_format::{CHUNK_BYTES, Hash, PAGE};
 use mica_store::host::{Host, Work};
-use mica_store::{Error, Result, Store};
+use mica_store::{Error, Pace, Result, Store};
 use parking_lot::Mutex;
 use tokio::sync::{Semaphore, mpsc};
 use tokio::task::JoinSet;
@@ -16,15 +17,19 @@ use tokio::time::{Instant, timeout_at};
 
 use super::downloads::{Arrival, Downloads, Reservation, Table};
 use super::gate::{Permit, PrefetchGate};
+use super::peers::{Order, PeerSource, Route};
 use super::source::FrameSource;
 use super::window::{self, Get, Window};
 use crate::Cache;
 use crate::cache::Placement;
 use crate::files::Wait;
+use crate::peers::{PeerError, Peers};
 
 const MISSES_IN_FLIGHT: usize = 64;
 /// A disk that floods the node with misses has to leave some slots to the others.
 const MISSES_OF_ONE_DISK: usize = 48;
+/// Downloads for peers share slots as if they were those of a disk with this owner.
+const PEERS_SHARE: u64 = u64::MAX;
 /// One GET can hold a whole chunk, however badly that compresses.
 const MAX_GET_BYTES: u64 = CHUNK_BYTES + (64 << 10);
 /// How long a reader waits for a frame that a profile is about to bring.
@@ -38,6 +43,7 @@ pub struct Fetcher {
     /// The store has the keys that decode frames, wherever those come from.
     store: Store,
     source: Box<dyn FrameSource>,
+    pub peers: PeerSource,
     cache: Arc<Cache>,
     downloads: Downloads,
     gate: Arc<PrefetchGate>,
@@ -65,12 +71,19 @@ struct Lookup {
 }
 
 impl Fetcher {
-    pub fn new(store: &Store, source: Box<dyn FrameSource>, cache: Arc<Cache>) -> Arc<Self> {
+    pub fn new(
+        store: &Store,
+        source: Box<dyn FrameSource>,
+        cache: Arc<Cache>,
+        peers: Arc<Peers>,
+    ) -> Arc<Self> {
         let (downloads, gate, slots) =
             (Downloads::default(), Arc::default(), Semaphore::new(MISSES_IN_FLIGHT));
+        let threads = store.host().clone().limited_to(store.host().cores().max(MIN_THREADS));
         Arc::new(Self {
             store: store.patient(),
-            threads: store.host().clone().limited_to(store.host().cores().max(MIN_THREADS)),
+            peers: PeerSource::new(store, peers, cache.clone(), downloads.clone(), threads.clone()),
+            threads,
             source,
             cache,
             downloads,
@@ -80,6 +93,11 @@ impl Fetcher {
         })
     }
 
+    /// The pace by which downloads are sized.
+    pub fn pace(&self) -> Pace {
+        self.peers.pace(self.source.pace())
+    }
+
     /// Returns as soon as the `wanted` frames are there. The rest of the window follows.
     pub async fn frames(
         self: &Arc<Self>,
@@ -87,6 +105,7 @@ impl Fetcher {
         nearby: &[FrameRef],
         window: Window,
         place: Placement,
+        route: Route,
     ) -> Result<Fetched> {
         let mut seen = HashSet::new();
         let mut lacking: Vec<_> =
@@ -96,7 +115,7 @@ impl Fetcher {
         // round.
         while !lacking.is_empty() {
             let Lookup { cached, arriving, is_cold } =
-                self.join_or_start(&lacking, nearby, window, place, is_first_round);
+                self.join_or_start(&lacking, nearby, window, place, route, is_first_round);
             let _miss = is_cold.then(|| self.gate.miss());
             fetched.was_cold |= is_cold;
             fetched.frames.extend(self.read_cached(cached).await);
@@ -120,12 +139,26 @@ impl Fetcher {
         Ok(fetched)
     }
 
+    /// Starts the downloads of those `frames` that a peer needs and that are not under way already.
+    /// It returns the frames that are cached, and the arrivals of the others.
+    pub fn start_for_peer(
+        self: &Arc<Self>,
+        frames: &[FrameRef],
+    ) -> (Vec<FrameRef>, Vec<(Hash, Arrival)>) {
+        // In a full cache, they must not push out what this node's own guests read.
+        let place = Placement { is_stream: true, ..Placement::default() };
+        let route = Route { is_for_peer: true, ..Route::default() };
+        let found = self.join_or_start(frames, &[], Window::default(), place, route, true);
+        (found.cached, found.arriving.into_iter().map(|(id, arrival, _)| (id, arrival)).collect())
+    }
+
     fn join_or_start(
         self: &Arc<Self>,
         wanted: &[FrameRef],
         nearby: &[FrameRef],
         window: Window,
         place: Placement,
+        route: Route,
         is_first_round: bool,
     ) -> Lookup {
         let (mut lookup, mut absent, mut table) =
@@ -152,11 +185,12 @@ impl Fetcher {
             .arriving
             .extend(absent.iter().map(|frame| (frame.id, table.wait_for(&frame.id), false)));
         drop(table);
+        let owner = if route.is_for_peer { PEERS_SHARE } else { place.owner };
         for (reservation, get) in reserved {
-            let (fetcher, share) = (self.clone(), self.share_of(place.owner));
+            let (fetcher, share) = (self.clone(), self.share_of(owner));
             tokio::spawn(async move {
                 let _slots = (share.acquire().await, fetcher.slots.acquire().await);
-                fetcher.fetch(get, reservation, None, place).await
+                fetcher.fetch(get, reservation, None, place, route).await
             });
         }
         Lookup { is_cold: true, ..lookup }
@@ -197,10 +231,11 @@ impl Fetcher {
         frames: &[FrameRef],
         following: impl Fn(&FrameRef) -> Vec<FrameRef>,
         place: Placement,
+        route: Route,
         gets: &mut JoinSet<Result<()>>,
     ) {
         let plan = |table: &Table, frames: &[FrameRef]| {
-            let max_bytes = window::depth_bytes(self.source.pace()).min(MAX_GET_BYTES);
+            let max_bytes = window::depth_bytes(self.pace()).min(MAX_GET_BYTES);
             window::plan(
                 &self.new_among(table, frames, HashSet::new()),
                 &[],
@@ -230,15 +265,15 @@ impl Fetcher {
             };
             for (reservation, get) in reserved {
                 let (fetcher, permit) = (self.clone(), permit.clone());
-                gets.spawn(
-                    async move { fetcher.fetch(get, reservation, Some(&permit), place).await },
-                );
+                gets.spawn(async move {
+                    fetcher.fetch(get, reservation, Some(&permit), place, route).await
+                });
             }
         }
     }
 
     pub async fn permit(&self, get: &Get) -> Permit {
-        self.gate.permit(&*self.source, get.range.end - get.range.start).await
+        self.gate.permit(|| self.pace(), get.range.end - get.range.start).await
     }
 
     pub fn hints(&self) -> Reservation {
@@ -274,8 +309,13 @@ impl Fetcher {
         _reservation: Reservation,
         permit: Option<&Permit>,
         place: Placement,
+        route: Route,
     ) -> Result<()> {
-        let mut failures = self.transfer(&get, permit, place, |_| ()).await;
+        let mut failures = self.transfer_by(route, &get, permit, place).await;
+        if route.is_for_peer {
+            // A reader that waits for one of the failed frames now makes a download of its own.
+            return Ok(());
+        }
         // An object is lost only if the store around it is still there.
         if failures.iter().any(|(_, error)| matches!(error, Error::Missing(_)))
             && let Err(absence) = self.source.check_present().await
@@ -287,6 +327,55 @@ impl Fetcher {
         }
         failures.iter().for_each(|(id, error)| self.downloads.deliver(id, Err(error.clone())));
         failures.pop().map_or(Ok(()), |(_, error)| Err(error))
+    }
+
+    /// As [`Self::transfer`], but it asks the peers on `route` first. Once one of them is late, the
+    /// store is asked as well, and whichever is faster delivers.
+    async fn transfer_by(
+        &self,
+        route: Route,
+        get: &Get,
+        permit: Option<&Permit>,
+        place: Placement,
+    ) -> Vec<(Hash, Error)> {
+        let order = Order::new(&get.frames, place, permit);
+        let rest = || {
+            let missing = order.missing();
+            // The neighbours of a miss are not worth a GET of their own.
+            let table = self.downloads.table();
+            let is_needed = permit.is_some() || missing.iter().any(|it| table.has_waiters(&it.id));
+            Get::of(&get.key, missing).filter(|_| is_needed)
+        };
+        for supplier in self.peers.suppliers(route) {
+            if rest().is_none() {
+                return Vec::new();
+            }
+            let mut asking = pin!(self.peers.ask_for_read(&supplier, &order));
+            tokio::select! {
+                biased;
+                () = &mut asking => continue,
+                () = self.peers.until_late(&supplier, supplier.patience()) => {}
+            }
+            let Some(get) = rest() else { return Vec::new() };
+            let mut direct = pin!(self.transfer(&get, permit, place, |_| ()));
+            let mut failures = tokio::select! {
+                biased;
+                () = &mut asking => if rest().is_some() { direct.await } else { Vec::new() },
+                failures = &mut direct => {
+                    match failures.is_empty() {
+                        true => self.peers.avoid(&supplier, &PeerError::Slow),
+                        false => asking.await,
+                    }
+                    failures
+                }
+            };
+            failures.retain(|(id, _)| !order.has(id));
+            return failures;
+        }
+        match rest() {
+            Some(get) => self.transfer(&get, permit, place, |_| ()).await,
+            None => Vec::new(),
+        }
     }
 
     /// Delivers the frames as they arrive, and returns those that fail. `before_batch` is called
@@ -305,7 +394,9 @@ impl Fetcher {
                 permit.inspect(|permit| permit.count_arrival(chunk.len() as u64));
                 let _ = sender.send(chunk);
             };
-            self.source.download(get, &sink).await
+            let (bytes, began) = (get.range.end - get.range.start, Instant::now());
+            let outcome = self.source.download(get, &sink).await;
+            outcome.inspect(|()| self.peers.count_download(bytes, began.elapsed()))
         };
         let (mut waiting, mut failures) = (&get.frames[..], Vec::new());
         let unpack = async {

@@ -6,10 +6,10 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
+use mica_store::Pace;
 use tokio::sync::{Mutex, Notify};
 use tokio::time::{Instant, timeout_at};
 
-use super::source::FrameSource;
 use super::window::depth_bytes;
 
 #[derive(Default)]
@@ -37,15 +37,15 @@ impl PrefetchGate {
         Miss(self)
     }
 
-    pub async fn permit(self: &Arc<Self>, source: &dyn FrameSource, bytes: u64) -> Permit {
+    pub async fn permit(self: &Arc<Self>, pace: impl Fn() -> Pace, bytes: u64) -> Permit {
         // The present misses are served by this deadline. Without one, a guest that never pauses
         // would stop prefetch for good.
-        let deadline = Instant::now() + 2 * source.pace().latency + Duration::from_millis(10);
+        let deadline = Instant::now() + 2 * pace().latency + Duration::from_millis(10);
         let _first = self.queue.lock().await;
         loop {
             let mut changed = pin!(self.changed.notified());
             changed.as_mut().enable();
-            if self.pending_bytes.load(SeqCst) >= depth_bytes(source.pace()) {
+            if self.pending_bytes.load(SeqCst) >= depth_bytes(pace()) {
                 changed.await;
             } else if self.misses.load(SeqCst) == 0 || timeout_at(deadline, changed).await.is_err()
             {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use mica_block::Span;
-use mica_format::frame::FrameRef;
+use mica_format::frame::{Codec, FrameRef};
 use mica_format::node::{Extent, Node, Pages, Root};
 use mica_format::segment::pages_of;
 use mica_format::{CHUNK_PAGES, Hash, PAGE, PAGE_BYTES};
@@ -15,19 +15,23 @@ use mica_store::map::{self, Frames, Stop};
 
 use super::fetcher::{Fetched, Fetcher};
 use super::nodes::NodeCache;
+use super::peers::Route;
 use super::window::Window;
 use crate::cache::{FoundPages, Placement, from_offset};
 use crate::files::Wait;
 use crate::pages::{sector_mask, slice_of};
+use crate::peers::Peers;
 use crate::{Cache, Error, Result};
 
 /// A node's siblings are small, and likely to be wanted.
 const NODE_WINDOW: Window = Window { behind_bytes: 256 << 10, ahead_bytes: 256 << 10 };
 
+#[derive(Clone)]
 pub struct RootReader {
     cache: Arc<Cache>,
-    nodes: NodeCache,
+    nodes: Arc<NodeCache>,
     pub fetcher: Arc<Fetcher>,
+    pub route: Route,
 }
 
 /// The bytes of a request that one extent holds.
@@ -61,9 +65,26 @@ impl Slice {
 }
 
 impl RootReader {
-    pub fn new(store: &Store, cache: Arc<Cache>) -> Self {
-        let fetcher = Fetcher::new(store, Box::new(store.patient()), cache.clone());
-        Self { fetcher, cache, nodes: NodeCache::new() }
+    /// The reader asks no peer. One that [`Self::via`] returns does.
+    pub fn new(store: &Store, cache: Arc<Cache>, peers: Arc<Peers>) -> Self {
+        let fetcher = Fetcher::new(store, Box::new(store.patient()), cache.clone(), peers);
+        Self { fetcher, cache, nodes: Arc::new(NodeCache::new()), route: Route::default() }
+    }
+
+    pub fn via(&self, route: Route) -> Self {
+        Self { route, ..self.clone() }
+    }
+
+    /// Whether the cache has the frame. Reads find the nodes of a map in memory, so the cache may
+    /// have evicted one that is in use. Such a node is put back.
+    pub fn ensure_cached(&self, frame: &FrameRef, codec: &Codec) -> bool {
+        if !self.cache.contains(&frame.id)
+            && let Some(pages) = self.cached_node(frame).map(|node| node.encode())
+            && codec.hash(&pages) == frame.id
+        {
+            self.cache.insert(&frame.id, &pages, Placement::default());
+        }
+        self.cache.contains(&frame.id)
     }
 
     /// Fills `buffer` if the cache and the map in memory have all of it, and returns whether they
@@ -150,7 +171,7 @@ impl RootReader {
         let nearby =
             around.map_or(Vec::new(), |last| self.frames_around(root, last.end / PAGE_BYTES));
         let Fetched { frames, was_cold } =
-            self.fetcher.frames(&wanted, &nearby, window, place).await?;
+            self.fetcher.frames(&wanted, &nearby, window, place, self.route).await?;
         for slice in slices {
             let into = slice_of(buffer, offset, &slice.bytes);
             into.copy_from_slice(
@@ -179,6 +200,7 @@ impl RootReader {
                 &[],
                 Window::default(),
                 Placement::default(),
+                self.route,
             )
             .await?
             .frames;
@@ -270,8 +292,9 @@ impl Frames for RootReader {
         let known: Vec<_> = wanted.iter().map(|frame| (frame, self.cached_node(frame))).collect();
         let lacking: Vec<_> =
             known.iter().filter(|(_, node)| node.is_none()).map(|(frame, _)| **frame).collect();
+        let place = Placement::default();
         let fetched =
-            self.fetcher.frames(&lacking, nearby, NODE_WINDOW, Placement::default()).await?.frames;
+            self.fetcher.frames(&lacking, nearby, NODE_WINDOW, place, self.route).await?.frames;
         let decode = |frame: &FrameRef| {
             let node = Node::decode(&fetched[&frame.id])
                 .map_err(mica_store::Error::format(&frame.object.key()))?;

@@ -1,4 +1,4 @@
-//! Where the frames come from that the cache lacks.
+//! Where the frames come from that neither the cache nor a peer has.
 
 use async_trait::async_trait;
 use bytes::Bytes;

@@ -47,6 +47,19 @@ pub struct Get {
     pub frames: Vec<FrameRef>,
 }
 
+impl Get {
+    /// Returns the GET for `frames` of the object `key`, which are in the order of their offsets.
+    pub fn of(key: &str, frames: Vec<FrameRef>) -> Option<Self> {
+        let end = frames.iter().map(|frame| frame.range().end).max()?;
+        Some(Self { key: key.into(), range: frames[0].range().start..end, frames })
+    }
+}
+
+/// Returns how many GETs it takes to download just these frames from their objects.
+pub fn count_gets(frames: &[FrameRef]) -> usize {
+    plan(frames, &[], Window::default(), CHUNK_BYTES).len()
+}
+
 /// Covers every `wanted` frame, and the `nearby` ones within the window that need no further GET.
 pub fn plan(wanted: &[FrameRef], nearby: &[FrameRef], window: Window, max_bytes: u64) -> Vec<Get> {
     let extra = nearby.iter().filter(|frame| wanted.iter().any(|it| window.covers(it, frame)));

@@ -97,7 +97,8 @@ impl BaseIndex {
 
     /// If any of the frames is damaged, this returns none, and the image's own pages are uploaded.
     async fn fetch(&self, frames: &[FrameRef]) -> Result<HashMap<Hash, bytes::Bytes>> {
-        match self.reader.fetcher.frames(frames, &[], Window::default(), Default::default()).await {
+        let (window, place, route) = (Window::default(), Default::default(), self.reader.route);
+        match self.reader.fetcher.frames(frames, &[], window, place, route).await {
             Err(error) if !error.is_transient() => Ok(HashMap::new()),
             fetched => Ok(fetched?.frames),
         }

@@ -35,6 +35,11 @@ impl Directory {
         self.known.lock().nodes.values().cloned().collect()
     }
 
+    /// As [`Self::known`], without a copy.
+    pub fn shared(&self) -> Arc<Registrations> {
+        self.known.lock().nodes.clone()
+    }
+
     /// Asks the store, unless what is known was listed at most `max_age` before this call.
     pub async fn refresh(&self, max_age: Duration) -> mica_store::Result<()> {
         let called_at = Instant::now();

@@ -19,7 +19,7 @@ use futures::{StreamExt, stream};
 use mica_format::Id;
 use mica_format::peer::{Opening, Registration, Reply, Request};
 use mica_format::record::Holder;
-use mica_store::Store;
+use mica_store::{Registrations, Store};
 pub use network::{Connection, Network, PeerOptions};
 use tokio::sync::{Notify, SetOnce};
 use tokio::time::{sleep, timeout};
@@ -115,6 +115,11 @@ impl Peers {
     pub async fn list(&self) -> mica_store::Result<Vec<Registration>> {
         self.is_registered().await;
         self.directory.refresh(Duration::ZERO).await.map(|()| self.directory.known())
+    }
+
+    /// The registered nodes, as far as they are known without a request.
+    pub(crate) fn known(&self) -> Arc<Registrations> {
+        self.directory.shared()
     }
 
     /// Returns the other nodes, as they were at most `max_age` ago if the store answers in time.

@@ -24,9 +24,10 @@ pub struct Profiles {
     saving: Arc<tokio::sync::Mutex<()>>,
 }
 
-/// What all forks of an image on this node share.
+/// What all forks of an image on this node share. A disk has one of its own for its hot set.
 pub struct Image {
     pub(super) id: Id,
+    pub(super) kind: Kind,
     pub(super) store: Store,
     pub(super) reader: Arc<RootReader>,
     pub(super) cache: Arc<Cache>,
@@ -36,6 +37,12 @@ pub struct Image {
     /// Whether a frame of the known profile was found damaged.
     pub(super) is_damaged: AtomicBool,
     pub(super) phase: watch::Sender<Phase>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Kind {
+    Boot,
+    HotSet,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -52,8 +59,17 @@ impl Profiles {
     }
 
     pub fn image(&self, id: Id) -> Arc<Image> {
-        let new = || Image {
+        self.images.lock().get_or_insert(id, || self.new_image(id, Kind::Boot)).clone()
+    }
+
+    pub fn hot_set(&self, disk: Id) -> Arc<Image> {
+        self.new_image(disk, Kind::HotSet)
+    }
+
+    fn new_image(&self, id: Id, kind: Kind) -> Arc<Image> {
+        Arc::new(Image {
             id,
+            kind,
             store: self.store.clone(),
             reader: self.reader.clone(),
             cache: self.cache.clone(),
@@ -61,12 +77,15 @@ impl Profiles {
             known: Mutex::default(),
             is_damaged: false.into(),
             phase: watch::Sender::new(Phase::Idle),
-        };
-        self.images.lock().get_or_insert(id, || Arc::new(new())).clone()
+        })
     }
 }
 
 impl Image {
+    pub fn known(&self) -> Option<Arc<Profile>> {
+        self.known.lock().clone()
+    }
+
     pub async fn look_up(&self) -> Result<Option<Arc<Profile>>> {
         let known = self.known.lock().clone();
         let newest = self.store.newest_profile(self.id, known.as_deref()).await?.map(Arc::new);

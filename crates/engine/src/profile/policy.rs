@@ -1,11 +1,14 @@
-//! What the next boot profile holds, and when one is worth its upload.
+//! What the next boot profile or hot set holds, and when one is worth its upload.
 
 use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 use std::time::Duration;
 
 use mica_format::Hash;
+use mica_format::frame::FrameRef;
 use mica_format::profile::Entry;
+
+use crate::fetch::count_gets;
 
 const MAX_BYTES: u64 = 128 << 20;
 const MAX_FRAMES: usize = 1 << 15;
@@ -20,6 +23,9 @@ const BOOT_FRAMES: usize = 256;
 const MAX_UNREAD: u8 = 3;
 const QUICK_GENERATIONS: u32 = 4;
 const LONGEST_MIN_AGE: Duration = Duration::from_secs(3600);
+pub const MAX_HOT_BYTES: u64 = 64 << 20;
+/// A new hot set has to save a cold node this many GETs.
+const MIN_SAVED_GETS: usize = 16;
 
 /// Returns the reads that a profile should serve, in order. A read is part of a scan if it
 /// continues others exactly, and not if a scan has merely passed over the same pages.
@@ -69,6 +75,29 @@ pub fn next_generation(old: &[Entry], read: &[Entry]) -> Option<Vec<Entry>> {
     let differs =
         !next.iter().map(|it| (it.id, it.unread)).eq(old.iter().map(|it| (it.id, it.unread)));
     ((lacks_much || wastes_much) && differs).then_some(next)
+}
+
+/// Returns the hot set of a disk that has `read` these frames, or `None` if the `old` one is good
+/// enough. A disk changes all the time, so that takes more than it does for an image.
+pub fn next_hot_set(old: &[Entry], read: &[FrameRef]) -> Option<Vec<Entry>> {
+    let old_ids: HashSet<_> = old.iter().map(|entry| entry.id).collect();
+    let new: Vec<_> = read.iter().copied().filter(|frame| !old_ids.contains(&frame.id)).collect();
+    if new.len() < read.len() / 10 || count_gets(&new) < MIN_SAVED_GETS {
+        return None;
+    }
+    let read_ids: HashSet<_> = read.iter().map(|frame| frame.id).collect();
+    let unread = old.iter().filter(|it| !read_ids.contains(&it.id) && it.unread < MAX_UNREAD - 1);
+    let aged = unread.map(|entry| Entry { unread: entry.unread + 1, ..*entry });
+    let mut bytes = 0;
+    let fits = |entry: &Entry| {
+        bytes += u64::from(entry.len);
+        bytes <= MAX_HOT_BYTES
+    };
+    Some(read.iter().map(entry_of).chain(aged).take(MAX_FRAMES).take_while(fits).collect())
+}
+
+pub fn entry_of(frame: &FrameRef) -> Entry {
+    Entry { id: frame.id, pages: frame.pages, len: frame.len, unread: 0 }
 }
 
 /// Returns how long a generation stays before it may be replaced. Forks that all read something

@@ -33,12 +33,7 @@ impl Image {
             // What the cache has lost could not be copied, and would look new after every boot.
             let frames =
                 frames.filter(|frame| seen.insert(frame.id) && self.cache.contains(&frame.id));
-            read.extend(frames.map(|it| Entry {
-                id: it.id,
-                pages: it.pages,
-                len: it.len,
-                unread: 0,
-            }));
+            read.extend(frames.map(|it| policy::entry_of(&it)));
         }
         let _saving = self.saving.lock().await;
         let known = self.known.lock().clone();
@@ -73,7 +68,7 @@ impl Image {
     }
 
     /// Encodes those of `entries` that the cache has.
-    async fn encode(&self, entries: &[Entry]) -> Vec<(Frame, u8)> {
+    pub(super) async fn encode(&self, entries: &[Entry]) -> Vec<(Frame, u8)> {
         let start = |entries: Vec<Entry>| {
             let (codec, cache) = (self.store.codec().clone(), self.cache.clone());
             let encode = move |entry: Entry| {

@@ -17,6 +17,7 @@ mod device_restart;
 mod ephemeral;
 mod gc;
 mod history;
+mod hot_set;
 mod import;
 mod interrupted;
 mod io;
@@ -24,6 +25,7 @@ mod map;
 mod mirror;
 mod moves;
 mod ownership;
+mod peer_cache;
 mod policy;
 mod pressure;
 mod profile;
@@ -150,6 +152,19 @@ async fn fork(node: &SimNode, snapshot: &str, disk: &str, prefetch: usize) -> Ar
     let (engine, source) = (node.engine(), Source::Snapshot(name(snapshot)));
     engine.create_disk(&name(disk), &source, &Default::default()).await.unwrap();
     engine.attach(&name(disk), AttachOptions { prefetch, ..Default::default() }).await.unwrap()
+}
+
+/// Attaches with prefetch, as the daemon does by default.
+async fn resume(node: &SimNode, disk: &str, force: bool) -> Arc<Disk> {
+    let options = AttachOptions { prefetch: 4, force, ..Default::default() };
+    node.engine().attach(&name(disk), options).await.unwrap()
+}
+
+/// Reads and checks a page at each of the `offsets`, one at a time.
+async fn read_pages(disk: &Disk, data: &[u8], offsets: impl IntoIterator<Item = usize>) {
+    for at in offsets {
+        mica_testkit::assert_same(&read(disk, at, 4096).await, &data[at..][..4096]);
+    }
 }
 
 async fn take_over(node: &SimNode, disk: &str) -> Arc<Disk> {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use mica_api::types::{
     Activity, DiskActivity, Latency, MirrorState, MoveDirection, MoveState, MoveStatus,
-    StoreRequests,
+    PeerTraffic, StoreRequests,
 };
 use mica_engine::stats::{COUNTERS, LATENCY_BOUNDS_US, OPERATIONS};
 use mica_engine::{CacheUsage, Condition, Disk, DiskStatus, Engine};
@@ -74,6 +74,7 @@ pub fn activity(engine: &Engine, cache: CacheUsage) -> Activity {
     };
     let requests =
         |it: Tally| StoreRequests { requests: it.requests, errors: it.errors, bytes: it.bytes };
+    let mica_engine::PeerTraffic { received_bytes, sent_bytes, failures } = engine.peer_traffic();
     Activity {
         uptime_ms: engine.uptime().as_millis() as u64,
         log_bytes,
@@ -81,6 +82,7 @@ pub fn activity(engine: &Engine, cache: CacheUsage) -> Activity {
         log_limit,
         mirrored_log_bytes: engine.replicas().bytes(),
         mirrored_logs: engine.replicas().count(),
+        peers: PeerTraffic { received_bytes, sent_bytes, failures },
         cache_bytes: cache.used_bytes,
         cache_limit: cache.limit_bytes,
         store: by_name(VERBS, engine.store().tallies().map(requests)),

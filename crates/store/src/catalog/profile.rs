@@ -1,4 +1,6 @@
 //! Boot profiles in the bucket. They are only hints, so a missing or damaged one does no harm.
+//!
+//! A disk's hot set is stored as a profile, with the disk's uuid in place of an image's id.
 
 use std::collections::HashSet;
 use std::time::Duration;
@@ -108,13 +110,19 @@ impl Store {
             saved_ms: self.host().wall_ms(),
         })
     }
+
+    #[doc(hidden)]
+    pub async fn remove_profile(&self, profile: &Profile) -> Result<()> {
+        self.client.remove(&profile.key).await.map(drop)
+    }
 }
 
-/// Lists the profiles to delete. Only the newest of each image that is still in use is kept.
+/// Lists the profiles to delete. Only the newest is kept of each image in use, and of each disk.
 pub async fn stale_profiles(store: &Store) -> Result<Vec<Listed>> {
     let (mut profiles, mut images) = (store.client.list_objects(FOLDER).await?, HashSet::new());
     for space in [Space::Disk, Space::Snapshot].into_iter().filter(|_| !profiles.is_empty()) {
-        images.extend(store.summaries(space, "").await?.iter().map(|it| it.head.contents.image));
+        let names = store.summaries(space, "").await?;
+        images.extend(names.iter().flat_map(|it| [it.head.contents.image, it.head.contents.uuid]));
     }
     profiles
         .retain(|object| parse_key(&object.key).is_some_and(|(image, ..)| !images.remove(&image)));

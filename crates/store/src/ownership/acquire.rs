@@ -4,10 +4,10 @@
 
 use std::time::Duration;
 
-use mica_format::WriterId;
 use mica_format::envelope::Features;
 use mica_format::mirror::Session;
 use mica_format::record::{Coverage, Holder, RecordId, RecordKind};
+use mica_format::{Id, WriterId};
 use tokio::time::sleep;
 
 use super::records::StoredRecord;
@@ -56,6 +56,8 @@ pub struct Takeover {
     pub head: Option<Head>,
     /// The mirror that this commit names.
     pub session: Option<Session>,
+    /// The node that this commit names as the holder.
+    pub last_owner: Option<Id>,
     /// The kind of commit that voids what a replaced writer may still send.
     fence: Option<RecordKind>,
 }
@@ -71,7 +73,7 @@ impl Takeover {
     /// From here on the claim is never withdrawn: the old owner would go on, and a takeover that
     /// landed late would void what it committed.
     pub async fn commit(self, store: &Store) -> Result<Claimed> {
-        let Self { mut claim, head, session, fence } = self;
+        let Self { mut claim, head, session, fence, .. } = self;
         let Some((contents, kind)) = head.as_ref().map(|it| it.contents.clone()).zip(fence) else {
             return Ok(Claimed { claim, head });
         };
@@ -237,7 +239,7 @@ impl Contender<'_> {
     /// Writes the claim and lists its rivals. Returns `None` if it has to give way.
     async fn contend(&self, claim: &Claim, likely: Option<RecordId>) -> Result<Option<Takeover>> {
         // Records never change, so the one that will most likely be the state is read meanwhile.
-        let read_ahead = async { self.store.head_and_session_at(self.subject, likely?).await.ok() };
+        let read_ahead = async { self.store.state_at(self.subject, likely?).await.ok() };
         let announce = async {
             let id = claim.announce(self.store, self.purpose == Purpose::Maintain).await?;
             Ok::<_, Error>((id, self.store.listing(self.subject).await?))
@@ -256,13 +258,15 @@ impl Contender<'_> {
         }
         self.check_state(&after)?;
         let found = match after.live_state() {
-            Some(state) if likely.as_ref().is_some_and(|(head, _)| head.id == state) => likely,
-            Some(state) => match self.store.head_and_session_at(self.subject, state).await {
+            Some(state) if likely.as_ref().is_some_and(|(head, ..)| head.id == state) => likely,
+            Some(state) => match self.store.state_at(self.subject, state).await {
                 Err(error) if error.is_damage() && self.purpose == Purpose::Delete => None,
                 found => Some(found?),
             },
             None => None,
         };
+        let (found, last_owner) =
+            found.map(|(head, session, node)| ((head, session), node)).unzip();
         let ((head, session), mut claim) = (found.unzip(), claim.clone());
         claim.start_from(after.state(), head.as_ref());
         // This node's abandoned claim may have become a takeover that landed late. Only a caller
@@ -283,6 +287,6 @@ impl Contender<'_> {
             Purpose::Force => Some(RecordKind::Takeover),
             _ => Some(RecordKind::Commit),
         };
-        Ok(Some(Takeover { claim, head, session: session.flatten(), fence }))
+        Ok(Some(Takeover { claim, head, session: session.flatten(), last_owner, fence }))
     }
 }

@@ -1,9 +1,9 @@
 //! Reading the records of a name: its state, and who holds it.
 
-use mica_format::WriterId;
 use mica_format::envelope::{self, Features};
 use mica_format::mirror::{HandOver, Mirroring, Session};
 use mica_format::record::{Contents, Record, RecordId, RecordKind};
+use mica_format::{Id, WriterId};
 use minicbor::{Decode, Encode};
 
 use crate::bucket::ListRequest;
@@ -189,10 +189,20 @@ impl Store {
         subject: &Subject,
         id: RecordId,
     ) -> Result<(Head, Option<Session>)> {
+        self.state_at(subject, id).await.map(|(head, session, _)| (head, session))
+    }
+
+    /// As [`Self::head_and_session_at`], with the node that the commit names as the holder.
+    pub(super) async fn state_at(
+        &self,
+        subject: &Subject,
+        id: RecordId,
+    ) -> Result<(Head, Option<Session>, Id)> {
         let StoredRecord { record, features, session, .. } =
             self.stored_record(subject, &id).await?;
         features.check_write().map_err(Error::format(&subject.to_string()))?;
-        Ok((Head::of(id, record).ok_or_else(|| Error::NotFound(subject.clone()))?, session))
+        let holder = record.holder.node;
+        Ok((Head::of(id, record).ok_or_else(|| Error::NotFound(subject.clone()))?, session, holder))
     }
 }
 

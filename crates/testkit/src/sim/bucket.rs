@@ -10,12 +10,15 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use mica_store::bucket::{Bucket, BucketError, ListRequest, Listed, Metadata, Page};
+use futures::{StreamExt, stream};
+use mica_store::bucket::{BodyStream, Bucket, BucketError, ListRequest, Listed, Metadata, Page};
 use parking_lot::Mutex;
 use tokio::time::sleep;
 
 use super::Dice;
 use super::host::Clock;
+
+const PIECE_BYTES: usize = 50_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Verb {
@@ -50,6 +53,8 @@ pub struct Faults {
     pub latency_ms: u64,
     /// Shared by all transfers. 0 is no limit.
     pub bytes_per_second: u64,
+    /// The body of a GET arrives piece by piece. Otherwise it comes whole, as from a buffering proxy.
+    pub streams: bool,
     /// The most keys in a page of a listing. 0 is no limit.
     pub page_keys: usize,
     pub order: Order,
@@ -267,13 +272,33 @@ impl MemBucket {
         let outcome = effect(&mut self.objects.lock());
         let received = outcome.as_ref().map_or(0, |(_, received)| *received);
         self.link.lock().requests.push(Request { verb, key: key.into(), bytes: sent + received });
-        self.transfer(received).await;
+        if !(faults.streams && verb == Verb::Get) {
+            self.transfer(received).await;
+        }
         delay().await;
         if self.dice.percent(faults.lost_reply_percent) {
             unavailable()
         } else {
             outcome.map(|(reply, _)| reply)
         }
+    }
+
+    fn streams(&self) -> bool {
+        self.link.lock().faults.streams
+    }
+
+    /// If the link streams, the body has yet to be transferred.
+    async fn begin_get(&self, key: &str, range: Option<Range<u64>>) -> Result<Bytes, BucketError> {
+        let name = key.to_owned();
+        let get = move |objects: &mut Objects| {
+            objects.check_online(&name)?;
+            let (bytes, _) = objects.current.get(&name).ok_or(BucketError::NotFound)?;
+            let within = |at: u64| (at as usize).min(bytes.len());
+            let part = range
+                .map_or(bytes.clone(), |range| bytes.slice(within(range.start)..within(range.end)));
+            Ok((part.clone(), part.len()))
+        };
+        self.exchange((Verb::Get, key, 0), get).await
     }
 
     async fn wait_while_held(&self, verb: Verb, key: &str) {
@@ -337,16 +362,25 @@ impl Bucket for MemBucket {
     }
 
     async fn get(&self, key: &str, range: Option<Range<u64>>) -> Result<Bytes, BucketError> {
-        let name = key.to_owned();
-        let get = move |objects: &mut Objects| {
-            objects.check_online(&name)?;
-            let (bytes, _) = objects.current.get(&name).ok_or(BucketError::NotFound)?;
-            let within = |at: u64| (at as usize).min(bytes.len());
-            let part = range
-                .map_or(bytes.clone(), |range| bytes.slice(within(range.start)..within(range.end)));
-            Ok((part.clone(), part.len()))
+        let (streams, body) = (self.streams(), self.begin_get(key, range).await?);
+        if streams {
+            self.transfer(body.len()).await;
+        }
+        Ok(body)
+    }
+
+    async fn stream(&self, key: &str, range: Range<u64>) -> Result<BodyStream, BucketError> {
+        let (streams, body) = (self.streams(), self.begin_get(key, Some(range)).await?);
+        if !streams {
+            return Ok(stream::iter([Ok(body)]).boxed());
+        }
+        let next = |(bucket, mut left): (Self, Bytes)| async move {
+            let piece =
+                Some(left.split_to(left.len().min(PIECE_BYTES))).filter(|it| !it.is_empty())?;
+            bucket.transfer(piece.len()).await;
+            Some((Ok(piece), (bucket, left)))
         };
-        self.exchange((Verb::Get, key, 0), get).await
+        Ok(stream::unfold((self.clone(), body), next).boxed())
     }
 
     async fn head(&self, key: &str) -> Result<u64, BucketError> {

@@ -180,6 +180,12 @@ impl SimNode {
         self.kill();
     }
 
+    /// Kills the process, and returns a network with its address and key, for a test to misuse.
+    pub fn replace_process(&mut self) -> Arc<dyn mica_engine::Network> {
+        self.kill();
+        self.world.net.join(&self.address(), &Arc::new(true.into()))
+    }
+
     pub fn address(&self) -> String {
         self.holder.node.to_string()
     }

@@ -67,6 +67,11 @@ impl Boot {
         }
     }
 
+    /// Whether the disk began as its image just now, so that most of its misses are the image's.
+    pub fn is_booting(&self) -> bool {
+        self.root.is_some() && self.attached_at.elapsed() < LONGEST_BOOT
+    }
+
     pub fn is_profile_streaming(&self) -> bool {
         self.image.is_streaming()
     }

@@ -29,12 +29,13 @@ impl StoreCatalog {
             return retry_if_collected(|| self.pin_newest(&subject, expected.as_ref())).await;
         }
         let operation = services.journal.begin_on(&subject).await;
-        let Claimed { claim, head } = operation
-            .store
-            .claim_at(&subject, &services.holder, Purpose::Open, expected.as_ref())
-            .await?;
+        let store = &operation.store;
+        let won =
+            store.begin_claim(&subject, &services.holder, Purpose::Open, expected.as_ref()).await?;
+        let last_owner = won.last_owner;
+        let Claimed { claim, head } = won.commit(store).await?;
         let state = State::new(Some(claim), head.ok_or(mica_store::Error::NotFound(subject))?);
-        Ok(PendingAttach { operation: Some(operation), ..state.into() })
+        Ok(PendingAttach { operation: Some(operation), last_owner, ..state.into() })
     }
 
     /// Returns the commit that the disk has to be at, if the options name one.

@@ -8,6 +8,7 @@ mod committer;
 mod compaction;
 mod feed;
 mod gate;
+mod hot_set;
 mod inheritance;
 mod mirror;
 mod moves;
@@ -26,9 +27,12 @@ use boot::Boot;
 pub use catalog::StoreCatalog;
 use checkpointer::{Backoff, Checkpointer};
 use committer::Committer;
+use hot_set::HotSet;
 use inheritance::Inheritance;
 use mica_block::{Change, IoError, Span};
+use mica_format::Id;
 use mica_format::node::Root;
+use mica_format::supply::Fill;
 use mica_store::bucket::BucketError;
 use mica_store::{Head, Subject};
 use mirror::Mirror;
@@ -45,7 +49,7 @@ pub use takeover::{Refusal, TakeoverError, TakeoverMode, begin_takeover};
 use super::types::Written;
 use crate::cache::{FoundPages, Keep, Placement};
 use crate::compact::Policy;
-use crate::fetch::Window;
+use crate::fetch::{RootReader, Route, Window};
 use crate::files::Wait;
 use crate::local::{Access, BackingProperties, LocalDisk, Phase, SaveGuard};
 use crate::policy::Mode;
@@ -66,6 +70,7 @@ pub struct StoreBacking {
     read_ahead: ReadAhead,
     /// This is set for a fork of a snapshot, unless it was resumed after a restart.
     boot: OnceLock<Boot>,
+    hot_set: HotSet,
     inheritance: Inheritance,
 }
 
@@ -112,11 +117,12 @@ impl StoreBacking {
             pin: PinKeeper::new(local.clone()),
             read_ahead: ReadAhead::new(local.clone()),
             boot: OnceLock::new(),
-            inheritance: Inheritance::default(),
+            hot_set: HotSet::new(local.clone()),
+            inheritance: Inheritance::new(local.clone()),
         }
     }
 
-    pub fn after_attach(&self, prefetch: usize) {
+    pub fn after_attach(&self, prefetch: usize, last_owner: Option<Id>) {
         if self.local.lifecycle.is_incoming() {
             return;
         }
@@ -125,13 +131,38 @@ impl StoreBacking {
         {
             let _ = self.boot.set(boot);
         }
+        self.hot_set.after_attach(prefetch);
+        match last_owner {
+            Some(node) if prefetch > 0 => self.inherit_cache(node),
+            Some(node) => self.inheritance.set_last_owner(node),
+            None => {}
+        }
+        if self.inheritance.supplier().is_none() {
+            self.hot_set.fetch();
+        }
     }
 
     /// Makes `node` the first source of this disk's frames, and copies what it has cached of the
-    /// present root in the background. A further call copies only what is still lacking. If this
-    /// comes before [`Self::after_attach`], the hot set in the store is used only if `node` fails.
-    pub fn inherit_cache(&self, node: mica_format::Id) {
-        self.inheritance.begin(node);
+    /// present root in the background. A further call copies only what is still lacking.
+    fn inherit_cache(&self, node: Id) {
+        self.inheritance.set_last_owner(node);
+        self.inheritance.begin_copy();
+    }
+
+    /// Returns a reader that asks the disk's peers before the store.
+    fn reader(&self) -> RootReader {
+        let (image, is_unchanged) = {
+            let contents = &self.local.state.get().head.contents;
+            (contents.image, contents.root.image() == contents.image)
+        };
+        // What a guest wrote is of no use to other forks, so the image's home should not get it.
+        let is_shared = is_unchanged || self.boot.get().is_some_and(Boot::is_booting);
+        self.local.services.reader.via(Route {
+            last_owner: self.inheritance.last_owner(),
+            image: Some(image).filter(|&id| id != Id::default()),
+            fill: is_shared.then_some(Fill::Objects),
+            is_for_peer: false,
+        })
     }
 
     /// An idle disk makes no request in any of these tasks, but for a pin's daily renewal.
@@ -162,8 +193,10 @@ impl StoreBacking {
             self.ownership.run(),
             compaction::run(&self.local, &self.ownership, &self.checkpointer.committed),
             self.pin.run(),
-            self.read_ahead.run(|| self.is_profile_streaming()),
+            self.read_ahead.run(|| self.reader(), || self.is_profile_streaming()),
             record_boot,
+            self.hot_set.run(),
+            self.inheritance.run(&self.hot_set),
             self.mirror.run(),
             self.checkpointer.serve_flushes(),
             self.outgoing.run(),
@@ -205,19 +238,21 @@ impl StoreBacking {
         if let Some(boot) = self.boot.get() {
             boot.until_profile_is_known().await;
         }
+        self.hot_set.until_known().await;
         let window = match place.keep {
             Keep::Yes => self.read_ahead.window(self.is_profile_streaming()),
             Keep::IfCached | Keep::No => Window::default(),
         };
-        self.local.services.reader.read(root, misses, offset, buffer, window, place).await
+        self.reader().read(root, misses, offset, buffer, window, place).await
     }
 
     pub async fn spans(&self, root: &Root, bytes: Range<u64>, limit: usize) -> Result<Vec<Span>> {
-        Ok(self.local.services.reader.spans(root, bytes, limit).await?)
+        Ok(self.reader().spans(root, bytes, limit).await?)
     }
 
     pub fn before_read(&self, request: &Range<u64>) {
         self.boot.get().inspect(|boot| boot.record_read(request));
+        self.hot_set.record_read(request);
     }
 
     pub fn after_read(&self, request: Range<u64>, was_cold: bool) {
@@ -225,7 +260,7 @@ impl StoreBacking {
     }
 
     fn is_profile_streaming(&self) -> bool {
-        self.boot.get().is_some_and(Boot::is_profile_streaming)
+        self.boot.get().is_some_and(Boot::is_profile_streaming) || self.hot_set.is_streaming()
     }
 
     pub async fn write(&self, change: Change<'_>) -> Result<Written, IoError> {
@@ -276,6 +311,7 @@ impl StoreBacking {
         if !discard && lifecycle.phase() == Phase::Fenced && log.is_dirty() {
             lifecycle.check_running()?;
         }
+        let was_fenced = lifecycle.phase() == Phase::Fenced;
         self.local.erase(guard).await?;
         self.ownership.cache_hold.lock().take();
         self.local.finish_detach();
@@ -283,6 +319,9 @@ impl StoreBacking {
         let may_upload = !discard && self.departure.outcome.get().is_none();
         if let Some(boot) = self.boot.get().filter(|_| may_upload) {
             boot.finish_for_detach().await;
+        }
+        if may_upload && !was_fenced {
+            self.hot_set.save_for_detach().await;
         }
         Ok(())
     }

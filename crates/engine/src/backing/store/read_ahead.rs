@@ -18,7 +18,7 @@ use tokio::task::JoinSet;
 use tokio::time::timeout;
 
 use crate::cache::Placement;
-use crate::fetch::{Lookahead, Pattern, Window, depth_bytes, is_scattered};
+use crate::fetch::{Lookahead, Pattern, RootReader, Window, depth_bytes, is_scattered};
 use crate::local::LocalDisk;
 
 const MAX_QUEUED: usize = 64;
@@ -90,7 +90,7 @@ impl ReadAhead {
     pub fn window(&self, is_profile_streaming: bool) -> Window {
         let most = if is_profile_streaming { WINDOW_SHARE_BESIDE_A_PROFILE } else { 1.0 };
         let share = self.plan.lock().pattern.window_share().min(most);
-        let window = Window::new(self.local.services.store.pace(), share);
+        let window = Window::new(self.local.services.reader.fetcher.pace(), share);
         Window {
             behind_bytes: window.behind_bytes.min(self.max_bytes()),
             ahead_bytes: window.ahead_bytes.min(self.max_bytes()),
@@ -107,11 +107,15 @@ impl ReadAhead {
             let root = &self.local.state.get().head.contents.root;
             root.used_bytes().div_ceil(root.stored_bytes.max(1)).clamp(1, 8)
         };
-        let reach = 2 * depth_bytes(self.local.services.store.pace()) * compression;
+        let reach = 2 * depth_bytes(self.local.services.reader.fetcher.pace()) * compression;
         self.reach_bytes.store(reach.min(self.max_bytes()), Relaxed);
     }
 
-    pub async fn run(&self, is_profile_streaming: impl Fn() -> bool) {
+    pub async fn run(
+        &self,
+        reader: impl Fn() -> RootReader,
+        is_profile_streaming: impl Fn() -> bool,
+    ) {
         let (mut gets, mut lookaheads) = (JoinSet::new(), VecDeque::new());
         loop {
             let next = self.plan.lock().queue.pop_front();
@@ -127,7 +131,7 @@ impl ReadAhead {
             while gets.try_join_next().is_some() {}
             let before = gets.len();
             if !is_profile_streaming() {
-                let _ = self.fetch(request, &mut lookaheads, &mut gets).await;
+                let _ = self.fetch(&reader(), request, &mut lookaheads, &mut gets).await;
             }
             if gets.len() > before {
                 self.plan.lock().pattern.mark_cold();
@@ -138,11 +142,12 @@ impl ReadAhead {
 
     async fn fetch(
         &self,
+        reader: &RootReader,
         request: Request,
         lookaheads: &mut VecDeque<Lookahead>,
         gets: &mut JoinSet<mica_store::Result<()>>,
     ) -> mica_store::Result<()> {
-        let (reader, root) = (&self.local.services.reader, self.local.head().contents.root);
+        let root = self.local.head().contents.root;
         let pages = pages_of(request.bytes);
         let extents = reader.extents(&root, pages.clone(), usize::MAX).await?;
         let frames: Vec<_> = extents.iter().filter_map(|extent| Some(extent.data?.frame)).collect();
@@ -152,19 +157,19 @@ impl ReadAhead {
             .min(MAX_WIDTH_BYTES);
         let wide = pages.start..pages.end + width_bytes / PAGE_BYTES;
         let lookahead = match is_scattered(&frames) {
-            true => self.lookahead(root, &wide, lookaheads).await,
+            true => Self::lookahead(reader, root, &wide, lookaheads).await,
             false => None,
         };
         let following =
             |frame: &FrameRef| lookahead.map_or(Vec::new(), |it| it.following(frame, &wide));
-        reader.fetcher.prefetch(&frames, following, request.place, gets).await;
+        reader.fetcher.prefetch(&frames, following, request.place, reader.route, gets).await;
         Ok(())
     }
 
     /// Returns a list of frames that covers `pages`. A new one covers twice as much, so that it
     /// serves the stream's next requests too.
     async fn lookahead<'a>(
-        &self,
+        reader: &RootReader,
         root: Root,
         pages: &Range<u64>,
         kept: &'a mut VecDeque<Lookahead>,
@@ -173,9 +178,8 @@ impl ReadAhead {
         let lookahead = match found.and_then(|index| kept.remove(index)) {
             Some(lookahead) => lookahead,
             None => {
-                let reader = &self.local.services.reader;
                 let pages = pages.start..2 * pages.end - pages.start;
-                map::load_range(&**reader, &root.layers, pages.clone()).await.ok()?;
+                map::load_range(reader, &root.layers, pages.clone()).await.ok()?;
                 let extents = reader.extents(&root, pages.clone(), usize::MAX).await.ok()?;
                 Lookahead::new(root, pages, &extents)
             }

@@ -139,7 +139,11 @@ pub async fn begin_takeover(
         (state.log_epoch, state.covered) = (epoch, covered);
         state.description.root.size_bytes = size_bytes.max(state.description.root.size_bytes);
     }
-    Ok(PendingAttach { operation: Some(operation), ..state.into() })
+    Ok(PendingAttach {
+        operation: Some(operation),
+        last_owner: Some(taker.owner.node),
+        ..state.into()
+    })
 }
 
 impl Taker<'_> {
