@@ -329,7 +329,7 @@ impl Fetcher {
         failures.pop().map_or(Ok(()), |(_, error)| Err(error))
     }
 
-    /// As [`Self::transfer`], but it asks the peers on `route` first. Once one of them is late, the
+    /// As [`Self::transfer`], but it asks the peers on `route` first. Once the last is late, the
     /// store is asked as well, and whichever is faster delivers.
     async fn transfer_by(
         &self,
@@ -346,7 +346,8 @@ impl Fetcher {
             let is_needed = permit.is_some() || missing.iter().any(|it| table.has_waiters(&it.id));
             Get::of(&get.key, missing).filter(|_| is_needed)
         };
-        for supplier in self.peers.suppliers(route) {
+        let mut suppliers = self.peers.suppliers(route).into_iter();
+        while let Some(supplier) = suppliers.next() {
             if rest().is_none() {
                 return Vec::new();
             }
@@ -354,7 +355,11 @@ impl Fetcher {
             tokio::select! {
                 biased;
                 () = &mut asking => continue,
-                () = self.peers.until_late(&supplier, supplier.patience()) => {}
+                () = self.peers.until_late(&supplier, supplier.patience) => {}
+            }
+            if suppliers.len() > 0 {
+                self.peers.avoid(&supplier, &PeerError::Slow);
+                continue;
             }
             let Some(get) = rest() else { return Vec::new() };
             let mut direct = pin!(self.transfer(&get, permit, place, |_| ()));

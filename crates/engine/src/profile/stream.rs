@@ -115,7 +115,7 @@ impl Image {
         while copies.next().await == Some(true) {}
     }
 
-    /// Asks the image's peers for those of `frames` that are not cached, until one is late. It keeps
+    /// Asks the image's peers for those of `frames` that are not cached, each until it is late. It keeps
     /// calling `announce_after` with the first frame that has yet to come.
     async fn ask_peers(&self, frames: &[FrameRef], announce_after: &(dyn Fn(&FrameRef) + Sync)) {
         let peers = &self.reader.fetcher.peers;
@@ -132,7 +132,7 @@ impl Image {
             };
             tokio::select! {
                 biased;
-                is_in_time = peers.ask_until_late(&supplier, &order) => if !is_in_time { return },
+                () = peers.ask_until_late(&supplier, &order) => {}
                 () = announce.then(|()| std::future::pending()) => {}
             }
         }

@@ -24,7 +24,9 @@ pub struct Link {
     pub standing: Mutex<Standing>,
     /// The size in the store of all frames that have come from the peer.
     pub arrived_bytes: AtomicU64,
-    /// The same for the frames of the queries that are under way.
+    /// The time that this node has spent on checking and caching them, which is not the peer's.
+    pub own_time: Mutex<Duration>,
+    /// The size in the store of the frames in the queries that are under way.
     pub asked_bytes: AtomicU64,
     idle: Mutex<Idle>,
 }

@@ -59,13 +59,8 @@ pub struct Supplier {
     node: Registration,
     link: Arc<Link>,
     fill: Option<Fill>,
-}
-
-impl Supplier {
     /// How long a guest's read waits for it.
-    pub fn patience(&self) -> Patience {
-        if self.fill.is_some() { Patience::Long } else { Patience::Short }
-    }
+    pub patience: Patience,
 }
 
 /// Choosing peers, and judging them.
@@ -90,8 +85,11 @@ impl PeerSource {
     /// No peer is asked to download until this node has measured the store itself. Before that,
     /// nothing tells a slow peer from a slow store.
     pub fn suppliers(&self, route: Route) -> Vec<Supplier> {
-        let fill = route.fill.filter(|_| self.gauge.lock().is_measured());
-        self.suppliers_on(Route { fill, ..route })
+        let mut suppliers = self.suppliers_on(route);
+        if !self.gauge.lock().is_measured() {
+            suppliers.iter_mut().for_each(|supplier| supplier.fill = None);
+        }
+        suppliers
     }
 
     /// Whether a peer would be asked to download, once a sample has come from the store.
@@ -115,7 +113,9 @@ impl PeerSource {
     }
 
     fn supplier(&self, node: Registration, fill: Option<Fill>) -> Supplier {
-        Supplier { link: self.links.lock().entry(node.node).or_default().clone(), node, fill }
+        let link = self.links.lock().entry(node.node).or_default().clone();
+        let patience = if fill.is_some() { Patience::Long } else { Patience::Short };
+        Supplier { node, link, fill, patience }
     }
 
     /// Returns the node if it is known to be a peer, even one that is too slow for guests.
@@ -142,12 +142,14 @@ impl PeerSource {
     /// Returns once the peer has sent less than the store would have by now. Other queries share
     /// the link, so what they get counts too, up to the size of all that are under way.
     pub async fn until_late(&self, supplier: &Supplier, patience: Patience) {
-        let Link { arrived_bytes, asked_bytes, .. } = &*supplier.link;
+        let Link { arrived_bytes, asked_bytes, own_time, .. } = &*supplier.link;
+        let own_before = *own_time.lock();
         let (began, before, mut asked) = (Instant::now(), arrived_bytes.load(Relaxed), 0);
         loop {
             asked = asked_bytes.load(Relaxed).max(asked);
             let due = (arrived_bytes.load(Relaxed) - before + FRAME_BYTES).min(asked);
-            let deadline = began + patience.limit(self.pace_to_beat(), due);
+            let limit = patience.limit(self.pace_to_beat(), due);
+            let deadline = began + limit + limit.min(*own_time.lock() - own_before);
             if Instant::now() >= deadline {
                 return;
             }
@@ -194,15 +196,12 @@ impl PeerSource {
         Ok(())
     }
 
-    /// As [`Self::ask`], but it gives up on a peer that is late. It returns false then.
-    pub async fn ask_until_late(&self, supplier: &Supplier, order: &Order<'_>) -> bool {
+    /// As [`Self::ask`], but it gives up on a peer that is late.
+    pub async fn ask_until_late(&self, supplier: &Supplier, order: &Order<'_>) {
         tokio::select! {
             biased;
-            _ = self.ask(supplier, order) => true,
-            () = self.until_late(supplier, Patience::Long) => {
-                self.avoid(supplier, &PeerError::Slow);
-                false
-            }
+            _ = self.ask(supplier, order) => {}
+            () = self.until_late(supplier, Patience::Long) => self.avoid(supplier, &PeerError::Slow),
         }
     }
 
@@ -210,6 +209,7 @@ impl PeerSource {
     /// every time, or take long to say that it has nothing.
     pub(super) async fn ask_for_read(&self, supplier: &Supplier, order: &Order<'_>) {
         let link = &supplier.link;
+        let own_before = *link.own_time.lock();
         let (began, had_frames) = (Instant::now(), order.arrived_frames());
         let (before, own_bytes) =
             (link.arrived_bytes.load(Relaxed), stored_bytes(&order.missing()));
@@ -220,7 +220,10 @@ impl PeerSource {
         let shared_bytes = own_bytes.max(link.arrived_bytes.load(Relaxed) - before);
         let alone = pace.latency + pace.time_for(shared_bytes);
         let rest = if order.arrived_frames() == had_frames { alone } else { Duration::ZERO };
-        let is_slow = link.standing.lock().add_read(began.elapsed() + rest, alone);
+        let own_time = alone.min(*link.own_time.lock() - own_before);
+        let (took, allowed) =
+            (began.elapsed() + rest, supplier.patience.allowance(alone) + own_time);
+        let is_slow = link.standing.lock().add_read(took, allowed);
         if is_slow {
             self.avoid(supplier, &PeerError::Slow);
         }
@@ -232,7 +235,7 @@ impl PeerSource {
         frames: &[FrameRef],
         order: &Order<'_>,
     ) -> Result<(), PeerError> {
-        let Supplier { node, link, fill } = supplier;
+        let Supplier { node, link, fill, .. } = supplier;
         let mut awaited: HashMap<Hash, FrameRef> = frames.iter().map(|it| (it.id, *it)).collect();
         let query = Query::Frames { frames: frames.into(), fill: *fill };
         let (mut reply, mut channel) = link.ask(&self.peers, node, &query).await?;
@@ -242,7 +245,9 @@ impl PeerSource {
                     let asked: Option<Vec<_>> =
                         plain.iter().map(|it| awaited.remove(&it.id)).collect();
                     let asked = asked.ok_or_else(PeerError::unexpected)?;
+                    let received_at = Instant::now();
                     self.accept(asked.iter().copied().zip(plain).collect(), order.place).await?;
+                    *link.own_time.lock() += received_at.elapsed();
                     link.arrived_bytes.fetch_add(stored_bytes(&asked), Relaxed);
                     order.add(&asked);
                 }

@@ -22,18 +22,24 @@ const SLACK: Duration = Duration::from_millis(5);
 pub enum Patience {
     /// The peer only has to read its cache, and a guest may be waiting.
     Short,
-    /// The peer has to download first, or the frames are not needed yet.
+    /// The peer is an image's home, or the frames are not needed yet. A home downloads first and
+    /// serves many nodes, and each that gives up on it downloads the image again.
     Long,
 }
 
 impl Patience {
     /// Returns when a peer that has sent `bytes` is behind a store with this `pace`.
     pub fn limit(self, pace: Pace, bytes: u64) -> Duration {
-        let store = pace.latency + pace.time_for(bytes);
+        let (latency, transfer) = (pace.latency, pace.time_for(bytes));
         match self {
-            Self::Short => store + Duration::from_millis(25),
-            Self::Long => 2 * store + Duration::from_millis(100),
+            Self::Short => latency + transfer + Duration::from_millis(25),
+            Self::Long => 2 * latency + 4 * transfer + Duration::from_millis(150),
         }
+    }
+
+    /// Returns what a read may take that the store alone would serve in `alone`.
+    pub fn allowance(self, alone: Duration) -> Duration {
+        if self == Self::Long { alone * 3 / 2 } else { alone }
     }
 }
 
