@@ -307,9 +307,8 @@ async fn operate(engine: Arc<Engine>, disk: Option<Arc<Disk>>, choice: u64) {
         1 => _ = disk.sync().await,
         // Any other detach would delete an ephemeral disk.
         _ if moves.is_outgoing() => {
-            if moves.begin_hand_over().await.is_ok() {
-                let _ = disk.detach(false).await;
-            }
+            let Ok(()) = moves.begin_hand_over().await else { return };
+            let _ = disk.detach(false).await;
         }
         2 if !disk.is_ephemeral() => _ = disk.detach(false).await,
         3 => _ = engine.compact(&name("d")).await,

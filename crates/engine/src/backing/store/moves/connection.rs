@@ -99,10 +99,10 @@ impl<'a> Connection<'a> {
     ) -> Result<Infallible, PeerError> {
         sender.send(&Reply::Done).await?;
         // Writes are applied one by one, so one that the guest has given up cannot overtake another.
-        let begun = queued.then(move |(tag, operation)| async move {
-            let applied = self.apply(&operation).await;
-            self.finish(tag, operation, applied)
+        let applied = queued.then(move |(tag, operation)| async move {
+            (self.apply(&operation).await, tag, operation)
         });
+        let begun = applied.map(|(applied, tag, operation)| self.finish(tag, operation, applied));
         let mut answers = begun.buffer_unordered(MAX_IN_FLIGHT).boxed();
         let mut link = self.link.subscribe();
         loop {

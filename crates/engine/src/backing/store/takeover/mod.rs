@@ -43,7 +43,7 @@ pub enum TakeoverError {
     #[error(transparent)]
     Failed(#[from] Error),
     #[error("disk \"{name}\" stays with node {} ({}), since taking it over could lose flushed writes: {cause}.", holder.host, holder.node)]
-    Refused { name: Name, holder: Holder, cause: Refusal },
+    Refused { name: Name, holder: Box<Holder>, cause: Refusal },
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -70,8 +70,8 @@ impl From<TakeoverError> for Error {
         match error {
             TakeoverError::Failed(error) => error,
             TakeoverError::Refused { name, holder, .. } => {
-                mica_store::Error::Held { subject: Subject::disk(&name), holder, since_ms: 0 }
-                    .into()
+                let (subject, holder) = (Subject::disk(&name), *holder);
+                mica_store::Error::Held { subject, holder, since_ms: 0 }.into()
             }
         }
     }
@@ -148,7 +148,8 @@ pub async fn begin_takeover(
 
 impl Taker<'_> {
     pub fn refuse(&self, cause: Refusal) -> TakeoverError {
-        TakeoverError::Refused { name: self.name.clone(), holder: self.owner.clone(), cause }
+        let holder = Box::new(self.owner.clone());
+        TakeoverError::Refused { name: self.name.clone(), holder, cause }
     }
 
     fn is_here(&self, session: Session) -> bool {
@@ -236,7 +237,7 @@ impl Taker<'_> {
                     && let Some((owner, _)) =
                         store.summary(&subject).await.ok().and_then(|it| it.held)
                 {
-                    *holder = owner;
+                    **holder = owner;
                 }
                 return Err(error);
             }
