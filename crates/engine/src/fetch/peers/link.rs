@@ -57,6 +57,11 @@ impl Link {
         Asked(self, bytes)
     }
 
+    /// Whether the peer has completed a query in the last seconds.
+    pub fn has_answered(&self) -> bool {
+        self.idle.lock().has_reaper
+    }
+
     /// Sends `query`, and returns the first reply with the channel for further ones.
     pub async fn ask(
         &self,

@@ -34,6 +34,10 @@ use crate::Cache;
 use crate::cache::{FRAME_BYTES, Placement};
 use crate::peers::{PeerError, Peers};
 
+/// An image's home has to look the profile up before its download can begin. One that is known to
+/// be alive gets this much time for that.
+const PROFILE_HEAD_START: Duration = Duration::from_millis(500);
+
 /// The totals since the daemon started. Bytes are not compressed.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct PeerTraffic {
@@ -142,6 +146,15 @@ impl PeerSource {
     /// Returns once the peer has sent less than the store would have by now. Other queries share
     /// the link, so what they get counts too, up to the size of all that are under way.
     pub async fn until_late(&self, supplier: &Supplier, patience: Patience) {
+        self.until_late_after(Duration::ZERO, supplier, patience).await;
+    }
+
+    async fn until_late_after(
+        &self,
+        head_start: Duration,
+        supplier: &Supplier,
+        patience: Patience,
+    ) {
         let Link { arrived_bytes, asked_bytes, own_time, .. } = &*supplier.link;
         let own_before = *own_time.lock();
         let (began, before, mut asked) = (Instant::now(), arrived_bytes.load(Relaxed), 0);
@@ -149,7 +162,7 @@ impl PeerSource {
             asked = asked_bytes.load(Relaxed).max(asked);
             let due = (arrived_bytes.load(Relaxed) - before + FRAME_BYTES).min(asked);
             let limit = patience.limit(self.pace_to_beat(), due);
-            let deadline = began + limit + limit.min(*own_time.lock() - own_before);
+            let deadline = began + head_start + limit + limit.min(*own_time.lock() - own_before);
             if Instant::now() >= deadline {
                 return;
             }
@@ -198,10 +211,13 @@ impl PeerSource {
 
     /// As [`Self::ask`], but it gives up on a peer that is late.
     pub async fn ask_until_late(&self, supplier: &Supplier, order: &Order<'_>) {
+        let has_head_start =
+            matches!(supplier.fill, Some(Fill::Profile(_))) && supplier.link.has_answered();
+        let head_start = if has_head_start { PROFILE_HEAD_START } else { Duration::ZERO };
         tokio::select! {
             biased;
             _ = self.ask(supplier, order) => {}
-            () = self.until_late(supplier, Patience::Long) => self.avoid(supplier, &PeerError::Slow),
+            () = self.until_late_after(head_start, supplier, Patience::Long) => self.avoid(supplier, &PeerError::Slow),
         }
     }
 
