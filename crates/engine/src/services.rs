@@ -20,7 +20,7 @@ use crate::journal::Journal;
 use crate::log::{Budget, Layers, SegmentPool};
 use crate::peers::{PeerOptions, Peers};
 use crate::pins::Pins;
-use crate::profile::Profiles;
+use crate::profile::{Profiles, ReadsByDisk};
 use crate::{Cache, Error, Event, Result};
 
 /// A listener may fall this many events behind.
@@ -56,6 +56,7 @@ pub(crate) struct Services {
     pub pins: Pins,
     pub journal: Arc<Journal>,
     pub profiles: Profiles,
+    pub reads: ReadsByDisk,
     pub peers: Arc<Peers>,
     pub holder: Holder,
     pub checkpoint_interval: Duration,
@@ -69,7 +70,8 @@ impl Services {
     pub fn open(options: EngineOptions, peers: Option<PeerOptions>) -> Result<Self> {
         let EngineOptions { store, files, cache, holder, .. } = options;
         cache.start(&files);
-        let reader = Arc::new(RootReader::new(&store, cache.clone()));
+        let peers = Arc::new(Peers::new(&store, &holder, peers));
+        let reader = Arc::new(RootReader::new(&store, cache.clone(), peers.clone()));
         let budget = Arc::new(Budget::new(options.log_limit_bytes));
         let journal_dir = options.dir.with_file_name("operations");
         let (ephemeral_budget, pool_dir) =
@@ -81,9 +83,10 @@ impl Services {
             layers: Layers::new(pool.map_err(Error::file(&pool_dir))?),
             journal: Journal::open(files.clone(), journal_dir.clone(), store.clone())
                 .map_err(Error::file(&journal_dir))?,
-            peers: Arc::new(Peers::new(&store, &holder, peers)),
+            peers,
             pins: Pins::new(&store, &holder),
             profiles: Profiles::new(&store, reader.clone(), cache.clone()),
+            reads: ReadsByDisk::default(),
             threads: store.host().clone().limited_to(MAX_THREADS),
             store,
             files,

@@ -24,6 +24,8 @@ pub mod profile;
 pub mod quota;
 pub mod record;
 pub mod segment;
+#[doc(hidden)]
+pub mod supply;
 mod units;
 
 pub use crc::{CRC_GROUP_PAGES, crc32c, page_crcs};

@@ -1,7 +1,9 @@
 //! Peers, mirrors and failovers between real daemons.
 
+mod caches;
 mod calls;
 mod failures;
+mod migration;
 mod moves;
 mod strangers;
 
