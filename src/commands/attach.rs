@@ -118,7 +118,7 @@ fn describe(Attached { name, frontend, path, uri, reason, mknod, .. }: &Attached
         Frontend::VhostUser => format!(
             "-chardev 'socket,id=disk,path={drive},reconnect-ms=100' -device vhost-user-blk-pci,chardev=disk"
         ),
-        _ => format!("-drive 'file={drive},format=raw,if=virtio,discard=unmap'"),
+        _ => format!("-drive 'file={drive},format=raw,if=virtio,cache=none,discard=unmap'"),
     };
     let uses = table([
         first_use,

@@ -5,7 +5,7 @@ use std::io;
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
-use rustix::fs::makedev;
+use rustix::fs::{Advice, fadvise, makedev};
 use rustix::io::Errno;
 
 use crate::{Error, ErrorKind, Result, loop_device};
@@ -47,6 +47,16 @@ pub fn remove_node(path: &Path) {
 
 pub fn flush(path: &Path) -> Result<()> {
     File::open(path).and_then(|device| device.sync_all()).map_err(Error::file("flush", path))
+}
+
+/// Flushes the device, and drops its pages from the page cache, except those that are mapped.
+pub fn drop_cache(path: &Path) -> Result<()> {
+    let drop_cache = || -> io::Result<()> {
+        let device = File::open(path)?;
+        device.sync_all()?;
+        Ok(fadvise(&device, 0, None, Advice::DontNeed)?)
+    };
+    drop_cache().map_err(Error::file("flush", path))
 }
 
 /// Flushes the device and deletes its node, unless the kernel has claimed it. A loop device, which

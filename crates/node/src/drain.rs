@@ -173,5 +173,7 @@ async fn drain_disk(
 
 fn ephemeral_is_kept(to: Audience) -> String {
     let consent = to.pick("-y".into(), to.switch("delete-ephemeral"));
-    format!("it is ephemeral, so a detach would delete it. Persist it, or drain with {consent}.")
+    format!(
+        "it is ephemeral, so a detach would delete it. Persist it, move it to another node, or drain with {consent}."
+    )
 }

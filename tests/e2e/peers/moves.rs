@@ -79,6 +79,10 @@ fn move_is_called_off_by_either_node_and_a_drain_hands_over() {
 fn ephemeral_disk_moves_and_survives_the_loss_of_its_owner() {
     let (_store, [first, second]) = cluster(["a", "a"]);
     write_flushed(&mut first.attach("d --create --size 16M --ephemeral"), 0);
+    second.attach("d --incoming");
+    second.run("disk cancel-move d");
+    first.fails("disk detach d", 4, "a detach would delete it");
+    first.run("disk cancel-move d");
     let mut client = second.attach("d --incoming");
     write_flushed(&mut client, 1);
     let detached = first.run("disk detach d");
@@ -92,6 +96,7 @@ fn ephemeral_disk_moves_and_survives_the_loss_of_its_owner() {
     write_flushed(&mut back, 2);
     second.destroy();
     first.fails("disk attach d --failover", 4, "--force");
+    first.fails("disk detach d", 4, "last copy");
     first.attach_nbd("d --force");
     assert_has(&mut back, 0..3);
 }

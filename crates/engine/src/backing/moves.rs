@@ -7,7 +7,7 @@ use mica_format::record::Holder;
 use tokio::time::timeout;
 
 use super::store::{
-    Forwarder, HandedOver, MoveError, MoveStatus, StoreBacking, TakeoverError, TakeoverMode,
+    Caller, Forwarder, HandedOver, MoveError, MoveStatus, StoreBacking, TakeoverError, TakeoverMode,
 };
 use crate::Error;
 use crate::peers::{Channel, PATIENCE, PeerError};
@@ -44,9 +44,8 @@ impl Moves<'_> {
             (Step::Forward, Some(moving)) => {
                 return Err(outgoing.serve(moving, disk, channel).await);
             }
-            // The caller would not ask if an ephemeral disk could still arrive there.
             (Step::CallOff, Some(moving)) => {
-                outgoing.call_off(moving, true).await.map(|()| true).map_err(refusal)?
+                outgoing.call_off(moving, Caller::Incoming).await.map(|()| true).map_err(refusal)?
             }
             (Step::Forward | Step::CallOff, None) => false,
             (Step::Check, _) => incoming.get().is_some_and(|it| it.id == id),
@@ -66,6 +65,12 @@ impl Moves<'_> {
 impl Moves<'_> {
     pub fn is_outgoing(self) -> bool {
         self.0.outgoing.get().is_some()
+    }
+
+    /// Whether the other node has given up the move of this ephemeral disk. That lasts until the move
+    /// is called off here too, or another begins.
+    pub fn is_abandoned(self) -> bool {
+        self.0.outgoing.is_abandoned()
     }
 
     /// Waits until a hand-over would be quick, and returns whether there is going to be one.

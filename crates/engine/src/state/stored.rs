@@ -56,7 +56,7 @@ pub struct State {
     pub moving: Option<Move>,
 }
 
-/// This node's side of a move. Each has the move's id.
+/// This node's side of a move.
 #[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
 pub enum Move {
     #[n(0)]
@@ -66,6 +66,10 @@ pub enum Move {
     /// The ephemeral disk has arrived, but its old owner may not know that.
     #[n(2)]
     Arrived(#[n(0)] Id),
+    /// The other node has given up the move of this ephemeral disk. The user may not know that, and
+    /// expect a detach to hand it over.
+    #[n(3)]
+    Abandoned,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]

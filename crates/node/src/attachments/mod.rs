@@ -13,7 +13,7 @@ use mica_engine::{AttachOptions, Block, Condition, Disk, Engine, Event, MoveErro
 use mica_format::Name;
 use mica_linux::accounts::Caller;
 use mica_store::Subject;
-use moves::Departure;
+use moves::DetachPlan;
 use options::{check_backing, check_incoming, survivor, takeover_mode};
 use recent::RecentDetaches;
 
@@ -269,10 +269,10 @@ impl Attachments {
             return self.detach_absent(engine, name, discard).await;
         };
         self.filesystems.check_unmounted(name)?;
-        let departure = Departure::plan(&disk, discard).await?;
+        let plan = DetachPlan::make(&disk, discard).await?;
         // Most of the data is saved first, so that clients are disconnected only for a detach that
         // is likely to work.
-        let is_saved = matches!(departure, Departure::Plain(_)) && !discard && !disk.is_ephemeral();
+        let is_saved = matches!(plan, DetachPlan::Plain(_)) && !discard && !disk.is_ephemeral();
         if is_saved && disk.check_running().is_ok() && disk.status().unsaved_bytes > 0 {
             // If a device has lost writes, every sync fails although it saves the log. The detach
             // itself reports that loss, and only once.
@@ -282,21 +282,21 @@ impl Attachments {
                 return Err(error.into());
             }
         }
-        self.depart(&disk, departure, discard).await
+        self.depart(&disk, plan, discard).await
     }
 
     async fn depart(
         &self,
         disk: &Arc<Disk>,
-        departure: Departure<'_>,
+        plan: DetachPlan<'_>,
         discard: bool,
     ) -> Result<Committed> {
         // A write that waits for room in the log would keep the endpoint from closing. In a hand-over,
         // the other node's guest would get that error.
-        let is_handed_over = matches!(departure, Departure::HandOver(..));
+        let is_handed_over = matches!(plan, DetachPlan::HandOver(..));
         let _failing_blocked_writes = (!is_handed_over).then(|| disk.fail_waiting_writes());
         self.filesystems.close_endpoint(disk.name()).await?;
-        let detached = departure.carry_out(disk, discard).await;
+        let detached = plan.carry_out(disk, discard).await;
         match &detached {
             Ok(detached) => {
                 self.forget_records(disk.name()).await;
@@ -315,8 +315,8 @@ impl Attachments {
         let (moves, mut owner) = (disk.moves().ok_or_else(no_move)?, engine.holder().clone());
         if let Some(other) = moves::owner_of(&disk) {
             owner = other.clone();
-            self.depart(&disk, Departure::CallOff(moves, Some(other)), force).await?;
-        } else if moves.is_outgoing() {
+            self.depart(&disk, DetachPlan::CallOff(moves, Some(other)), force).await?;
+        } else if moves.is_outgoing() || moves.is_abandoned() {
             moves.call_off(force).await?;
             if self.endpoints.describe(name).is_none() {
                 self.endpoints.reopen(&disk).await;

@@ -1,15 +1,20 @@
 //! What a move changes about an attach and a detach.
 
+use std::sync::Arc;
+
 use mica_api::ErrorKind;
 use mica_api::types::{Attach, Committed};
 use mica_engine::{
-    Disk, Engine, MoveDirection, MoveError, MoveStatus, Moves, Refusal, TakeoverError, TakeoverMode,
+    Disk, Engine, MoveDirection, MoveError, MoveEvent, MoveStatus, Moves, Refusal, TakeoverError,
+    TakeoverMode,
 };
 use mica_format::Id;
 use mica_format::record::{Holder, RecordId};
 
 use crate::failure::{Failure, Result};
+use crate::filesystems::Filesystems;
 use crate::peers::calls::{PeerAnswer, PeerCall};
+use crate::storage::Storage;
 
 /// Returns the node that owns a disk which is moving to this one.
 pub fn owner_of(disk: &Disk) -> Option<Holder> {
@@ -47,7 +52,7 @@ pub async fn attach_again(
 
 /// How a detach will end. It is decided first, so that a move which ends meanwhile cannot turn a
 /// hand-over into the deletion of an ephemeral disk.
-pub enum Departure<'a> {
+pub enum DetachPlan<'a> {
     /// The disk is released, or deleted. The node is one whose move had to be called off.
     Plain(Option<Holder>),
     HandOver(Moves<'a>, Holder),
@@ -55,9 +60,9 @@ pub enum Departure<'a> {
     CallOff(Moves<'a>, Option<Holder>),
 }
 
-impl<'a> Departure<'a> {
+impl<'a> DetachPlan<'a> {
     /// For a hand-over, this waits until the incoming node has the log.
-    pub async fn plan(disk: &'a Disk, discard: bool) -> Result<Self> {
+    pub async fn make(disk: &'a Disk, discard: bool) -> Result<Self> {
         let Some(moves) = disk.moves() else { return Ok(Self::Plain(None)) };
         Ok(match moves.status() {
             status if disk.is_incoming() => Self::CallOff(moves, status.map(|it| it.node)),
@@ -65,6 +70,9 @@ impl<'a> Departure<'a> {
                 true => Self::HandOver(moves, node),
                 false => Self::Plain(Some(node)),
             },
+            None if !discard && moves.is_abandoned() => {
+                return Err(MoveError::Abandoned(disk.name().clone()).into());
+            }
             _ => Self::Plain(None),
         })
     }
@@ -89,6 +97,9 @@ impl<'a> Departure<'a> {
                     Err(_) if disk.is_ephemeral() && moves.status().is_some() => {
                         return Err(MoveError::Unconfirmed { name: disk.name().clone(), to }.into());
                     }
+                    Err(error) if disk.check_running().is_err() && !disk.is_ephemeral() => {
+                        return Err(unfinished(error.into(), &to));
+                    }
                     detached => (detached?, Some(to)),
                 }
             }
@@ -112,6 +123,32 @@ impl<'a> Departure<'a> {
             (None, None) => done.deleted = disk.is_ephemeral(),
         }
         Ok(done)
+    }
+}
+
+fn unfinished(failure: Failure, Holder { node, host }: &Holder) -> Failure {
+    Failure::worded(failure.kind, |to| {
+        let cause = failure.message(to);
+        format!(
+            "the disk has stopped here, and its hand-over to node {host} ({node}) is not finished: {cause}"
+        )
+    })
+}
+
+/// Has the kernel forget what it has read of each disk that arrives, since the old owner may have
+/// overwritten that. It never returns.
+pub async fn drop_caches_on_arrival(storage: Arc<Storage>, filesystems: Arc<Filesystems>) {
+    loop {
+        let mut moves = storage.engine().await.listen_to_moves();
+        while let Ok((name, event)) = moves.recv().await {
+            if !matches!(event, MoveEvent::Arrived) {
+                continue;
+            }
+            let _no_detach = storage.lock_disk(&name).await;
+            if let Err(failure) = filesystems.drop_device_cache(&name).await {
+                tracing::warn!("the page cache of disk \"{name}\" may be stale: {failure}");
+            }
+        }
     }
 }
 

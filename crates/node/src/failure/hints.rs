@@ -100,7 +100,7 @@ pub fn for_refusal(cause: &Refusal, to: Audience) -> String {
 pub fn for_move(error: &MoveError, to: Audience) -> String {
     let (listen, force) = (to.pick("--peer-listen", "`peer-listen`"), to.switch("force"));
     match error {
-        MoveError::Owner { error: PeerError::NoPeers, .. } => {
+        MoveError::Owner { error: PeerError::NoPeers, .. } | MoveError::NoPeers(_) => {
             format!("Restart this node with {listen}.")
         }
         MoveError::Owner { error: PeerError::NotRegistered, .. } => {
@@ -121,6 +121,15 @@ pub fn for_move(error: &MoveError, to: Audience) -> String {
         }
         MoveError::Unconfirmed { name, .. } => format!(
             "If that node is gone or lacks the disk, use {} with {force} to go on here. If it has the disk, use {}.",
+            to.on_disk("cancel-move", name),
+            discard(name, to)
+        ),
+        MoveError::LastCopy { name, .. } => format!(
+            "If that node is gone, attach the disk here with {force}. To delete this copy, use {}.",
+            discard(name, to)
+        ),
+        MoveError::Abandoned(name) => format!(
+            "Begin the move again, or give it up with {}. To delete the disk, use {}.",
             to.on_disk("cancel-move", name),
             discard(name, to)
         ),

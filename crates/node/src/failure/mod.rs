@@ -93,6 +93,7 @@ impl From<mica_engine::MoveError> for Failure {
         let kind = match error {
             mica_engine::MoveError::Failed(error) => return error.into(),
             mica_engine::MoveError::Owner { .. } => ErrorKind::Held,
+            mica_engine::MoveError::NoPeers(_) => ErrorKind::NotFound,
             _ => ErrorKind::Conflict,
         };
         Self::worded(kind, |to| format!("{error} {}", hints::for_move(&error, to)))

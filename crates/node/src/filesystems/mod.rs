@@ -172,6 +172,12 @@ impl Filesystems {
         Ok(Some(committed?))
     }
 
+    /// Has the kernel write out and forget what it holds of the disk's block device, if it has one.
+    pub async fn drop_device_cache(&self, name: &Name) -> Result<()> {
+        let Some(device) = self.endpoints.device(name) else { return Ok(()) };
+        Job::DropDeviceCache(device.path).run().await
+    }
+
     /// Lets the guest and the mounted filesystem use a disk that has grown. Returns what is left
     /// for the user to do. The caller holds the lock of the disk's name.
     pub async fn grow(&self, disk: &Arc<Disk>) -> Option<String> {

@@ -31,6 +31,7 @@ pub(crate) enum Job {
     GrowLoop(PathBuf),
     ClearLoop(String),
     FlushDevice(PathBuf),
+    DropDeviceCache(PathBuf),
     ReleaseDevice { path: PathBuf, loop_name: Option<String> },
     SweepDevices { node: String, spared: Vec<String> },
     InspectNode(PathBuf),
@@ -68,6 +69,7 @@ impl Job {
                 answer(loop_device::clear(&name).map_err(Error::file("free", name.as_ref())))
             }
             Self::FlushDevice(path) => answer(block_device::flush(&path)),
+            Self::DropDeviceCache(path) => answer(block_device::drop_cache(&path)),
             Self::ReleaseDevice { path, loop_name } => {
                 answer(block_device::release(&path, loop_name.as_deref()))
             }

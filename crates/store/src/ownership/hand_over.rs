@@ -9,8 +9,15 @@ use crate::{Claim, Error, Head, Result, Store, Subject};
 /// What a commit means to a node that waits for the disk.
 pub enum Arrival {
     /// It hands the disk to that node, and it counts.
-    HandedOver(Box<(Claim, Head, HandOver)>),
+    HandedOver(Box<Received>),
     HeldBy(Holder),
+}
+
+/// What a hand-over record gives the node that it names.
+pub struct Received {
+    pub claim: Claim,
+    pub head: Head,
+    pub hand_over: HandOver,
 }
 
 impl Store {
@@ -30,7 +37,7 @@ impl Store {
         features.check_write().map_err(Error::format(&disk.to_string()))?;
         let head = Head::of(id, record).ok_or_else(|| Error::NotFound(disk.clone()))?;
         claim.continue_from(&head, session);
-        Ok(Arrival::HandedOver(Box::new((claim, head, hand_over))))
+        Ok(Arrival::HandedOver(Box::new(Received { claim, head, hand_over })))
     }
 
     /// Returns the hand-over in the commit `id`, if it has one.

@@ -11,7 +11,7 @@ mod session;
 
 pub use acquire::{Claimed, Purpose, Takeover};
 pub use claim::{Claim, Commit, PreparedCommit};
-pub use hand_over::Arrival;
+pub use hand_over::{Arrival, Received};
 pub use origin::{Origin, check_origin};
 pub use pin::Pin;
 pub use records::{Head, Listing};

@@ -37,10 +37,10 @@ use mica_store::bucket::BucketError;
 use mica_store::{Head, Subject};
 use mirror::Mirror;
 pub use mirror::{MirrorState, MirrorStatus};
-use moves::{Departure, Incoming, Outgoing};
 pub use moves::{
-    Forwarder, HandedOver, MoveDirection, MoveError, MoveState, MoveStatus, begin_incoming,
+    Caller, Forwarder, HandedOver, MoveDirection, MoveError, MoveState, MoveStatus, begin_incoming,
 };
+use moves::{Departure, Incoming, Outgoing};
 use ownership::Ownership;
 use pin::PinKeeper;
 use read_ahead::ReadAhead;
@@ -54,7 +54,7 @@ use crate::files::Wait;
 use crate::local::{Access, BackingProperties, LocalDisk, Phase, SaveGuard};
 use crate::policy::Mode;
 use crate::replicas::Replicas;
-use crate::state::State;
+use crate::state::{Move, State};
 use crate::{Error, Result};
 
 /// [`Backing`](super::Backing) says what each method does.
@@ -329,7 +329,12 @@ impl StoreBacking {
     /// On the incoming node, this also detaches the disk.
     pub async fn call_off_move(&self, force: bool) -> Result<(), MoveError> {
         if let Some(moving) = self.outgoing.get() {
-            return self.outgoing.call_off(moving, force).await;
+            return self.outgoing.call_off(moving, Caller::User { force }).await;
+        }
+        if self.local.state.get().moving == Some(Move::Abandoned) {
+            let forget =
+                |state: &mut State| drop(state.moving.take_if(|it| *it == Move::Abandoned));
+            return Ok(self.local.state.update(forget).await?);
         }
         let guard = self.local.save_lock.acquire().await;
         self.incoming.call_off(&guard, force).await?;

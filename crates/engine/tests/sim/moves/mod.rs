@@ -217,6 +217,7 @@ fn either_node_can_call_the_move_off() {
             assert!(matches!(old.edit(Edit::Resize(GIB)).await, Err(Error::Invalid(_))));
             disks[caller].moves().unwrap().call_off(false).await.unwrap();
             assert!(flushed(old, 2).await < seconds(1));
+            assert_eq!(old.moves().unwrap().is_abandoned(), is_ephemeral && caller == 1);
             assert_eq!(try_read(new, 0, KIB).await, Err(IoError::Failed));
             if caller == 0 {
                 assert_eq!(new.status().condition, Condition::Fenced);
@@ -361,5 +362,35 @@ fn ephemeral_disk_whose_offer_is_unanswered_goes_on_only_by_force() {
         flushed(&disk, 1).await;
         sleep(seconds(60)).await;
         assert_has(&disk, 0..2).await;
+    });
+}
+
+#[test]
+fn incoming_node_that_was_away_keeps_its_writes_while_the_owner_does_not_flush() {
+    simulate(1, async |world| {
+        let ([mut owner, mut node], [_, new]) = moving(&world, false).await;
+        owner.bucket.set_faults(held(Verb::Put, "chunks/"));
+        flushed(&new, 1).await;
+        node.kill();
+        sleep(seconds(20)).await;
+        owner.vanish();
+        node.start().await;
+        sleep(seconds(60)).await;
+        let new = node.disk("d");
+        new.moves().unwrap().take_over(TakeoverMode::Failover).await.unwrap();
+        assert_has(&new, 0..2).await;
+    });
+}
+
+#[test]
+fn call_off_keeps_what_may_be_the_last_copy_of_an_ephemeral_disk() {
+    simulate(1, async |world| {
+        let ([mut owner, _node], [_, new]) = moving(&world, true).await;
+        flushed(&new, 1).await;
+        owner.vanish();
+        let moves = new.moves().unwrap();
+        assert!(matches!(moves.call_off(false).await, Err(MoveError::LastCopy { .. })));
+        moves.take_over(TakeoverMode::Force).await.unwrap();
+        assert_has(&new, 0..2).await;
     });
 }

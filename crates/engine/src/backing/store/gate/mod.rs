@@ -130,8 +130,9 @@ impl FlushGate {
         rules.acknowledged =
             safe.iter().map(|(sequence, _)| *sequence).fold(rules.acknowledged, u64::max);
         let needs_commit = rules.next_step(durability, !waiting.is_empty()).is_some();
+        let lacks_incoming = rules.awaits_incoming && rules.on_incoming().is_none();
         drop(state);
-        if needs_commit {
+        if needs_commit || lacks_incoming {
             self.changed.notify_waiters();
         }
         safe.into_iter().for_each(|(_, done)| done(Ok(())));
@@ -275,6 +276,10 @@ impl FlushGate {
         state.rules.awaits_incoming &= state.rules.incoming == node;
         state.rules.incoming = node;
         self.apply(state);
+    }
+
+    pub fn has_waiting_flush(&self) -> bool {
+        !self.state.lock().waiting.is_empty()
     }
 
     /// Lets flushes go on without the incoming node, until it is in sync again.

@@ -1,7 +1,7 @@
 //! Making an incoming disk this node's own, without closing it.
 
 use mica_format::mirror::{HandOver, Session};
-use mica_store::{Claim, Head, Subject};
+use mica_store::{Received, Subject};
 
 use crate::Result;
 use crate::backing::store::mirror::Mirror;
@@ -36,7 +36,7 @@ impl<'a> Arriving<'a> {
     }
 
     /// The hand-over record must count.
-    pub async fn by_record(&self, (claim, head, hand_over): (Claim, Head, HandOver)) -> Result<()> {
+    pub async fn by_record(&self, Received { claim, head, hand_over }: Received) -> Result<()> {
         let HandOver { log, description, run, .. } = hand_over;
         let (sealed, named) = (self.replicas.seal(log).await.map(Some), claim.session());
         let change = move |state: &mut State| {

@@ -56,7 +56,7 @@ enum Owner {
 enum Finding {
     /// The owner still holds the disk, or a rival's claim is open.
     Undecided,
-    HandedOver(Box<(mica_store::Claim, mica_store::Head, mica_format::mirror::HandOver)>),
+    HandedOver(Box<mica_store::Received>),
     Over,
 }
 
@@ -226,11 +226,11 @@ impl Incoming {
             // An owner sends its record before it forgets the move, so this is read first.
             let is_forgotten = matches!(*owner.borrow(), Owner::HasNoMove);
             if let Ok(Finding::HandedOver(_) | Finding::Over) =
-                self.look(moving, is_forgotten).await
+                self.check_store(moving, is_forgotten).await
             {
                 // A failover here may have claimed the disk since, so only a look under the lock counts.
                 let guard = self.local.save_lock.acquire().await;
-                if let Ok(finding) = self.look(moving, is_forgotten).await {
+                if let Ok(finding) = self.check_store(moving, is_forgotten).await {
                     let _ = self.act_on(finding, &guard).await;
                 }
             }
@@ -243,7 +243,7 @@ impl Incoming {
         }
     }
 
-    async fn look(&self, moving: &IncomingMove, is_forgotten: bool) -> Result<Finding> {
+    async fn check_store(&self, moving: &IncomingMove, is_forgotten: bool) -> Result<Finding> {
         let otherwise = if is_forgotten { Finding::Over } else { Finding::Undecided };
         let Some(epoch) = moving.epoch else { return Ok(otherwise) };
         match self.local.services.store.listing(&Subject::disk(&self.local.name)).await?.state() {
@@ -259,7 +259,7 @@ impl Incoming {
     async fn examine(&self, moving: &IncomingMove, commit: RecordId) -> Result<Option<Finding>> {
         let (services, subject) = (&self.local.services, Subject::disk(&self.local.name));
         Ok(match services.store.accept(&subject, commit, &services.holder).await {
-            Ok(Arrival::HandedOver(found)) if found.2.id == moving.id => {
+            Ok(Arrival::HandedOver(found)) if found.hand_over.id == moving.id => {
                 Some(Finding::HandedOver(found))
             }
             Ok(Arrival::HeldBy(holder)) if holder.node == moving.from.node => None,
@@ -323,7 +323,7 @@ impl Incoming {
     pub async fn take_over(&self, mode: TakeoverMode) -> Result<(), TakeoverError> {
         let guard = self.local.save_lock.acquire().await;
         let Some(moving) = self.get() else { return Ok(self.local.check_running()?) };
-        let outcome = match self.look(&moving, false).await? {
+        let outcome = match self.check_store(&moving, false).await? {
             found @ Finding::HandedOver(_) => self.act_on(found, &guard).await.map_err(Into::into),
             _ => self.arriving(&guard).by_takeover(&moving, mode).await,
         };
@@ -334,25 +334,31 @@ impl Incoming {
     }
 
     /// Makes sure that the disk will not arrive. The caller then erases it. With `force`, it gives
-    /// up even a disk that is being handed over, which then needs a failover.
+    /// up even a disk that is being handed over, which then needs a failover, and what may be the last
+    /// copy of an ephemeral disk.
     pub async fn call_off(&self, guard: &SaveGuard<'_>, force: bool) -> Result<(), MoveError> {
         let (local, name) = (&self.local, &self.local.name);
         if !local.lifecycle.is_incoming() {
             return Err(MoveError::NoMove(name.clone()));
         }
         let Some(moving) = self.get() else { return Ok(()) };
+        let peers = &local.services.peers;
         if moving.epoch.is_none() {
+            if moving.session.is_some() && !force && local.check_running().is_ok() {
+                let answer = ask(peers, moving.from.node, (name, moving.id), Step::FindEphemeral);
+                let (name, owner) = (name.clone(), moving.from.clone());
+                answer.await.map_err(|error| MoveError::LastCopy { name, owner, error })?;
+            }
             // The owner takes back an ephemeral disk that it has offered, so this must be final first.
             local.state.update(|state| state.is_detached = true).await?;
             local.lifecycle.begin_leaving();
         }
-        let answer =
-            ask(&local.services.peers, moving.from.node, (name, moving.id), Step::CallOff).await;
+        let answer = ask(peers, moving.from.node, (name, moving.id), Step::CallOff).await;
         if moving.epoch.is_some() && !force && !matches!(answer, Ok((Reply::Done, _))) {
             let is_refused = matches!(answer, Err(PeerError::Refused(_)));
-            let look = async {
+            let check = async {
                 loop {
-                    match self.look(&moving, !is_refused).await {
+                    match self.check_store(&moving, !is_refused).await {
                         Ok(Finding::Undecided) | Err(_) if is_refused => {
                             sleep(RECONNECT_PAUSE).await
                         }
@@ -360,7 +366,7 @@ impl Incoming {
                     }
                 }
             };
-            match timeout(NODE_PATIENCE, look).await {
+            match timeout(NODE_PATIENCE, check).await {
                 Ok(Some(found @ Finding::HandedOver(_))) => {
                     self.act_on(found, guard).await?;
                     return Err(MoveError::TooLate(name.clone()));

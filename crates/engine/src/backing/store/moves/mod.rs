@@ -23,7 +23,7 @@ pub use incoming::Incoming;
 use mica_format::moves::{MoveRequest, Step};
 use mica_format::peer::{Reply, Request};
 use mica_format::{Id, Name};
-pub use outgoing::Outgoing;
+pub use outgoing::{Caller, Outgoing};
 pub use request::begin_incoming;
 pub use status::{MoveDirection, MoveError, MoveState, MoveStatus};
 

@@ -27,6 +27,18 @@ use crate::watch;
 /// Flushes wait this long for an incoming node that has lost its session to begin another.
 const AWAIT_INCOMING_FOR: Duration = Duration::from_secs(5);
 
+/// Who calls a move off.
+#[derive(Clone, Copy)]
+pub enum Caller {
+    /// With `force`, the user vouches that an ephemeral disk which was offered has not arrived.
+    User {
+        force: bool,
+    },
+    Incoming,
+    /// The owner has found that the incoming node knows nothing of the move.
+    Check,
+}
+
 pub struct Outgoing {
     local: Arc<LocalDisk>,
     gate: Arc<FlushGate>,
@@ -53,6 +65,11 @@ impl Outgoing {
 
     pub fn get(&self) -> Option<OutgoingMove> {
         self.local.state.get().outgoing().cloned()
+    }
+
+    pub fn is_abandoned(&self) -> bool {
+        let state = self.local.state.get();
+        state.is_ephemeral && state.moving == Some(Move::Abandoned)
     }
 
     pub fn status(&self) -> Option<MoveStatus> {
@@ -126,14 +143,15 @@ impl Outgoing {
         })))
     }
 
-    /// Ends the move, unless the incoming node may have the disk. With `force`, the caller vouches
-    /// that an ephemeral disk which was offered has not arrived.
+    /// Ends the move, unless the incoming node may have the disk.
     pub async fn call_off(
         &self,
         OutgoingMove { id, to, .. }: OutgoingMove,
-        force: bool,
+        caller: Caller,
     ) -> Result<(), MoveError> {
         let (local, name) = (&self.local, self.local.name.clone());
+        // The incoming node gives a move up only when the disk can no longer arrive there.
+        let has_not_arrived = matches!(caller, Caller::User { force: true } | Caller::Incoming);
         // An offer is made under this lock.
         let _guard = match local.lifecycle.is_ephemeral() {
             true => Some(local.save_lock.acquire().await),
@@ -141,10 +159,13 @@ impl Outgoing {
         };
         let change = local.state.try_update(move |state| {
             let is_offered = state.outgoing().is_some_and(|it| it.offered.is_some());
-            if state.is_detached || (state.is_leaving() && !(is_offered && force)) {
+            if state.is_detached || (state.is_leaving() && !(is_offered && has_not_arrived)) {
                 return Err(Error::Leaving(name));
             }
-            state.moving.take_if(|it| matches!(it, Move::Outgoing(it) if it.id == id));
+            if state.outgoing().is_some_and(|it| it.id == id) {
+                let is_news = state.is_ephemeral && !matches!(caller, Caller::User { .. });
+                state.moving = is_news.then_some(Move::Abandoned);
+            }
             Ok(())
         });
         match change.await {
@@ -180,7 +201,7 @@ impl Outgoing {
             return Err(MoveError::Stuck { name, cause });
         }
         if let Some(moving) = self.get() {
-            self.call_off(moving, false).await?;
+            self.call_off(moving, Caller::User { force: false }).await?;
         }
         Ok(false)
     }
@@ -238,6 +259,8 @@ impl Outgoing {
         loop {
             let lapse = async {
                 sleep(AWAIT_INCOMING_FOR).await;
+                // The guest may be on that node. Its copy of the log counts while it hinders nobody.
+                self.gate.until(FlushGate::has_waiting_flush).await;
                 self.sessions.until_none(|it| it == node).await;
                 self.gate.stop_awaiting_incoming();
                 pending().await
@@ -264,7 +287,7 @@ impl Outgoing {
             let check =
                 ask(&local.services.peers, moving.to.node, (&local.name, moving.id), Step::Check);
             if let Ok((Reply::NoMove, _)) = check.await {
-                let _ = self.call_off(moving.clone(), false).await;
+                let _ = self.call_off(moving.clone(), Caller::Check).await;
             }
         }
     }

@@ -25,6 +25,9 @@ pub async fn begin_incoming(
     let (services, subject) = (&*catalog.0, Subject::disk(name));
     let id = services.store.host().new_id();
     let owner = match services.store.summary(&subject).await {
+        Err(mica_store::Error::NotFound(_)) if services.peers.own().is_none() => {
+            return Err(MoveError::NoPeers(name.clone()));
+        }
         Err(mica_store::Error::NotFound(_)) => find_ephemeral(services, name, id).await?,
         summary => summary?.held.map(|(holder, _)| holder),
     };

@@ -65,6 +65,19 @@ pub enum MoveError {
         describe(to)
     )]
     Unconfirmed { name: Name, to: Holder },
+    #[error(
+        "this node may have the last copy of the ephemeral disk \"{name}\", because its owner, {}, {error}.",
+        describe(owner)
+    )]
+    LastCopy { name: Name, owner: Holder, error: PeerError },
+    #[error(
+        "the other node has called off the move of the ephemeral disk \"{0}\", so a detach would delete it."
+    )]
+    Abandoned(Name),
+    #[error(
+        "the store has no disk \"{0}\", and this node has no peers to ask for an ephemeral one."
+    )]
+    NoPeers(Name),
 }
 
 impl From<mica_store::Error> for MoveError {
