@@ -53,7 +53,7 @@ impl Sandboxes {
     /// `to` is a snapshot, a point or a time.
     pub async fn roll_back(&self, name: &Name, to: &str) -> Result<Changed> {
         let engine = self.storage.lock_disk(name).await;
-        self.filesystems.check_unmounted(name)?;
+        self.filesystems.check_unmounted_anywhere(name).await?;
         let source = rollback_source(&engine, name, to).await?;
         let size_bytes = engine.disk(name)?.map(|disk| disk.size_bytes());
         // What the kernel still holds of a block device is part of what is rolled back.

@@ -76,7 +76,7 @@ pub struct LayerState {
     pub base: Option<Head>,
 }
 
-/// This node's side of a move. Each has the move's id.
+/// This node's side of a move.
 #[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
 pub enum Move {
     #[n(0)]
@@ -86,6 +86,10 @@ pub enum Move {
     /// The ephemeral disk has arrived, but its old owner may not know that.
     #[n(2)]
     Arrived(#[n(0)] Id),
+    /// The other node has given up the move of this ephemeral disk. The user may not know that, and
+    /// expect a detach to hand it over.
+    #[n(3)]
+    Abandoned,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]

@@ -204,16 +204,21 @@ impl Filesystems {
         Ok(Some(committed?))
     }
 
+    /// As [`Self::check_unmounted`], and looks into the other mount namespaces too.
+    pub async fn check_unmounted_anywhere(&self, name: &Name) -> Result<()> {
+        self.check_unmounted(name)?;
+        let Some(device) = self.endpoints.device(name) else { return Ok(()) };
+        let Some(Entry { dir, .. }) = self.foreign_mounts(&device).await.pop() else {
+            return Ok(());
+        };
+        let dir = dir.display();
+        let message = format!("disk \"{name}\" is mounted on {dir} in a container. Unmount it first.");
+        Err(Failure::new(ErrorKind::Conflict, message))
+    }
+
     /// Has the kernel write out and forget what it holds of the disk's block device, if it has one.
     pub async fn drop_device_cache(&self, name: &Name) -> Result<()> {
         let Some(device) = self.endpoints.device(name) else { return Ok(()) };
-        if let Some(entry) = self.foreign_mounts(&device).await.pop() {
-            let message = format!(
-                "disk \"{name}\" is mounted on {} in a container. Unmount it first.",
-                entry.dir.display()
-            );
-            return Err(Failure::new(ErrorKind::Conflict, message));
-        }
         Job::DropDeviceCache(device.path).run().await
     }
 
