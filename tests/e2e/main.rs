@@ -34,6 +34,7 @@ mod room;
 mod rootfs;
 mod service;
 mod settings;
+mod snapshots;
 mod ssd;
 mod tenants;
 mod trust;

@@ -27,14 +27,15 @@
 //! and the lock under which the directory of nodes is read from the store. A move's forwarding
 //! connection holds a lock of its own for as long as it runs, and takes it before all of these.
 //!
-//! 1. The engine's lock for GC.
+//! 1. The engine's lock for GC, or the lock for uploading a snapshot.
 //! 2. A disk's save lock.
 //! 3. The journal's lock on a name, and then a shared pin's lock.
 //! 4. A device's page locks, or the lock for saving boot profiles and hot sets.
 //! 5. The table of attached disks.
 //! 6. A disk's state: the copies on the SSD, and then the one in memory. Or a replica's state.
 //! 7. A disk's read-ahead queue, the state of its slowdown, its flush gate, or the table of downloads.
-//! 8. A log's locks, in the order of its fields, and then the feed of its mirror.
+//! 8. A log's locks, in the order of its fields, and then the feed of its mirror. Or the table of
+//!    layers, and then that of their segments.
 //! 9. A device's lock for flushing, and then its lock on its cache lines.
 //! 10. The cache's pins, the IO classes, its lock on evicting segments, one shard's locks in the
 //!     order of its fields, and then the table of segments.

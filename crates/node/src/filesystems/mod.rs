@@ -212,7 +212,8 @@ impl Filesystems {
             return Ok(());
         };
         let dir = dir.display();
-        let message = format!("disk \"{name}\" is mounted on {dir} in a container. Unmount it first.");
+        let message =
+            format!("disk \"{name}\" is mounted on {dir} in a container. Unmount it first.");
         Err(Failure::new(ErrorKind::Conflict, message))
     }
 
