@@ -144,8 +144,7 @@ fn chain() {
         "a plain disk",
         "ratio",
     ]);
-    let targets =
-        ["end", "plain"].map(|disk| format!("--ioengine=nbd --uri={}", rig.node.uri(disk)));
+    let targets = ["end", "plain"].map(|disk| rig.node.uri(disk));
     for depth in [1, 32] {
         let options = format!("--rw=randread --bs=4k --iodepth={depth}");
         println!(

@@ -93,7 +93,10 @@ fn ephemeral_snapshots_are_replaced_deleted_by_label_and_drained() {
     assert_fork_has(&node, "--from-snapshot e", &noise(9, MIB));
 
     let refused = node.try_run("node drain");
-    assert!(refused.code != 0 && refused.stdout.contains("ephemeral snapshot"), "{refused:?}");
+    assert!(
+        refused.code != Some(0) && refused.stdout.contains("ephemeral snapshot"),
+        "{refused:?}"
+    );
     node.run("node drain -y");
     assert_eq!(node.run("snapshot ls").as_array().unwrap().len(), 1);
 }

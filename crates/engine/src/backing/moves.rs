@@ -96,6 +96,11 @@ impl<'a> Moves<'a> {
         self.0.incoming.until_in_sync().await
     }
 
+    /// Fails if calling the move off might delete the last copy of an ephemeral disk.
+    pub async fn check_not_last_copy(self) -> Result<(), MoveError> {
+        Box::pin(self.0.incoming.check_not_last_copy()).await
+    }
+
     /// Returns once the disk has arrived or stopped.
     pub async fn until_ended(self) {
         self.0.incoming.forwarder.until_closed().await;

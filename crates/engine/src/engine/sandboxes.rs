@@ -148,7 +148,7 @@ impl Sandboxes<'_> {
         let contents = self.fork_of(&capture, fork)?;
         let mut pending = capture.fork(contents);
         pending.state.snapshot_version = version;
-        self.registry.attach(fork.name, pending, options).await
+        Box::pin(self.registry.attach(fork.name, pending, options)).await
     }
 
     /// Returns the contents of a new disk with the capture's root.

@@ -77,7 +77,7 @@ impl Attachments {
         let device_node = requested_node(request, caller).await?;
         let engine = self.storage.lock_disk(name).await;
         let was_attached = !matches!(engine.disk(name), Ok(None));
-        let mut attached = self.attach_locked(&engine, name, request, &choice).await?;
+        let mut attached = Box::pin(self.attach_locked(&engine, name, request, &choice)).await?;
         let owner = engine.disk(name)?.and_then(|disk| moves::owner_of(&disk));
         attached.moving_from = owner.map(|it| it.node.to_string());
         let Some(node) = device_node else { return Ok(attached) };
@@ -139,7 +139,8 @@ impl Attachments {
         let disk = match takeover {
             _ if request.ephemeral => {
                 let disk;
-                (disk, note) = self.attach_ephemeral(engine, name, request, options).await?;
+                (disk, note) =
+                    Box::pin(self.attach_ephemeral(engine, name, request, options)).await?;
                 disk
             }
             Some(mode) => engine.take_over(name, options, mode).await?,
@@ -317,12 +318,16 @@ impl Attachments {
         plan: DetachPlan<'_>,
         discard: bool,
     ) -> Result<Committed> {
+        // The guest stays connected through a refusal.
+        if let (DetachPlan::CallOff(moves, _), false) = (&plan, discard) {
+            moves.check_not_last_copy().await?;
+        }
         // A write that waits for room in the log would keep the endpoint from closing. In a hand-over,
         // the other node's guest would get that error.
         let is_handed_over = matches!(plan, DetachPlan::HandOver(..));
         let _failing_blocked_writes = (!is_handed_over).then(|| disk.fail_waiting_writes());
         self.filesystems.close_endpoint(disk.name()).await?;
-        let detached = plan.carry_out(disk, discard).await;
+        let detached = Box::pin(plan.carry_out(disk, discard)).await;
         match &detached {
             Ok(detached) => {
                 self.forget_records(disk.name()).await;

@@ -338,6 +338,18 @@ impl Incoming {
         outcome
     }
 
+    /// Fails for an ephemeral disk whose log is here, and whose owner does not answer.
+    pub async fn check_not_last_copy(&self) -> Result<(), MoveError> {
+        let (local, name) = (&self.local, self.local.name.clone());
+        let Some(IncomingMove { id, from: owner, epoch: None, session: Some(_) }) =
+            self.get().filter(|_| local.check_running().is_ok())
+        else {
+            return Ok(());
+        };
+        let answer = ask(&local.services.peers, owner.node, (&name, id), Step::FindEphemeral).await;
+        answer.map(drop).map_err(|error| MoveError::LastCopy { name, owner, error })
+    }
+
     /// Makes sure that the disk will not arrive. The caller then erases it. With `force`, it gives
     /// up even a disk that is being handed over, which then needs a failover, and what may be the last
     /// copy of an ephemeral disk.
@@ -349,10 +361,8 @@ impl Incoming {
         let Some(moving) = self.get() else { return Ok(()) };
         let peers = &local.services.peers;
         if moving.epoch.is_none() {
-            if moving.session.is_some() && !force && local.check_running().is_ok() {
-                let answer = ask(peers, moving.from.node, (name, moving.id), Step::FindEphemeral);
-                let (name, owner) = (name.clone(), moving.from.clone());
-                answer.await.map_err(|error| MoveError::LastCopy { name, owner, error })?;
+            if !force {
+                self.check_not_last_copy().await?;
             }
             // The owner takes back an ephemeral disk that it has offered, so this must be final first.
             local.state.update(|state| state.is_detached = true).await?;
