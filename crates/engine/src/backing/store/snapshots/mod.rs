@@ -267,7 +267,7 @@ impl Snapshots {
     }
 
     /// Its forks are not affected.
-    pub(crate) async fn delete(&self, name: &Name) -> Result<()> {
+    pub async fn delete(&self, name: &Name) -> Result<()> {
         let Some(entry) = self.local.lock().get(name).cloned() else { return Ok(()) };
         self.erase(&entry).await
     }
