@@ -26,7 +26,7 @@ pub async fn run(context: &Context, command: SnapshotCommand) -> Result<()> {
         SnapshotCommand::Ls(args) => {
             let snapshots = names::list(&context.daemon().await?, "snapshot", args).await?;
             for Info { name, note, .. } in &snapshots {
-                note.iter().for_each(|it| warn(&format!("snapshot \"{name}\" is not saved: {it}")));
+                note.iter().for_each(|it| warn(format!("snapshot \"{name}\" is not saved: {it}")));
             }
             context.output.print(&snapshots, |snapshots| list(snapshots))
         }

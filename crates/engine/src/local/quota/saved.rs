@@ -22,7 +22,10 @@ pub async fn own_pages(
         None => Root::default(),
     };
     let (mut pages, mut from) = (PageSet::default(), 0);
-    while root.layers != source.layers {
+    if root.layers == source.layers {
+        return Ok(pages);
+    }
+    loop {
         let new = services.reader.extents(root, from..u64::MAX, EXTENTS_AT_ONCE).await?;
         let Some(end) = new.last().map(Extent::end) else { break };
         let old = services.reader.extents(&source, from..end, EXTENTS_AT_ONCE).await?;
