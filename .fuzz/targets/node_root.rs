@@ -1,7 +1,7 @@
 //! Whatever happens to the bytes of a node's files, it starts, and a read fails or is right.
 #![no_main]
 
-use mica_engine::{Block, Change};
+use mica_engine::{Block, Change, Source};
 use mica_testkit::noise;
 use mica_testkit::sim::{Faults, name, simulate};
 
@@ -15,6 +15,8 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         node.bucket.set_faults(Faults { down: true, ..Faults::default() });
         disk.write(Change::write(4096, &data[4096..])).await.unwrap();
         disk.sync_log().await.unwrap();
+        let sandboxes = node.engine().sandboxes();
+        sandboxes.snapshot(&name("d"), &name("s"), &Default::default(), false).await.unwrap();
 
         // The marks are spared: without them, rot in the log is a torn write.
         for &[file, high, low, bits] in bytes.as_chunks().0.iter().take(8) {
@@ -26,7 +28,9 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         }
         node.start().await;
         node.bucket.set_faults(Faults::default());
-        if let Ok(Some(disk)) = node.engine().disk(&name("d")) {
+        let (source, (settings, options)) = (Source::Snapshot(name("s")), Default::default());
+        let fork = node.engine().attach_ephemeral(&name("f"), &source, &settings, options).await;
+        for disk in node.engine().disk(&name("d")).ok().flatten().into_iter().chain(fork) {
             assert!(disk.read(0, data.len()).await.ok().is_none_or(|found| found == data));
         }
     });
