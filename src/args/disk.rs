@@ -121,6 +121,9 @@ pub enum DiskCommand {
         /// Roll it back while it is attached here, and keep its device or socket; its guest must be paused
         #[arg(long)]
         live: bool,
+        /// Take the version that `mica snapshot warm --pin` has kept on this node, and ask the store nothing
+        #[arg(long, requires = "live")]
+        pinned: bool,
     },
     /// Save this node's copy of a fenced, failed or ephemeral disk as a new disk
     Rescue {

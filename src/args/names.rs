@@ -12,6 +12,9 @@ pub struct ListArgs {
     /// List only those with this label; may be repeated
     #[arg(long = "label", value_name = "K=V", value_parser = parse_pair)]
     pub labels: Vec<(String, String)>,
+    /// List only those that the store does not know; this works while the store is down
+    #[arg(long)]
+    pub local: bool,
 }
 
 #[derive(clap::Args)]

@@ -34,6 +34,9 @@ pub enum SnapshotCommand {
     Persist {
         #[arg(value_name = "SNAP")]
         name: Name,
+        /// If the store has the name, move it to this snapshot in one step
+        #[arg(long)]
+        replace: bool,
     },
     /// Delete a snapshot, or all with a label; its forks are not affected
     #[command(alias = "rm")]

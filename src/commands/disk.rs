@@ -67,10 +67,11 @@ pub async fn run(context: &Context, command: DiskCommand) -> Result<()> {
                 client.get(&format!("disks/{name}/history?all={all}")).await?;
             output.print(&points, |points| history(points))
         }
-        DiskCommand::Rollback { name, to, live } => {
+        DiskCommand::Rollback { name, to, live, pinned } => {
             output.confirm(&format!("roll disk \"{name}\" back to {to}"))?;
-            let info: Info =
-                client.post(&format!("disks/{name}/rollback"), &Rollback { to, live }).await?;
+            let info: Info = client
+                .post(&format!("disks/{name}/rollback"), &Rollback { to, live, pinned })
+                .await?;
             output.print(&info, |info| {
                 let done = match live {
                     true => format!("Disk \"{name}\" is rolled back."),

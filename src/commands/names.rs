@@ -19,9 +19,10 @@ const SHOWN_NAMES: usize = 50;
 const FOR_GOOD: &str = ", and give up the history, so that nothing can bring it back";
 
 pub async fn list(client: &Client, space: &str, args: ListArgs) -> Result<Vec<Info>> {
-    let (ListArgs { prefix, labels }, mut all) = (args, Vec::new());
+    let (ListArgs { prefix, labels, local }, mut all) = (args, Vec::new());
     let label = labels.first().map(|(key, value)| format!("{key}={value}"));
-    let mut filter = Filter { prefix, label, after: None, limit: NonZeroU32::new(PAGE_NAMES) };
+    let mut filter =
+        Filter { prefix, label, local, after: None, limit: NonZeroU32::new(PAGE_NAMES) };
     loop {
         let request = client.request(Method::GET, &format!("{space}s")).query(&filter);
         let page: Vec<Info> = match client.call(request).await {

@@ -7,7 +7,7 @@ use std::path::Path;
 use futures::{StreamExt, stream};
 use mica_api::client::Client;
 use mica_api::image::{self, Piece};
-use mica_api::types::{CreateSnapshot, ImportOptions, Info};
+use mica_api::types::{CreateSnapshot, ImportOptions, Info, PersistSnapshot};
 use mica_api::{Error, ErrorKind, Name, Result};
 use mica_image::{Image, Options};
 use mica_node::units::format_size;
@@ -51,9 +51,11 @@ pub async fn run(context: &Context, command: SnapshotCommand) -> Result<()> {
                 format!("Created snapshot \"{name}\" of disk \"{disk}\".{remark}")
             })
         }
-        SnapshotCommand::Persist { name } => {
+        SnapshotCommand::Persist { name, replace } => {
             let (client, spinner) = (context.daemon().await?, spinner("Uploading"));
-            let saved = client.post::<Info>(&format!("snapshots/{name}/persist"), &()).await;
+            let saved = client
+                .post::<Info>(&format!("snapshots/{name}/persist"), &PersistSnapshot { replace })
+                .await;
             spinner.finish_and_clear();
             context.output.print(&saved?, |_| format!("Snapshot \"{name}\" is saved in the store."))
         }

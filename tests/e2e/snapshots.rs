@@ -34,6 +34,7 @@ fn sandbox_is_snapshot_forked_and_rolled_back_while_the_store_hangs() {
     client.write(0, &noise(2, 2 * MIB));
     node.kill();
     assert_fork_has(&node, "--from-snapshot s --size 32M", &data);
+    assert_eq!(node.run("snapshot ls --local")[0]["name"], "s");
     let mut client = node.attach("d");
     node.run("disk rollback d --to s --live -y");
     assert_same(&client.read(0, 2 * MIB), &[data.clone(), vec![0; MIB]].concat());
@@ -49,6 +50,7 @@ fn sandbox_is_snapshot_forked_and_rolled_back_while_the_store_hangs() {
     other.fails("disk create e --from-snapshot s", 3, "does not exist");
     node.run("disk create e --from-snapshot s");
     assert_same(&other.attach("e").read(0, MIB), &data);
+    node.fails("disk attach e --create --ephemeral --exclusive --from-snapshot s", 4, "exists");
     assert_eq!(node.run("snapshot persist s")["saved"], true);
     assert_eq!(other.run("snapshot ls --label step=1")[0]["name"], "s");
     assert_fork_has(&other, "--from-snapshot s", &data);
@@ -75,6 +77,12 @@ fn event_tells_when_a_snapshot_that_was_not_waited_for_has_replaced_the_old_one(
     proxy.set(Fault::None);
     assert!(events.any(|it| it.contains("snapshot_saved") && it.contains(r#""snapshot":"s""#)));
     assert_fork_has(&other, "--from-snapshot s", &noise(1, MIB));
+
+    node.run("snapshot create d s --ephemeral");
+    node.fails("snapshot persist s", 4, "use --replace");
+    node.run("snapshot create d s --ephemeral --replace");
+    node.run("snapshot delete s --purge -y");
+    assert_eq!(node.run("snapshot ls"), json!([]));
 }
 
 #[test]
@@ -122,6 +130,10 @@ fn pinned_template_starts_after_a_restart_while_the_store_is_down() {
     node.run("service stop");
     node.run("service start");
     node.run("rootfs provision t a --pinned");
+    assert_same(&fs::read(node.path("a")).unwrap(), &noise(1, MIB));
+    let fork = node.run("rootfs ls")[0]["name"].as_str().unwrap().to_owned();
+    fs::File::options().write(true).open(node.path("a")).unwrap().write_all_at(b"x", 0).unwrap();
+    node.run(&format!("disk rollback {fork} --to t --live --pinned -y"));
     assert_same(&fs::read(node.path("a")).unwrap(), &noise(1, MIB));
     node.run("rootfs release a");
     proxy.set(Fault::None);

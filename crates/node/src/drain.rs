@@ -157,7 +157,7 @@ async fn drain_snapshots(node: &Node, deletable: &BTreeSet<Name>) {
     let engine = node.storage.engine().await;
     for snapshot in engine.snapshots().list() {
         if snapshot.is_uploading {
-            let _ = engine.snapshots().persist(&snapshot.name).await;
+            let _ = engine.snapshots().persist(&snapshot.name, false).await;
         } else if deletable.contains(&snapshot.name) {
             let _ = engine.snapshots().delete(&snapshot.name).await;
         }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use mica_api::ErrorKind;
 use mica_api::types::CreateSnapshot;
-use mica_engine::{Block, SnapshotOptions, Source};
+use mica_engine::{Block, Error, SnapshotOptions, Source};
 use mica_format::Name;
 use mica_store::Subject;
 
@@ -44,23 +44,51 @@ impl Sandboxes {
     }
 
     /// Returns once the store has the snapshot. Forks and a deletion can go on meanwhile.
-    pub async fn persist(&self, name: &Name) -> Result<Changed> {
+    pub async fn persist(&self, name: &Name, replace: bool) -> Result<Changed> {
         let engine = self.storage.engine().await;
-        engine.snapshots().persist(name).await?;
-        Ok(Changed { summary: summary::find(&engine, &Subject::snapshot(name)).await?, note: None })
+        let conflict = match engine.snapshots().persist(name, replace).await {
+            Ok(true) => {
+                let summary = engine.store().summary(&Subject::snapshot(name)).await?;
+                return Ok(Changed { summary, note: None });
+            }
+            Ok(false) => Failure::new(
+                ErrorKind::Conflict,
+                format!("snapshot \"{name}\" was deleted or replaced before it was saved."),
+            ),
+            Err(Error::Store(mica_store::Error::Exists(_))) => {
+                Failure::worded(ErrorKind::Conflict, |to| {
+                    let replace = to.switch("replace");
+                    format!(
+                        "the store has another snapshot \"{name}\". To overwrite that one, use {replace}."
+                    )
+                })
+            }
+            Err(error) => return Err(error.into()),
+        };
+        Err(conflict)
     }
 
-    /// `to` is a snapshot, a point or a time.
-    pub async fn roll_back(&self, name: &Name, to: &str) -> Result<Changed> {
+    /// `to` is a snapshot, a point or a time. With `pinned`, it is a pinned template.
+    pub async fn roll_back(&self, name: &Name, to: &str, pinned: bool) -> Result<Changed> {
         let engine = self.storage.lock_disk(name).await;
         self.filesystems.check_unmounted_anywhere(name).await?;
-        let source = rollback_source(&engine, name, to).await?;
+        let source = match pinned {
+            true => Source::Snapshot(to.parse()?),
+            false => rollback_source(&engine, name, to).await?,
+        };
         let size_bytes = engine.disk(name)?.map(|disk| disk.size_bytes());
         // What the kernel still holds of a block device is part of what is rolled back.
         self.filesystems.drop_device_cache(name).await?;
-        engine.sandboxes().roll_back(name, &source).await?;
+        match source {
+            Source::Snapshot(template) if pinned => {
+                if !engine.sandboxes().roll_back_to_pinned(name, &template).await? {
+                    return Err(not_pinned(&template));
+                }
+            }
+            source => engine.sandboxes().roll_back(name, &source).await?,
+        }
         self.filesystems.drop_device_cache(name).await?;
-        let disk = engine.disk(name)?.ok_or_else(|| mica_engine::Error::Leaving(name.clone()))?;
+        let disk = engine.disk(name)?.ok_or_else(|| Error::Leaving(name.clone()))?;
         let note = if size_bytes == Some(disk.size_bytes()) {
             None
         } else {
@@ -68,4 +96,13 @@ impl Sandboxes {
         };
         Ok(Changed { summary: summary::of_attached(&engine, &disk), note })
     }
+}
+
+pub fn not_pinned(snapshot: &Name) -> Failure {
+    Failure::worded(ErrorKind::NotFound, |to| {
+        let route = format!("POST /v1/snapshots/{snapshot}/warm");
+        let (warm, pin) =
+            (to.operation(&format!("snapshot warm {snapshot}"), &route), to.switch("pin"));
+        format!("snapshot \"{snapshot}\" is not pinned on this node. Use {warm} with {pin}.")
+    })
 }

@@ -17,13 +17,17 @@ impl From<mica_store::Error> for Error {
         use mica_store::Error::*;
         match &error {
             Held { subject, holder, since_ms } => {
-                let (host, node, since) = (&holder.host, holder.node, time(*since_ms));
+                let (host, node) = (&holder.host, holder.node);
+                let since = match since_ms {
+                    0 => String::new(),
+                    _ => format!(", since {}", time(*since_ms)),
+                };
                 ErrorKind::Held.error(match subject.space {
                     Space::Disk => format!(
-                        "{subject} is attached on node {host} ({node}, since {since}). Detach it there, or take it over if that node is gone. After a takeover, the writes that it has not uploaded are lost from the disk."
+                        "{subject} is attached on node {host} ({node}{since}). Detach it there, or take it over if that node is gone. After a takeover, the writes that it has not uploaded are lost from the disk."
                     ),
                     Space::Snapshot => format!(
-                        "{subject} is being written by node {host} ({node}, since {since}). Wait for that, or try on that node."
+                        "{subject} is being written by node {host} ({node}{since}). Wait for that, or try on that node."
                     ),
                 })
             }

@@ -66,6 +66,16 @@ pub struct Filter {
     /// Lists at most this many. A page with fewer is the last.
     #[schemars(range(min = 1, max = 4_294_967_295u32))]
     pub limit: Option<NonZeroU32>,
+    /// Lists only those that the store does not know, and makes no request to it.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub local: bool,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct PersistSnapshot {
+    /// If the store has the name, it moves to this snapshot in one step.
+    pub replace: bool,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
@@ -176,6 +186,9 @@ pub struct Rollback {
     /// Rolls the disk back while it is attached here. Its guest must be paused.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub live: bool,
+    /// With `live`, it takes the version of the snapshot that is pinned on this node.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub pinned: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]

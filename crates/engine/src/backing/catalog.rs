@@ -31,7 +31,7 @@ impl Catalog {
         devices_dir: PathBuf,
         replicas: Arc<Replicas>,
     ) -> Result<Self> {
-        let snapshots = Snapshots::open(services.clone(), devices_dir.with_file_name(""))?;
+        let snapshots = Snapshots::open(services.clone(), &devices_dir.with_file_name(""))?;
         let devices = Arc::new(DeviceCatalog::open(services.clone(), devices_dir)?);
         Ok(Self { store: StoreCatalog(services.clone()), devices, replicas, snapshots })
     }

@@ -112,11 +112,25 @@ impl Engine {
             }
             return self.catalog.store.remove(subject, purge, allow).await;
         }
-        if let Some(local) = self.snapshots().get(&subject.name) {
-            allow(Some(&local.head.contents))?;
-            return self.snapshots().delete(&subject.name).await;
+        let (snapshots, name) = (self.snapshots(), &subject.name);
+        let (removed, was_here) = match snapshots.get(name) {
+            Some(local) => {
+                allow(Some(&local.head.contents))?;
+                snapshots.delete(name).await?;
+                // Any other stored snapshot of that name has nothing to do with this one.
+                if !local.replaces {
+                    return Ok(());
+                }
+                (self.catalog.store.remove(subject, purge, |_| Ok(())).await, true)
+            }
+            None => (self.catalog.store.remove(subject, purge, allow).await, false),
+        };
+        if !matches!(removed, Ok(()) | Err(Error::Store(mica_store::Error::NotFound(_)))) {
+            return removed;
         }
-        self.catalog.store.remove(subject, purge, allow).await?;
-        self.snapshots().delete_template(&subject.name).await.map(drop)
+        if snapshots.delete_template(name).await? || was_here {
+            return self.unpin(subject).await.map(drop);
+        }
+        removed
     }
 }

@@ -212,7 +212,7 @@ async fn look_after_snapshots(
             pool.released.notified().await;
             // Nobody knows which segments a folder needs that could not be opened.
             let is_unopened = |it: &Result<_>| matches!(it, Err(Error::Failed { .. }));
-            if !snapshots.has_unreadable && !disks.lock().values().any(is_unopened) {
+            if !snapshots.has_unreadable() && !disks.lock().values().any(is_unopened) {
                 services.blocking(pool.take_unused()).await;
             }
         }

@@ -74,9 +74,15 @@ impl Sandboxes<'_> {
     }
 
     fn attached(self, name: &Name) -> Result<Arc<Disk>> {
-        self.registry.get(name)?.ok_or_else(|| {
-            Error::Invalid(format!("disk \"{name}\" is not attached on this node, and only then is the store not needed. Attach it first."))
-        })
+        self.catalog.check_has_history(name)?;
+        let cause = match self.registry.get(name)? {
+            Some(disk) if !disk.is_incoming() => return Ok(disk),
+            Some(_) => "is still moving to this node. Wait for its hand-over",
+            None => {
+                "is not attached on this node, and only then is the store not needed. Attach it first"
+            }
+        };
+        Err(Error::Invalid(format!("disk \"{name}\" {cause}.")))
     }
 
     /// Takes a snapshot of an attached disk, which this node can use at once. With `upload`, it is
@@ -99,12 +105,25 @@ impl Sandboxes<'_> {
     /// Gives an attached disk the bytes of `source`. Its guest must be paused.
     pub async fn roll_back(self, name: &Name, source: &Source) -> Result<()> {
         let disk = self.attached(name)?;
-        self.catalog.check_has_history(name)?;
         let capture = match self.capture(source).await? {
             Some(capture) => capture,
             None => self.capture_stored(source).await?,
         };
         disk.backing.roll_back(capture).await
+    }
+
+    /// As [`Self::roll_back`], to the version of `snapshot` that is pinned here. It returns false if
+    /// there is no such version.
+    pub async fn roll_back_to_pinned(self, name: &Name, snapshot: &Name) -> Result<bool> {
+        let disk = self.attached(name)?;
+        let Some(capture) = self.pinned(snapshot) else { return Ok(false) };
+        disk.backing.roll_back(capture).await.map(|()| true)
+    }
+
+    /// A snapshot that only this node has needs no pinning.
+    fn pinned(self, snapshot: &Name) -> Option<Capture> {
+        let snapshots = &self.catalog.snapshots;
+        snapshots.template(snapshot).or_else(|| snapshots.capture(snapshot))
     }
 
     /// Keeps the stored snapshot's present version from GC, so that [`Self::attach_pinned`] can fork it.
@@ -125,11 +144,7 @@ impl Sandboxes<'_> {
         fork: NewFork<'_>,
         options: AttachOptions,
     ) -> Result<Option<Arc<Disk>>> {
-        let snapshots = &self.catalog.snapshots;
-        let Some(capture) = snapshots.template(snapshot).or_else(|| snapshots.capture(snapshot))
-        else {
-            return Ok(None);
-        };
+        let Some(capture) = self.pinned(snapshot) else { return Ok(None) };
         self.attach(child_of(capture, Space::Snapshot, snapshot), fork, options).await.map(Some)
     }
 

@@ -129,10 +129,6 @@ impl Index {
         self.unsaved_bytes
     }
 
-    pub fn owns_from(&self) -> u64 {
-        self.owns_from
-    }
-
     /// The part of [`Self::unsaved_bytes`] that is not in a layer.
     pub fn own_bytes(&self) -> u64 {
         self.own_bytes

@@ -1,5 +1,6 @@
 //! The state that the log's operations share, and the queries on it.
 
+use std::collections::HashSet;
 use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
@@ -12,6 +13,7 @@ use parking_lot::{Mutex, RwLock};
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
+use super::LayerSegment;
 use super::budget::Budget;
 use super::pool::SegmentPool;
 use super::tail::{Slot, Tail};
@@ -109,15 +111,11 @@ impl Log {
         batches.flatten().filter(|part| part.extent.is_some())
     }
 
-    /// The dirty parts that the disk has written itself, and not got from a snapshot.
-    pub fn own_parts(&self) -> impl Iterator<Item = Part> {
-        let owns_from = {
-            let view = self.view.read();
-            view.active.index.owns_from().max(view.frozen.index.owns_from())
-        };
-        let is_own = move |extent: &super::LogExtent| extent.segment.serial >= owns_from;
+    /// The dirty parts that are in none of these segments.
+    pub fn parts_beyond(&self, layer: &[LayerSegment]) -> impl Iterator<Item = Part> {
+        let nonces: HashSet<_> = layer.iter().map(|it| it.nonce).collect();
         let parts = self.dirty_parts(mica_format::MAX_DISK_BYTES);
-        parts.filter(move |part| part.extent.as_ref().is_some_and(is_own))
+        parts.filter(move |part| part.extent.iter().all(|it| !nonces.contains(&it.segment.nonce)))
     }
 
     pub fn unsaved(&self) -> Unsaved {

@@ -62,6 +62,9 @@ pub struct State {
     /// The writes of an ephemeral snapshot that lie under the log's own, until a commit has them.
     #[n(16)]
     pub layer: Option<LayerState>,
+    /// The layer that the disk was forked with. It does not count against the disk's quota.
+    #[n(17)]
+    pub source_layer: Option<Vec<LayerSegment>>,
 }
 
 #[derive(Clone, Debug, Encode, Decode)]
@@ -170,6 +173,7 @@ impl State {
             moving: None,
             snapshot_version: None,
             layer: None,
+            source_layer: None,
         }
     }
 
@@ -189,6 +193,12 @@ impl State {
         if let Some((_, pin)) = &mut self.pin {
             pin.adopt(node, host.random());
         }
+    }
+
+    /// Whether the disk was rolled back since its last commit, so that the log applies to neither that
+    /// nor a prepared one.
+    pub fn is_rolled_back(&self) -> bool {
+        self.layer.as_ref().is_some_and(|it| it.base.is_some())
     }
 
     /// The commit that the log applies to.

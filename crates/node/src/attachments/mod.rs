@@ -26,6 +26,7 @@ use crate::catalog::request::{check_caller, initial_settings, parse_when};
 use crate::endpoints::{Attachment, Endpoints, FrontendChoice, requested_node};
 use crate::failure::{Failure, Result};
 use crate::filesystems::Filesystems;
+use crate::sandboxes::not_pinned;
 use crate::storage::{Locked, Storage};
 
 /// How long a repeated attach waits to learn whether the disk is still this node's.
@@ -191,7 +192,14 @@ impl Attachments {
             let fork = NewFork { name, settings: &settings, size_bytes: create.size };
             return Ok((attach_pinned(engine, source, fork, options).await?, None));
         }
-        if engine.sandboxes().is_local(&source) {
+        // An ephemeral disk would hide a disk of its name in the store. The check is skipped for a
+        // disk with a link, whose name is random, and for a fork that needs no other request.
+        let (subject, is_local) = (Subject::disk(name), engine.sandboxes().is_local(&source));
+        let asks_store = request.exclusive || (request.link.is_none() && !is_local);
+        if asks_store && engine.store().listing(&subject).await?.live_state().is_some() {
+            return Err(mica_store::Error::Exists(subject).into());
+        }
+        if is_local {
             let parent =
                 if let Source::Disk(parent, _) = &source { engine.disk(parent)? } else { None };
             let frozen = self.filesystems.freeze(parent).await?;
@@ -200,13 +208,6 @@ impl Attachments {
                 .await;
             frozen.thaw().await;
             return Ok((attached?, None));
-        }
-        // An ephemeral disk would hide a disk of its name in the store. The check is skipped for a
-        // disk with a link, whose name is random and whose caller cannot wait for the store.
-        let subject = Subject::disk(name);
-        if request.link.is_none() && engine.store().listing(&subject).await?.live_state().is_some()
-        {
-            return Err(mica_store::Error::Exists(subject).into());
         }
         let (source, note) = self.catalog.clean_source(engine, create).await?;
         let attach =
@@ -395,16 +396,5 @@ async fn attach_pinned(
 ) -> Result<Arc<Disk>> {
     let Source::Snapshot(snapshot) = source else { unreachable!("the options were checked") };
     let attached = engine.sandboxes().attach_pinned(&snapshot, fork, options).await?;
-    attached.ok_or_else(|| {
-        Failure::worded(ErrorKind::NotFound, |to| {
-            let warm = to.operation(
-                &format!("snapshot warm {snapshot}"),
-                &format!("POST /v1/snapshots/{snapshot}/warm"),
-            );
-            format!(
-                "snapshot \"{snapshot}\" is not pinned on this node. Use {warm} with {}.",
-                to.switch("pin")
-            )
-        })
-    })
+    attached.ok_or_else(|| not_pinned(&snapshot))
 }

@@ -31,23 +31,41 @@ pub async fn list(
     range: NameRange<'_>,
     matches: &(dyn Fn(&Contents) -> bool + Sync),
 ) -> Result<Vec<Summary>> {
+    let hidden: BTreeSet<_> = local(engine, space).into_iter().map(|it| it.subject.name).collect();
+    let is_wanted =
+        |it: &Summary| !hidden.contains(&it.subject.name) && is_match(engine, it, matches);
+    let mut summaries = list_local(engine, space, range, matches);
+    summaries.extend(engine.store().summaries_in(space, range, &is_wanted).await?);
+    Ok(first_page(summaries, range))
+}
+
+/// As [`list`], for the names that only this node knows.
+pub fn list_local(
+    engine: &Engine,
+    space: Space,
+    range: NameRange<'_>,
+    matches: &(dyn Fn(&Contents) -> bool + Sync),
+) -> Vec<Summary> {
     let mut local = local(engine, space);
-    let hidden: BTreeSet<_> = local.iter().map(|it| it.subject.name.clone()).collect();
-    // A disk that is attached here may have edits that are not committed yet.
-    let is_match = |it: &Summary| match writer(engine, &it.subject) {
-        Some(disk) => matches(&disk.description()),
-        None => matches(&it.head.contents),
-    };
-    let is_wanted = |it: &Summary| !hidden.contains(&it.subject.name) && is_match(it);
-    let mut summaries = engine.store().summaries_in(space, range, &is_wanted).await?;
     local.retain(|it| {
         let name = it.subject.name.as_str();
-        name.starts_with(range.prefix) && name > range.after && is_match(it)
+        name.starts_with(range.prefix) && name > range.after && is_match(engine, it, matches)
     });
-    summaries.append(&mut local);
+    first_page(local, range)
+}
+
+fn first_page(mut summaries: Vec<Summary>, range: NameRange<'_>) -> Vec<Summary> {
     summaries.sort_by(|a, b| a.subject.cmp(&b.subject));
     summaries.truncate(range.limit);
-    Ok(summaries)
+    summaries
+}
+
+/// A disk that is attached here may have edits that are not committed yet.
+fn is_match(engine: &Engine, summary: &Summary, matches: &dyn Fn(&Contents) -> bool) -> bool {
+    match writer(engine, &summary.subject) {
+        Some(disk) => matches(&disk.description()),
+        None => matches(&summary.head.contents),
+    }
 }
 
 /// Returns the names that only this node knows.

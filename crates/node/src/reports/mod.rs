@@ -85,7 +85,10 @@ impl Reports {
             limit: filter.limit.map_or(usize::MAX, |limit| limit.get() as usize),
         };
         let engine = self.storage.engine().await;
-        let summaries = summary::list(&engine, space, range, &has_label).await?;
+        let summaries = match filter.local {
+            true => summary::list_local(&engine, space, range, &has_label),
+            false => summary::list(&engine, space, range, &has_label).await?,
+        };
         Ok(summaries.into_iter().map(|it| self.info(&engine, it, to)).collect())
     }
 

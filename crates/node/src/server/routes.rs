@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use mica_api::ErrorKind;
 use mica_api::daemon::metrics;
 use mica_api::types::*;
 use mica_bucket::Options;
@@ -16,6 +17,7 @@ use super::{events, openapi, peer_calls, streams};
 use crate::catalog::deletions;
 use crate::catalog::request::{check_caller, settings};
 use crate::drain::drain;
+use crate::failure::Failure;
 use crate::peers::{nodes, owners};
 use crate::storage::drained;
 use crate::{doctor, maintenance};
@@ -119,9 +121,12 @@ fn disks(table: &mut Table) {
     table.json(
         "POST /disks/{name}/rollback rollBackDisk",
         "Roll a disk back",
-        async |call, Rollback { to, live }| {
+        async |call, Rollback { to, live, pinned }| {
             let rolled_back = match live {
-                true => call.sandboxes.roll_back(&call.name()?, &to).await,
+                true => call.sandboxes.roll_back(&call.name()?, &to, pinned).await,
+                false if pinned => Err(Failure::worded(ErrorKind::Usage, |to| {
+                    format!("{} needs {}.", to.option("pinned"), to.option("live"))
+                })),
                 false => call.catalog.roll_back(&call.name()?, &to).await,
             };
             call.describe(rolled_back).await
@@ -216,7 +221,9 @@ fn snapshots(table: &mut Table) {
     table.json(
         "POST /snapshots/{name}/persist persistSnapshot",
         "Upload a snapshot that only this node has",
-        async |call, ()| call.describe(call.sandboxes.persist(&call.name()?).await).await,
+        async |call, PersistSnapshot { replace }| {
+            call.describe(call.sandboxes.persist(&call.name()?, replace).await).await
+        },
     );
     table.stream(
         "PUT /snapshots/{name}/image importSnapshot",

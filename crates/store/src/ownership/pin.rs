@@ -8,7 +8,7 @@ use minicbor::{Decode, Encode};
 
 use super::origin::{Origin, check_origin};
 use crate::gc_lists::WEEK;
-use crate::{Head, Result, Store, Subject};
+use crate::{Error, Head, Result, Store, Subject};
 
 pub(crate) const FOLDER: &str = "pins/";
 const RELEASED: &str = "released";
@@ -27,6 +27,9 @@ pub struct Pin {
     /// It may not be in the store yet. Until then, a claim of the same node keeps its commit.
     #[cbor(n(4), default)]
     is_deferred: bool,
+    /// It was deferred, and its commit's record was gone by the time it was stored.
+    #[cbor(n(5), default)]
+    is_late: bool,
 }
 
 /// Parses a key under `pins/` into the pin's id and its generation, which is `None` for a release.
@@ -76,12 +79,25 @@ impl Pin {
     #[doc(hidden)]
     pub fn deferred(store: &Store, holder: &Holder) -> Self {
         let id = WriterId(store.host().random());
-        Self { id, generation: 0, renewed_ms: 0, node: holder.node, is_deferred: true }
+        Self {
+            id,
+            generation: 0,
+            renewed_ms: 0,
+            node: holder.node,
+            is_deferred: true,
+            is_late: false,
+        }
     }
 
     #[doc(hidden)]
     pub fn is_deferred(&self) -> bool {
         self.is_deferred
+    }
+
+    /// Whether a collector may have deleted some of the commit's objects before it saw the pin.
+    #[doc(hidden)]
+    pub fn is_late(&self) -> bool {
+        self.is_late
     }
 
     /// If the pin was copied from another node, this makes it a new pin that is overdue for
@@ -94,6 +110,7 @@ impl Pin {
                 renewed_ms: 0,
                 node,
                 is_deferred: false,
+                is_late: self.is_late,
             };
         }
     }
@@ -107,10 +124,14 @@ impl Pin {
         // clock.
         let is_fresh =
             store.host().wall_ms().saturating_sub(self.renewed_ms) < WEEK.as_millis() as u64 / 2;
-        if !is_fresh && !self.is_deferred {
-            check_origin(store, &Origin { subject: subject.clone(), id: head.id }).await?;
+        if is_fresh {
+            return Ok(renewed);
         }
-        Ok(renewed)
+        match check_origin(store, &Origin { subject: subject.clone(), id: head.id }).await {
+            // The commit may only have been prepared, or a later one may have all of its objects.
+            Err(Error::Collected(_)) if self.is_deferred => Ok(Self { is_late: true, ..renewed }),
+            checked => checked.map(|()| renewed),
+        }
     }
 
     /// The bytes depend on nothing that changes, so a renewal can be sent again after a crash.

@@ -4,12 +4,15 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use mica_format::node::Root;
+use mica_store::map;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use crate::Result;
 use crate::local::{Access, LocalDisk, SaveGuard, sleep_until_some};
 use crate::pins::PinShare;
+use crate::services::Services;
 
 pub const RETRY_PAUSE: Duration = Duration::from_secs(60);
 /// A timer stands still while the machine is suspended, so a day's wait is taken in steps.
@@ -84,7 +87,8 @@ impl PinKeeper {
     /// Makes sure that the store has the pin now.
     pub async fn ensure(&self) -> Result<()> {
         let Some(share) = self.share.lock().clone() else { return Ok(()) };
-        Ok(share.ensure().await.map(drop)?)
+        let root = self.local.state.get().base().contents.root.clone();
+        ensure_pinned(&self.local.services, &share, &root).await
     }
 
     pub async fn release(&self, _: &SaveGuard<'_>) {
@@ -93,4 +97,14 @@ impl PinKeeper {
             share.release().await;
         }
     }
+}
+
+/// Makes sure that the store has the pin of `root`, and that it came in time.
+pub async fn ensure_pinned(services: &Services, share: &PinShare, root: &Root) -> Result<()> {
+    if !share.ensure().await?.0.is_late() {
+        return Ok(());
+    }
+    let objects = map::rows(&*services.reader, root).await?;
+    let missing = services.store.damaged_among(objects).await?.iter().map(|it| it.key()).min();
+    missing.map_or(Ok(()), |key| Err(mica_store::Error::Missing(key).into()))
 }

@@ -68,7 +68,7 @@ async fn stage(local: &Arc<LocalDisk>, pin: &PinKeeper, claim: &mut Claim) -> Re
 
 /// Returns the last commit, after uploading from the cache whatever the store lacks of it.
 async fn upload_base_again(local: &LocalDisk, packs: PackNumbers) -> Result<Head> {
-    let (services, mut head) = (&local.services, local.head());
+    let (services, mut head) = (&local.services, local.state.get().base().clone());
     let (root, reader) = (&head.contents.root, &*services.reader);
     let rows = map::rows(reader, root).await?;
     let mut lacking: BTreeSet<_> = services.store.damaged_among(rows).await?.into_iter().collect();
@@ -95,7 +95,8 @@ async fn upload_base_again(local: &LocalDisk, packs: PackNumbers) -> Result<Head
 /// Without its map, nothing of the lost commit can be found. The log is then saved on top of the
 /// commit that the store has of this disk, or on top of zeros if it has none.
 async fn fall_back_to_stored(local: &LocalDisk, claim: &mut Claim) -> Result<Head> {
-    let (store, subject, lost) = (&local.services.store, Subject::disk(&local.name), local.head());
+    let (store, subject) = (&local.services.store, Subject::disk(&local.name));
+    let lost = local.state.get().base().clone();
     let stored = match store.summary(&subject).await {
         Err(mica_store::Error::NotFound(_)) => None,
         // The name may have belonged to another disk when the copy of the bucket was made.
@@ -118,7 +119,7 @@ async fn fall_back_to_stored(local: &LocalDisk, claim: &mut Claim) -> Result<Hea
 /// it. GC keeps whichever of the two the new owner started from.
 async fn borrow_base(local: &LocalDisk, pin: &PinKeeper, claim: &mut Claim) -> Result<Head> {
     let state = local.state.get().clone();
-    if state.pin.is_some() || state.is_ephemeral {
+    if state.is_rolled_back() || state.is_ephemeral || state.pin.is_some() {
         return pin.ensure().await.map(|()| state.base().clone());
     }
     let prepared = state.prepared.and_then(|it| Head::of(it.id, it.record));

@@ -26,7 +26,7 @@ use tokio::sync::Notify;
 use tokio::time::timeout;
 
 use super::lifecycle::{Access, Lifecycle};
-use crate::log::{Log, Part};
+use crate::log::{LayerSegment, Log, Part};
 use crate::services::Services;
 use crate::settings::quota_of;
 use crate::state::StateFile;
@@ -66,9 +66,9 @@ struct Tally {
 }
 
 impl Tally {
-    fn of_log(log: &Log) -> Self {
+    fn of_log(log: &Log, source: &[LayerSegment]) -> Self {
         let mut tally = Self { zeroed: Some(PageSet::default()), ..Self::default() };
-        log.own_parts().for_each(|Part { bytes, extent }| match extent {
+        log.parts_beyond(source).for_each(|Part { bytes, extent }| match extent {
             Some(extent) if !extent.is_zeros() => tally.own.insert(pages_of(bytes)),
             _ => tally.zero(bytes),
         });
@@ -204,8 +204,9 @@ impl Quota {
 
     /// The log is read before the root, so a checkpoint in between hides no page.
     async fn count(&self, disk: &Subject, state: &StateFile) {
-        let log = self.log.clone();
-        let tally = self.services.blocking(move || Tally::of_log(&log)).await;
+        let (log, source) =
+            (self.log.clone(), state.get().source_layer.clone().unwrap_or_default());
+        let tally = self.services.blocking(move || Tally::of_log(&log, &source)).await;
         *self.tally.lock() = tally;
         let mut counting = pin!(self.saved_pages(disk, state));
         let saved = match timeout(COUNT_PATIENCE, &mut counting).await {

@@ -106,7 +106,7 @@ fn snapshot_outlasts_a_power_cut_its_disk_and_gc() {
             node.cut_power();
             node.start().await;
         }
-        node.engine().snapshots().persist(&name("s")).await.unwrap();
+        node.engine().snapshots().persist(&name("s"), false).await.unwrap();
         collect(&node, EAGER).await;
         assert_snapshot_has(&world.node().await, "s", &data).await;
         until("no segment is left", || node.ssd.used_bytes("/segments/") == 0).await;
@@ -141,11 +141,14 @@ fn upload_leaves_a_stored_snapshot_of_that_name_alone() {
         snapshot(&node, "d", "s").await;
         assert!(try_snapshot(&node, "d", "s", false).await.is_err());
         import(&world.node().await, "s", &[7; 512], None).await;
-        let persisted = node.engine().snapshots().persist(&name("s")).await;
+        let persisted = node.engine().snapshots().persist(&name("s"), false).await;
         assert!(matches!(persisted, Err(Error::Store(mica_store::Error::Exists(_)))));
         assert_snapshot_has(&node, "s", &data).await;
         delete(&node, "s").await.unwrap();
         assert_snapshot_has(&node, "s", &[7; 512]).await;
+        snapshot(&node, "d", "s").await;
+        assert!(node.engine().snapshots().persist(&name("s"), true).await.unwrap());
+        assert_snapshot_has(&world.node().await, "s", &data).await;
     });
 }
 
@@ -266,7 +269,7 @@ fn pinned_template_starts_without_the_store_after_its_snapshot_is_gone() {
 }
 
 #[test]
-fn quota_of_a_larger_fork_counts_only_what_it_has_written_since_its_rollback() {
+fn quota_of_a_larger_fork_counts_only_what_it_holds_beyond_its_source() {
     simulate(1, async |world| {
         let mut node = world.node().await;
         let (_, data) = half_saved(&node).await;
@@ -284,5 +287,95 @@ fn quota_of_a_larger_fork_counts_only_what_it_has_written_since_its_rollback() {
         roll_back(&node, "f", "s").await.unwrap();
         assert_same(&read(&fork, 0, 2 * SIZE).await, &[data, vec![0; SIZE]].concat());
         write(&fork, 0, &noise(3, MIB)).await;
+        snapshot(&node, "f", "full").await;
+        roll_back(&node, "f", "full").await.unwrap();
+        assert_eq!(apply(&fork, Change::write(SIZE as u64, &page)).await, Err(IoError::NO_SPACE));
+    });
+}
+
+#[test]
+fn snapshot_and_rescue_after_a_rollback_to_an_empty_root_have_none_of_the_later_writes() {
+    for is_committed in [false, true] {
+        simulate(1, async |world| {
+            let (node, mut data) = (world.node().await, vec![0; SIZE]);
+            let disk = node.create("d", SIZE as u64).await;
+            data[..KIB].fill(1);
+            write(&disk, 0, &data[..KIB]).await;
+            snapshot(&node, "d", "s").await;
+            write(&disk, MIB, &[2; KIB]).await;
+            if !is_committed {
+                node.bucket.set_faults(held(Verb::Put, "disks/"));
+            }
+            assert_eq!(timeout(seconds(1), disk.sync()).await.is_ok(), is_committed);
+            node.bucket.set_faults(down());
+            roll_back(&node, "d", "s").await.unwrap();
+            snapshot(&node, "d", "after").await;
+            take_over(&world.node().await, "d").await;
+            node.bucket.set_faults(Faults::default());
+            assert_snapshot_has(&node, "after", &data).await;
+            assert!(matches!(disk.sync().await, Err(Error::Fenced { .. })));
+            node.engine().rescue(&name("d"), &name("r")).await.unwrap();
+            assert_same(&read(&*committed(&world, "r").await, 0, SIZE).await, &data);
+        });
+    }
+}
+
+#[test]
+fn snapshot_whose_pin_comes_after_a_takeover_is_saved_only_if_it_is_whole() {
+    for is_overwritten in [false, true] {
+        simulate(1, async |world| {
+            let (mut node, other) = (world.node().await, world.node().await);
+            let (disk, data) = half_saved(&node).await;
+            // This commit's map is in an object that a later commit goes on using.
+            write(&disk, SIZE - KIB, &data[SIZE - KIB..]).await;
+            disk.sync().await.unwrap();
+            write(&disk, SIZE - KIB, &data[SIZE - KIB..]).await;
+            snapshot(&node, "d", "s").await;
+            node.kill();
+            let taken = take_over(&other, "d").await;
+            if is_overwritten {
+                write(&taken, 0, &noise(2, SIZE / 2)).await;
+            }
+            taken.detach(false).await.unwrap();
+            collect(&other, EAGER).await;
+            node.start().await;
+            let persisted = node.engine().snapshots().persist(&name("s"), false).await;
+            assert_eq!(persisted.is_err(), is_overwritten, "{persisted:?}");
+            if !is_overwritten {
+                assert_snapshot_has(&world.node().await, "s", &data).await;
+            }
+        });
+    }
+}
+
+#[test]
+fn persist_does_not_report_a_snapshot_that_was_deleted_meanwhile_as_saved() {
+    simulate(1, async |world| {
+        let (node, name) = (world.node().await, name("s"));
+        half_saved(&node).await;
+        snapshot(&node, "d", "s").await;
+        node.bucket.set_faults(hung());
+        let persist = node.engine().snapshots().persist(&name, false);
+        let (persisted, deleted) = tokio::join!(biased; persist, delete(&node, "s"));
+        assert!(!persisted.unwrap() && deleted.is_ok());
+    });
+}
+
+#[test]
+fn snapshots_of_a_disk_within_its_quota_leave_room_for_its_neighbours() {
+    simulate(1, async |world| {
+        let options = Options { log_limit_bytes: 8 * SIZE as u64, ..Options::default() };
+        let (node, zeros) =
+            (world.node_with(options).await, Source::Zeros { size_bytes: SIZE as u64 });
+        let agent = try_fork(&node, &zeros, "agent").await.unwrap();
+        let neighbour = try_fork(&node, &zeros, "neighbour").await.unwrap();
+        let mut taken = 0;
+        for step in 0..20 {
+            timeout(seconds(10), write(&agent, 0, &noise(step, MIB * 3 / 2))).await.unwrap();
+            taken +=
+                u64::from(try_snapshot(&node, "agent", &format!("s{step}"), false).await.is_ok());
+        }
+        assert!((10..20).contains(&taken), "{taken}");
+        timeout(seconds(10), write(&neighbour, 0, &noise(1, 2 * MIB))).await.unwrap();
     });
 }

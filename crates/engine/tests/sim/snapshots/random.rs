@@ -94,7 +94,7 @@ impl History {
                 change(versions, Some(data), roll_back(node, &disk, &to)).await
             }
             (8, Some(snapshot)) if !*is_store_down => {
-                node.engine().snapshots().persist(&name(&snapshot)).await
+                node.engine().snapshots().persist(&name(&snapshot), false).await.map(drop)
             }
             (9, _) if !*is_store_down => node.disk(&disk).persist().await.map(drop),
             (10, _) if disks.len() > 1 && !*is_store_down => {

@@ -42,6 +42,7 @@ impl Capture {
         let state = State {
             is_ephemeral: true,
             pin: self.stored_pin(),
+            source_layer: layer.as_ref().map(|it| it.segments.clone()),
             layer,
             ..State::without_record(new)
         };
@@ -53,9 +54,11 @@ impl Capture {
 pub async fn capture(local: &Arc<LocalDisk>) -> Result<Capture> {
     local.check_running().and_then(|()| local.check_owned())?;
     let budget = &local.services.ephemeral_budget;
-    if local.log.is_dirty() && budget.held_bytes.get() >= budget.limit_bytes() {
+    // The rest of the limit is left for writes, so that snapshots cannot stall the ephemeral disks.
+    let added = if local.lifecycle.is_ephemeral() { 0 } else { local.log.held_bytes() };
+    if local.log.is_dirty() && budget.held_bytes.get() + added > budget.limit_bytes() / 4 * 3 {
         return Err(Error::Invalid(
-            "this node's ephemeral disks and snapshots have reached its log-limit. Delete or persist some of them, or raise the limit.".into(),
+            "this node's ephemeral disks and snapshots would take more than three quarters of its log-limit. Delete or persist some of them, or raise the limit.".into(),
         ));
     }
     let disk = local.clone();
@@ -73,7 +76,7 @@ fn cut(local: &LocalDisk) -> Result<Capture> {
     let cut = local.log.cut();
     let prepared = state.prepared.clone().and_then(|it| Head::of(it.id, it.record));
     // The log applies to a prepared commit as well, and that may already have replaced the last.
-    let base = prepared.filter(|_| state.pin.is_none()).unwrap_or_else(|| state.base().clone());
+    let base = prepared.filter(|_| !state.is_rolled_back()).unwrap_or_else(|| state.base().clone());
     let mut root = base.contents.root;
     let pin = match (&state.pin, &state.claim) {
         (Some((origin, pin)), _) => {

@@ -3,6 +3,7 @@
 use std::io;
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use mica_format::Name;
 use mica_format::envelope::Enveloped;
@@ -47,6 +48,12 @@ pub struct Description {
     pub replaces: bool,
 }
 
+impl Description {
+    pub fn new(name: &Name, kind: Kind) -> Self {
+        Self { name: name.clone(), kind, number: 0, disk: None, replaces: false }
+    }
+}
+
 #[derive(Encode, Decode)]
 struct SnapshotState {
     #[n(0)]
@@ -81,6 +88,8 @@ pub struct Entry {
     /// The pin that the SSD has. This is held while the folder changes.
     stored_pin: Mutex<Option<(Origin, Pin)>>,
     pub is_deleted: SetOnce<()>,
+    /// Whether the store has it. This is set before it is deleted for that reason.
+    pub is_saved: AtomicBool,
     /// This is held while it is uploaded.
     pub saving: Arc<tokio::sync::Mutex<()>>,
     /// Why the last attempt to upload it has failed.
@@ -89,7 +98,7 @@ pub struct Entry {
 
 impl Entry {
     fn new(description: Description, capture: Capture, dir: &Path) -> Arc<Self> {
-        let (stored_pin, (is_deleted, saving, error)) =
+        let (stored_pin, (is_deleted, is_saved, saving, error)) =
             (capture.stored_pin().into(), Default::default());
         Arc::new(Self {
             description,
@@ -97,6 +106,7 @@ impl Entry {
             dir: dir.into(),
             stored_pin,
             is_deleted,
+            is_saved,
             saving,
             error,
         })
