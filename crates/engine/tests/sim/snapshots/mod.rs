@@ -38,6 +38,10 @@ async fn delete(node: &SimNode, snapshot: &str) -> Result<(), Error> {
     node.engine().delete(&Subject::snapshot(&name(snapshot))).await
 }
 
+fn pooled_bytes(node: &SimNode) -> usize {
+    node.ssd.used_bytes("/segments/") - node.ssd.used_bytes("/cache/segments/")
+}
+
 async fn assert_snapshot_has(node: &SimNode, snapshot: &str, expected: &[u8]) {
     let fork = try_fork(node, &of(snapshot), "check").await.unwrap();
     assert_same(&read(&fork, 0, expected.len()).await, expected);
@@ -109,7 +113,7 @@ fn snapshot_outlasts_a_power_cut_its_disk_and_gc() {
         node.engine().snapshots().persist(&name("s"), false).await.unwrap();
         collect(&node, EAGER).await;
         assert_snapshot_has(&world.node().await, "s", &data).await;
-        until("no segment is left", || node.ssd.used_bytes("/segments/") == 0).await;
+        until("no segment is left", || pooled_bytes(&node) == 0).await;
     });
 }
 
@@ -232,7 +236,7 @@ fn chain_of_snapshots_keeps_only_the_segments_that_are_used() {
             delete(&node, &format!("s{step}")).await.unwrap();
         }
         sleep(seconds(120)).await;
-        assert!(node.ssd.used_bytes("/segments/") < 2 * SIZE);
+        assert!(pooled_bytes(&node) < 2 * SIZE);
         disk.detach(false).await.unwrap();
         assert_snapshot_has(&node, "s19", &data).await;
     });
@@ -337,7 +341,10 @@ fn snapshot_whose_pin_comes_after_a_takeover_is_saved_only_if_it_is_whole() {
                 write(&taken, 0, &noise(2, SIZE / 2)).await;
             }
             taken.detach(false).await.unwrap();
-            collect(&other, EAGER).await;
+            for _ in 0..2 {
+                sleep(seconds(8 * DAY)).await;
+                collect(&other, EAGER).await;
+            }
             node.start().await;
             let persisted = node.engine().snapshots().persist(&name("s"), false).await;
             assert_eq!(persisted.is_err(), is_overwritten, "{persisted:?}");

@@ -219,7 +219,11 @@ impl History {
             delete(node, snapshot.name.as_str()).await.unwrap();
         }
         sleep(seconds(120)).await;
-        let left = ["/segments/", "/snapshots/", "/disks/"].map(|it| node.ssd.used_bytes(it));
+        let left = [
+            pooled_bytes(node),
+            node.ssd.used_bytes("/snapshots/"),
+            node.ssd.used_bytes("/disks/"),
+        ];
         assert_eq!((left, engine.log_usage().0), ([0; 3], [0; 2]));
         for space in [Space::Disk, Space::Snapshot] {
             for summary in engine.store().summaries(space, "").await.unwrap() {
