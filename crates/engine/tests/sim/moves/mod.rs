@@ -299,7 +299,8 @@ fn taker_never_uses_the_log_that_the_disk_has_arrived_with() {
         old.detach(false).await.unwrap();
         flushed(&new, 1).await;
         node.kill();
-        node.ssd.damage("/disks/d/log.", Vec::clear);
+        // The files that the disk has arrived with stay whole.
+        node.ssd.damage_unshared("/disks/d/log.", Vec::clear);
         node.start().await;
         node.disk("d").detach(true).await.unwrap();
         assert_has(&take(&node, TakeoverMode::Failover).await.unwrap(), 0..2).await;
