@@ -43,7 +43,8 @@ fn window_shrinks_under_random_reads_and_grows_again() {
         let (node, _) = cold_node(&world, 240, 50_000_000).await;
         let disk = fork(&node, "s", "d", 0).await;
         let mut bytes = 0;
-        for _warm_up_first in 0..2 {
+        // Only the last round counts.
+        for _ in 0..3 {
             for _ in 0..60 {
                 read(&disk, 80 * MIB + world.dice.below(160 << 8) as usize * 4 * KIB, 4 * KIB)
                     .await;
