@@ -86,7 +86,7 @@ fn each_kind_of_feature_stops_only_its_own_use() {
         envelope::open::<Marker>(&envelope::seal_with(&MARKER, "", features), "")
             .map(|(_, features)| features)
     };
-    assert!(matches!(open(Features { read: 1 << 9, ..Default::default() }), Err(Error::Newer(_))));
+    assert!(matches!(open(Features { read: 1 << 30, ..Default::default() }), Err(Error::Newer(_))));
     let features = open(Features { gc: 1, ..Default::default() }).unwrap();
     assert!(features.check_write().is_ok() && features.check_gc().is_err());
     assert!(open(Features { write: 1, ..Default::default() }).unwrap().check_write().is_err());
