@@ -60,7 +60,15 @@ impl History {
             flush(&disk).await.unwrap();
             versions.clear();
         }
-        versions.push(Some(data.into()));
+        // A power cut may keep this write, and lose earlier ones that were not flushed either.
+        let earlier: Vec<_> = versions.iter().flatten().map(|it| it.to_vec()).collect();
+        for mut other in earlier {
+            other[offset..][..len].copy_from_slice(&new);
+            versions.push(Some(other.into()));
+        }
+        if is_flushed {
+            versions.push(Some(data.into()));
+        }
         Ok(())
     }
 
@@ -210,6 +218,8 @@ impl History {
 
     /// Deletes everything, and finds nothing left.
     async fn clean_up(&mut self) {
+        // A deleted snapshot may remain in the store, if its upload had just ended.
+        self.snapshots.retain(|_, versions| versions.last().unwrap().is_some());
         self.check(false).await;
         let (node, engine) = (&self.node, self.node.engine());
         for disk in engine.disks() {
