@@ -1,0 +1,1 @@
+//! The Container Storage Interface (CSI), served by a client of the daemon's API.
