@@ -255,6 +255,9 @@ pub struct MountArgs {
     /// The owner of the filesystem's top directory
     #[arg(long, value_name = "USER[:GROUP]")]
     pub owner: Option<String>,
+    /// Mount options, such as noatime,commit=30; may be repeated [default: nosuid,nodev, and with --incoming the owner's]
+    #[arg(short, long, value_name = "OPTION,...")]
+    pub options: Vec<String>,
     /// Do not mount the disk again after a reboot
     #[arg(long)]
     pub no_persist: bool,

@@ -22,12 +22,13 @@ fn absolute(dir: &Path) -> Result<PathBuf> {
 }
 
 pub async fn mount(context: &Context, client: &Client, args: MountArgs) -> Result<()> {
-    let MountArgs { name, dir, fs, owner, no_persist, incoming, takeover } = args;
+    let MountArgs { name, dir, fs, owner, options, no_persist, incoming, takeover } = args;
     let TakeoverArgs { failover, force, accept_loss } = takeover;
     let request = Mount {
         dir: absolute(&dir)?,
         fs,
         owner,
+        options,
         no_persist,
         failover,
         force,

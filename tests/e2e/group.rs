@@ -39,7 +39,11 @@ fn member_works_without_sudo_and_nobody_else_does() {
     let Some(_kernel) = share_kernel() else { return };
     let node = shared_node();
     expect(as_user(&node, GROUP, "disk create d --size 64M"), 0, "");
-    expect(as_user(&node, GROUP, "disk mount d allowed/d"), 0, "is mounted");
+    for option in ["suid", "dev", "errors=panic", "usrjquota=file"] {
+        let line = format!("disk mount d allowed/d -o noatime,{option}");
+        expect(as_user(&node, GROUP, &line), 1, "only root may give the mount option");
+    }
+    expect(as_user(&node, GROUP, "disk mount d allowed/d -o noatime"), 0, "is mounted");
     assert_eq!(node.sh("stat -c %u allowed/d"), MEMBER.to_string());
     expect(as_user(&node, GROUP, "service restart"), 1, "only root");
     expect(as_user(&node, GROUP, "disk unmount allowed/d"), 0, "unmounted");

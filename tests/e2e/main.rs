@@ -21,6 +21,7 @@ mod kernel;
 mod mistakes;
 mod mknod;
 mod monitoring;
+mod mount_options;
 mod names;
 mod oci;
 mod peers;

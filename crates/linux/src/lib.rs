@@ -14,6 +14,7 @@ pub mod filesystem;
 pub mod helper;
 mod ioctl;
 pub mod loop_device;
+pub mod mount_options;
 pub mod mount_point;
 pub mod mount_table;
 pub mod mounting;

@@ -16,6 +16,7 @@ use serde::{Deserialize, Serialize};
 use crate::accounts::Owner;
 use crate::filesystem::Filesystem;
 use crate::ioctl::without_argument;
+use crate::mount_options::{self, MountOptions};
 use crate::mount_point::{MountPoint, make_immutable, open_real};
 use crate::mount_table::Entry;
 use crate::{Error, ErrorKind, Result};
@@ -25,6 +26,7 @@ pub struct NewMount {
     pub device: PathBuf,
     pub filesystem: Filesystem,
     pub read_only: bool,
+    pub options: MountOptions,
     pub at: MountPoint,
     /// The owner that the filesystem's top folder is given.
     pub owner: Option<Owner>,
@@ -34,17 +36,8 @@ impl NewMount {
     /// The filesystem appears in one step, with its owner set. Returns whether the folder under it
     /// was made immutable.
     pub fn mount(&self) -> Result<bool> {
-        let mount = self.open_filesystem().map_err(|cause| {
-            let (device, filesystem) = (self.device.display(), self.filesystem.name());
-            if self.read_only && cause == Errno::ROFS {
-                return ErrorKind::Failed.error(format!(
-                    "the {filesystem} filesystem on {device} has to replay its journal, which a read-only disk does not allow. Mount a fork of it."
-                ));
-            }
-            ErrorKind::Failed.error(format!(
-                "the kernel does not mount the {filesystem} filesystem on {device}: {cause}. See `dmesg` and the disk's status."
-            ))
-        })?;
+        let context = configure(self.filesystem, &self.options)?;
+        let mount = self.open_filesystem(&context).map_err(|it| self.explain(&context, it))?;
         let folder = self.at.open()?;
         let is_immutable = make_immutable(&folder);
         let by_descriptors =
@@ -54,30 +47,84 @@ impl NewMount {
         Ok(is_immutable)
     }
 
-    fn open_filesystem(&self) -> rustix::io::Result<OwnedFd> {
+    fn explain(&self, context: &OwnedFd, cause: Errno) -> Error {
+        let (device, filesystem) = (self.device.display(), self.filesystem.name());
+        if self.read_only && cause == Errno::ROFS {
+            return ErrorKind::Failed.error(format!(
+                "the {filesystem} filesystem on {device} has to replay its journal, which a read-only disk does not allow. Mount a fork of it."
+            ));
+        }
+        let options = match self.options.is_empty() {
+            true => String::new(),
+            false => format!(" with the options {}", self.options),
+        };
+        ErrorKind::Failed.error(format!(
+            "the kernel does not mount the {filesystem} filesystem on {device}{options}: {}. See `dmesg` and the disk's status.",
+            reason(context, cause)
+        ))
+    }
+
+    fn open_filesystem(&self, context: &OwnedFd) -> rustix::io::Result<OwnedFd> {
         // Another node may have written to the disk since a program here has read it.
         let device =
             rustix::fs::open(&self.device, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())?;
         rustix::fs::fadvise(device, 0, None, rustix::fs::Advice::DontNeed)?;
-        let context = fsopen(self.filesystem.name(), FsOpenFlags::FSOPEN_CLOEXEC)?;
-        fsconfig_set_string(&context, "source", &self.device)?;
-        // Anyone who can attach the disk could plant a setuid program or a device node on it.
-        let mut attributes = MountAttrFlags::MOUNT_ATTR_NOSUID | MountAttrFlags::MOUNT_ATTR_NODEV;
-        if self.read_only {
-            fsconfig_set_flag(&context, "ro")?;
+        fsconfig_set_string(context, "source", &self.device)?;
+        let mut attributes = self.options.attributes();
+        if self.read_only || self.options.is_read_only() {
+            fsconfig_set_flag(context, "ro")?;
             attributes |= MountAttrFlags::MOUNT_ATTR_RDONLY;
         }
         if self.filesystem == Filesystem::Xfs {
             // Forks have the same UUID, which XFS takes for one disk that is seen twice.
-            fsconfig_set_flag(&context, "nouuid")?;
+            fsconfig_set_flag(context, "nouuid")?;
         }
-        fsconfig_create(&context)?;
-        let mount = fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, attributes)?;
+        fsconfig_create(context)?;
+        let mount = fsmount(context, FsMountFlags::FSMOUNT_CLOEXEC, attributes)?;
         if let Some(owner) = self.owner {
             owner.take(&mount)?;
         }
         Ok(mount)
     }
+}
+
+/// Has the kernel parse the options, and touches no device. It may still reject them in a mount.
+pub fn check_options(filesystem: Filesystem, options: &MountOptions) -> Result<()> {
+    configure(filesystem, options).map(drop)
+}
+
+/// Returns a filesystem context that has the options, and no device yet.
+fn configure(filesystem: Filesystem, options: &MountOptions) -> Result<OwnedFd> {
+    let name = filesystem.name();
+    let context = fsopen(name, FsOpenFlags::FSOPEN_CLOEXEC).map_err(|cause| {
+        ErrorKind::Failed.error(format!("the kernel does not mount {name}: {cause}. See `dmesg`."))
+    })?;
+    for option in options.for_filesystem() {
+        let accepted = match mount_options::split(option) {
+            (key, Some(value)) => fsconfig_set_string(&context, key, value),
+            (key, None) => fsconfig_set_flag(&context, key),
+        };
+        accepted.map_err(|cause| {
+            ErrorKind::Usage.error(format!(
+                "the kernel rejects the mount option {option:?}: {}. See `man 5 {name}` and `dmesg`.",
+                reason(&context, cause)
+            ))
+        })?;
+    }
+    Ok(context)
+}
+
+/// Returns the errors that the kernel has queued on a filesystem context, or else `cause`.
+fn reason(context: &OwnedFd, cause: Errno) -> String {
+    let (mut buffer, mut errors) = ([0; 1024], Vec::new());
+    // Each read takes one message, whose first letter is its severity.
+    while let Ok(len @ 1..) = rustix::io::read(context, &mut buffer[..]) {
+        let message = String::from_utf8_lossy(&buffer[..len]);
+        errors.extend(
+            message.strip_prefix("e ").map(|it| it.trim_end_matches(['\n', '.']).to_owned()),
+        );
+    }
+    if errors.is_empty() { cause.to_string() } else { errors.join("; ") }
 }
 
 /// Fails unless `name` in `folder` leads to the mount `entry`. A filesystem that has shut itself

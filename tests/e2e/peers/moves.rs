@@ -142,9 +142,12 @@ fn device_and_file_move_through_restarts_of_both_daemons() {
 fn filesystem_is_mounted_on_the_incoming_node_only_after_the_hand_over() {
     let Some(_kernel) = share_kernel() else { return };
     let (_store, [owner, next]) = cluster(["a", "a"]);
-    crate::kernel::mount_new(&owner, "ext4");
+    owner.run("disk create d --size 512M");
+    owner.run("disk mount d mnt -o noatime,suid,commit=7");
     let writer = Writer::start(&owner.path("mnt/records"));
-    next.run("disk mount d mnt --incoming");
+    next.fails("disk mount d mnt --incoming -o sparkle", 2, "Unknown parameter");
+    assert!(next.status_of("d").is_null());
+    assert_eq!(next.run("disk mount d mnt --incoming -o noexec")["options"], json!(["noexec"]));
     assert_eq!(next.run("disk unmount d")["stays_on"], id(&owner));
 
     let pending = next.run("disk mount d mnt --incoming");
@@ -158,6 +161,7 @@ fn filesystem_is_mounted_on_the_incoming_node_only_after_the_hand_over() {
     let unmounted = owner.run("disk unmount d");
     assert_eq!([&unmounted["handed_to"], &unmounted["warning"]], [&json!(id(&next)), &Value::Null]);
     Writer::check(&next.path("mnt/records"), records);
+    crate::mount_options::assert_mounted_with(&next, "mnt", "noatime,nosuid,commit=7");
 
     owner.run("disk mount d mnt --incoming");
     next.run("disk cancel-move d");

@@ -114,13 +114,16 @@ impl std::str::FromStr for Filesystem {
     }
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Mount {
     pub dir: PathBuf,
     pub fs: Option<Filesystem>,
     /// The owner of the filesystem's top folder, as `USER[:GROUP]`.
     pub owner: Option<String>,
+    /// Mount options, such as `noatime` or `commit=30`. An entry may have several, with commas.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub options: Vec<String>,
     #[serde(default)]
     pub no_persist: bool,
     /// Takes the disk from its owner, as in an attach.
@@ -145,6 +148,9 @@ pub struct Mounted {
     pub path: PathBuf,
     pub dir: PathBuf,
     pub fs: String,
+    /// The options that the mount was given.
+    #[serde(default)]
+    pub options: Vec<String>,
     /// Whether the filesystem was made just now.
     pub formatted: bool,
     /// Whether the mount returns after a reboot.
@@ -163,6 +169,7 @@ impl Mounted {
             path: device.into(),
             dir: dir.into(),
             fs: fs.into(),
+            options: Vec::new(),
             formatted: false,
             persistent: false,
             notes: Vec::new(),

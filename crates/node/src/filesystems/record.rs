@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use mica_api::types::Mount;
 use mica_engine::{Block, Disk};
 use mica_linux::accounts::Caller;
+use mica_linux::mount_options::MountOptions;
 use serde::{Deserialize, Serialize};
 
 use crate::endpoints::Attachment;
@@ -29,11 +30,19 @@ pub struct MountRecord {
     pub caller: Caller,
     pub read_only: bool,
     pub attachment: Attachment,
+    #[serde(default, skip_serializing_if = "MountOptions::is_empty")]
+    pub options: MountOptions,
 }
 
 impl MountRecord {
-    pub fn new(disk: &Disk, dir: &Path, persist: bool, caller: Caller) -> Result<Self> {
+    pub fn new(
+        disk: &Disk,
+        dir: &Path,
+        persist: bool,
+        caller: Caller,
+        options: MountOptions,
+    ) -> Result<Self> {
         let (read_only, attachment) = (disk.is_read_only(), Attachment::of(disk)?);
-        Ok(Self { dir: dir.into(), persist, caller, read_only, attachment })
+        Ok(Self { dir: dir.into(), persist, caller, read_only, attachment, options })
     }
 }

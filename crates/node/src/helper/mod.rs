@@ -10,7 +10,9 @@ use std::time::Duration;
 use mica_api::ErrorKind;
 use mica_linux::accounts::Owner;
 use mica_linux::device_node::{self, DeviceNode};
+use mica_linux::filesystem::Filesystem;
 use mica_linux::helper::{self, answer};
+use mica_linux::mount_options::MountOptions;
 use mica_linux::mount_point::{self, MountPoint};
 use mica_linux::mount_table::Entry;
 use mica_linux::mounting::{self, Frozen, NewMount};
@@ -40,6 +42,7 @@ pub(crate) enum Job {
     VolumeFolder { top: PathBuf, owner: Option<Owner> },
     InspectMountPoint(MountPoint),
     MakeMutable(PathBuf),
+    CheckMountOptions(Filesystem, MountOptions),
     Mount(NewMount),
     Unmount(Entry),
     SetOwner(Entry, Owner),
@@ -85,6 +88,9 @@ impl Job {
             }
             Self::InspectMountPoint(mount_point) => answer(mount_point.inspect()),
             Self::MakeMutable(dir) => answer(mount_point::make_mutable(&dir)),
+            Self::CheckMountOptions(filesystem, options) => {
+                answer(mounting::check_options(filesystem, &options))
+            }
             Self::Mount(mount) => answer(mount.mount()),
             Self::Unmount(entry) => answer(mounting::unmount(&entry)),
             Self::SetOwner(entry, owner) => answer(mounting::set_owner(entry, owner)),

@@ -13,6 +13,7 @@ use mica_api::types::{Attach, Committed, Mount, Mounted, Unmounted};
 use mica_engine::Block;
 use mica_format::Name;
 use mica_linux::accounts::{Caller, Owner};
+use mica_linux::mount_options::MountOptions;
 use mica_linux::mount_point::MountPoint;
 use mica_linux::mount_table;
 use plan::{Plan, Target};
@@ -62,7 +63,12 @@ impl Mounts {
             let message = "the directory to mount on needs an absolute path.";
             return Err(Failure::new(ErrorKind::Usage, message));
         }
+        let options = MountOptions::parse(&request.options)?;
+        if caller != Caller::Administrator {
+            options.check_unprivileged()?;
+        }
         Ok(Plan {
+            options,
             owner: request.owner.as_deref().map(Owner::parse).transpose()?,
             at: self.mount_point(request.dir.clone(), caller, false),
             filesystem: request.fs.map(Into::into),
@@ -108,9 +114,9 @@ impl Mounts {
                 format!("disk \"{name}\" has no mount on this node. Use {mount}.")
             })
         })?;
-        let MountRecord { dir, persist, caller, read_only, attachment } = record;
+        let MountRecord { dir, persist, caller, read_only, attachment, options } = record;
         let at = self.mount_point(dir, caller, true);
-        let plan = Plan { at, filesystem: None, owner: None, persist };
+        let plan = Plan { at, filesystem: None, owner: None, options, persist };
         self.attach_and_mount(
             name,
             plan,
@@ -143,6 +149,11 @@ impl Mounts {
         if read_only && plan.owner.is_some() {
             return Err(Failure::worded(ErrorKind::Usage, |to| {
                 format!("disk \"{name}\" is attached read-only. Leave out {}.", to.option("owner"))
+            }));
+        }
+        if plan.options.is_read_only() && plan.owner.is_some() {
+            return Err(Failure::worded(ErrorKind::Usage, |to| {
+                format!("the mount option ro does not go with {}.", to.option("owner"))
             }));
         }
         if let Some(target) = attached.as_ref().and_then(|it| Target::find(it, &self.endpoints))

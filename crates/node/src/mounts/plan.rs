@@ -9,6 +9,7 @@ use mica_format::Name;
 use mica_linux::accounts::{Caller, Owner};
 use mica_linux::block_device::BlockDevice;
 use mica_linux::filesystem::Filesystem;
+use mica_linux::mount_options::MountOptions;
 use mica_linux::mount_point::MountPoint;
 use mica_linux::mounting::NewMount;
 use mica_linux::{busy, mount_table};
@@ -28,6 +29,7 @@ pub struct Plan {
     /// If it is set, a blank disk is formatted with it, and any other filesystem is refused.
     pub filesystem: Option<Filesystem>,
     pub owner: Option<Owner>,
+    pub options: MountOptions,
     pub persist: bool,
 }
 
@@ -40,6 +42,14 @@ pub struct Target<'a> {
 }
 
 impl Plan {
+    /// Fails if the kernel rejects an option for this filesystem.
+    pub async fn check_options(&self, filesystem: Filesystem) -> Result<()> {
+        if self.options.is_empty() {
+            return Ok(());
+        }
+        Job::CheckMountOptions(filesystem, self.options.clone()).run().await
+    }
+
     /// Returns `None` if the disk is not mounted. If it is mounted where the plan says, this
     /// applies the rest of the plan to that mount.
     pub async fn adopt(
@@ -59,21 +69,37 @@ impl Plan {
         if self.filesystem.is_some_and(|wanted| wanted.name() != entry.filesystem) {
             return Err(other_filesystem(name, &entry.filesystem));
         }
+        let earlier = records.load::<MountRecord>(name).filter(|record| record.dir == entry.dir);
+        let (caller, options) = match earlier {
+            Some(record) => (record.caller, record.options),
+            None => (self.at.caller.clone(), MountOptions::default()),
+        };
+        if !self.options.is_empty() && self.options != options {
+            let message =
+                format!("disk \"{name}\" is mounted with other options. Unmount it first.");
+            return Err(Failure::new(ErrorKind::Conflict, message));
+        }
         if let Some(owner) = self.owner {
             Job::SetOwner(entry.clone(), owner).run::<()>().await?;
         }
-        let earlier = records.load::<MountRecord>(name).filter(|record| record.dir == entry.dir);
-        let caller = earlier.map_or(self.at.caller.clone(), |record| record.caller);
-        records.save(name, &MountRecord::new(disk, &entry.dir, self.persist, caller)?)?;
-        Ok(Some(target.describe(&entry.dir, &entry.filesystem)))
+        let mounted = target.describe(&entry.dir, &entry.filesystem, &options);
+        records.save(name, &MountRecord::new(disk, &entry.dir, self.persist, caller, options)?)?;
+        Ok(Some(mounted))
     }
 
     pub async fn mount(self, target: &Target<'_>, records: &RecordFolder) -> Result<Mounted> {
         let (disk, device, name) = (target.disk, &target.device, target.disk.name());
         let read_only = disk.is_read_only();
         let (filesystem, existing) = match examine(disk).await? {
+            Content::Blank if self.options.is_read_only() => {
+                let message = format!(
+                    "disk \"{name}\" is blank, and a read-only mount formats nothing. Leave out ro."
+                );
+                return Err(Failure::new(ErrorKind::Refused, message));
+            }
             Content::Blank if !self.at.is_remount && disk.may_be_formatted() && !read_only => {
                 let filesystem = self.filesystem.unwrap_or(Filesystem::Ext4);
+                self.check_options(filesystem).await?;
                 target.format(filesystem).await.map(|()| (filesystem, None))?
             }
             Content::Filesystem(found)
@@ -97,15 +123,18 @@ impl Plan {
         let is_users = existing.is_none() && self.at.caller != Caller::Administrator;
         let owner = self.owner.or(is_users.then(|| self.at.caller.owner()));
         let (dir, earlier) = (self.at.dir.clone(), records.load::<MountRecord>(name));
-        records.save(name, &MountRecord::new(disk, &dir, self.persist, self.at.caller.clone())?)?;
+        let Self { at, options, persist, .. } = self;
+        let record = MountRecord::new(disk, &dir, persist, at.caller.clone(), options.clone())?;
+        records.save(name, &record)?;
         let mount =
-            NewMount { device: device.path.clone(), filesystem, read_only, at: self.at, owner };
+            NewMount { device: device.path.clone(), filesystem, read_only, options, at, owner };
         let is_immutable: bool = Job::Mount(mount).run().await.inspect_err(|_| match &earlier {
             Some(earlier) => drop(records.save(name, earlier)),
             None => records.remove(name),
         })?;
 
-        let mut mounted = target.describe(&dir, filesystem.name());
+        let mut mounted = target.describe(&dir, filesystem.name(), &record.options);
+        mounted.notes.extend(record.options.warnings());
         mounted.formatted = existing.is_none();
         if !is_immutable {
             mounted.notes.push(format!(
@@ -115,6 +144,7 @@ impl Plan {
         }
         if let Some(found) = existing
             && !read_only
+            && !record.options.is_read_only()
             && found.size_bytes.saturating_add(MIN_GROWTH_BYTES) <= device.size_bytes()
         {
             mounted.notes.extend(content::grow(disk, device, found).await);
@@ -130,8 +160,10 @@ impl<'a> Target<'a> {
         Some(Self { disk, device, frontend, endpoints })
     }
 
-    pub fn describe(&self, dir: &Path, filesystem: &str) -> Mounted {
-        Mounted::new(self.disk.name(), self.frontend, &self.device.path, dir, filesystem)
+    pub fn describe(&self, dir: &Path, filesystem: &str, options: &MountOptions) -> Mounted {
+        let mounted =
+            Mounted::new(self.disk.name(), self.frontend, &self.device.path, dir, filesystem);
+        Mounted { options: options.to_vec(), ..mounted }
     }
 
     async fn format(&self, filesystem: Filesystem) -> Result<()> {

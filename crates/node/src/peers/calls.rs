@@ -28,6 +28,8 @@ pub enum PeerCall {
     Unsaved { prefix: String },
     /// Waits until a disk that was handed over is mounted, if it is going to be. The answer is null.
     AwaitMount { disk: String },
+    /// Asks with which options the disk is mounted. The answer is a list of strings.
+    MountOptions { disk: String },
 }
 
 /// The keys are the names of disks.

@@ -107,6 +107,9 @@ async fn carry_out(node: &Node, call: PeerCall) -> Result<PeerAnswer<Value>> {
         PeerCall::AwaitMount { disk } => {
             done(pending::until_mounted(&node.mounts, &disk.parse()?).await?)
         }
+        PeerCall::MountOptions { disk } => {
+            done(node.filesystems.record(&disk.parse()?).map(|it| it.options).unwrap_or_default())
+        }
         PeerCall::Unsaved { prefix } => {
             let engine = node.storage.engine().await;
             let mut disks = engine.disks();

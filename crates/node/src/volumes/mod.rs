@@ -21,7 +21,7 @@ use mica_format::{Name, Space};
 use mica_linux::accounts::{Caller, Owner};
 use mica_store::Subject;
 pub use mounted::MountedVolumes;
-use options::{FAILOVER_LABEL, FS_LABEL, LABEL, NewVolume, OWNER_LABEL};
+use options::{FAILOVER_LABEL, FS_LABEL, LABEL, NewVolume, OPTIONS_LABEL, OWNER_LABEL};
 use tokio_util::sync::CancellationToken;
 
 use crate::catalog::Catalog;
@@ -154,17 +154,11 @@ impl Volumes {
             labels.get(FS_LABEL).filter(|_| used_bytes == 0).and_then(|text| text.parse().ok());
         let (dir, failover) =
             (self.root.volume_dir(name), labels.get(FAILOVER_LABEL).is_some_and(|it| it == "true"));
-        let (force, accept_loss) = (false, false);
-        let request = Mount {
-            dir,
-            fs,
-            owner: None,
-            no_persist: true,
-            failover,
-            force,
-            accept_loss,
-            incoming: false,
-        };
+        // A label that has changed since the first container's mount applies to the next mount.
+        let is_mounted = attachment.as_ref().is_some_and(|it| it.mountpoint.is_some());
+        let list = labels.get(OPTIONS_LABEL).filter(|_| !is_mounted);
+        let options = options::mount_options(list.map_or("", String::as_str))?.to_vec();
+        let request = Mount { dir, fs, options, no_persist: true, failover, ..Mount::default() };
         // The users are saved first, so that a mount which is cut short is found and undone, and so
         // that stale users do not become valid again with the new mount.
         let mut users = self.mounted.users(name);

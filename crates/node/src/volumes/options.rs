@@ -7,17 +7,26 @@ use mica_api::{ErrorKind, Result};
 use mica_engine::settings::KEYS;
 use mica_engine::units::parse_size;
 use mica_linux::accounts::Owner;
+use mica_linux::mount_options::MountOptions;
 
 pub const LABEL: &str = "volume";
 pub const FS_LABEL: &str = "volume.fs";
 pub const OWNER_LABEL: &str = "volume.owner";
 pub const FAILOVER_LABEL: &str = "volume.failover";
+pub const OPTIONS_LABEL: &str = "volume.options";
 const DEFAULT_BYTES: u64 = 10 << 30;
 
 pub struct NewVolume {
     pub disk: CreateDisk,
     /// A fork starts with the size of its source, and is then grown to this.
     pub grow_to: Option<u64>,
+}
+
+/// The daemon mounts a volume as root, but any user of any node can set the label with its options.
+pub fn mount_options(list: &str) -> Result<MountOptions> {
+    let options = MountOptions::parse(&[list.into()])?;
+    options.check_unprivileged()?;
+    Ok(options)
 }
 
 pub fn parse(options: BTreeMap<String, String>) -> Result<NewVolume> {
@@ -39,6 +48,10 @@ pub fn parse(options: BTreeMap<String, String>) -> Result<NewVolume> {
                 Ok(false) => {}
                 Err(_) => return Err(invalid("write true or false.".into())),
             },
+            // Docker's own driver calls it `o`.
+            "options" | "o" => {
+                disk.labels.insert(OPTIONS_LABEL.into(), mount_options(&value)?.to_string());
+            }
             "owner" => {
                 // The numbers are stored, because another node may not know the names.
                 let Owner { uid, gid } = Owner::parse(&value)?;
@@ -49,7 +62,7 @@ pub fn parse(options: BTreeMap<String, String>) -> Result<NewVolume> {
             }
             _ => {
                 return Err(ErrorKind::Usage.error(format!(
-                    "there is no option {written:?}. Use size, from-snapshot, from-disk, fs, owner, failover, or a key of `mica disk set`."
+                    "there is no option {written:?}. Use size, from-snapshot, from-disk, fs, options, owner, failover, or a key of `mica disk set`."
                 )));
             }
         }
