@@ -1,4 +1,4 @@
-//! Writing a raw image: to a file, with holes for its zeros, or to standard output.
+//! Writing an image: to a file, with holes for its zeros, or to standard output.
 
 use std::fs::File;
 use std::io::{self, IsTerminal, Write};

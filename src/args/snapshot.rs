@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use clap::Subcommand;
+use clap::{Subcommand, ValueEnum};
 use mica_api::Name;
 use mica_node::units::parse_size;
 
@@ -45,13 +45,40 @@ pub enum SnapshotCommand {
     Import(ImportArgs),
     /// Download a snapshot into this node's cache
     Warm(WarmArgs),
-    /// Download a snapshot as a sparse raw image
-    Export {
-        #[arg(value_name = "SNAP")]
-        name: Name,
-        /// The file to write, or - for standard output
-        file: PathBuf,
+    /// Download a snapshot as a raw or qcow2 image, or its changes as a qcow2 overlay
+    Export(ExportArgs),
+    /// List the ranges in which B differs from A; this reads their maps, and none of their data
+    Diff {
+        /// A snapshot, DISK@POINT or DISK@TIME
+        #[arg(value_name = "A")]
+        base: String,
+        /// The later one, given in the same way
+        #[arg(value_name = "B")]
+        target: String,
     },
+}
+
+#[derive(clap::Args)]
+pub struct ExportArgs {
+    #[arg(value_name = "SNAP")]
+    pub name: Name,
+    /// The file to write, or - for standard output
+    pub file: PathBuf,
+    /// The image's format [default: raw, or qcow2 with --base]
+    #[arg(long, ignore_case = true)]
+    pub format: Option<ExportFormat>,
+    /// Write only what differs from this snapshot, as an overlay
+    #[arg(long, value_name = "SNAP")]
+    pub base: Option<Name>,
+    /// The file that has the base, relative to the overlay; it is raw unless it ends in .qcow2 [default: the base's name with .qcow2]
+    #[arg(long, value_name = "FILE", requires = "base")]
+    pub backing_file: Option<String>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum ExportFormat {
+    Raw,
+    Qcow2,
 }
 
 #[derive(clap::Args)]

@@ -2,24 +2,21 @@
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
-use std::path::Path;
 
 use futures::{StreamExt, stream};
-use mica_api::client::Client;
 use mica_api::image::{self, Piece};
 use mica_api::types::{CreateSnapshot, ImportOptions, Info, PersistSnapshot};
-use mica_api::{Error, ErrorKind, Name, Result};
+use mica_api::{Error, ErrorKind, Result};
 use mica_image::{Image, Options};
 use mica_node::units::format_size;
 use reqwest::{Body, Method};
 use serde_json::json;
 
 use super::upload::uploading;
-use super::{disk, names};
+use super::{diff, disk, export, names};
 use crate::args::{ImportArgs, SnapshotCommand};
 use crate::context::Context;
 use crate::output::{progress, short_time, spinner, titled, warn};
-use crate::raw::{RawStream, RawTarget};
 
 pub async fn run(context: &Context, command: SnapshotCommand) -> Result<()> {
     match command {
@@ -66,7 +63,8 @@ pub async fn run(context: &Context, command: SnapshotCommand) -> Result<()> {
         SnapshotCommand::Warm(args) => {
             super::cache::warm(context, &context.daemon().await?, "snapshot", args).await
         }
-        SnapshotCommand::Export { name, file } => export(context, &name, &file).await,
+        SnapshotCommand::Export(args) => export::run(context, args).await,
+        SnapshotCommand::Diff { base, target } => diff::run(context, base, target).await,
     }
 }
 
@@ -180,45 +178,4 @@ async fn import(context: &Context, args: ImportArgs) -> Result<()> {
             "Imported snapshot \"{name}\" of {size}: {used} of data, stored in {stored}{shared}."
         )
     })
-}
-
-async fn export(context: &Context, name: &Name, path: &Path) -> Result<()> {
-    let client = context.daemon().await?;
-    let info: Info = client.get(&format!("snapshots/{name}")).await?;
-    if path == Path::new("-") {
-        // Standard output carries the image, so no report is printed.
-        let mut target = RawStream::open()?;
-        let size = download(&client, &info, |offset, bytes| target.write(offset, bytes)).await?;
-        return target.write(size, &[]);
-    }
-    let target = RawTarget::create(path)?;
-    if path.metadata().is_ok_and(|existing| existing.len() > 0) {
-        context.output.confirm(&format!("replace {}", path.display()))?;
-    }
-    let size = tokio::select! {
-        size = download(&client, &info, |offset, bytes| target.write(offset, bytes)) => size,
-        _ = tokio::signal::ctrl_c() => Err(ErrorKind::Failed.error("the export was interrupted, and left no file.")),
-    }?;
-    target.finish(size)?;
-    let done = json!({"name": name.as_str(), "path": path.to_string_lossy(), "size": size});
-    context.output.print(&done, |_| format!("Exported snapshot \"{name}\" to {}.", path.display()))
-}
-
-/// Hands the snapshot's data to `write` in order, and returns its size.
-async fn download(
-    client: &Client,
-    snapshot: &Info,
-    mut write: impl FnMut(u64, &[u8]) -> Result<()>,
-) -> Result<u64> {
-    let request = client.request(Method::GET, &format!("snapshots/{}/image", snapshot.name));
-    let mut reader = image::Reader::new(client.stream(request).await?.bytes_stream());
-    let bar = progress("Exporting", snapshot.size);
-    loop {
-        match reader.next().await? {
-            Piece::Data { offset, bytes } => {
-                write(offset, &bytes).map(|()| bar.set_position(offset))?
-            }
-            Piece::End { size } => return Ok(size),
-        }
-    }
 }

@@ -5,6 +5,7 @@
 mod api;
 mod backing;
 mod boot;
+mod changes;
 mod cli;
 mod clients;
 mod crash;

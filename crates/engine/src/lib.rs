@@ -98,6 +98,7 @@ pub use {
     backing::{MirrorState, MirrorStatus, Refusal, TakeoverError, TakeoverMode},
     engine::{NewFork, Sandboxes, SnapshotOptions},
     events::MoveEvent,
+    export::{BackingFile, Changes},
     fetch::PeerTraffic,
     local::QuotaStatus,
     peers::{CallError, CallHandler, Connection, Network, PeerError, PeerOptions, Peers},

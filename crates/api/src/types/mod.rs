@@ -5,6 +5,7 @@
 mod activity;
 mod attachment;
 mod cache;
+mod changes;
 mod disk;
 mod frontend;
 mod moves;
@@ -18,6 +19,7 @@ mod store;
 pub use activity::*;
 pub use attachment::*;
 pub use cache::*;
+pub use changes::*;
 pub use disk::*;
 pub use frontend::*;
 pub use moves::*;

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use mica_block::Block;
+use mica_format::node::Root;
 use mica_format::record::Contents;
 use mica_format::{Name, Space};
 use mica_store::{Head, Subject};
@@ -10,7 +11,7 @@ use mica_store::{Head, Subject};
 use super::{Engine, Resolved, Source};
 use crate::error::retry_if_collected;
 use crate::settings::Edit;
-use crate::{Error, Import, ImportBase, Result};
+use crate::{Changes, Error, Import, ImportBase, Result};
 
 #[derive(Clone, Debug, Default)]
 pub struct SnapshotOptions {
@@ -54,6 +55,24 @@ impl Engine {
             tokio::join!(biased; publish, derive).0
         };
         retry_if_collected(publish).await
+    }
+
+    /// Returns what `target` has changed since `base`, or without one, all of its data.
+    #[doc(hidden)]
+    pub async fn changes(&self, base: Option<&Source>, target: &Source) -> Result<Changes> {
+        let base = async {
+            match base {
+                Some(base) => self.root_of(base).await,
+                None => Ok(Root::default()),
+            }
+        };
+        let (base, target) =
+            tokio::try_join!(biased; Box::pin(base), Box::pin(self.root_of(target)))?;
+        Ok(Changes { reader: self.services.reader.clone(), base, target })
+    }
+
+    async fn root_of(&self, source: &Source) -> Result<Root> {
+        Ok(retry_if_collected(|| self.resolve(source)).await?.contents.root)
     }
 
     /// As [`Self::import`].

@@ -14,6 +14,7 @@ mod device;
 mod device_faults;
 mod device_random;
 mod device_restart;
+mod diff;
 mod ephemeral;
 mod gc;
 mod history;

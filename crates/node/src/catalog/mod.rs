@@ -1,5 +1,6 @@
 //! Creating, changing and deleting disks and snapshots, one operation at a time for each name.
 
+pub mod changes;
 pub mod deletions;
 pub mod request;
 pub mod summary;

@@ -14,8 +14,8 @@ use mica_store::Subject;
 use super::call::{Call, Server};
 use super::table::{Input, Media, Table, named, read_body};
 use super::{events, openapi, peer_calls, streams};
-use crate::catalog::deletions;
 use crate::catalog::request::{check_caller, settings};
+use crate::catalog::{changes, deletions};
 use crate::drain::drain;
 use crate::failure::Failure;
 use crate::peers::{nodes, owners};
@@ -233,9 +233,14 @@ fn snapshots(table: &mut Table) {
     );
     table.stream(
         "GET /snapshots/{name}/image exportSnapshot",
-        "Get a snapshot as a sparse image",
+        "Get a snapshot or its changes as a sparse image",
         (None, IMAGE),
         streams::export,
+    );
+    table.json(
+        "GET /diff listChanges",
+        "List the ranges in which two snapshots or restore points differ",
+        async |call, query: DiffQuery| changes::diff(&*call.storage.engine().await, query).await,
     );
 }
 

@@ -5,13 +5,14 @@ use std::convert::Infallible;
 use axum::body::Body;
 use futures::{StreamExt, stream};
 use mica_api::image::{self, Piece};
-use mica_api::types::{ImportOptions, Warm, Warmed, Warming};
+use mica_api::types::{ExportOptions, ImportOptions, Warm, Warmed, Warming};
 use mica_engine::{WarmOptions, Warmth};
 use mica_store::Subject;
 use serde::Serialize;
 use tokio::sync::mpsc;
 
 use super::call::Call;
+use crate::catalog::changes;
 use crate::failure::{Failure, Result};
 
 pub fn lines<T: Serialize + Send + 'static>(mut values: mpsc::Receiver<T>) -> Body {
@@ -27,8 +28,8 @@ pub async fn import(call: Call, options: ImportOptions, body: Body) -> Result<Bo
     Ok(serde_json::to_vec(&call.describe(imported).await?).unwrap_or_default().into())
 }
 
-pub async fn export(call: Call, (): (), _: Body) -> Result<Body> {
-    let export = call.storage.engine().await.export(&call.name()?).await?;
+pub async fn export(call: Call, options: ExportOptions, _: Body) -> Result<Body> {
+    let export = changes::export(&*call.storage.engine().await, &call.name()?, options).await?;
     let to = call.audience;
     let data = export.data.map(move |data| match data {
         Ok((offset, bytes)) => Ok(Piece::Data { offset, bytes }),

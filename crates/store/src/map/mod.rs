@@ -3,12 +3,15 @@
 //! A root is a short stack of layers, each a copy-on-write tree of extents. A checkpoint's
 //! changes become a new layer, or are merged into the layers below once that pays.
 
+mod cursor;
+mod diff;
 mod frames;
 mod lookup;
 mod merge;
 mod rewrite;
 mod table;
 
+pub use diff::{ChangedRange, Diff};
 pub use frames::Frames;
 pub(crate) use frames::misplaced;
 pub use lookup::{

@@ -1,10 +1,16 @@
-//! Reading a whole snapshot.
+//! Reading a whole snapshot, or what it has changed since another.
+
+mod changes;
+mod layout;
+mod qcow2;
 
 use std::ops::Range;
 use std::sync::Arc;
 
+pub use changes::Changes;
 use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
+pub use layout::BackingFile;
 use mica_format::node::Root;
 use mica_format::{CHUNK_PAGES, PAGE_BYTES};
 
@@ -29,23 +35,19 @@ impl Export {
         });
         let read = move |bytes: Range<u64>| {
             let (reader, root) = (reader.clone(), root.clone());
-            async move {
-                let mut buffer = vec![0; (bytes.end - bytes.start) as usize];
-                reader
-                    .read(
-                        &root,
-                        std::slice::from_ref(&bytes),
-                        bytes.start,
-                        &mut buffer,
-                        Window::default(),
-                        Default::default(),
-                    )
-                    .await?;
-                Ok((bytes.start, buffer))
-            }
+            async move { Ok((bytes.start, read_range(&reader, &root, bytes).await?)) }
         };
         Self { size_bytes, data: ranges.map_ok(read).try_buffered(CHUNKS_IN_FLIGHT).boxed() }
     }
+}
+
+async fn read_range(reader: &RootReader, root: &Root, bytes: Range<u64>) -> Result<Vec<u8>> {
+    let mut buffer = vec![0; (bytes.end - bytes.start) as usize];
+    let ranges = std::slice::from_ref(&bytes);
+    reader
+        .read(root, ranges, bytes.start, &mut buffer, Window::default(), Default::default())
+        .await?;
+    Ok(buffer)
 }
 
 /// Returns the bytes from the first page with data at or after `page` to the end of its chunk, and
