@@ -126,6 +126,15 @@ pub enum Command {
     Service(ServiceCommand),
     /// Run the daemon in the foreground
     Daemon(DaemonArgs),
+    /// Serve Kubernetes or Nomad as a CSI driver, over this node's daemon
+    Csi {
+        /// The socket to listen on
+        #[arg(long, env = "CSI_ENDPOINT", value_name = "unix:///PATH")]
+        endpoint: mica_csi::Endpoint,
+        /// Wait for a daemon, and never start one; use this in a container, whose end would kill it
+        #[arg(long)]
+        no_start: bool,
+    },
     /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },
     /// Write the man pages into a directory

@@ -4,6 +4,7 @@ mod attach;
 mod cache;
 mod classes;
 mod control;
+mod csi;
 mod daemon;
 mod diff;
 mod disk;
@@ -62,6 +63,7 @@ pub async fn run(args: Args) -> Result<()> {
         Command::Cache(command) => cache::run(&context()?, command).await,
         Command::Service(command) => service::run(&context()?, command).await,
         Command::Daemon(daemon) => daemon::run(args.global, daemon).await,
+        Command::Csi { endpoint, no_start } => csi::run(args.global, endpoint, no_start).await,
         Command::Keeper { node, inode } => daemon::keeper(&args.global, &node, inode),
         Command::Helper { parent, job } => mica_node::helper::run(parent, &job),
         Command::Manual { dir } => {

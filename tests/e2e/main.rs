@@ -9,6 +9,7 @@ mod changes;
 mod cli;
 mod clients;
 mod crash;
+mod csi;
 mod damaged_root;
 mod device_faults;
 mod drain;

@@ -56,6 +56,14 @@ pub struct Info {
 
 #[derive(Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
+pub struct Show {
+    /// Does not ask the peer that holds the disk, which takes 2 s if that is lost.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub skip_owner: bool,
+}
+
+#[derive(Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
 pub struct Filter {
     /// Lists only the names that start with this.
     pub prefix: String,

@@ -276,6 +276,23 @@ impl Attachments {
         if discard { Ok(detached) } else { losses.check().map(|()| detached) }
     }
 
+    /// Discards the log of a fenced disk, but only if its new owner has every flushed write.
+    pub async fn discard_superseded(&self, name: &Name) -> Result<Committed> {
+        let unit = self.filesystems.lock_unit(name).await;
+        let engine = self.storage.lock_disk(name).await;
+        let disk = engine.disk(name)?.ok_or(mica_engine::Error::NotFenced(name.clone()))?;
+        if !disk.was_failed_over().await? {
+            let message = format!(
+                "disk \"{name}\" was not failed over from this node, which may have the only copy of flushed writes."
+            );
+            return Err(Failure::new(ErrorKind::Refused, message));
+        }
+        let detached = self.detach_locked(&engine, name, true).await?;
+        drop(engine);
+        self.filesystems.forget(name, &unit).await;
+        Ok(detached)
+    }
+
     pub async fn detach_locked(
         &self,
         engine: &Locked<'_>,

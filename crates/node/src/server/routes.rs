@@ -49,9 +49,11 @@ fn names(table: &mut Table, space: Space, title: &str) {
     table.json(
         &format!("GET /{space}s/{{name}} show{title}"),
         &format!("Describe a {space}"),
-        move |call, ()| async move {
+        move |call, Show { skip_owner }| async move {
             let mut found = [call.reports.show(&subject(&call)?, call.audience).await?];
-            owners::describe(&*call.storage.engine().await, &call.target, &mut found).await;
+            if !skip_owner {
+                owners::describe(&*call.storage.engine().await, &call.target, &mut found).await;
+            }
             let [found] = found;
             Ok(found)
         },
@@ -161,6 +163,11 @@ fn attachments(table: &mut Table) {
         async |call, Detach { discard }| {
             call.attachments.detach(&call.watch_upload().await?, discard).await
         },
+    );
+    table.json(
+        "POST /disks/{name}/discard-superseded discardSuperseded",
+        "Detach a fenced disk whose new owner has every flushed write",
+        async |call, ()| call.attachments.discard_superseded(&call.name()?).await,
     );
     table.json(
         "POST /disks/{name}/cancel-move cancelMove",

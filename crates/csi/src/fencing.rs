@@ -1,0 +1,27 @@
+//! Telling a stage that the orchestrator means from one that it has long since replaced.
+//!
+//! An orchestrator publishes a volume with one writer to a node only when it has given up on the
+//! node before. So the reply to that publish names the disk's owner and its epoch, and the stage may
+//! take the disk from that owner alone. A node that comes back from a partition and repeats an old
+//! stage then cannot take the disk from its successor.
+
+use mica_api::types::Info;
+
+use crate::spec::Map;
+
+const KEY: &str = "replaces";
+
+/// Returns the publish context for a disk as it is now.
+pub fn given_up(disk: &Info) -> Map {
+    [(KEY.into(), current(disk))].into()
+}
+
+/// Without a publish context, the stage itself is taken for the orchestrator's word.
+pub fn is_given_up(disk: &Info, publish_context: &Map) -> bool {
+    publish_context.get(KEY).is_none_or(|replaced| *replaced == current(disk))
+}
+
+fn current(disk: &Info) -> String {
+    let epoch = disk.point.split('-').next().unwrap_or_default();
+    disk.owner.as_ref().map_or("nobody".into(), |owner| format!("{owner}@{epoch}"))
+}

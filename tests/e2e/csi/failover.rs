@@ -1,0 +1,101 @@
+//! A stage that finds the volume held by another node.
+
+use super::*;
+
+fn until_mirrored(node: &Node, claim: &Claim) {
+    wait_until("the mirror is in sync", || {
+        node.status_of(&claim.id)["mirror"]["state"] == "in-sync"
+    });
+}
+
+#[test]
+fn loss_of_a_node_costs_only_what_the_volume_allows() {
+    let Some(_kernel) = share_kernel() else { return };
+    let (first, second) = peers();
+    let (next, lost) = (Driver::start(&first), Driver::start(&second));
+    let claims = ["mirrored", "plain", "lossy"].map(Claim::filesystem);
+    for (claim, parameters) in claims.iter().zip(["mirror=true", "", "failover=last-commit"]) {
+        next.ok(claim.create(parameters));
+        lost.bring_up(claim);
+        lost.write(claim, "committed");
+        second.run(&format!("disk sync {}", claim.id));
+        lost.write(claim, "flushed");
+    }
+    let [mirrored, plain, lossy] = &claims;
+    until_mirrored(&second, mirrored);
+    second.destroy();
+
+    next.bring_up(mirrored);
+    next.bring_up(lossy);
+    assert_eq!([next.read(mirrored), next.read(lossy)], ["flushed", "committed"]);
+    next.fails(next.assign(plain), Code::FailedPrecondition, "it is not mirrored");
+    next.fails(from_volume(&Claim::filesystem("clone"), "plain"), Code::FailedPrecondition, "node");
+    next.fails(snapshot("plain", "s"), Code::FailedPrecondition, "node");
+    next.fails(delete("plain"), Code::FailedPrecondition, "node");
+    let status = next.ok(ControllerGetVolumeRequest { volume_id: "plain".into() }).status;
+    assert!(status.unwrap().volume_condition.unwrap().abnormal);
+    // A person gives the writes up, and the orchestrator's next try goes through.
+    first.run("disk attach plain --force");
+    next.bring_up(plain);
+    assert_eq!(next.read(plain), "committed");
+}
+
+#[test]
+fn owner_that_answers_loses_no_write_and_cannot_take_the_volume_back() {
+    let Some(_kernel) = share_kernel() else { return };
+    let (first, second) = peers();
+    let (next, old) = (Driver::start(&first), Driver::start(&second));
+    let plain = Claim::filesystem("plain");
+    old.ok(plain.create(""));
+    old.bring_up(&plain);
+    next.fails(next.assign(&plain), Code::FailedPrecondition, "waits for its node");
+    old.write(&plain, "undisturbed");
+
+    for (id, parameters) in [("mirrored", "mirror=true"), ("lossy", "failover=last-commit")] {
+        let claim = Claim::filesystem(id);
+        old.ok(claim.create(parameters));
+        let stale_stage = old.assign(&claim);
+        old.bring_up(&claim);
+        old.write(&claim, "flushed");
+        let stage = next.assign(&claim);
+        wait_until("the volume is taken over", || next.call(stage.clone()).is_ok());
+        next.ok(next.publish(&claim, id));
+        assert_eq!(next.read(&claim), "flushed");
+        wait_until("the old node knows", || old.stats(&claim).volume_condition.unwrap().abnormal);
+        old.fails(old.publish(&claim, "other"), Code::FailedPrecondition, "another node");
+
+        old.fails(stale_stage, Code::FailedPrecondition, "changed hands");
+        next.write(&claim, "later");
+        old.take_down(&claim);
+        assert!(second.status_of(id).is_null());
+        next.take_down(&claim);
+        old.bring_up(&claim);
+        assert_eq!(old.read(&claim), "later");
+    }
+    assert_eq!(names_of_disks(&first), ["lossy", "mirrored", "plain"]);
+}
+
+#[test]
+fn node_that_returns_keeps_the_writes_that_its_volume_has_lost() {
+    let Some(_kernel) = share_kernel() else { return };
+    // Without peers, neither node can tell whether the other is alive.
+    let (first, second) = folder_pair();
+    second.run("service start --checkpoint-interval 1h");
+    let (next, old, claim) =
+        (Driver::start(&first), Driver::start(&second), Claim::filesystem("d"));
+    old.ok(claim.create("failover=last-commit"));
+    old.bring_up(&claim);
+    old.write(&claim, "committed");
+    second.run("disk sync d");
+    old.write(&claim, "flushed");
+    next.bring_up(&claim);
+    assert_eq!(next.read(&claim), "committed");
+
+    old.take_down(&claim);
+    second.sh("rmdir staging/d");
+    let disks = names_of_disks(&first);
+    assert!(matches!(&disks[..], [_, rescued] if rescued.starts_with("d.rescued-")), "{disks:?}");
+    let rescued = Claim::filesystem(&disks[1]);
+    old.bring_up(&rescued);
+    assert_eq!([old.read(&rescued), next.read(&claim)], ["flushed", "committed"]);
+}
