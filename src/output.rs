@@ -1,5 +1,6 @@
 //! Tables for people, JSON for programs, questions and progress bars.
 
+use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::io::{IsTerminal, Write};
 
@@ -56,6 +57,16 @@ pub fn print(bytes: &[u8]) -> Result<()> {
 
 pub fn note(text: &str) {
     let _ = writeln!(std::io::stderr(), "{text}");
+}
+
+/// Says which of its source's settings a fork lacks.
+pub fn note_not_inherited(settings: &BTreeMap<String, String>, was_asked_to: bool) {
+    let pairs: Vec<_> = settings.iter().map(|(key, value)| format!("{key}={value}")).collect();
+    let remedy =
+        if was_asked_to { "" } else { " With --inherit, a fork keeps its source's settings." };
+    if !pairs.is_empty() {
+        note(&format!("The fork has not inherited {}.{remedy}", pairs.join(" ")));
+    }
 }
 
 /// Writes the line in one call, since several daemons may share one log.

@@ -158,10 +158,13 @@ pub struct CreateArgs {
     /// Give the new disk this label; may be repeated
     #[arg(long = "label", value_name = "K=V", value_parser = parse_pair)]
     pub labels: Vec<(String, String)>,
+    /// Give the fork its source's settings and labels; a snapshot has the settings that its disk had
+    #[arg(long)]
+    pub inherit: bool,
 }
 
 #[derive(clap::Args)]
-#[command(group(ArgGroup::new("creation").args(SOURCES).args(["labels", "mode"]).multiple(true).requires("create")))]
+#[command(group(ArgGroup::new("creation").args(SOURCES).args(["labels", "mode", "inherit"]).multiple(true).requires("create")))]
 pub struct AttachArgs {
     pub name: Name,
     /// How to serve the disk

@@ -53,6 +53,9 @@ pub struct ForkArgs {
     /// Fork the version that `mica snapshot warm --pin` has kept on this node, and ask the store nothing
     #[arg(long)]
     pub pinned: bool,
+    /// Give the fork the snapshot's labels, and the settings that its disk had
+    #[arg(long)]
+    pub inherit: bool,
     /// Give the fork this label; may be repeated
     #[arg(long = "label", value_name = "K=V", value_parser = parse_pair)]
     pub labels: Vec<(String, String)>,

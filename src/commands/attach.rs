@@ -8,7 +8,7 @@ use mica_api::{ErrorKind, Result};
 
 use crate::args::{AttachArgs, TakeoverArgs};
 use crate::context::Context;
-use crate::output::{note, table, warn};
+use crate::output::{note, note_not_inherited, table, warn};
 
 const HELD_POLL: Duration = Duration::from_millis(500);
 
@@ -60,6 +60,10 @@ pub async fn attach(context: &Context, client: &Client, args: AttachArgs) -> Res
         }
     };
     attached.note.iter().for_each(warn);
+    note_not_inherited(
+        &attached.not_inherited,
+        request.create.as_ref().is_some_and(|it| it.inherit),
+    );
     let from_disk = request.create.and_then(|create| create.from_disk);
     if from_disk.is_some_and(|source| source.contains('@'))
         && let Ok(Info { parent: Some(parent), .. }) = client.get(&format!("disks/{name}")).await

@@ -15,7 +15,7 @@ use super::upload::uploading;
 use super::{mount, moves, names};
 use crate::args::{CreateArgs, DiskCommand};
 use crate::context::Context;
-use crate::output::{note, short_time, table, titled, warn};
+use crate::output::{note, note_not_inherited, short_time, table, titled, warn};
 
 pub async fn run(context: &Context, command: DiskCommand) -> Result<()> {
     let (client, output) = (context.daemon().await?, &context.output);
@@ -27,8 +27,9 @@ pub async fn run(context: &Context, command: DiskCommand) -> Result<()> {
             output.print(&client.get(&format!("disks/{name}")).await?, show)
         }
         DiskCommand::Create { name, source } => {
-            let info: Info =
-                client.put(&format!("disks/{name}"), &CreateDisk::from(source)).await?;
+            let request = CreateDisk::from(source);
+            let info: Info = client.put(&format!("disks/{name}"), &request).await?;
+            note_not_inherited(&info.not_inherited, request.inherit);
             info.note.iter().for_each(warn);
             output.print(&info, |info| {
                 let from = info.parent.as_ref().map_or(String::new(), |it| format!(", from {it}"));
@@ -147,6 +148,7 @@ impl From<CreateArgs> for CreateDisk {
             mode: args.mode,
             settings: BTreeMap::new(),
             labels: args.labels.into_iter().collect(),
+            inherit: args.inherit,
         }
     }
 }

@@ -19,7 +19,7 @@ use super::paths::{real_path, taken};
 use super::report::{Method, Provisioned, Report};
 use crate::args::{ForkArgs, Global};
 use crate::context::Context;
-use crate::output::titled;
+use crate::output::{note_not_inherited, titled};
 
 const NAME_PREFIX: &str = "rootfs-";
 
@@ -53,6 +53,7 @@ pub async fn provision(
             from_snapshot: Some(snapshot.to_string()),
             settings: fork.settings.iter().cloned().collect(),
             labels: fork.labels.iter().cloned().collect(),
+            inherit: fork.inherit,
             ..CreateDisk::default()
         }),
         ephemeral: true,
@@ -78,6 +79,7 @@ pub async fn provision(
         }
         attached => attached?,
     };
+    note_not_inherited(&attached.not_inherited, fork.inherit);
     let file = attached.path.unwrap_or_default();
     let link = || {
         let size_bytes =

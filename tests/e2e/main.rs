@@ -18,6 +18,7 @@ mod group;
 mod guests;
 mod guides;
 mod images;
+mod inherit;
 mod interrupted;
 mod kernel;
 mod mistakes;

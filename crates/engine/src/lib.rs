@@ -60,6 +60,7 @@ mod export;
 mod fetch;
 pub mod files;
 mod import;
+mod inherit;
 mod journal;
 mod local;
 mod log;
@@ -96,10 +97,11 @@ pub use {
     backing::{HandedOver, MoveDirection, MoveError, MoveState, MoveStatus, Moves},
     backing::{LocalSnapshot, SnapshotEvent, Snapshots},
     backing::{MirrorState, MirrorStatus, Refusal, TakeoverError, TakeoverMode},
-    engine::{NewFork, Sandboxes, SnapshotOptions},
+    engine::{Sandboxes, SnapshotOptions},
     events::MoveEvent,
     export::{BackingFile, Changes},
     fetch::PeerTraffic,
+    inherit::{Forked, NewFork},
     local::QuotaStatus,
     peers::{CallError, CallHandler, Connection, Network, PeerError, PeerOptions, Peers},
     replicas::Replicas,

@@ -1,5 +1,6 @@
 //! Attaching and mounting.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use mica_format::Name;
@@ -75,13 +76,27 @@ pub struct Attached {
     /// Whether this request has created the disk.
     #[serde(default)]
     pub created: bool,
+    /// After a fork, these are the settings that its source has and it has not.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub not_inherited: BTreeMap<String, String>,
 }
 
 impl Attached {
     pub fn new(name: &Name, frontend: Frontend, path: Option<PathBuf>) -> Self {
-        let (name, (uri, reason, mknod, note, moving_from)) =
+        let (name, (uri, reason, mknod, note, moving_from, not_inherited)) =
             (name.to_string(), Default::default());
-        Self { name, frontend, path, uri, reason, mknod, note, moving_from, created: false }
+        Self {
+            name,
+            frontend,
+            path,
+            uri,
+            reason,
+            mknod,
+            note,
+            moving_from,
+            created: false,
+            not_inherited,
+        }
     }
 }
 

@@ -52,6 +52,9 @@ pub struct Info {
     /// for its newest writes. For a snapshot that is not saved, it says why its upload has failed.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub note: Option<String>,
+    /// After a fork, these are the settings that its source has and it has not.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub not_inherited: BTreeMap<String, String>,
 }
 
 #[derive(Default, Serialize, Deserialize, JsonSchema)]
@@ -99,6 +102,9 @@ pub struct CreateDisk {
     /// The same keys and values that the disk's `settings` route takes.
     pub settings: BTreeMap<String, String>,
     pub labels: BTreeMap<String, String>,
+    /// Starts a fork with its source's settings and labels, which those given here override.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub inherit: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]

@@ -20,7 +20,7 @@ use mica_store::gc::Report;
 use mica_store::{Error as StoreError, Head, Origin, Store, Subject, When};
 pub use names::SnapshotOptions;
 use registry::Registry;
-pub use sandboxes::{NewFork, Sandboxes};
+pub use sandboxes::Sandboxes;
 use source::Resolved;
 pub use source::Source;
 use tokio::sync::broadcast;
@@ -30,6 +30,7 @@ use crate::backing::{AttachOptions, Catalog, MoveError, Snapshots, TakeoverError
 use crate::error::retry_if_collected;
 use crate::events::MoveEvent;
 use crate::files::Files;
+use crate::inherit::{Forked, Heritage, NewFork};
 use crate::journal::Target;
 use crate::peers::{PeerOptions, Peers};
 use crate::replicas::Replicas;
@@ -272,42 +273,41 @@ impl Engine {
         settings: &Edit,
         options: AttachOptions,
     ) -> Result<Arc<Disk>> {
-        self.attach_ephemeral_of_size(name, source, settings, None, options).await
+        Ok(self.attach_fork(source, NewFork::new(name, settings), options).await?.fork)
     }
 
-    /// As [`Self::attach_ephemeral`]. With `size_bytes`, the fork is larger than its source.
+    /// As [`Self::attach_ephemeral`].
     #[doc(hidden)]
-    pub async fn attach_ephemeral_of_size(
+    pub async fn attach_fork(
         &self,
-        name: &Name,
         source: &Source,
-        settings: &Edit,
-        size_bytes: Option<u64>,
+        fork: NewFork<'_>,
         options: AttachOptions,
-    ) -> Result<Arc<Disk>> {
-        self.check_detached(name)?;
-        let new = self.new_contents(settings)?;
-        settings.check_for_ephemeral()?;
-        self.catalog.check_free_on_node(name)?;
+    ) -> Result<Forked<Arc<Disk>>> {
+        self.check_detached(fork.name)?;
+        let new = self.new_contents(fork.settings)?;
+        fork.settings.check_for_ephemeral()?;
+        self.catalog.check_free_on_node(fork.name)?;
         if let Some(capture) = self.sandboxes().capture(source).await? {
-            let fork = NewFork { name, settings, size_bytes };
-            return self.sandboxes().attach(capture, fork, options).await;
+            return self.sandboxes().attach(source.space(), capture, fork, options).await;
         }
-        let fork = || async {
+        let begin = || async {
             let from = self.resolve(source).await?;
-            let size_bytes = size_of_fork(&from.contents, size_bytes)?;
+            let size_bytes = size_of_fork(&from.contents, fork.size_bytes)?;
             let is_shared = options.read_only && matches!(source, Source::Snapshot(_));
             let version = is_shared.then_some(from.contents.uuid);
-            let fork = from.fork(&self.services, Space::Disk, new.clone(), options.prefetch);
-            let mut pending =
-                self.catalog.store.begin_ephemeral(fork.contents, fork.origin).await?;
+            let Forked { fork: new, not_inherited } =
+                Heritage::of(source.space(), &from.contents).pass_on(new.clone(), fork, true)?;
+            let Resolved { contents, origin } =
+                from.fork(&self.services, Space::Disk, new, options.prefetch);
+            let mut pending = self.catalog.store.begin_ephemeral(contents, origin).await?;
             // The root stays as it is, because all forks of the commit share a pin of it.
             pending.state.description.root.size_bytes = size_bytes;
             pending.state.snapshot_version = version;
-            Ok(pending)
+            Ok((pending, not_inherited))
         };
-        let pending = retry_if_collected(fork).await?;
-        self.registry.attach(name, pending, options).await
+        let (pending, not_inherited) = retry_if_collected(begin).await?;
+        Ok(Forked { fork: self.registry.attach(fork.name, pending, options).await?, not_inherited })
     }
 
     /// Deletes the folder of a disk that could not be opened. The disk stays held in the store.
@@ -339,29 +339,30 @@ impl Engine {
         settings: &Edit,
         prefetch: usize,
     ) -> Result<Head> {
-        self.create_disk_of_size(name, source, settings, None, prefetch).await
+        Ok(self.create_fork(source, NewFork::new(name, settings), prefetch).await?.fork)
     }
 
-    /// As [`Self::create_disk_to_attach`]. With `size_bytes`, the fork is larger than its source.
+    /// As [`Self::create_disk_to_attach`].
     #[doc(hidden)]
-    pub async fn create_disk_of_size(
+    pub async fn create_fork(
         &self,
-        name: &Name,
         source: &Source,
-        settings: &Edit,
-        size_bytes: Option<u64>,
+        fork: NewFork<'_>,
         prefetch: usize,
-    ) -> Result<Head> {
-        let (subject, mut new) = (Subject::disk(name), self.new_contents(settings)?);
-        size_bytes.map(|bytes| Edit::Resize(bytes).apply(&mut new)).transpose()?;
-        self.check_free_on_node(name)?;
+    ) -> Result<Forked<Head>> {
+        let (subject, mut new) = (Subject::disk(fork.name), self.new_contents(fork.settings)?);
+        fork.size_bytes.map(|bytes| Edit::Resize(bytes).apply(&mut new)).transpose()?;
+        self.check_free_on_node(fork.name)?;
         if let Source::Snapshot(_) = source
             && let Some(capture) = self.sandboxes().capture(source).await?
         {
-            let new = self.sandboxes().fork_of(&capture, NewFork { name, settings, size_bytes })?;
-            return self.snapshots().save_as(&capture, &subject, new).await;
+            let new = self.sandboxes().fork_of(&capture, fork.size_bytes)?;
+            let Forked { fork: new, not_inherited } =
+                Heritage::of(Space::Snapshot, &capture.contents).pass_on(new, fork, false)?;
+            let fork = self.snapshots().save_as(&capture, &subject, new).await?;
+            return Ok(Forked { fork, not_inherited });
         }
-        retry_if_collected(|| self.create(&subject, new.clone(), source, prefetch)).await
+        retry_if_collected(|| self.create(source, fork, new.clone(), prefetch)).await
     }
 
     /// With `last_commit` it takes what the store has, which is the only way to a snapshot of a
@@ -384,20 +385,22 @@ impl Engine {
         self.publish_snapshot(name, &source, &SnapshotOptions::default()).await
     }
 
-    /// Unless `new` has a size, it gets that of its source.
     async fn create(
         &self,
-        subject: &Subject,
-        new: Contents,
         source: &Source,
+        fork: NewFork<'_>,
+        new: Contents,
         prefetch: usize,
-    ) -> Result<Head> {
-        let from = self.resolve(source).await?;
-        let size_bytes =
-            size_of_fork(&from.contents, Some(new.root.size_bytes).filter(|&it| it > 0))?;
-        let mut fork = from.fork(&self.services, subject.space, new, prefetch);
-        fork.contents.root.size_bytes = size_bytes;
-        self.catalog.store.create(subject, fork.contents, fork.origin.as_ref()).await
+    ) -> Result<Forked<Head>> {
+        let (subject, from) = (Subject::disk(fork.name), self.resolve(source).await?);
+        let size_bytes = size_of_fork(&from.contents, fork.size_bytes)?;
+        let Forked { fork: new, not_inherited } =
+            Heritage::of(source.space(), &from.contents).pass_on(new, fork, false)?;
+        let Resolved { mut contents, origin } =
+            from.fork(&self.services, Space::Disk, new, prefetch);
+        contents.root.size_bytes = size_bytes;
+        let fork = self.catalog.store.create(&subject, contents, origin.as_ref()).await?;
+        Ok(Forked { fork, not_inherited })
     }
 
     async fn resolve(&self, source: &Source) -> Result<Resolved> {
@@ -410,8 +413,7 @@ impl Engine {
     }
 
     fn check_free_on_node(&self, name: &Name) -> Result<()> {
-        self.catalog.check_free_on_node(name)?;
-        self.disk(name)?.map_or(Ok(()), |_| Err(StoreError::Exists(Subject::disk(name)).into()))
+        self.registry.check_free_on_node(name)
     }
 
     /// The commit with all that was written to a disk. It fails if a node holds the disk.

@@ -91,6 +91,13 @@ impl Registry {
         self.get(name).ok().flatten().map_or(Ok(()), |disk| disk.check_persistent())
     }
 
+    /// Fails if the name is attached here, or is that of a disk on a device.
+    pub fn check_free_on_node(&self, name: &Name) -> Result<()> {
+        self.catalog.check_free_on_node(name)?;
+        let exists = || mica_store::Error::Exists(mica_store::Subject::disk(name));
+        self.get(name)?.map_or(Ok(()), |_| Err(exists().into()))
+    }
+
     pub fn snapshots(&self) -> &Snapshots {
         &self.catalog.snapshots
     }

@@ -4,24 +4,16 @@ use std::sync::Arc;
 
 use mica_format::record::Contents;
 use mica_format::{Name, Space};
-use mica_store::Subject;
 
 use super::SnapshotOptions;
 use super::registry::Registry;
 use super::source::{self, Resolved, Source};
 use crate::backing::{AttachOptions, Capture, Catalog, LocalSnapshot, NewSnapshot};
 use crate::error::retry_if_collected;
+use crate::inherit::{Forked, Heritage, NewFork};
 use crate::services::Services;
-use crate::settings::{Edit, size_of_fork};
+use crate::settings::size_of_fork;
 use crate::{Disk, Error, Result};
-
-#[derive(Clone, Copy)]
-pub struct NewFork<'a> {
-    pub name: &'a Name,
-    pub settings: &'a Edit,
-    /// With this, the fork is larger than its source.
-    pub size_bytes: Option<u64>,
-}
 
 /// The caller runs one operation at a time on each name.
 #[derive(Clone, Copy)]
@@ -143,35 +135,37 @@ impl Sandboxes<'_> {
         snapshot: &Name,
         fork: NewFork<'_>,
         options: AttachOptions,
-    ) -> Result<Option<Arc<Disk>>> {
+    ) -> Result<Option<Forked<Arc<Disk>>>> {
         let Some(capture) = self.pinned(snapshot) else { return Ok(None) };
-        self.attach(child_of(capture, Space::Snapshot, snapshot), fork, options).await.map(Some)
+        let capture = child_of(capture, Space::Snapshot, snapshot);
+        self.attach(Space::Snapshot, capture, fork, options).await.map(Some)
     }
 
+    /// `space` says whether the capture is of a disk or of a snapshot.
     pub(super) async fn attach(
         self,
+        space: Space,
         capture: Capture,
         fork: NewFork<'_>,
         options: AttachOptions,
-    ) -> Result<Arc<Disk>> {
+    ) -> Result<Forked<Arc<Disk>>> {
         fork.settings.check_for_ephemeral()?;
-        self.catalog.check_free_on_node(fork.name)?;
-        if self.registry.get(fork.name)?.is_some() {
-            return Err(mica_store::Error::Exists(Subject::disk(fork.name)).into());
-        }
+        self.registry.check_free_on_node(fork.name)?;
         let version = options.read_only.then_some(capture.contents.uuid);
-        let contents = self.fork_of(&capture, fork)?;
+        let new = self.fork_of(&capture, fork.size_bytes)?;
+        let Forked { fork: contents, not_inherited } =
+            Heritage::of(space, &capture.contents).pass_on(new, fork, true)?;
         let mut pending = capture.fork(contents);
         pending.state.snapshot_version = version;
-        Box::pin(self.registry.attach(fork.name, pending, options)).await
+        let fork = Box::pin(self.registry.attach(fork.name, pending, options)).await?;
+        Ok(Forked { fork, not_inherited })
     }
 
-    /// Returns the contents of a new disk with the capture's root.
-    pub(super) fn fork_of(self, capture: &Capture, fork: NewFork<'_>) -> Result<Contents> {
+    /// Returns the contents of a new disk with the capture's root, and without settings.
+    pub(super) fn fork_of(self, capture: &Capture, size_bytes: Option<u64>) -> Result<Contents> {
         let Contents { mut root, image, parent, .. } = capture.contents.clone();
-        root.size_bytes = size_of_fork(&capture.contents, fork.size_bytes)?;
-        let mut contents = Contents { root, image, parent, ..self.services.new_contents() };
-        fork.settings.apply(&mut contents).map(|()| contents)
+        root.size_bytes = size_of_fork(&capture.contents, size_bytes)?;
+        Ok(Contents { root, image, parent, ..self.services.new_contents() })
     }
 }
 

@@ -8,6 +8,7 @@ use mica_store::{Origin, Subject, When};
 
 use super::registry::Registry;
 use crate::Result;
+use crate::inherit::Heritage;
 use crate::services::Services;
 use crate::settings::check_size;
 
@@ -22,6 +23,12 @@ pub enum Source {
     Disk(Name, Option<When>),
     /// What the store has of a disk, whoever holds it.
     LastCommit(Name),
+}
+
+impl Source {
+    pub(super) fn space(&self) -> Space {
+        if matches!(self, Self::Snapshot(_)) { Space::Snapshot } else { Space::Disk }
+    }
 }
 
 /// The contents that a [`Source`] stands for.
@@ -78,6 +85,9 @@ impl Resolved {
         mut new: Contents,
         prefetch: usize,
     ) -> Self {
+        if let Some(origin) = self.origin.as_ref().filter(|_| space == Space::Snapshot) {
+            new.settings.extend(Heritage::of(origin.subject.space, &self.contents).for_snapshot());
+        }
         new.root = self.contents.root;
         new.parent = self.origin.as_ref().map(|Origin { subject, id }| match subject.space {
             Space::Snapshot => format!("snapshot:{}", subject.name),

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use mica_engine::Error;
+use mica_engine::{Error, NewFork};
 use mica_testkit::sim::{Options, simulate};
 use mica_testkit::{KIB, MIB, assert_same, noise};
 use tokio::time::{sleep, timeout};
@@ -237,10 +237,9 @@ fn fork_is_larger_than_its_source_but_never_smaller() {
         let (source, settings) = (Source::Snapshot(name("s")), Edit::default());
         for (size, is_valid) in [(MIB as u64, false), (4 * MIB as u64, true)] {
             let (engine, size, [a, b]) = (node.engine(), Some(size), ["a", "b"].map(name));
-            let stored = engine.create_disk_of_size(&a, &source, &settings, size, 0).await;
-            let options = AttachOptions::default();
-            let local =
-                engine.attach_ephemeral_of_size(&b, &source, &settings, size, options).await;
+            let fork = |name| NewFork { size_bytes: size, ..NewFork::new(name, &settings) };
+            let stored = engine.create_fork(&source, fork(&a), 0).await;
+            let local = engine.attach_fork(&source, fork(&b), AttachOptions::default()).await;
             for error in [stored.err(), local.err()] {
                 assert_eq!(matches!(error, Some(Error::Invalid(_))), !is_valid, "{error:?}");
             }

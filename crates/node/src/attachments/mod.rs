@@ -10,7 +10,7 @@ use std::time::Duration;
 use mica_api::ErrorKind;
 use mica_api::types::{Attach, Attached, Committed, Frontend, MoveCancelled};
 use mica_engine::{
-    AttachOptions, Block, Condition, Disk, Engine, Event, MoveError, NewFork, Source,
+    AttachOptions, Block, Condition, Disk, Engine, Event, Forked, MoveError, NewFork, Source,
 };
 use mica_format::Name;
 use mica_linux::accounts::Caller;
@@ -22,7 +22,7 @@ use options::{
 use recent::RecentDetaches;
 
 use crate::catalog::Catalog;
-use crate::catalog::request::{check_caller, initial_settings, parse_when};
+use crate::catalog::request::{check_caller, fork, initial_settings, parse_when};
 use crate::endpoints::{Attachment, Endpoints, FrontendChoice, requested_node};
 use crate::failure::{Failure, Result};
 use crate::filesystems::Filesystems;
@@ -127,10 +127,13 @@ impl Attachments {
         let prefetch = request.prefetch.map_or(DEFAULT_PREFETCH, usize::from);
         let Attach { read_only, force, .. } = *request;
         let options = AttachOptions { read_only, force, expect, prefetch, attachment };
-        let (mut note, mut created) = (None, request.ephemeral);
+        let (mut note, mut created, mut not_inherited) =
+            (None, request.ephemeral, Default::default());
         if let Some(create) = request.create.as_ref().filter(|_| !request.ephemeral) {
             match self.catalog.create_locked(engine, name, create, prefetch).await? {
-                Ok(new) => (note, created) = (new.note, true),
+                Ok(new) => {
+                    (note, created, not_inherited) = (new.fork.note, true, new.not_inherited)
+                }
                 Err(mica_engine::Error::Store(mica_store::Error::Exists(_)))
                     if !request.exclusive => {}
                 Err(error) => return Err(error.into()),
@@ -140,7 +143,7 @@ impl Attachments {
         let disk = match takeover {
             _ if request.ephemeral => {
                 let disk;
-                (disk, note) =
+                (Forked { fork: disk, not_inherited }, note) =
                     Box::pin(self.attach_ephemeral(engine, name, request, options)).await?;
                 disk
             }
@@ -158,7 +161,7 @@ impl Attachments {
             Ok(_) => engine.announce(name, Event::Attached),
             Err(_) => _ = disk.detach(false).await?,
         }
-        opened.map(|attached| Attached { note, created, ..attached })
+        opened.map(|attached| Attached { note, created, not_inherited, ..attached })
     }
 
     /// Deletes what the node has recorded for one attach of the disk.
@@ -174,7 +177,7 @@ impl Attachments {
         name: &Name,
         request: &Attach,
         options: AttachOptions,
-    ) -> Result<(Arc<Disk>, Option<String>)> {
+    ) -> Result<(Forked<Arc<Disk>>, Option<String>)> {
         let is_of_snapshot = request.create.as_ref().is_some_and(|it| it.from_snapshot.is_some());
         let may_be_read_only = is_of_snapshot && request.frontend == Frontend::File;
         let is_plain =
@@ -188,8 +191,8 @@ impl Attachments {
         })?;
         let (source, settings) =
             (crate::catalog::request::source(create)?, initial_settings(create));
+        let fork = fork(name, create, &settings)?;
         if request.pinned {
-            let fork = NewFork { name, settings: &settings, size_bytes: create.size };
             return Ok((attach_pinned(engine, source, fork, options).await?, None));
         }
         // An ephemeral disk would hide a disk of its name in the store. The check is skipped for a
@@ -203,16 +206,12 @@ impl Attachments {
             let parent =
                 if let Source::Disk(parent, _) = &source { engine.disk(parent)? } else { None };
             let frozen = self.filesystems.freeze(parent).await?;
-            let attached = engine
-                .attach_ephemeral_of_size(name, &source, &settings, create.size, options)
-                .await;
+            let attached = engine.attach_fork(&source, fork, options).await;
             frozen.thaw().await;
             return Ok((attached?, None));
         }
         let (source, note) = self.catalog.clean_source(engine, create).await?;
-        let attach =
-            engine.attach_ephemeral_of_size(name, &source, &settings, create.size, options);
-        Ok((attach.await?, note))
+        Ok((engine.attach_fork(&source, fork, options).await?, note))
     }
 
     /// Answers a request for a disk that is attached already.
@@ -410,7 +409,7 @@ async fn attach_pinned(
     source: Source,
     fork: NewFork<'_>,
     options: AttachOptions,
-) -> Result<Arc<Disk>> {
+) -> Result<Forked<Arc<Disk>>> {
     let Source::Snapshot(snapshot) = source else { unreachable!("the options were checked") };
     let attached = engine.sandboxes().attach_pinned(&snapshot, fork, options).await?;
     attached.ok_or_else(|| not_pinned(&snapshot))

@@ -12,7 +12,7 @@ use mica_api::ErrorKind;
 use mica_api::image::{Piece, Reader};
 use mica_api::types::{Committed, CreateDisk, CreateSnapshot, ImportOptions, RestorePoint, time};
 use mica_engine::settings::Edit;
-use mica_engine::{Engine, ImportBase, SnapshotOptions, Source};
+use mica_engine::{Engine, Forked, ImportBase, SnapshotOptions, Source};
 use mica_format::Name;
 use mica_store::{Head, Subject, Summary, When};
 use request::parse_when;
@@ -47,7 +47,7 @@ impl Changed {
 }
 
 impl Catalog {
-    pub async fn create_disk(&self, name: &Name, request: &CreateDisk) -> Result<Changed> {
+    pub async fn create_disk(&self, name: &Name, request: &CreateDisk) -> Result<Forked<Changed>> {
         let engine = self.storage.lock_disk(name).await;
         self.create_locked(&engine, name, request, 0).await?.map_err(Into::into)
     }
@@ -60,8 +60,9 @@ impl Catalog {
         name: &Name,
         request: &CreateDisk,
         prefetch: usize,
-    ) -> Result<mica_engine::Result<Changed>> {
+    ) -> Result<mica_engine::Result<Forked<Changed>>> {
         let settings = request::initial_settings(request);
+        let fork = request::fork(name, request, &settings)?;
         let (created, note) = match request {
             CreateDisk {
                 device: Some(path),
@@ -70,16 +71,18 @@ impl Catalog {
                 from_disk: None,
                 ..
             } if path.is_absolute() => {
-                (engine.create_device_disk(name, path, &settings).await, None)
+                let created = engine.create_device_disk(name, path, &settings).await;
+                (created.map(|fork| Forked { fork, not_inherited: Default::default() }), None)
             }
             _ => {
                 let (source, note) = self.clean_source(engine, request).await?;
-                let create =
-                    engine.create_disk_of_size(name, &source, &settings, request.size, prefetch);
-                (create.await, note)
+                (engine.create_fork(&source, fork, prefetch).await, note)
             }
         };
-        Ok(created.map(|head| Changed { note, ..Changed::unheld(Subject::disk(name), head) }))
+        Ok(created.map(|Forked { fork: head, not_inherited }| {
+            let fork = Changed { note, ..Changed::unheld(Subject::disk(name), head) };
+            Forked { fork, not_inherited }
+        }))
     }
 
     /// Returns the request's source, and a note if that lacks the newest writes of a disk.

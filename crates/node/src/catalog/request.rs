@@ -3,7 +3,8 @@
 use mica_api::ErrorKind;
 use mica_api::types::{CreateDisk, ImportOptions};
 use mica_engine::settings::Edit;
-use mica_engine::{SnapshotOptions, Source, expiry};
+use mica_engine::{NewFork, SnapshotOptions, Source, expiry};
+use mica_format::Name;
 use mica_format::record::Point;
 use mica_linux::accounts::Caller;
 use mica_store::When;
@@ -15,6 +16,18 @@ pub fn initial_settings(request: &CreateDisk) -> Edit {
     let labels = request.labels.iter().map(|(key, value)| (format!("label.{key}"), value.clone()));
     let mode = request.mode.clone().map(|mode| ("mode".into(), mode));
     settings(request.settings.clone().into_iter().chain(labels).chain(mode).collect())
+}
+
+/// `settings` are the request's [`initial_settings`].
+pub fn fork<'a>(name: &'a Name, request: &CreateDisk, settings: &'a Edit) -> Result<NewFork<'a>> {
+    if request.inherit && request.from_snapshot.is_none() && request.from_disk.is_none() {
+        return Err(Failure::worded(ErrorKind::Usage, |to| {
+            let [inherit, snapshot, disk] =
+                ["inherit", "from-snapshot", "from-disk"].map(|it| to.option(it));
+            format!("{inherit} needs {snapshot} or {disk}.")
+        }));
+    }
+    Ok(NewFork { name, settings, size_bytes: request.size, inherit: request.inherit })
 }
 
 /// Returns the edit that sets these keys. A duration for `expires` counts from now.

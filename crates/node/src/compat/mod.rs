@@ -32,8 +32,8 @@ pub mod api {
         pub use mica_api::types::*;
 
         pub use crate::compat::wire::{
-            Attach, Attached, Collected, Committed, CreateSnapshot, DiskStatus, Drained, Filter,
-            ImportOptions, Info, Mount, Mounted, Rollback, Status, Unmounted,
+            Attach, Attached, Collected, Committed, CreateDisk, CreateSnapshot, DiskStatus,
+            Drained, Filter, ImportOptions, Info, Mount, Mounted, Rollback, Status, Unmounted,
         };
 
         pub type UseStore = mica_api::types::UseStore<mica_bucket::Options>;

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use mica_api::types::{
-    self, CreateDisk, Filesystem, Frontend, Health, Latency, Link, StoreRequests, Undrained,
+    self, Filesystem, Frontend, Health, Latency, Link, StoreRequests, Undrained,
 };
 use mica_format::Name;
 use mica_format::record::RecordId;
@@ -27,6 +27,18 @@ pub struct Attach {
     pub keep_log: bool,
     pub mknod: Option<PathBuf>,
     pub owner: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct CreateDisk {
+    pub size: Option<u64>,
+    pub from_snapshot: Option<String>,
+    pub from_disk: Option<String>,
+    pub device: Option<PathBuf>,
+    pub mode: Option<String>,
+    pub settings: BTreeMap<String, String>,
+    pub labels: BTreeMap<String, String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

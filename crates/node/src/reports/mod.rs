@@ -163,6 +163,7 @@ impl Reports {
             device,
             attachment: status.map(|it| self.disk_status(engine, it, &mount_table::read(), to)),
             note: unsaved.and_then(|it| it.error),
+            not_inherited: Default::default(),
         }
     }
 

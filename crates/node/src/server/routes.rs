@@ -100,7 +100,9 @@ fn disks(table: &mut Table) {
         "Create an empty disk, a fork, or a cache of a device",
         async |call, request: CreateDisk| {
             check_caller(&request, &call.caller)?;
-            call.describe(call.catalog.create_disk(&call.name()?, &request).await).await
+            let created = call.catalog.create_disk(&call.name()?, &request).await?;
+            let info = call.describe(Ok(created.fork)).await?;
+            Ok(Info { not_inherited: created.not_inherited, ..info })
         },
     );
     table.json(

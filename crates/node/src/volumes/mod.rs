@@ -109,7 +109,7 @@ impl Volumes {
             self.check_not_ephemeral(name).await?;
             return self.mounted.save_users(name, &self.mounted.users(name));
         }
-        let created = self.catalog.create_disk(name, &disk).await?;
+        let created = self.catalog.create_disk(name, &disk).await?.fork;
         created.note.iter().for_each(|note| tracing::warn!("volume \"{name}\": {note}"));
         if let Some(size_bytes) = grow_to
             && let Err(error) = self.catalog.edit(name, Edit::Resize(size_bytes)).await

@@ -39,6 +39,10 @@ pub fn parse(options: BTreeMap<String, String>) -> Result<NewVolume> {
             "size" => size = Some(parse_size(&value).map_err(invalid)?),
             "from-snapshot" => disk.from_snapshot = Some(value),
             "from-disk" => disk.from_disk = Some(value),
+            "inherit" => {
+                let parsed = value.to_ascii_lowercase().parse();
+                disk.inherit = parsed.map_err(|_| invalid("write true or false.".into()))?;
+            }
             "fs" => {
                 fs = value.parse().map_err(invalid)?;
                 disk.labels.insert(FS_LABEL.into(), fs.to_string());
@@ -62,7 +66,7 @@ pub fn parse(options: BTreeMap<String, String>) -> Result<NewVolume> {
             }
             _ => {
                 return Err(ErrorKind::Usage.error(format!(
-                    "there is no option {written:?}. Use size, from-snapshot, from-disk, fs, options, owner, failover, or a key of `mica disk set`."
+                    "there is no option {written:?}. Use size, from-snapshot, from-disk, inherit, fs, options, owner, failover, or a key of `mica disk set`."
                 )));
             }
         }

@@ -250,8 +250,9 @@ fn pinned_template_starts_without_the_store_after_its_snapshot_is_gone() {
         import(&other, "t", &data, None).await;
         let start = async |node: &SimNode| {
             let (sandboxes, (settings, options)) = (node.engine().sandboxes(), Default::default());
-            let fork = NewFork { name: &name("d"), settings: &settings, size_bytes: None };
-            sandboxes.attach_pinned(&name("t"), fork, options).await.unwrap()
+            let (new, template) = (name("d"), name("t"));
+            let attach = sandboxes.attach_pinned(&template, NewFork::new(&new, &settings), options);
+            attach.await.unwrap().map(|it| it.fork)
         };
         assert!(start(&node).await.is_none());
         let options = WarmOptions { pin: true, ..WarmOptions::default() };
@@ -280,8 +281,9 @@ fn quota_of_a_larger_fork_counts_only_what_it_holds_beyond_its_source() {
         snapshot(&node, "d", "s").await;
         let (quota, size) = (Edit::Set(vec![("quota".into(), "1M".into())]), Some(2 * SIZE as u64));
         let (engine, new, source) = (node.engine().clone(), name("f"), of("s"));
-        let fork = engine.attach_ephemeral_of_size(&new, &source, &quota, size, Default::default());
-        let (fork, page) = (fork.await.unwrap(), [1; 4 * KIB]);
+        let fork = NewFork { size_bytes: size, ..NewFork::new(&new, &quota) };
+        let fork = engine.attach_fork(&source, fork, Default::default());
+        let (fork, page) = (fork.await.unwrap().fork, [1; 4 * KIB]);
         write(&fork, SIZE, &noise(2, MIB)).await;
         flush(&fork).await.unwrap();
         node.cut_power();

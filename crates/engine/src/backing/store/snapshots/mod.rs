@@ -15,8 +15,8 @@ use std::sync::Arc;
 
 pub use capture::{Capture, capture};
 use entry::{Description, Entry, Kind};
-use mica_format::Name;
 use mica_format::record::Contents;
+use mica_format::{Name, Space};
 use mica_store::{Head, Subject};
 use renewer::Renewer;
 pub use rollback::roll_back;
@@ -25,6 +25,7 @@ use tokio::sync::{OwnedMutexGuard, broadcast};
 pub use uploader::SnapshotEvent;
 use uploader::Uploader;
 
+use crate::inherit::Heritage;
 use crate::services::Services;
 use crate::state::State;
 use crate::{Error, Result};
@@ -139,7 +140,9 @@ impl Snapshots {
     ) -> Result<LocalSnapshot> {
         let Contents { root, image, .. } = capture.contents.clone();
         let parent = Some(format!("disk:{disk}"));
-        let contents = Contents { root, image, parent, labels, ..self.services.new_contents() };
+        let settings = Heritage::of(Space::Disk, &capture.contents).for_snapshot();
+        let contents =
+            Contents { root, image, parent, settings, labels, ..self.services.new_contents() };
         let kind = if upload { Kind::Uploading } else { Kind::Ephemeral };
         let description = Description {
             disk: Some(disk.clone()),
