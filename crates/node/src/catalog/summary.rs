@@ -31,10 +31,11 @@ pub async fn list(
     range: NameRange<'_>,
     matches: &(dyn Fn(&Contents) -> bool + Sync),
 ) -> Result<Vec<Summary>> {
-    let hidden: BTreeSet<_> = local(engine, space).into_iter().map(|it| it.subject.name).collect();
+    let local = local(engine, space);
+    let hidden: BTreeSet<_> = local.iter().map(|it| it.subject.name.clone()).collect();
     let is_wanted =
         |it: &Summary| !hidden.contains(&it.subject.name) && is_match(engine, it, matches);
-    let mut summaries = list_local(engine, space, range, matches);
+    let mut summaries = select(engine, local, range, matches);
     summaries.extend(engine.store().summaries_in(space, range, &is_wanted).await?);
     Ok(first_page(summaries, range))
 }
@@ -46,7 +47,15 @@ pub fn list_local(
     range: NameRange<'_>,
     matches: &(dyn Fn(&Contents) -> bool + Sync),
 ) -> Vec<Summary> {
-    let mut local = local(engine, space);
+    select(engine, local(engine, space), range, matches)
+}
+
+fn select(
+    engine: &Engine,
+    mut local: Vec<Summary>,
+    range: NameRange<'_>,
+    matches: &(dyn Fn(&Contents) -> bool + Sync),
+) -> Vec<Summary> {
     local.retain(|it| {
         let name = it.subject.name.as_str();
         name.starts_with(range.prefix) && name > range.after && is_match(engine, it, matches)

@@ -128,10 +128,7 @@ impl Ownership {
 
     /// Fails unless the store has the pinned root that the log applies to, and keeps it.
     pub async fn check_base(&self) -> Result<()> {
-        self.pin.ensure().await?;
-        // The pin is no proof if an older copy of the bucket was put back.
-        let root = self.local.state.get().base().contents.root.clone();
-        Ok(self.local.services.store.check_root(&root).await?)
+        self.pin.check_base().await
     }
 
     /// Whether the disk was taken over, and its new owner has every write that was flushed here.

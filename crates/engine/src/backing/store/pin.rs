@@ -91,6 +91,13 @@ impl PinKeeper {
         ensure_pinned(&self.local.services, &share, &root).await
     }
 
+    /// As [`check_base`], for the root under the disk's log.
+    pub async fn check_base(&self) -> Result<()> {
+        let share = self.share.lock().clone();
+        let root = self.local.state.get().base().contents.root.clone();
+        check_base(&self.local.services, share.as_deref(), &root).await
+    }
+
     pub async fn release(&self, _: &SaveGuard<'_>) {
         let share = self.share.lock().take();
         if let Some(share) = share {
@@ -99,8 +106,17 @@ impl PinKeeper {
     }
 }
 
+/// Makes sure that the store still has `root`, before something is built on it.
+pub async fn check_base(services: &Services, share: Option<&PinShare>, root: &Root) -> Result<()> {
+    if let Some(share) = share {
+        ensure_pinned(services, share, root).await?;
+    }
+    // The pin is no proof if an older copy of the bucket was put back.
+    Ok(services.store.check_root(root).await?)
+}
+
 /// Makes sure that the store has the pin of `root`, and that it came in time.
-pub async fn ensure_pinned(services: &Services, share: &PinShare, root: &Root) -> Result<()> {
+async fn ensure_pinned(services: &Services, share: &PinShare, root: &Root) -> Result<()> {
     if !share.ensure().await?.0.is_late() {
         return Ok(());
     }

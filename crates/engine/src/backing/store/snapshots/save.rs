@@ -5,7 +5,7 @@ use mica_format::record::{Contents, Coverage};
 use mica_store::{Head, PackNumbers, Subject};
 
 use super::Capture;
-use crate::backing::store::pin::ensure_pinned;
+use crate::backing::store::pin::check_base;
 use crate::backing::store::upload::upload_layer;
 use crate::log::Index;
 use crate::services::Services;
@@ -30,11 +30,7 @@ pub async fn save(
     };
     let upload = async {
         let (base, layer) = (capture.contents.root.clone(), capture.layer.clone());
-        if let Some(pin) = &capture.pin {
-            ensure_pinned(services, &pin.share, &base).await?;
-        }
-        // The pin is no proof if an older copy of the bucket was put back.
-        store.check_root(&base).await?;
+        check_base(services, capture.pin.as_ref().map(|pin| &*pin.share), &base).await?;
         let read = move || layer.map_or(Ok(Index::default()), |it| it.index().map(Index::share));
         let writes =
             services.blocking(read).await.map_err(Error::file(services.layers.pool.dir()))?;
