@@ -76,6 +76,14 @@ pub enum Command {
         #[arg(short = 'n', long, value_name = "N", conflicts_with = "json", value_parser = clap::value_parser!(u64).range(1..))]
         count: Option<u64>,
     },
+    /// Show who has asked this node for which change, and how that ended
+    Audit {
+        /// Show only the requests that name this disk or snapshot
+        name: Option<Name>,
+        /// Show the newest N requests [default: 100]
+        #[arg(short = 'n', long, value_name = "N")]
+        limit: Option<u16>,
+    },
     /// List the store's nodes, or drain this one
     #[command(subcommand)]
     Node(NodeCommand),

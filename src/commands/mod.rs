@@ -1,6 +1,7 @@
 //! One function for each command.
 
 mod attach;
+mod audit;
 mod cache;
 mod classes;
 mod control;
@@ -38,6 +39,7 @@ pub async fn run(args: Args) -> Result<()> {
         Command::Status { check: false, .. } => status::show(&context()?).await,
         Command::Status { max_lag, .. } => status::check(&context()?, max_lag).await,
         Command::Top { interval, count } => top::run(&context()?, interval, count).await,
+        Command::Audit { name, limit } => audit::show(&context()?, name, limit).await,
         Command::Node(NodeCommand::Undrain) => drain::undo(&context()?).await,
         Command::Node(NodeCommand::Ls) => nodes::list(&context()?).await,
         Command::Node(NodeCommand::Forget { node }) => nodes::forget(&context()?, &node).await,

@@ -2,6 +2,7 @@
 
 use mica_api::types::{ServiceInfo, Stop};
 use mica_api::{ErrorKind, Result};
+use mica_node::audit_command;
 use mica_node::config::{Config, Limits};
 use mica_node::service::setup::{self, Installation};
 use serde_json::json;
@@ -12,11 +13,15 @@ use crate::context::Context;
 use crate::launch;
 use crate::output::note;
 
-pub async fn setup(
+pub async fn setup(context: &Context, flags: Flags) -> Result<()> {
+    setup::check_host(&context.root)?;
+    audit_command(&context.root, "setUpService", Box::pin(install(context, flags))).await
+}
+
+async fn install(
     context: &Context,
     Flags { base: limits, peers, ephemeral_quota }: Flags,
 ) -> Result<()> {
-    setup::check_host(&context.root)?;
     let config = tested_config(context, limits).await?;
     let mut installation = Installation::default();
     let installed = async {
@@ -85,7 +90,7 @@ async fn take_over(context: &Context) -> Result<u32> {
 
 pub async fn uninstall(context: &Context) -> Result<()> {
     setup::check_host(&context.root)?;
-    setup::uninstall(&context.root).await?;
+    audit_command(&context.root, "uninstallService", setup::uninstall(&context.root)).await?;
     context.output.print(&json!({"installed": false}), |_| {
         format!("The service is removed. Its config and {} stay.", context.root.path().display())
     })

@@ -46,6 +46,8 @@ fn member_works_without_sudo_and_nobody_else_does() {
     expect(as_user(&node, GROUP, "disk mount d allowed/d -o noatime"), 0, "is mounted");
     assert_eq!(node.sh("stat -c %u allowed/d"), MEMBER.to_string());
     expect(as_user(&node, GROUP, "service restart"), 1, "only root");
+    expect(as_user(&node, GROUP, "audit"), 1, "only root");
+    assert_eq!(crate::audit::line(&node, "mountDisk d done")["caller"]["uid"], MEMBER);
     expect(as_user(&node, GROUP, "disk unmount allowed/d"), 0, "unmounted");
 
     // The credentials decide, whatever the permissions of the socket are.

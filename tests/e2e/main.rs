@@ -3,6 +3,7 @@
 #![allow(clippy::unwrap_used, reason = "these are tests")]
 
 mod api;
+mod audit;
 mod backing;
 mod boot;
 mod changes;

@@ -188,6 +188,11 @@ impl Group {
     }
 }
 
+/// This may wait for a directory service.
+pub fn user_name(uid: u32) -> Option<String> {
+    uzers::get_user_by_uid(uid).map(|user| user.name().to_string_lossy().into())
+}
+
 pub fn group_id(text: &str) -> Option<u32> {
     uzers::get_group_by_name(text).map(|group| group.gid()).or_else(|| parse_id(text))
 }

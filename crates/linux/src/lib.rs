@@ -18,6 +18,7 @@ pub mod mount_options;
 pub mod mount_point;
 pub mod mount_table;
 pub mod mounting;
+pub mod process;
 pub mod programs;
 
 pub use error::{Error, ErrorKind, Result};

@@ -4,6 +4,7 @@
 //! in which their locks are taken.
 
 // The node's files and processes.
+mod audit;
 pub mod bill;
 pub mod config;
 mod failure;
@@ -51,4 +52,6 @@ pub use mica_format::is_zero;
 #[doc(hidden)]
 pub use peers::calls::{PeerAnswer, PeerCall};
 pub use published::files::folder_of as files_folder;
+#[doc(hidden)]
+pub use storage::audit_command;
 pub use storage::init_store;

@@ -45,6 +45,8 @@ fn owner_syncs_edits_and_commits_for_another_node() {
     let set = other.run("disk set d protect=true label.team=db");
     assert_eq!([&set["settings"]["protect"], &set["labels"]["team"]], ["true", "db"]);
     assert_eq!(owner.run("disk show d")["settings"], set["settings"]);
+    let logged = crate::audit::line(&owner, "set d done");
+    assert_eq!([&logged["caller"]["node"], &logged["request"]["protect"]], [&id(&other), "true"]);
     other.run("disk detach d");
     let resized = other.run("disk resize d --size 32M");
     assert!(resized["size"] == 32 * MIB && resized["attachment"].is_null(), "{resized}");

@@ -4,6 +4,7 @@
 
 mod activity;
 mod attachment;
+mod audit;
 mod cache;
 mod changes;
 mod disk;
@@ -18,6 +19,7 @@ mod store;
 
 pub use activity::*;
 pub use attachment::*;
+pub use audit::*;
 pub use cache::*;
 pub use changes::*;
 pub use disk::*;

@@ -109,7 +109,10 @@ impl<F: Fn(&Name) -> crate::Result<Option<Arc<Disk>>>> Server<F> {
                     let _ = disk.check_ownership().await;
                 }
             }
-            Request::Call => return peers.callee.serve(channel).await,
+            Request::Call => {
+                let caller = Holder { node: caller.node, host: caller.host.clone() };
+                return peers.callee.serve(caller, channel).await;
+            }
             Request::Mirror(info) => replicas.receive(store, info, channel).await?,
             Request::Supply => self.supply.serve(channel).await?,
             Request::Continue(session) => {

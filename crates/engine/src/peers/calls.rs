@@ -7,6 +7,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use mica_format::Id;
 use mica_format::peer::{MAX_MESSAGE_BYTES, Reply, Request};
+use mica_format::record::Holder;
 use minicbor::bytes::ByteVec;
 use tokio::sync::{Semaphore, SetOnce};
 use tokio::time::timeout;
@@ -24,7 +25,7 @@ const MAX_SILENCE: Duration = Duration::from_secs(5);
 #[async_trait]
 pub trait CallHandler: Send + Sync {
     /// It runs to its end even if the caller goes away.
-    async fn answer(&self, call: &[u8]) -> Vec<u8>;
+    async fn answer(&self, caller: &Holder, call: &[u8]) -> Vec<u8>;
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -50,7 +51,7 @@ impl Default for Callee {
 
 impl Callee {
     /// Serves a [`Request::Call`], and returns the last reply.
-    pub async fn serve(&self, channel: &mut Channel) -> Result<Reply, PeerError> {
+    pub async fn serve(&self, caller: Holder, channel: &mut Channel) -> Result<Reply, PeerError> {
         let refuse = |reason: &str| PeerError::Refused(reason.into());
         let _running = self.running.try_acquire().map_err(|_| refuse("has too many requests"))?;
         let handler = timeout(PATIENCE, self.handler.wait()).await;
@@ -60,7 +61,7 @@ impl Callee {
 
         let answered = SetOnce::new();
         let work = async {
-            let answer = handler.answer(&call).await;
+            let answer = handler.answer(&caller, &call).await;
             let _ = answered.set(());
             answer
         };

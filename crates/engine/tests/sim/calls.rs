@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use async_trait::async_trait;
 use mica_engine::{CallError, CallHandler, PeerError};
+use mica_format::record::Holder;
 use mica_testkit::MIB;
 use mica_testkit::sim::{Options, simulate};
 use tokio::time::{Instant, sleep};
@@ -19,7 +20,7 @@ struct Echo {
 
 #[async_trait]
 impl CallHandler for Echo {
-    async fn answer(&self, call: &[u8]) -> Vec<u8> {
+    async fn answer(&self, _: &Holder, call: &[u8]) -> Vec<u8> {
         sleep(seconds(60 * u64::from(call[0]))).await;
         self.answered.fetch_add(1, SeqCst);
         call.into()

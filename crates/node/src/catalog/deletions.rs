@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use futures::{StreamExt, stream};
 use mica_api::ErrorKind;
-use mica_api::types::{DeleteByLabel, Deletions, Skipped};
+use mica_api::types::{AuditCaller, DeleteByLabel, Deletions, Skipped};
 use mica_engine::settings::Settings;
 use mica_engine::{Engine, Error, expiry};
 use mica_format::Space;
@@ -12,6 +12,7 @@ use mica_format::record::Contents;
 use mica_store::{Error as StoreError, NameRange, Summary};
 
 use super::summary;
+use crate::audit::{Act, callers};
 use crate::failure::{Failure, Result};
 use crate::storage::Storage;
 
@@ -21,6 +22,8 @@ struct Deletion<'a> {
     storage: &'a Storage,
     /// It is checked in the list, and again once the name is claimed.
     matches: &'a (dyn Fn(&Contents) -> bool + Sync),
+    /// Each name gets a line of its own in the audit log.
+    caller: AuditCaller,
     purge: bool,
     dry_run: bool,
 }
@@ -29,6 +32,7 @@ pub async fn by_label(
     storage: &Storage,
     space: Space,
     request: DeleteByLabel,
+    caller: AuditCaller,
 ) -> Result<Deletions> {
     let DeleteByLabel { labels, names, purge, dry_run } = request;
     if labels.is_empty() {
@@ -37,14 +41,17 @@ pub async fn by_label(
     }
     let matches =
         |it: &Contents| labels.iter().all(|(key, value)| it.labels.get(key) == Some(value));
-    let deletion = Deletion { storage, matches: &matches, purge, dry_run };
+    let deletion = Deletion { storage, matches: &matches, caller, purge, dry_run };
     deletion.run(space, names.map(HashSet::from_iter)).await
 }
 
 pub async fn expired(storage: &Storage, dry_run: bool) -> Result<Deletions> {
     let now_ms = storage.store().await.host().wall_ms();
     let matches = |contents: &Contents| expiry::has_expired(contents, now_ms);
-    Deletion { storage, matches: &matches, purge: false, dry_run }.run(Space::Disk, None).await
+    let caller = callers::daemon("expiry");
+    Deletion { storage, matches: &matches, caller, purge: false, dry_run }
+        .run(Space::Disk, None)
+        .await
 }
 
 impl Deletion<'_> {
@@ -84,7 +91,11 @@ impl Deletion<'_> {
             return Ok(());
         }
         let engine = self.storage.lock(std::slice::from_ref(&summary.subject)).await;
-        Box::pin(engine.delete_if(&summary.subject, self.purge, self.matches)).await
+        let verb = if self.purge { "purge" } else { "delete" };
+        let noun = if summary.subject.space == Space::Disk { "Disk" } else { "Snapshot" };
+        let act = Act::new(self.caller.clone(), format!("{verb}{noun}"), &summary.subject.name);
+        let delete = Box::pin(engine.delete_if(&summary.subject, self.purge, self.matches));
+        self.storage.audit().record(act, delete).await
     }
 }
 

@@ -106,6 +106,10 @@ impl Root {
         self.0.join("store")
     }
 
+    pub(crate) fn audit_log(&self) -> PathBuf {
+        self.0.join("audit.log")
+    }
+
     pub fn daemon_log(&self) -> PathBuf {
         self.0.join("daemon.log")
     }

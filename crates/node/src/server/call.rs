@@ -10,6 +10,7 @@ use mica_linux::accounts::Caller;
 use super::control::Control;
 use super::operations::Operations;
 use super::progress::Meter;
+use crate::audit::callers::Connected;
 use crate::catalog::Changed;
 use crate::failure::{Audience, Result};
 use crate::node::Node;
@@ -25,6 +26,7 @@ pub struct Server {
 pub struct Call {
     pub server: Arc<Server>,
     pub caller: Caller,
+    pub process: Connected,
     pub audience: Audience,
     /// The value of the `{…}` in the route's path.
     pub target: String,

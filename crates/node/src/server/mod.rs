@@ -1,5 +1,6 @@
 //! The API's server: HTTP and JSON on the control socket, under `/v1`. `routes.rs` lists all of it.
 
+mod audited;
 mod call;
 mod control;
 mod events;

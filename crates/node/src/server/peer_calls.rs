@@ -8,11 +8,12 @@ use mica_api::types::{Committed, Info};
 use mica_engine::settings::Edit;
 use mica_engine::{CallHandler, Disk};
 use mica_format::Name;
-use mica_format::record::Contents;
+use mica_format::record::{Contents, Holder};
 use serde::Serialize;
 use serde_json::Value;
 
 use super::call::{Call, Server};
+use crate::audit::{Act, callers};
 use crate::failure::{Audience, Failure, Result};
 use crate::mounts::pending;
 use crate::node::Node;
@@ -71,7 +72,7 @@ pub async fn answer_peers(server: &Arc<Server>) {
 
 #[async_trait]
 impl CallHandler for Handler {
-    async fn answer(&self, call: &[u8]) -> Vec<u8> {
+    async fn answer(&self, caller: &Holder, call: &[u8]) -> Vec<u8> {
         let server = self.0.upgrade().filter(|server| !server.control.is_ending.initialized());
         let answer = match (server, PeerCall::decode(call)) {
             (None, _) => PeerAnswer::Refused("is stopping or restarting".into()),
@@ -80,11 +81,36 @@ impl CallHandler for Handler {
                 env!("CARGO_PKG_VERSION")
             )),
             (Some(server), Ok(call)) => {
-                carry_out(&server.node, call).await.unwrap_or_else(PeerAnswer::Failed)
+                audited(&server.node, caller, call).await.unwrap_or_else(PeerAnswer::Failed)
             }
         };
         serde_json::to_vec(&answer).expect("an answer is JSON already")
     }
+}
+
+/// Puts every call into the audit log, except those that only ask.
+async fn audited(node: &Node, caller: &Holder, call: PeerCall) -> Result<PeerAnswer<Value>> {
+    use PeerCall::{AwaitMount, MountOptions, Unsaved};
+    if matches!(call, Unsaved { .. } | AwaitMount { .. } | MountOptions { .. }) {
+        return carry_out(node, call).await;
+    }
+    // A call is an object with one field, which has the call's name.
+    let encoded = serde_json::json!(call);
+    let (action, fields) = encoded.as_object().and_then(|it| it.iter().next()).unzip();
+    let mut fields = fields.cloned().unwrap_or_default();
+    let disk = fields["disk"].as_str().unwrap_or_default().to_owned();
+    if let PeerCall::Set { pairs, .. } = &call {
+        fields = pairs.iter().cloned().collect();
+    }
+    let act = Act::new(callers::peer(caller), action.map_or("call", String::as_str), disk);
+    let begun = node.storage.audit().begin(act.asking(fields)).await;
+    let answer = carry_out(node, call).await;
+    match &answer {
+        Ok(PeerAnswer::Done(reply)) => begun.end(Ok(reply)).await,
+        Ok(_) => begun.end(Err(&ErrorKind::NotFound.error("this node does not hold it."))).await,
+        Err(failure) => begun.end(Err(&failure.to_error(Audience::CommandLine))).await,
+    }
+    answer
 }
 
 /// Nothing here asks another node, so a call cannot go round in circles.

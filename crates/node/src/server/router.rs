@@ -21,7 +21,8 @@ use super::call::{Call, Server};
 use super::operations::Submission;
 use super::progress::Meter;
 use super::table::{Handler, PLAIN_TEXT, Route, invalid, read_body};
-use super::{routes, volume_plugin};
+use super::{audited, routes, volume_plugin};
+use crate::audit::{Act, callers};
 use crate::failure::Audience;
 
 /// Serves the API until `stop` completes, and then until the running requests have ended.
@@ -33,8 +34,8 @@ pub async fn serve(
     let add = |router: Router<_>, route: Route| {
         let filter = MethodFilter::try_from(route.method.clone()).expect("it is a known method");
         let (path, route) = (route.path.clone(), Arc::new(route));
-        let handler = move |State(server), Extension(caller), request| async move {
-            answer(&route, server, caller, request).await
+        let handler = move |State(server), Extension(caller), Extension(process), request| async move {
+            answer(&route, server, caller, process, request).await
         };
         router.route(&path, on(filter, handler))
     };
@@ -67,19 +68,29 @@ async fn answer(
     route: &Route,
     server: Arc<Server>,
     caller: Caller,
+    process: callers::Connected,
     request: Request,
 ) -> Result<Response> {
     let (mut parts, body) = request.into_parts();
     let parameters = parts.extract::<RawPathParams>().await.map_err(invalid)?;
     let target = parameters.iter().next().map(|(_, value)| value.into()).unwrap_or_default();
     let (meter, uri, audience) = (Meter::default(), &parts.uri, audience(&parts.headers));
-    let call = Call { server: server.clone(), caller, audience, target, meter: meter.clone() };
+    let call =
+        Call { server: server.clone(), caller, process, audience, target, meter: meter.clone() };
+    let act = |call: &Call| Act::new(process.via("api"), &route.id, &call.target);
     match &route.handler {
         Handler::Stream(handler) => {
             let as_text = route.reply.is_text()
                 && parts.headers.get(ACCEPT).is_some_and(|wanted| wanted == PLAIN_TEXT);
             let content_type = if as_text { PLAIN_TEXT } else { route.reply.content_type() };
-            Ok(([(CONTENT_TYPE, content_type)], handler(call, uri, body)?.await?).into_response())
+            let reply = if route.method == Method::GET {
+                handler(call, uri, body)?.await?
+            } else {
+                let (audit, act) = (server.node.storage.audit(), act(&call));
+                let prepare = |body| handler(call, uri, body);
+                audited::stream(audit, act, (route, uri, body), prepare).await?
+            };
+            Ok(([(CONTENT_TYPE, content_type)], reply).into_response())
         }
         Handler::Json(handler) if route.method == Method::GET => {
             Ok(Json(handler(call, uri, Vec::new())?.await?).into_response())
@@ -87,7 +98,10 @@ async fn answer(
         Handler::Json(handler) => {
             let body = read_body(body).await?;
             let submission = Submission::of(&parts, &body)?;
-            let work = handler(call, uri, body)?;
+            let act = act(&call).asking(audited::fields_of(&body));
+            let (work, node) = (handler(call, uri, body)?, server.node.clone());
+            let work =
+                Box::pin(async move { audited::json(node.storage.audit(), act, work).await });
             server.operations.run(&*server.node.host, submission, meter, work).await
         }
     }
@@ -95,11 +109,15 @@ async fn answer(
 
 /// Who is at the other end of a connection. It is `None` if the kernel does not say.
 #[derive(Clone)]
-struct Credentials(Option<Caller>);
+struct Credentials(Option<(Caller, callers::Connected)>);
 
 impl Connected<IncomingStream<'_, UnixListener>> for Credentials {
     fn connect_info(stream: IncomingStream<'_, UnixListener>) -> Self {
-        Self(Caller::of(stream.io().as_fd()).ok())
+        let process = stream.io().peer_cred().ok().map(|peer| callers::Connected {
+            uid: peer.uid(),
+            pid: peer.pid().and_then(|pid| pid.try_into().ok()).filter(|&pid| pid > 0),
+        });
+        Self(Caller::of(stream.io().as_fd()).ok().zip(process))
     }
 }
 
@@ -110,12 +128,14 @@ async fn admit(
     mut request: Request,
     next: Next,
 ) -> Result<Response> {
-    let Some(caller) = caller.filter(|caller| server.node.group.admits(caller)) else {
+    let Some((caller, process)) = caller.filter(|(caller, _)| server.node.group.admits(caller))
+    else {
         let for_api = "only the daemon's user and the members of its group may use this socket.";
         let for_cli = server.node.root.forbidden();
         return Err(audience(request.headers()).pick(for_cli, ErrorKind::Forbidden.error(for_api)));
     };
     request.extensions_mut().insert(caller);
+    request.extensions_mut().insert(process);
     Ok(next.run(request).await)
 }
 

@@ -80,7 +80,7 @@ fn names(table: &mut Table, space: Space, title: &str) {
         &format!("POST /delete-{space}s delete{title}s"),
         &format!("Delete the {space}s that have certain labels"),
         move |call, request: DeleteByLabel| async move {
-            deletions::by_label(&call.storage, space, request).await
+            deletions::by_label(&call.storage, space, request, call.process.via("api")).await
         },
     );
     table.stream(
@@ -292,6 +292,14 @@ fn watching(table: &mut Table) {
         async |call, wait: Wait| {
             let Server { operations, control, .. } = &*call.server;
             Ok(operations.show(&call.target, wait, control.is_ending.wait()).await?)
+        },
+    );
+    table.json(
+        "GET /audit listAudit",
+        "Who has asked this node for which change, and how that ended",
+        async |call, query: AuditQuery| {
+            call.caller.check_administrator("read the audit log")?;
+            Ok(call.storage.audit().read(query).await?)
         },
     );
     table.json("GET /openapi.json showOpenApi", "This document", async |_, ()| {

@@ -47,7 +47,7 @@ impl Media {
     }
 }
 
-type Work<T> = BoxFuture<'static, Result<T>>;
+pub type Work<T> = BoxFuture<'static, Result<T>>;
 /// Parses the URI and the body, and returns the work, which has not started yet.
 type Begin<B, T> = Box<dyn Fn(Call, &Uri, B) -> Result<Work<T>> + Send + Sync>;
 

@@ -21,7 +21,10 @@ use serde_json::{Value, json};
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
+use super::audited::fields_of;
 use super::call::Server;
+use crate::audit::Act;
+use crate::audit::callers::Connected;
 use crate::failure::{Failure, Result};
 use crate::volumes::{AUDIENCE, Volumes, no_volume};
 
@@ -75,13 +78,25 @@ pub fn routes() -> Router<Arc<Server>> {
         |routes, verb| {
             let serve = async move |server: State<Arc<Server>>,
                                     caller: Extension<Caller>,
+                                    process: Extension<Connected>,
                                     hung_up: Extension<CancellationToken>,
                                     body: Bytes| {
-                reply(handle(&server.node.volumes, verb, &caller, &body, &hung_up).await)
+                let work = Box::pin(handle(&server.node.volumes, verb, &caller, &body, &hung_up));
+                reply(match verb {
+                    Capabilities | Path | Get | List => work.await,
+                    _ => server.node.storage.audit().record(act(verb, *process, &body), work).await,
+                })
             };
             routes.route(&format!("/VolumeDriver.{verb:?}"), post(serve))
         },
     )
+}
+
+fn act(verb: Verb, process: Connected, body: &[u8]) -> Act {
+    let fields = fields_of(body);
+    let action = format!("{verb:?}").to_ascii_lowercase() + "Volume";
+    Act::new(process.via("volume-plugin"), action, fields["Name"].as_str().unwrap_or_default())
+        .asking(json!({"settings": fields["Opts"], "id": fields["ID"]}))
 }
 
 async fn handle(

@@ -12,6 +12,7 @@ use mica_store::Store;
 use mica_store::bucket::BucketError;
 use mica_store::host::{Host, SystemHost};
 
+use crate::audit::{Act, Audit, callers};
 use crate::config::Config;
 use crate::failure::{Audience, Failure, Result};
 use crate::root::{KnownStore, Root};
@@ -170,7 +171,8 @@ async fn init(root: &Root, url: Option<&str>, options: Options) -> Result<StoreI
     let (choice, host) = (StoreChoice::new(root, url, options)?, system_host()?);
     root.prepare()?;
     let store = choice.store(&host, None)?;
-    let created = choice.init(&store).await?;
+    let act = Act::new(callers::command(), "initStore", store.url());
+    let created = Audit::new(root, host.clone()).record(act, choice.init(&store)).await?;
     let id = store.open().await?.id;
     if let Some(lock) = root.try_lock()?.filter(|_| !root.is_bound_to_store()) {
         let mut file = root.identify(&lock, host.new_id().to_string())?;
@@ -178,4 +180,15 @@ async fn init(root: &Root, url: Option<&str>, options: Options) -> Result<StoreI
         root.save(&lock, &file)?;
     }
     Ok(StoreInfo { store: store.url().into(), id: id.to_string(), created })
+}
+
+/// Puts the `work` of a command that needs no daemon into the root's audit log.
+pub async fn audit_command<T>(
+    root: &Root,
+    action: &str,
+    work: impl Future<Output = mica_api::Result<T>>,
+) -> mica_api::Result<T> {
+    root.prepare()?;
+    let host = system_host().map_err(|failure| failure.to_error(Audience::CommandLine))?;
+    Audit::new(root, host).record(Act::new(callers::command(), action, ""), work).await
 }

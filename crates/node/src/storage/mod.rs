@@ -7,7 +7,7 @@ use std::ops::Deref;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-pub use choice::{StoreChoice, init_store, still_in_use, system_host};
+pub use choice::{StoreChoice, audit_command, init_store, still_in_use, system_host};
 use mica_api::types::StoreInfo;
 use mica_bucket::Options;
 use mica_engine::files::SystemFiles;
@@ -19,6 +19,7 @@ use mica_store::{Store, Subject};
 use parking_lot::Mutex;
 use tokio::sync::{RwLock, RwLockReadGuard};
 
+use crate::audit::Audit;
 use crate::failure::Result;
 use crate::locks::{Guard, LockMap};
 use crate::root::{KnownStore, NodeFile, Root, RootLock};
@@ -30,6 +31,7 @@ pub struct Storage {
     root: Root,
     root_lock: RootLock,
     host: Arc<dyn Host>,
+    audit: Audit,
     settings: EngineSettings,
     node_file: Mutex<NodeFile>,
     names: LockMap<Subject>,
@@ -93,8 +95,12 @@ impl Storage {
     ) -> Result<Self> {
         let engine = RwLock::new(settings.open(&root, store).await?);
         let (node_file, names) = (Mutex::new(node_file), LockMap::default());
-        let call_handler = OnceLock::new();
-        Ok(Self { root, root_lock, host, settings, node_file, names, call_handler, engine })
+        let (call_handler, audit) = (OnceLock::new(), Audit::new(&root, host.clone()));
+        Ok(Self { root, root_lock, host, audit, settings, node_file, names, call_handler, engine })
+    }
+
+    pub fn audit(&self) -> &Audit {
+        &self.audit
     }
 
     /// Passes the calls of other nodes to `handler`.
