@@ -116,6 +116,9 @@ pub enum Command {
         /// Take over the unfinished run of a node that is gone, and delete damaged old commits
         #[arg(long)]
         force: bool,
+        /// Do nothing, and exit with 0, if this node's credentials may not delete objects
+        #[arg(long)]
+        if_permitted: bool,
     },
     /// Check disks and snapshots in the store, and report any damage
     Verify {

@@ -10,9 +10,17 @@ use crate::args::KeyCommand;
 use crate::context::Context;
 use crate::output::{busy, short_time, table, titled};
 
-pub async fn gc(context: &Context, request: Collect) -> Result<()> {
+pub async fn gc(context: &Context, request: Collect, if_permitted: bool) -> Result<()> {
     let client = context.daemon().await?;
-    let report: Collected = busy("Collecting", client.post("gc", &request)).await?;
+    let report: Collected = match busy("Collecting", client.post("gc", &request)).await {
+        Err(error) if if_permitted && error.kind == ErrorKind::Forbidden => {
+            let skipped = serde_json::json!({"permitted": false});
+            return context.output.print(&skipped, |_| {
+                "This node may not delete, so it leaves GC to another.".into()
+            });
+        }
+        report => report?,
+    };
     names::warn_of_skipped(&report.expired.skipped);
     context.output.print(&report, describe_collected)
 }

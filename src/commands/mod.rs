@@ -49,10 +49,15 @@ pub async fn run(args: Args) -> Result<()> {
         Command::Rootfs(command) => crate::rootfs::run(args.global, command).await,
         Command::Store(command) => store::run(&context()?, command).await,
         Command::Key(command) => maintenance::key(&context()?, command).await,
-        Command::Gc { grace, keep, dry_run, force } => {
+        Command::Gc { grace, keep, dry_run, force, if_permitted } => {
             let [grace_ms, keep_ms] =
                 [grace, keep].map(|time| time.map(|time| time.as_millis() as u64));
-            maintenance::gc(&context()?, Collect { grace_ms, keep_ms, dry_run, force }).await
+            maintenance::gc(
+                &context()?,
+                Collect { grace_ms, keep_ms, dry_run, force },
+                if_permitted,
+            )
+            .await
         }
         Command::Verify { name, data } => {
             maintenance::verify(

@@ -64,6 +64,11 @@ fn maintenance() {
     follow("docs/guides/maintenance.md", StoreAccess::default());
 }
 
+#[test]
+fn mistakes() {
+    follow("docs/guides/mistakes.md", StoreAccess::default());
+}
+
 struct Step<'a> {
     command: &'a str,
     shown: Vec<&'a str>,

@@ -29,6 +29,7 @@ mod mount_options;
 mod names;
 mod oci;
 mod peers;
+mod policies;
 mod postgres;
 mod protocol;
 mod qcow2;

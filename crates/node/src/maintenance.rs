@@ -9,7 +9,7 @@ use mica_format::{Name, Space};
 use mica_store::{Subject, Verifier};
 
 use crate::bill;
-use crate::catalog::deletions;
+use crate::catalog::{deletions, rights};
 use crate::failure::{Failure, Result};
 use crate::storage::Storage;
 
@@ -23,6 +23,10 @@ pub async fn collect(storage: &Storage, request: Collect) -> Result<Collected> {
         dry_run,
         force,
     };
+    if !dry_run {
+        // A run that cannot delete would leave its marker behind, which keeps the collector out.
+        rights::check_may_delete(&storage.store().await, "collect garbage").await?;
+    }
     let expired = deletions::expired(storage, dry_run).await?;
     let (report, compacted_disks) = storage.engine().await.collect(options).await?;
     Ok(Collected {

@@ -11,7 +11,7 @@ use mica_format::Space;
 use mica_format::record::Contents;
 use mica_store::{Error as StoreError, NameRange, Summary};
 
-use super::summary;
+use super::{rights, summary};
 use crate::audit::{Act, callers};
 use crate::failure::{Failure, Result};
 use crate::storage::Storage;
@@ -38,6 +38,9 @@ pub async fn by_label(
     if labels.is_empty() {
         let cause = format!("without a label, every {space} would be deleted. Give at least one.");
         return Err(Failure::new(ErrorKind::Usage, cause));
+    }
+    if purge {
+        rights::check_may_delete(&storage.store().await, "purge").await?;
     }
     let matches =
         |it: &Contents| labels.iter().all(|(key, value)| it.labels.get(key) == Some(value));

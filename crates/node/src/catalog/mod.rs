@@ -3,6 +3,7 @@
 pub mod changes;
 pub mod deletions;
 pub mod request;
+pub mod rights;
 pub mod summary;
 
 use std::sync::Arc;
@@ -175,7 +176,9 @@ impl Catalog {
     }
 
     pub async fn purge(&self, subject: &Subject) -> Result<()> {
-        Ok(self.storage.lock(std::slice::from_ref(subject)).await.purge(subject).await?)
+        let engine = self.storage.lock(std::slice::from_ref(subject)).await;
+        rights::check_purge(&engine, subject).await?;
+        Ok(engine.purge(subject).await?)
     }
 
     pub async fn edit(&self, name: &Name, edit: Edit) -> Result<Changed> {

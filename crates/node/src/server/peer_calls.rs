@@ -14,6 +14,7 @@ use serde_json::Value;
 
 use super::call::{Call, Server};
 use crate::audit::{Act, callers};
+use crate::catalog::rights;
 use crate::failure::{Audience, Failure, Result};
 use crate::mounts::pending;
 use crate::node::Node;
@@ -46,6 +47,7 @@ pub async fn edit(call: &Call, edit: Edit) -> Result<Info> {
         // An edit that could never work is refused as such, even while the store is down.
         edit.apply(&mut Contents::default())?;
     }
+    rights::check_edit(&engine, &name, &edit).await?;
     let asked = owners::ask(&engine, &name, &for_owner).await?;
     drop(engine);
     match asked {

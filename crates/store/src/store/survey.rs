@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use bytes::Bytes;
 use futures::future::join_all;
 
-use crate::bucket::ListRequest;
+use crate::bucket::{BucketError, ListRequest};
 use crate::client::{Paginator, out_of_order};
 use crate::{Error, Result, Store};
 
@@ -22,6 +22,8 @@ const FOLDERS: [&str; 11] = [
     "nodes",
     "format",
 ];
+/// No object ever has this key.
+const UNUSED_KEY: &str = "chunks/permission-check";
 const PROBE_ROUNDS: u64 = 8;
 /// The keys are written out of order, so that a store which lists by age fails the probe.
 const PROBE_KEYS: [u8; 12] = [7, 2, 10, 4, 0, 9, 5, 11, 1, 8, 3, 6];
@@ -47,6 +49,19 @@ impl Store {
             Ok::<_, Error>((folder, usage))
         };
         Ok(futures::future::try_join_all(FOLDERS.map(measure)).await?.into_iter().collect())
+    }
+
+    /// Whether the credentials may delete data. Finding that out deletes nothing.
+    #[doc(hidden)]
+    pub async fn may_delete(&self) -> Result<bool> {
+        self.open().await?;
+        match self.client.remove(UNUSED_KEY).await {
+            // Credentials that may not even read are wrong, and not merely restricted.
+            Err(Error::Bucket { cause: BucketError::Denied(_), .. }) => {
+                self.check_present().await.map(|()| false)
+            }
+            removed => removed.map(|_| true),
+        }
     }
 
     fn probe_folder(&self) -> String {

@@ -15,7 +15,8 @@ pub fn tools_dir() -> PathBuf {
 
 /// A program from the tools folder or the `PATH`.
 pub fn tool(name: &str) -> Command {
-    let installed = ["s3/bin", "python/bin"].map(|folder| tools_dir().join(folder).join(name));
+    let installed =
+        ["s3/bin", "mc/bin", "python/bin"].map(|folder| tools_dir().join(folder).join(name));
     Command::new(installed.into_iter().find(|path| path.exists()).unwrap_or(name.into()))
 }
 

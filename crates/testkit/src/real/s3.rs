@@ -3,7 +3,8 @@
 use std::fs;
 use std::io::{Read, Write};
 use std::net::TcpStream;
-use std::process::Stdio;
+use std::path::Path;
+use std::process::{Command, Stdio};
 
 use tempfile::TempDir;
 
@@ -17,7 +18,7 @@ pub struct S3Server {
     pub port: u16,
     scheme: &'static str,
     process: Process,
-    _dir: TempDir,
+    dir: TempDir,
 }
 
 impl S3Server {
@@ -69,7 +70,7 @@ impl S3Server {
         let process = Process::spawn(
             command.env("HOME", dir.path()).stdout(Stdio::null()).stderr(Stdio::null()),
         );
-        Self { port, scheme, process, _dir: dir }
+        Self { port, scheme, process, dir }
     }
 
     /// Garage has no conditional writes.
@@ -101,13 +102,41 @@ impl S3Server {
             run(&mut garage(&format!("key import --yes -n {id} {id} {secret}")));
             run(&mut garage(&format!("bucket allow --read --write {BUCKET} --key {id}")));
         }
-        Self { port, scheme: "http", process, _dir: dir }
+        Self { port, scheme: "http", process, dir }
     }
 
     /// Lets everything else have the cores first, as if it ran on another machine.
     pub fn give_way(&self) {
         let tasks = format!("/proc/{}/task", self.process.0.id());
         super::script(tasks.as_ref(), "for task in *; do chrt --idle -p 0 $task; done");
+    }
+
+    /// MinIO's client with the credentials of `access`. The server's alias is `s3`.
+    pub fn mc(&self, access: &StoreAccess, line: &str) -> Command {
+        let [id, secret] = ["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"].map(|it| access.get(it));
+        let mut command = tool("mc");
+        command
+            .env("MC_HOST_s3", format!("{}://{id}:{secret}@127.0.0.1:{}", self.scheme, self.port));
+        command.env("HOME", self.dir.path()).env("NO_PROXY", "*").current_dir(self.dir.path());
+        command.args(line.split(' ')).stdin(Stdio::null());
+        command
+    }
+
+    /// Makes a user of MinIO with one of the policies in `packaging/iam`, for the store of
+    /// [`Self::access`].
+    pub fn user(&self, name: &str, policy: impl AsRef<Path>) -> StoreAccess {
+        let (root, secret) = (self.access(), &SECRET[..40]);
+        let text = fs::read_to_string(policy).unwrap();
+        let text = text.replace("BUCKET", BUCKET).replace("PREFIX", "some/prefix");
+        fs::write(self.dir.path().join(format!("{name}.json")), text).unwrap();
+        for line in [
+            format!("admin user add s3 {name} {secret}"),
+            format!("admin policy create s3 {name} {name}.json"),
+            format!("admin policy attach s3 {name} --user {name}"),
+        ] {
+            run(&mut self.mc(&root, &line));
+        }
+        root.with("AWS_ACCESS_KEY_ID", name).with("AWS_SECRET_ACCESS_KEY", secret)
     }
 
     /// For a store under a prefix of the bucket.
