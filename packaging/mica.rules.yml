@@ -53,3 +53,48 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Many requests from {{ $labels.instance }} to the store fail. Run `mica doctor`."
+      # A schedule skips a disk that has not changed, so this needs recent writes.
+      - alert: MicaSnapshotOverdue
+        expr: >-
+          mica_disk_snapshot_age_seconds > 2 * mica_disk_snapshot_interval_seconds
+          and ignoring (op) increase(mica_disk_bytes_total{op="write"}[2h]) > 0
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "Disk {{ $labels.disk }} has had no snapshot for {{ $value | humanizeDuration }}. Run `mica service logs`."
+      # Any one node of a store can do these three, so the newest run counts.
+      - alert: MicaCopyOverdue
+        expr: min by (store) (mica_copy_age_seconds) > 26 * 3600
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Store {{ $labels.store }} has not been copied for {{ $value | humanizeDuration }}. Run `mica store copy`."
+      - alert: MicaGcOverdue
+        expr: min by (store) (mica_gc_age_seconds) > 3 * 86400
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Store {{ $labels.store }} has had no GC for {{ $value | humanizeDuration }}. Run `mica gc`."
+      - alert: MicaVerifyOverdue
+        expr: min by (store) (mica_verify_age_seconds) > 15 * 86400
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Store {{ $labels.store }} has not been verified for {{ $value | humanizeDuration }}. Run `mica verify`."
+      - alert: MicaGcNeverRan
+        expr: max by (store) (mica_store_info) unless on (store) mica_gc_age_seconds
+        for: 3d
+        labels: {severity: warning}
+        annotations:
+          summary: "No node reports a GC of store {{ $labels.store }}. Run `mica gc`, and scrape the node that does."
+      - alert: MicaVerifyNeverRan
+        expr: max by (store) (mica_store_info) unless on (store) mica_verify_age_seconds
+        for: 8d
+        labels: {severity: warning}
+        annotations:
+          summary: "No node reports a verification of store {{ $labels.store }}. Run `mica verify`."
+      - alert: MicaStoreDamaged
+        expr: mica_verify_problems > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "The last `mica verify` on {{ $labels.instance }} has found damage. Run it there again for the details."

@@ -24,3 +24,47 @@ tests:
       - expr: count by (instance) (count by (instance, alertname) (ALERTS{alertstate="firing"}))
         eval_time: 20m
         exp_samples: [{labels: '{instance="ill"}', value: 7}]
+
+  # All four disks are to have a snapshot every hour. Only `late` has changed and has none.
+  - interval: 1m
+    input_series:
+      - {series: 'mica_disk_snapshot_interval_seconds{disk="late"}', values: 3600+0x60}
+      - {series: 'mica_disk_snapshot_age_seconds{disk="late"}', values: 7000+60x60}
+      - {series: 'mica_disk_bytes_total{disk="late",op="write"}', values: 0+1x60}
+      - {series: 'mica_disk_snapshot_interval_seconds{disk="punctual"}', values: 3600+0x60}
+      - {series: 'mica_disk_snapshot_age_seconds{disk="punctual"}', values: 0+60x60}
+      - {series: 'mica_disk_bytes_total{disk="punctual",op="write"}', values: 0+1x60}
+      - {series: 'mica_disk_snapshot_interval_seconds{disk="idle"}', values: 3600+0x60}
+      - {series: 'mica_disk_snapshot_age_seconds{disk="idle"}', values: 90000+60x60}
+      - {series: 'mica_disk_bytes_total{disk="idle",op="write"}', values: 5+0x60}
+      - {series: 'mica_disk_bytes_total{disk="idle",op="read"}', values: 0+1x60}
+      - {series: 'mica_disk_snapshot_interval_seconds{disk="woken"}', values: 3600+0x60}
+      - {series: 'mica_disk_snapshot_age_seconds{disk="woken"}', values: 90000+60x55 0+60x4}
+      - {series: 'mica_disk_bytes_total{disk="woken",op="write"}', values: 5+0x50 6+1x9}
+    promql_expr_test:
+      - expr: count by (alertname, disk) (max_over_time(ALERTS{alertstate="firing"}[1h]))
+        eval_time: 1h
+        exp_samples: [{labels: '{alertname="MicaSnapshotOverdue",disk="late"}', value: 1}]
+
+  # Store `old` is overdue and damaged. In store `kept`, node b has taken over from node a.
+  - interval: 1m
+    input_series:
+      - {series: 'mica_copy_age_seconds{store="old",instance="c",destination="x"}', values: 100000+60x20}
+      - {series: 'mica_gc_age_seconds{store="old",instance="c"}', values: 300000+60x20}
+      - {series: 'mica_verify_age_seconds{store="old",instance="c"}', values: 1400000+60x20}
+      - {series: 'mica_verify_problems{store="old",instance="c"}', values: 2+0x20}
+      - {series: 'mica_copy_age_seconds{store="kept",instance="a",destination="x"}', values: 100000+60x20}
+      - {series: 'mica_gc_age_seconds{store="kept",instance="a"}', values: 300000+60x20}
+      - {series: 'mica_verify_age_seconds{store="kept",instance="a"}', values: 1400000+60x20}
+      - {series: 'mica_copy_age_seconds{store="kept",instance="b",destination="y"}', values: 86400+60x20}
+      - {series: 'mica_gc_age_seconds{store="kept",instance="b"}', values: 108000+60x20}
+      - {series: 'mica_verify_age_seconds{store="kept",instance="b"}', values: 630000+60x20}
+      - {series: 'mica_verify_problems{store="kept",instance="b"}', values: 0+0x20}
+    promql_expr_test:
+      - expr: count by (alertname, store) (ALERTS{alertstate="firing"})
+        eval_time: 20m
+        exp_samples:
+          - {labels: '{alertname="MicaCopyOverdue",store="old"}', value: 1}
+          - {labels: '{alertname="MicaGcOverdue",store="old"}', value: 1}
+          - {labels: '{alertname="MicaVerifyOverdue",store="old"}', value: 1}
+          - {labels: '{alertname="MicaStoreDamaged",store="old"}', value: 1}

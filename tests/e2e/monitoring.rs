@@ -1,18 +1,42 @@
-//! Metrics, alert rules, `status --check`, `top` and the bill.
+//! Metrics, alert rules, the dashboard, `status --check`, `top` and the bill.
 
 use std::process::Stdio;
 
 use mica_testkit::real::{Fault, Process, Proxy, S3Server, free_port, run, wait_until};
 use mica_testkit::{MIB, noise};
+use serde_json::{Value, json};
 
 use crate::*;
 
 const RULES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/packaging/mica.rules.yml");
+const DASHBOARD: &str = include_str!("../../packaging/mica.dashboard.json");
+
+/// The queries of the dashboard's panels and variables, as Grafana sends them with "All" selected.
+fn dashboard_queries() -> Vec<String> {
+    let dashboard: Value = serde_json::from_str(DASHBOARD).unwrap();
+    let items = |list: &Value| list.as_array().cloned().unwrap_or_default();
+    let targets = items(&dashboard["panels"]).into_iter().flat_map(|it| items(&it["targets"]));
+    let mut queries: Vec<String> = targets.map(|it| it["expr"].as_str().unwrap().into()).collect();
+    assert_eq!(queries.len(), DASHBOARD.matches(r#""expr""#).count());
+    for variable in
+        items(&dashboard["templating"]["list"]).iter().filter(|it| it["type"] == "query")
+    {
+        let arguments = variable["query"].as_str().unwrap().strip_prefix("label_values(").unwrap();
+        let (series, label) = arguments.trim_end_matches(')').rsplit_once(", ").unwrap();
+        queries.push(format!(r#"{series} and {{{label}!=""}}"#));
+    }
+    let expand = |query: String| {
+        query.replace("$instance", ".*").replace("$disk", ".*").replace("$__rate_interval", "2m")
+    };
+    queries.into_iter().map(expand).collect()
+}
 
 #[test]
-fn prometheus_scrapes_every_metric_that_the_alerts_use() {
-    let (node, port, server_port) = (lone_node(), free_port(), free_port());
+fn prometheus_scrapes_every_metric_that_the_alerts_and_the_dashboard_use() {
+    let ((node, other), [port, other_port, server_port]) =
+        (folder_pair(), [(); 3].map(|()| free_port()));
     node.run(&format!("service start --metrics {port}"));
+    other.run(&format!("service start --metrics {other_port}"));
     lone_node().fails(&format!("service start --metrics {port}"), 1, "another address");
     node.run("service restart");
     let mut client = node.attach("d-1 --create --size 64M");
@@ -22,8 +46,15 @@ fn prometheus_scrapes_every_metric_that_the_alerts_use() {
     node.run("disk stats --reset");
     node.attach("mirrored --create --size 1M");
     node.run("disk set mirrored mirror=true");
+    for line in ["disk set mirrored quota=1M", "snapshot create mirrored s", "gc", "verify"] {
+        node.run(line);
+    }
     let curl = |url: &str| node.sh(&format!("curl -sg --noproxy '*' '{url}' || true"));
-    let text = curl(&format!("http://127.0.0.1:{port}/metrics"));
+    let mut text = String::new();
+    wait_until("the snapshots are listed", || {
+        text = curl(&format!("http://127.0.0.1:{port}/metrics"));
+        text.contains("mica_disk_snapshot_age_seconds{")
+    });
     for line in [
         r#"mica_disk_unsaved_bytes{disk="d-1"} 1048576"#,
         r#"mica_disk_bytes_total{disk="d-1",op="write"} 1048576"#,
@@ -39,12 +70,13 @@ fn prometheus_scrapes_every_metric_that_the_alerts_use() {
     for name in rules
         .split(|c: char| !c.is_ascii_lowercase() && c != '_')
         .filter(|it| it.starts_with("mica_"))
+        .filter(|it| !["mica_copy_age_seconds", "mica_disk_snapshot_interval_seconds"].contains(it))
     {
         assert!(text.lines().any(|line| line.split(['{', ' ']).next() == Some(name)), "{name}");
     }
 
     let config = format!(
-        "scrape_configs: [{{job_name: mica, scrape_interval: 1s, static_configs: [{{targets: ['127.0.0.1:{port}']}}]}}]"
+        "scrape_configs: [{{job_name: mica, scrape_interval: 1s, static_configs: [{{targets: ['127.0.0.1:{port}', '127.0.0.1:{other_port}']}}]}}]"
     );
     std::fs::write(node.path("prometheus.yml"), config).unwrap();
     let mut prometheus = Command::new("prometheus");
@@ -58,6 +90,64 @@ fn prometheus_scrapes_every_metric_that_the_alerts_use() {
     wait_until("Prometheus has the histogram", || {
         curl(&format!("http://127.0.0.1:{server_port}/api/v1/query?query={query}")).contains("d-1")
     });
+    let count_series = |query: &str| {
+        let mut curl = Command::new("curl");
+        curl.args(["-s", "--noproxy", "*", "--data-urlencode", &format!("query={query}")]);
+        let reply = run(curl.arg(format!("http://127.0.0.1:{server_port}/api/v1/query")));
+        let reply: Value = serde_json::from_str(&reply).unwrap();
+        reply["data"]["result"].as_array().unwrap_or_else(|| panic!("{query}: {reply}")).len()
+    };
+    wait_until("both nodes are scraped", || count_series("mica_store_info") == 2);
+    for query in dashboard_queries().iter().filter(|it| !it.contains("mica_copy_age_seconds")) {
+        wait_until(&format!("{query} has a result"), || count_series(query) > 0);
+    }
+}
+
+#[test]
+fn ages_survive_a_restart_and_a_snapshots_age_follows_its_disk() {
+    let (node, other) = folder_pair();
+    let ages = |node: &Node| node.api("GET /v1/ages", &[], Value::Null).body;
+    let await_snapshots = |node: &Node, disks: Value| {
+        wait_until(&format!("{disks} have snapshots"), || {
+            let found = ages(node)["snapshots"].as_array().unwrap().clone();
+            found.iter().map(|it| it["disk"].clone()).collect::<Value>() == disks
+        })
+    };
+    for disk in ["a", "b", "c"] {
+        node.attach(&format!("{disk} --create --size 1M")).write(0, b"data");
+    }
+    for line in
+        ["gc --dry-run", "verify a", "snapshot create c local --ephemeral", "snapshot create a s"]
+    {
+        node.run(line);
+    }
+    await_snapshots(&node, json!(["a"]));
+    assert!(ages(&node)["gc_age_ms"].is_null() && ages(&node)["verify_age_ms"].is_null());
+    node.run("snapshot create b later --no-wait");
+    await_snapshots(&node, json!(["a", "b"]));
+    node.run("gc");
+    node.run("verify");
+
+    let before = ages(&node);
+    node.kill();
+    node.run("service start");
+    let after = ages(&node);
+    for age in ["gc_age_ms", "verify_age_ms"] {
+        assert!(after[age].as_u64().unwrap() >= before[age].as_u64().unwrap());
+    }
+    assert_eq!(after["verify_problems"], 0);
+    await_snapshots(&node, json!(["a", "b"]));
+
+    // The new disk `a` is not the one that has the snapshot.
+    for line in ["disk detach a", "disk detach b", "disk delete a -y"] {
+        node.run(line);
+    }
+    other.attach_nbd("a --create --size 1M");
+    other.attach_nbd("b");
+    await_snapshots(&other, json!(["b"]));
+    node.sh("rm -r store/packs/*");
+    assert_eq!(other.try_run("verify").code, Some(1));
+    assert!(ages(&other)["verify_problems"].as_u64() > Some(0));
 }
 
 #[test]
@@ -66,6 +156,7 @@ fn alert_rules_fire_when_they_should() {
         "test",
         "rules",
         concat!(env!("CARGO_MANIFEST_DIR"), "/tests/e2e/alerts.yml"),
+        concat!(env!("CARGO_MANIFEST_DIR"), "/tests/e2e/alerts-over-days.yml"),
     ]));
 }
 

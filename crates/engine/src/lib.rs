@@ -72,6 +72,7 @@ mod profile;
 mod replicas;
 mod services;
 pub mod settings;
+mod snapshot_times;
 mod state;
 pub mod stats;
 mod supply;
@@ -105,4 +106,5 @@ pub use {
     local::QuotaStatus,
     peers::{CallError, CallHandler, Connection, Network, PeerError, PeerOptions, Peers},
     replicas::Replicas,
+    snapshot_times::SnapshotTimes,
 };

@@ -21,6 +21,7 @@ use crate::log::{Budget, Layers, SegmentPool};
 use crate::peers::{PeerOptions, Peers};
 use crate::pins::Pins;
 use crate::profile::{Profiles, ReadsByDisk};
+use crate::snapshot_times::SnapshotTimes;
 use crate::{Cache, Error, Event, Result};
 
 /// A listener may fall this many events behind.
@@ -57,6 +58,7 @@ pub(crate) struct Services {
     pub journal: Arc<Journal>,
     pub profiles: Profiles,
     pub reads: ReadsByDisk,
+    pub snapshot_times: Arc<SnapshotTimes>,
     pub peers: Arc<Peers>,
     pub holder: Holder,
     pub checkpoint_interval: Duration,
@@ -87,6 +89,7 @@ impl Services {
             pins: Pins::new(&store, &holder),
             profiles: Profiles::new(&store, reader.clone(), cache.clone()),
             reads: ReadsByDisk::default(),
+            snapshot_times: Arc::default(),
             threads: store.host().clone().limited_to(MAX_THREADS),
             store,
             files,

@@ -10,6 +10,7 @@ pub mod config;
 mod failure;
 pub mod helper;
 pub mod keeper;
+mod last_runs;
 mod locks;
 mod ports;
 mod published;

@@ -7,7 +7,7 @@ use prometheus_client::encoding::{DescriptorEncoder, MetricEncoder, NoLabelSet, 
 use prometheus_client::metrics::MetricType::{self, Counter, Gauge, Histogram};
 use prometheus_client::registry::Registry;
 
-use crate::types::{Activity, DiskActivity, MirrorState, MoveState, StoreRequests};
+use crate::types::{Activity, Ages, DiskActivity, MirrorState, MoveState, StoreRequests};
 
 pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 const STATES: [&str; 4] = ["attached", "behind", "fenced", "failed"];
@@ -19,11 +19,17 @@ const RESULTS: [(&str, &str); 4] = [
     ("pass_through", "pass_through"),
 ];
 
-pub fn render(activity: Activity) -> String {
+pub fn render(activity: Activity, ages: Ages) -> String {
     let (mut registry, mut rendered) = (Registry::default(), String::new());
-    registry.register_collector(Box::new(activity));
+    registry.register_collector(Box::new(Scrape { activity, ages }));
     let _ = text::encode(&mut rendered, &registry);
     rendered
+}
+
+#[derive(Debug)]
+struct Scrape {
+    activity: Activity,
+    ages: Ages,
 }
 
 /// A sample's labels, and its value.
@@ -205,6 +211,51 @@ impl<'a> Families<'a, '_> {
         self.latencies()
     }
 
+    fn ages(&mut self, ages: &'a Ages) -> fmt::Result {
+        let (store, seconds) = (("store", &*ages.store_id), |ms: u64| ms as f64 / 1e3);
+        for (name, help, value) in [
+            ("mica_store_info", "1 for the store that the node uses.", Some(1.0)),
+            (
+                "mica_gc_age_seconds",
+                "Since this node last collected garbage.",
+                ages.gc_age_ms.map(seconds),
+            ),
+            (
+                "mica_verify_age_seconds",
+                "Since this node last verified the whole store.",
+                ages.verify_age_ms.map(seconds),
+            ),
+            (
+                "mica_verify_problems",
+                "What that verification has found.",
+                ages.verify_problems.map(|it| it as f64),
+            ),
+        ] {
+            self.add(Gauge, name, help, value.map(|value| (vec![store], value)))?;
+        }
+        self.add(
+            Gauge,
+            "mica_copy_age_seconds",
+            "Since this node last finished a copy of the store.",
+            ages.copy_ages_ms
+                .iter()
+                .map(|(url, ms)| (vec![store, ("destination", url.as_str())], seconds(*ms))),
+        )?;
+        self.add(
+            Gauge,
+            "mica_disk_snapshot_age_seconds",
+            "The age of the disk's newest snapshot in the store.",
+            ages.snapshots.iter().map(|it| (vec![("disk", &*it.disk)], seconds(it.age_ms))),
+        )?;
+        let intervals = ages.snapshots.iter().filter_map(|it| Some((&*it.disk, it.interval_ms?)));
+        self.add(
+            Gauge,
+            "mica_disk_snapshot_interval_seconds",
+            "How often the disk is to have a snapshot.",
+            intervals.map(|(disk, ms)| (vec![("disk", disk)], seconds(ms))),
+        )
+    }
+
     fn node(&mut self) -> fmt::Result {
         let node = self.activity;
         for (name, help, value) in [
@@ -267,9 +318,9 @@ impl<'a> Families<'a, '_> {
     }
 }
 
-impl Collector for Activity {
+impl Collector for Scrape {
     fn encode(&self, encoder: DescriptorEncoder) -> fmt::Result {
-        let mut families = Families { encoder, activity: self };
-        families.disks().and_then(|()| families.node())
+        let mut families = Families { encoder, activity: &self.activity };
+        families.disks().and_then(|()| families.node()).and_then(|()| families.ages(&self.ages))
     }
 }

@@ -3,6 +3,7 @@
 //! The doc comments of these types become the descriptions in the OpenAPI document.
 
 mod activity;
+mod ages;
 mod attachment;
 mod audit;
 mod cache;
@@ -18,6 +19,7 @@ mod status;
 mod store;
 
 pub use activity::*;
+pub use ages::*;
 pub use attachment::*;
 pub use audit::*;
 pub use cache::*;

@@ -138,6 +138,11 @@ impl Engine {
         Sandboxes { services: &self.services, catalog: &self.catalog, registry: &self.registry }
     }
 
+    #[doc(hidden)]
+    pub fn snapshot_times(&self) -> &Arc<crate::SnapshotTimes> {
+        &self.services.snapshot_times
+    }
+
     /// What has come from the caches of other nodes, and gone to them.
     #[doc(hidden)]
     pub fn peer_traffic(&self) -> crate::PeerTraffic {

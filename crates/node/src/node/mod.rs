@@ -22,6 +22,7 @@ use crate::failure::{Failure, Result};
 use crate::filesystems::Filesystems;
 use crate::keeper::{Keeper, Kept};
 use crate::keys::Keys;
+use crate::last_runs::LastRuns;
 use crate::mounts::Mounts;
 use crate::reports::Reports;
 use crate::root::{Root, RootLock};
@@ -136,6 +137,7 @@ impl Node {
         });
         let reports = Arc::new(Reports {
             root: root.clone(),
+            last_runs: LastRuns::new(root.clone()),
             cache: cache.cache(),
             storage: storage.clone(),
             endpoints: endpoints.clone(),

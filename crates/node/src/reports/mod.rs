@@ -3,11 +3,14 @@
 //! A disk's status may hold an error, so most methods are told which audience will read it.
 
 mod activity;
+mod ages;
 
 use std::sync::Arc;
 
 use mica_api::ErrorKind;
-use mica_api::types::{Activity, DiskStatus, Filter, Info, MirrorStatus, NodeState, Status, time};
+use mica_api::types::{
+    Activity, Ages, DiskStatus, Filter, Info, MirrorStatus, NodeState, Status, time,
+};
 use mica_engine::{Cache, Engine};
 use mica_format::record::Contents;
 use mica_format::{Id, Name, Space};
@@ -18,6 +21,7 @@ use crate::catalog::{Changed, summary};
 use crate::endpoints::{Attachment, Endpoints};
 use crate::failure::{Audience, Failure, Result, hints};
 use crate::filesystems::{Filesystems, MountRecord, PendingMount};
+use crate::last_runs::LastRuns;
 use crate::root::Root;
 use crate::storage::{Storage, drained};
 
@@ -27,6 +31,7 @@ pub struct Reports {
     pub storage: Arc<Storage>,
     pub endpoints: Arc<Endpoints>,
     pub filesystems: Arc<Filesystems>,
+    pub last_runs: LastRuns,
 }
 
 impl Reports {
@@ -70,6 +75,16 @@ impl Reports {
 
     pub async fn activity(&self) -> Activity {
         activity::activity(&*self.storage.engine().await, self.cache.usage())
+    }
+
+    pub async fn ages(&self) -> Ages {
+        ages::ages(&self.storage, &self.last_runs).await
+    }
+
+    /// Returns what Prometheus scrapes.
+    pub async fn metrics(&self) -> String {
+        let ages = self.ages().await;
+        mica_api::daemon::metrics::render(self.activity().await, ages)
     }
 
     pub async fn list(&self, space: Space, filter: &Filter, to: Audience) -> Result<Vec<Info>> {

@@ -85,6 +85,11 @@ impl Root {
         RecordFolder(self.0.join("pending-mounts"))
     }
 
+    /// Its files are named after the ids of stores, and not after disks.
+    pub(crate) fn last_runs(&self) -> RecordFolder {
+        RecordFolder(self.0.join("last-runs"))
+    }
+
     pub(crate) fn device_nodes(&self) -> RecordFolder {
         RecordFolder(self.0.join("nodes"))
     }

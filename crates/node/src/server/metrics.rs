@@ -6,7 +6,7 @@ use std::sync::Arc;
 use axum::Router;
 use axum::http::header;
 use axum::routing::get;
-use mica_api::daemon::metrics::{CONTENT_TYPE, render};
+use mica_api::daemon::metrics::CONTENT_TYPE;
 use mica_api::{ErrorKind, Result};
 use tokio::net::TcpListener;
 
@@ -21,8 +21,7 @@ pub async fn listen(address: SocketAddr) -> Result<TcpListener> {
 }
 
 pub async fn serve(listener: TcpListener, reports: Arc<Reports>) {
-    let scrape = move || async move {
-        ([(header::CONTENT_TYPE, CONTENT_TYPE)], render(reports.activity().await))
-    };
+    let scrape =
+        move || async move { ([(header::CONTENT_TYPE, CONTENT_TYPE)], reports.metrics().await) };
     let _ = axum::serve(listener, Router::new().route("/metrics", get(scrape))).await;
 }

@@ -18,6 +18,7 @@ use crate::catalog::request::{check_caller, settings};
 use crate::catalog::{changes, deletions};
 use crate::drain::drain;
 use crate::failure::Failure;
+use crate::last_runs::Run;
 use crate::peers::{nodes, owners};
 use crate::storage::drained;
 use crate::{doctor, maintenance};
@@ -269,11 +270,16 @@ fn watching(table: &mut Table) {
         "The running totals of all disks",
         async |call, ()| Ok(call.reports.activity().await),
     );
+    table.json(
+        "GET /ages showAges",
+        "How old the last snapshots, copies, GC and verification are",
+        async |call, ()| Ok(call.reports.ages().await),
+    );
     table.stream(
         "GET /metrics showMetrics",
         "The running totals, for Prometheus",
         (None, Media::Other(metrics::CONTENT_TYPE)),
-        async |call, (), _| Ok(metrics::render(call.reports.activity().await).into()),
+        async |call, (), _| Ok(call.reports.metrics().await.into()),
     );
     table.stream(
         "GET /events streamEvents",
@@ -381,15 +387,26 @@ fn store(table: &mut Table) {
         },
     );
     table.json("POST /gc collect", "Delete what nothing needs", async |call, request: Collect| {
-        call.meter.watch_requests(call.storage.store().await);
-        maintenance::collect(&call.storage, request).await
+        let store = call.storage.store().await;
+        call.meter.watch_requests(store.clone());
+        let collected = maintenance::collect(&call.storage, request).await?;
+        if !collected.dry_run {
+            call.reports.last_runs.record(&store, Run::Gc).await;
+        }
+        Ok(collected)
     });
     table.json(
         "POST /verify verify",
         "Check disks and snapshots in the store",
         async |call, request: Verify| {
             let report = |done, total| call.meter.count_names(done, total);
-            maintenance::verify(&*call.storage.engine().await, request, report).await
+            let (engine, is_of_all) = (call.storage.engine().await, request.name.is_none());
+            let verified = maintenance::verify(&engine, request, report).await?;
+            if is_of_all {
+                let problems = verified.problems.len() as u64;
+                call.reports.last_runs.record(engine.store(), Run::Verify { problems }).await;
+            }
+            Ok(verified)
         },
     );
     table.json("GET /keys listKeys", "List the keys that open the store", async |call, ()| {

@@ -126,7 +126,10 @@ impl StoreCatalog {
         replace: bool,
     ) -> Result<Head> {
         let operation = self.0.journal.begin_on(subject).await;
-        Ok(operation.store.publish(subject, &self.0.holder, contents, origin, replace).await?)
+        let head =
+            operation.store.publish(subject, &self.0.holder, contents, origin, replace).await?;
+        self.0.snapshot_times.note(subject, &head.contents);
+        Ok(head)
     }
 
     /// Claims the disk, commits it with `change`, and releases it.

@@ -43,5 +43,7 @@ pub async fn save(
     };
     let image = if subject.space == Space::Snapshot { root.image() } else { new.image };
     services.profiles.derive(image, new.image).await;
-    Ok(store.release(claim, Contents { root, image, ..new }, Coverage::default()).await?)
+    let head = store.release(claim, Contents { root, image, ..new }, Coverage::default()).await?;
+    services.snapshot_times.note(subject, &head.contents);
+    Ok(head)
 }
