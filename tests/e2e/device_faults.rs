@@ -118,7 +118,9 @@ fn unmount_and_drain_fail_if_the_device_loses_the_filesystems_last_writes() {
         node.run("disk mount d mnt");
         // A commit of the journal must not meet the failure before the command does.
         node.sh("mount -o remount,commit=600 mnt");
-        node.sh("sync -f mnt; touch fail; head -c 2M /dev/urandom >mnt/file");
+        // Only writes that arrive in order bypass the log, and the page cache may reorder them.
+        node.sh("sync -f mnt; touch fail; mountpoint mnt");
+        node.sh("dd if=/dev/urandom of=mnt/file bs=256k count=8 iflag=fullblock oflag=direct");
         let outcome = node.try_run(command);
         assert!(
             outcome.code == Some(1) && format!("{outcome:?}").contains("Check its filesystem"),
