@@ -1,6 +1,7 @@
 //! The command line.
 
 mod disk;
+mod group;
 mod names;
 mod node;
 mod rootfs;
@@ -11,6 +12,7 @@ use std::time::Duration;
 
 use clap::{Parser, Subcommand};
 pub use disk::*;
+pub use group::*;
 use mica_api::Name;
 use mica_node::settings::parse_interval;
 use mica_node::units::parse_time;
@@ -93,6 +95,9 @@ pub enum Command {
     /// Take, import and export snapshots
     #[command(subcommand)]
     Snapshot(SnapshotCommand),
+    /// Keep several disks at one instant, in a consistency group
+    #[command(subcommand)]
+    Group(GroupCommand),
     /// Give each VM a private copy of a root filesystem image
     #[command(subcommand)]
     Rootfs(RootfsCommand),

@@ -97,7 +97,7 @@ async fn detach(context: &Context, client: &Client, name: &Name, discard: bool) 
     let done: Committed = uploading(client, name, client.post(&path, &request)).await?;
     done.warning.iter().for_each(warn);
     context.output.print(&done, |done| match done.deleted {
-        _ if let Some(text) = moves::describe_move(&done.name, &done.handed_to, &done.stays_on) => text,
+        _ if let Some(text) = moves::describe_move(&done.name, &done.handed_to, &done.stays_on, &done.waits_for) => text,
         true => format!("Disk \"{name}\" was ephemeral, and is deleted."),
         false if done.on_device && discard => format!(
             "Disk \"{name}\" is detached, and its device lacks whatever was unsaved. Check its filesystem."

@@ -11,6 +11,7 @@ mod diff;
 mod disk;
 mod drain;
 mod export;
+mod group;
 mod maintenance;
 mod mount;
 mod moves;
@@ -46,6 +47,7 @@ pub async fn run(args: Args) -> Result<()> {
         Command::Node(NodeCommand::Drain { deadline }) => drain::run(&context()?, deadline).await,
         Command::Disk(command) => disk::run(&context()?, command).await,
         Command::Snapshot(command) => snapshot::run(&context()?, command).await,
+        Command::Group(command) => group::run(&context()?, command).await,
         Command::Rootfs(command) => crate::rootfs::run(args.global, command).await,
         Command::Store(command) => store::run(&context()?, command).await,
         Command::Key(command) => maintenance::key(&context()?, command).await,

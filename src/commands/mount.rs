@@ -82,7 +82,8 @@ pub async fn unmount(context: &Context, client: &Client, target: &Path) -> Resul
     }
     context.output.print(&done, |done| match (&done.name, &done.point) {
         (Some(name), _)
-            if let Some(text) = describe_move(name, &done.handed_to, &done.stays_on) =>
+            if let Some(text) =
+                describe_move(name, &done.handed_to, &done.stays_on, &done.waits_for) =>
         {
             text
         }

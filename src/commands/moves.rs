@@ -17,7 +17,14 @@ pub fn describe_move(
     name: &str,
     handed_to: &Option<String>,
     stays_on: &Option<String>,
+    waits_for: &[String],
 ) -> Option<String> {
+    if !waits_for.is_empty() {
+        return Some(format!(
+            "Disk \"{name}\" will be handed over with its group, once these are detached too: {}.",
+            waits_for.join(", ")
+        ));
+    }
     let handed =
         handed_to.as_ref().map(|node| format!("Disk \"{name}\" is handed over to node {node}."));
     handed.or_else(|| stays_on.as_ref().map(|node| called_off(name, node)))

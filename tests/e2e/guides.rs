@@ -55,6 +55,11 @@ fn lost_node() {
 }
 
 #[test]
+fn groups() {
+    follow("docs/guides/groups.md", StoreAccess::default());
+}
+
+#[test]
 fn two_nodes() {
     follow("docs/guides/two-nodes.md", StoreAccess::default());
 }

@@ -9,6 +9,7 @@ mod boot;
 mod changes;
 mod cli;
 mod clients;
+mod consistency;
 mod crash;
 mod csi;
 mod damaged_root;

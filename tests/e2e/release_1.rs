@@ -264,6 +264,22 @@ fn release_1_refuses_a_mirrored_disk_by_name_and_goes_on_with_the_others() {
 }
 
 #[test]
+fn release_1_refuses_the_members_of_a_group_and_collects_around_them() {
+    let (new, _) = folder_pair();
+    let (old, data) = (old_node(&new.access), noise(1, MIB));
+    new.run("disk create b --size 1M");
+    new.attach("a --create --size 1M").write(0, &data);
+    new.run("group create g a b");
+    for disk in ["a", "b"] {
+        old.fails(&format!("disk attach {disk} --frontend nbd --force"), 1, "newer");
+    }
+    old.run("gc --grace 0 --keep 0");
+    new.run("group delete g");
+    new.run("disk detach a");
+    assert_same(&old.attach("a").read_all(), &data);
+}
+
+#[test]
 fn release_1_uses_verifies_and_collects_a_store_with_a_hot_set() {
     let (mut new, data) = (lone_node(), noise(1, 24 * MIB));
     new.access = StoreAccess::folder(&new.path("store"));

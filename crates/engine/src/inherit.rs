@@ -3,18 +3,16 @@
 use std::collections::BTreeMap;
 
 use mica_format::record::Contents;
-use mica_format::{Name, Space, mirror};
+use mica_format::{Name, Space, group, mirror};
 
-use crate::settings::{Edit, KEYS};
+use crate::settings::{Edit, keys};
 use crate::{Result, expiry};
 
 /// A snapshot keeps its disk's settings under this prefix, so that they have no effect on itself.
 const OF_DISK: &str = "disk.";
-/// A fork would join a group that knows nothing of it, or be deleted at another disk's time.
-const NEVER_INHERITED: [&str; 2] = ["group", expiry::SETTING];
 /// These need a disk that the store has.
 const NOT_FOR_EPHEMERAL: [&str; 4] =
-    [mirror::SETTING, "protect", "snapshot-every", "snapshot-keep"];
+    [mirror::SETTING, "protect", group::SNAPSHOT_EVERY, group::SNAPSHOT_KEEP];
 
 #[derive(Clone, Copy)]
 pub struct NewFork<'a> {
@@ -47,14 +45,15 @@ impl<'a> NewFork<'a> {
 impl Heritage {
     pub fn of(space: Space, source: &Contents) -> Self {
         let prefix = if space == Space::Snapshot { OF_DISK } else { "" };
-        let settings = source.settings.iter();
+        let settings = source.settings.iter().filter(|(key, _)| !group::is_membership(key));
         let settings = settings
             .filter_map(|(key, value)| Some((key.strip_prefix(prefix)?.into(), value.clone())));
         Self { settings: settings.collect(), labels: source.labels.clone() }
     }
 
     fn inheritable(&self) -> impl Iterator<Item = (String, String)> {
-        let is_inheritable = |key: &str| KEYS.contains(&key) && !NEVER_INHERITED.contains(&key);
+        // A fork must not be deleted at another disk's time.
+        let is_inheritable = |key: &str| key != expiry::SETTING && keys().any(|it| it == key);
         self.settings.clone().into_iter().filter(move |(key, _)| is_inheritable(key))
     }
 

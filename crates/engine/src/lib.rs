@@ -27,8 +27,8 @@
 //! and the lock under which the directory of nodes is read from the store. A move's forwarding
 //! connection holds a lock of its own for as long as it runs, and takes it before all of these.
 //!
-//! 1. The engine's lock for GC, or the lock for uploading a snapshot.
-//! 2. A disk's save lock.
+//! 1. The engine's lock for GC, the lock for uploading a snapshot, or a group's lock for takeovers.
+//! 2. A disk's save lock, which the members of a group share.
 //! 3. The journal's lock on a name, and then a shared pin's lock.
 //! 4. A device's page locks, or the lock for saving boot profiles and hot sets.
 //! 5. The table of attached disks.
@@ -39,6 +39,8 @@
 //! 9. A device's lock for flushing, and then its lock on its cache lines.
 //! 10. The cache's pins, the IO classes, its lock on evicting segments, one shard's locks in the
 //!     order of its fields, and then the table of segments.
+//!
+//! The states and the logs of several disks are locked in the order of their names.
 //!
 //! The cache hands evicted files to the logs of disks in the store. It may take such a log's locks
 //! under a device's, but never under its own.
@@ -70,6 +72,8 @@ mod pins;
 pub mod policy;
 mod profile;
 mod replicas;
+#[doc(hidden)]
+pub mod schedule;
 mod services;
 pub mod settings;
 mod snapshot_times;
@@ -98,7 +102,7 @@ pub use {
     backing::{HandedOver, MoveDirection, MoveError, MoveState, MoveStatus, Moves},
     backing::{LocalSnapshot, SnapshotEvent, Snapshots},
     backing::{MirrorState, MirrorStatus, Refusal, TakeoverError, TakeoverMode},
-    engine::{Sandboxes, SnapshotOptions},
+    engine::{GroupError, Groups, Sandboxes, SnapshotOptions},
     events::MoveEvent,
     export::{BackingFile, Changes},
     fetch::PeerTraffic,

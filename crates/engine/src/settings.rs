@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use mica_format::group::{self, Membership, SNAPSHOT_EVERY, SNAPSHOT_KEEP};
 use mica_format::record::Contents;
 use mica_format::{MAX_DISK_BYTES, Name, SECTOR_BYTES, mirror, quota};
 use mica_store::gc::Retention;
@@ -10,15 +11,15 @@ use mica_store::gc::Retention;
 use crate::policy::{Caching, Mode};
 pub use crate::throttle::Limits;
 use crate::units::{format_size, parse_size, parse_time};
-use crate::{Error, Result, expiry};
+use crate::{Error, Result, expiry, schedule};
 
-pub const KEYS: [&str; 25] = [
+/// The settings of release 1. [`keys`] has all.
+pub const KEYS: [&str; 22] = [
     "checkpoint-interval",
     "max-unsaved",
     "wait-when-behind",
     "retain",
     "protect",
-    expiry::SETTING,
     "iops",
     "bandwidth",
     "mode",
@@ -36,9 +37,9 @@ pub const KEYS: [&str; 25] = [
     "alru-max-age",
     "acp-wake",
     "acp-lines",
-    mirror::SETTING,
-    quota::SETTING,
 ];
+const NEWER_KEYS: [&str; 5] =
+    [expiry::SETTING, mirror::SETTING, quota::SETTING, SNAPSHOT_EVERY, SNAPSHOT_KEEP];
 pub const DEFAULT_INTERVAL: Duration = Duration::from_secs(60);
 const MIN_INTERVAL: Duration = Duration::from_millis(100);
 /// With less, one long request would hold up a disk for hours.
@@ -48,6 +49,18 @@ const MIN_BANDWIDTH: u64 = 64 << 10;
 const MAX_VALUE_BYTES: usize = 256;
 const MAX_LABELS: usize = 32;
 const MAX_LABEL_BYTES: usize = 256;
+
+/// The names of all settings that a user can change.
+#[doc(hidden)]
+pub fn keys() -> impl Iterator<Item = &'static str> {
+    KEYS.into_iter().chain(NEWER_KEYS)
+}
+
+/// Returns the name of a setting as it is stored.
+#[doc(hidden)]
+pub fn normalize_key(key: &str) -> String {
+    key.trim().to_ascii_lowercase().replace('_', "-")
+}
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Settings {
@@ -97,12 +110,17 @@ impl Settings {
             mirror::SETTING => _ = parse_switch(value)?,
             // `quota_of` reads this one, because `Settings` cannot gain a field.
             quota::SETTING => _ = parse_quota(value)?,
+            SNAPSHOT_EVERY => _ = schedule::parse_every(value)?,
+            SNAPSHOT_KEEP => _ = schedule::parse_keep(value)?,
+            _ if group::is_membership(key) => {
+                return Err("it changes only when the disk joins or leaves a group.".into());
+            }
             "wait-when-behind" => self.wait_when_behind = parse_switch(value)?,
             _ if let Some(outcome) = self.caching.set(key, value) => outcome?,
             _ => {
                 return Err(format!(
                     "there is no such setting. Use one of {}, or label.KEY.",
-                    KEYS.join(", ")
+                    keys().collect::<Vec<_>>().join(", ")
                 ));
             }
         }
@@ -199,6 +217,18 @@ impl Edit {
         Ok(())
     }
 
+    /// Fails if it would give one member of a group another value for a setting that all share.
+    pub(crate) fn check_for_member(&self, name: &Name, contents: &Contents) -> Result<()> {
+        let mut edited = contents.clone();
+        self.apply(&mut edited)?;
+        let differs = |key: &&str| edited.settings.get(*key) != contents.settings.get(*key);
+        group::SHARED_SETTINGS.into_iter().find(differs).map_or(Ok(()), |key| {
+            Err(Error::Invalid(format!(
+                "{key} is the same for all members of the group of disk \"{name}\". Try again once the group has been changed."
+            )))
+        })
+    }
+
     /// After an error, `contents` may be changed in part.
     pub fn apply(&self, contents: &mut Contents) -> Result<()> {
         match self {
@@ -233,9 +263,8 @@ fn set_setting(
     key: &str,
     value: &str,
 ) -> Result<(), String> {
-    let key = key.trim().to_ascii_lowercase().replace('_', "-");
-    let value = value.trim();
-    if KEYS.contains(&key.as_str()) && (value.is_empty() || value == "default") {
+    let (key, value) = (normalize_key(key), value.trim());
+    if keys().any(|known| known == key) && (value.is_empty() || value == "default") {
         stored.remove(&key);
         return Ok(());
     }
@@ -277,6 +306,14 @@ pub(crate) fn check_unprotected(name: &Name, contents: &Contents) -> Result<()> 
     if is_protected { Err(Error::Protected(name.clone())) } else { Ok(()) }
 }
 
+/// `verb` says what cannot be done to a member of a group.
+pub(crate) fn check_not_member(name: &Name, contents: &Contents, verb: &str) -> Result<()> {
+    let Some(Membership { group, .. }) = Membership::of(contents) else { return Ok(()) };
+    Err(Error::Invalid(format!(
+        "disk \"{name}\" cannot be {verb} while it is in group \"{group}\". Remove it from the group, or delete the group."
+    )))
+}
+
 /// Returns the size that was `asked` for, or else that of the `source`.
 pub(crate) fn size_of_fork(source: &Contents, asked: Option<u64>) -> Result<u64> {
     let least = source.root.size_bytes;
@@ -308,7 +345,7 @@ mod tests {
     #[test]
     fn long_value_is_refused_but_one_that_release_1_stored_is_read() {
         let long = "daily:7,".repeat(200_000) + "weekly:4";
-        for key in KEYS {
+        for key in keys() {
             let error = set_setting(&mut BTreeMap::new(), key, &long).unwrap_err();
             assert!(error.contains("at most 256 bytes") && error.len() < 100, "{key}");
         }

@@ -32,8 +32,19 @@ impl Features {
     #[doc(hidden)]
     pub const LAYERED: u32 = 1 << 9;
 
+    /// For writing, this bit marks the commits of a consistency group's member. For reading, it marks
+    /// such a disk's state on its owner.
+    #[doc(hidden)]
+    pub const GROUPED: u32 = 1 << 10;
+
+    /// For writing, this bit marks a record that is followed by its [`Cut`](crate::group::Cut).
+    #[doc(hidden)]
+    pub const CUT: u32 = 1 << 11;
+
+    const KNOWN_FOR_READING: u32 = Self::ENCRYPTED | Self::MIRRORED | Self::LAYERED | Self::GROUPED;
+
     pub fn check_write(self) -> Result<(), Error> {
-        known("write", self.write & !Self::MIRRORED)
+        known("write", self.write & !(Self::MIRRORED | Self::GROUPED | Self::CUT))
     }
 
     pub fn check_gc(self) -> Result<(), Error> {
@@ -103,10 +114,7 @@ impl Codec {
         if version != VERSION {
             return Err(Error::Newer(format!("format version {version}")));
         }
-        known(
-            "read",
-            features.read & !(Features::ENCRYPTED | Features::MIRRORED | Features::LAYERED),
-        )?;
+        known("read", features.read & !Features::KNOWN_FOR_READING)?;
         let value = match self.keys() {
             None if cipher == 0 => from_cbor(body)?,
             Some(keys) if (cipher, key_id) == (AES_GCM_SIV.into(), keys.id) => {

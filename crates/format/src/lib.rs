@@ -8,6 +8,8 @@ mod decode;
 pub mod envelope;
 pub mod frame;
 pub mod gc;
+#[doc(hidden)]
+pub mod group;
 mod id;
 pub mod marker;
 #[doc(hidden)]

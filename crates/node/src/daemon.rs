@@ -140,6 +140,7 @@ pub async fn run_with_peers(
     let server = Arc::new(Server { node: node.clone(), control, operations: Default::default() });
     server::answer_peers(&server).await;
     tokio::spawn(drop_caches_on_arrival(node.storage.clone(), node.filesystems.clone()));
+    tokio::spawn(crate::groups::schedules::run(node.joint_snapshots.clone()));
     crate::mounts::pending::resume(&node.mounts).await;
     if let Some(listener) = metrics {
         tokio::spawn(metrics::serve(listener, node.reports.clone()));

@@ -3,6 +3,9 @@
 //! The modules are listed in layers, and none uses a later layer. `locks` states the order
 //! in which their locks are taken.
 
+// The futures of the routes nest more deeply than the default allows.
+#![recursion_limit = "256"]
+
 // The node's files and processes.
 mod audit;
 pub mod bill;
@@ -28,6 +31,7 @@ mod attachments;
 mod catalog;
 mod doctor;
 mod filesystems;
+mod groups;
 mod keys;
 mod maintenance;
 mod mounts;

@@ -2,7 +2,7 @@
 //!
 //! Whoever needs several of these takes them in this order:
 //!
-//! 1. a volume's lock, in `volumes`;
+//! 1. a volume's lock, in `volumes`, or a group's, in `groups`;
 //! 2. the lock of a disk's mount unit, from `Filesystems::lock_unit`;
 //! 3. the locks of disks' and snapshots' names, in ascending order;
 //! 4. the engine's lock, for reading. It is never taken twice: a writer that queued in between

@@ -15,7 +15,7 @@ use crate::kernel::share_kernel;
 use crate::*;
 
 /// A store in a folder, and its nodes. Each has a free port on loopback, and one of the `zones`.
-fn cluster<const N: usize>(zones: [&str; N]) -> (Node, [Node; N]) {
+pub fn cluster<const N: usize>(zones: [&str; N]) -> (Node, [Node; N]) {
     let mut outsider = lone_node();
     outsider.access = StoreAccess::folder(&outsider.path("store"));
     outsider.run("store init");
@@ -28,7 +28,7 @@ fn cluster<const N: usize>(zones: [&str; N]) -> (Node, [Node; N]) {
     (outsider, nodes)
 }
 
-fn id(node: &Node) -> String {
+pub fn id(node: &Node) -> String {
     node.run("status")["node"].as_str().unwrap().into()
 }
 

@@ -218,6 +218,10 @@ pub struct Unmounted {
     /// The id of the node that keeps the disk, if its move to this one was called off.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub stays_on: Option<String>,
+    /// A group is handed over as a whole. These members are still in use, so the disk stays on this
+    /// node until the last of them is detached.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub waits_for: Vec<String>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]

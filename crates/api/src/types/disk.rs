@@ -155,6 +155,10 @@ pub struct Committed {
     /// The id of the node that keeps the disk, if its move to this one was called off.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub stays_on: Option<String>,
+    /// A group is handed over as a whole. These members are still in use, so the disk stays on this
+    /// node until the last of them is detached.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub waits_for: Vec<String>,
 }
 
 impl Committed {
@@ -167,6 +171,7 @@ impl Committed {
             on_device: false,
             handed_to: None,
             stays_on: None,
+            waits_for: Vec::new(),
         }
     }
 }

@@ -10,7 +10,8 @@ use mica_store::{Head, Subject};
 
 use super::device::DeviceCatalog;
 use super::store::{
-    MoveError, Snapshots, StoreCatalog, TakeoverError, TakeoverMode, begin_incoming, begin_takeover,
+    AttachedGroups, Begun, MoveError, Snapshots, StoreCatalog, TakeoverError, TakeoverMode,
+    begin_incoming, begin_takeover,
 };
 use super::types::{AttachOptions, PendingAttach};
 use crate::replicas::Replicas;
@@ -23,6 +24,7 @@ pub struct Catalog {
     pub devices: Arc<DeviceCatalog>,
     pub replicas: Arc<Replicas>,
     pub snapshots: Snapshots,
+    pub groups: Arc<AttachedGroups>,
 }
 
 impl Catalog {
@@ -33,7 +35,8 @@ impl Catalog {
     ) -> Result<Self> {
         let snapshots = Snapshots::open(services.clone(), &devices_dir.with_file_name(""))?;
         let devices = Arc::new(DeviceCatalog::open(services.clone(), devices_dir)?);
-        Ok(Self { store: StoreCatalog(services.clone()), devices, replicas, snapshots })
+        let (store, groups) = (StoreCatalog(services.clone()), Arc::default());
+        Ok(Self { store, devices, replicas, snapshots, groups })
     }
 
     /// Fails for a disk that can have no snapshots, forks or history.
@@ -65,9 +68,9 @@ impl Catalog {
         options: &AttachOptions,
         mode: TakeoverMode,
         dir: &Path,
-    ) -> Result<PendingAttach, TakeoverError> {
+    ) -> Result<Begun<PendingAttach>, TakeoverError> {
         if options.read_only || self.devices.contains(name) {
-            return Ok(self.begin_attach(name, options).await?);
+            return Ok(Begun::Alone(self.begin_attach(name, options).await?));
         }
         Box::pin(begin_takeover(&self.store, &self.replicas, name, options, mode, dir)).await
     }

@@ -25,6 +25,7 @@ use mica_format::record::Contents;
 use mica_store::{Head, Subject};
 pub use moves::Moves;
 use store::StoreBacking;
+pub use store::{Begun, GroupChange, GroupTaker, Presence, capture};
 pub use store::{Capture, LocalSnapshot, NewSnapshot, SnapshotEvent, Snapshots};
 pub use store::{
     Forwarder, HandedOver, MirrorState, MirrorStatus, MoveDirection, MoveError, MoveState,
@@ -69,7 +70,9 @@ impl Backing {
     pub fn open(local: &Arc<LocalDisk>, catalog: &Catalog) -> Result<Self> {
         let device = local.state.get().device.clone();
         Ok(match device {
-            None => Self::Store(StoreBacking::open(local, &catalog.replicas).into()),
+            None => {
+                Self::Store(StoreBacking::open(local, &catalog.replicas, &catalog.groups).into())
+            }
             Some(state) => {
                 Self::Device(DeviceBacking::open(local, &catalog.devices, state)?.into())
             }
@@ -311,7 +314,7 @@ impl Backing {
         if let Self::Store(it) = self { it.ownership.check().await } else { Ok(()) }
     }
 
-    pub async fn sync_quiesced<F: Future>(&self, quiesce: impl Fn() -> F) -> Result<()> {
+    pub async fn sync_quiesced<F: Future>(&self, quiesce: impl Fn() -> F) -> Result<SaveGuard<'_>> {
         self.store()?.checkpointer.sync_quiesced(quiesce).await
     }
 
@@ -319,8 +322,12 @@ impl Backing {
         self.store()?.persist(guard).await
     }
 
-    pub async fn capture(&self) -> Result<Capture> {
-        self.store()?.capture().await
+    pub fn change_group<'a>(
+        &'a self,
+        group: &'a mica_format::Name,
+        change: &'a GroupChange,
+    ) -> BoxFuture<'a, Result<()>> {
+        Box::pin(async move { self.store()?.change_group(group, change).await })
     }
 
     pub fn roll_back(&self, to: Capture) -> BoxFuture<'_, Result<()>> {

@@ -7,9 +7,11 @@ use mica_format::record::Holder;
 use tokio::time::timeout;
 
 use super::store::{
-    Caller, Forwarder, HandedOver, MoveError, MoveStatus, StoreBacking, TakeoverError, TakeoverMode,
+    Caller, Forwarder, HandedOver, MoveError, MoveStatus, StoreBacking, Taken, TakeoverError,
+    TakeoverMode,
 };
 use crate::Error;
+use crate::local::SaveGuard;
 use crate::peers::{Channel, PATIENCE, PeerError};
 
 #[derive(Clone, Copy)]
@@ -109,6 +111,16 @@ impl<'a> Moves<'a> {
     /// Takes the disk from an owner that has not handed it over. The guest goes on.
     pub async fn take_over(self, mode: TakeoverMode) -> Result<(), TakeoverError> {
         Box::pin(self.0.incoming.take_over(mode)).await
+    }
+
+    /// The disk arrives if its hand-over is in the store.
+    pub(crate) async fn accept_stored_hand_over(self, guard: &SaveGuard<'_>) -> crate::Result<()> {
+        Box::pin(self.0.incoming.accept_stored_hand_over(guard)).await
+    }
+
+    /// The disk has been taken over with its group.
+    pub(crate) async fn arrive(self, taken: Taken, guard: &SaveGuard<'_>) -> crate::Result<()> {
+        Box::pin(self.0.incoming.arrive(taken, guard)).await
     }
 
     pub(crate) fn forwarder(self) -> &'a Forwarder {

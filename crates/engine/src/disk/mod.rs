@@ -31,7 +31,7 @@ use crate::{Error, Result};
 const QUOTA_COUNT_WAIT: Duration = Duration::from_secs(1);
 
 pub struct Disk {
-    local: Arc<LocalDisk>,
+    pub(crate) local: Arc<LocalDisk>,
     pub(crate) backing: Arc<Backing>,
     io: DiskIo,
 }
@@ -139,6 +139,18 @@ impl Disk {
         DiskStatus::of(&self.local, &self.backing)
     }
 
+    /// Whether the log has writes that the backing lacks.
+    #[doc(hidden)]
+    pub fn has_unsaved_writes(&self) -> bool {
+        self.local.log.is_dirty()
+    }
+
+    /// The consistency group that the disk is in. A read-only or ephemeral disk is in none.
+    #[doc(hidden)]
+    pub fn membership(&self) -> Option<mica_format::group::Membership> {
+        self.local.state.get().membership()
+    }
+
     /// This is `None` for a disk that wants no mirror, or has stopped.
     #[doc(hidden)]
     pub fn mirror(&self) -> Option<MirrorStatus> {
@@ -213,10 +225,13 @@ impl Disk {
             return Err(Error::ReadOnly(name));
         }
         backing.check_edit(&edit)?;
-        let log = local.log.clone();
+        let edited = local.clone();
         let change = move |state: &mut State| {
-            if log.is_paused() {
+            if edited.log.is_paused() {
                 return Err(Error::Leaving(name));
+            }
+            if edited.save_lock.is_of_group() {
+                edit.check_for_member(&name, &state.description)?;
             }
             let size_bytes = state.description.root.size_bytes;
             edit.apply(&mut state.description)?;
@@ -243,7 +258,7 @@ impl Disk {
         self.check_persistent().and_then(|()| self.local.check_owned())?;
         self.despite_rollbacks(|| async {
             let guard = self.local.save_lock.acquire().await;
-            self.backing.sync(&guard).await
+            self.backing.sync(&guard).await.map(|()| self.head())
         })
         .await
     }
@@ -251,19 +266,31 @@ impl Disk {
     /// As [`Self::sync`], with the guest at rest. `quiesce` brings it to rest, such as by freezing
     /// its filesystem, and returns a guard. That is dropped before any upload begins.
     pub async fn sync_at<F: Future>(&self, quiesce: impl Fn() -> F) -> Result<Head> {
+        self.sync_at_then(quiesce, || self.head()).await
+    }
+
+    /// As [`Self::sync_at`]. `read` is called before the disk or its group can commit again.
+    pub(crate) async fn sync_at_then<F: Future, T>(
+        &self,
+        quiesce: impl Fn() -> F,
+        read: impl Fn() -> T,
+    ) -> Result<T> {
         self.check_persistent().and_then(|()| self.local.check_owned())?;
-        self.despite_rollbacks(|| self.backing.sync_quiesced(&quiesce)).await
+        self.despite_rollbacks(|| async {
+            self.backing.sync_quiesced(&quiesce).await.map(|_guard| read())
+        })
+        .await
     }
 
     /// Saves again if `save` was preempted, and the disk has gone on.
-    async fn despite_rollbacks<F: Future<Output = Result<()>>>(
+    async fn despite_rollbacks<T, F: Future<Output = Result<T>>>(
         &self,
         save: impl Fn() -> F,
-    ) -> Result<Head> {
+    ) -> Result<T> {
         loop {
             match save().await {
                 Err(Error::Leaving(_)) if self.check_running().is_ok() => {}
-                saved => return saved.map(|()| self.head()),
+                saved => return saved,
             }
         }
     }

@@ -1,6 +1,7 @@
 //! The engine's interface: the operations on a node's disks, and on the names in its store.
 
 mod collector;
+mod groups;
 mod names;
 mod registry;
 mod sandboxes;
@@ -14,6 +15,8 @@ use std::time::Duration;
 
 use collector::Collector;
 pub use collector::GcOptions;
+use groups::Takeovers;
+pub use groups::{GroupError, Groups};
 use mica_format::record::{Contents, Holder};
 use mica_format::{Name, Space};
 use mica_store::gc::Report;
@@ -26,7 +29,9 @@ pub use source::Source;
 use tokio::sync::broadcast;
 use tokio::time::Instant;
 
-use crate::backing::{AttachOptions, Catalog, MoveError, Snapshots, TakeoverError, TakeoverMode};
+use crate::backing::{
+    AttachOptions, Begun, Catalog, MoveError, Snapshots, TakeoverError, TakeoverMode,
+};
 use crate::error::retry_if_collected;
 use crate::events::MoveEvent;
 use crate::files::Files;
@@ -55,6 +60,7 @@ pub struct Engine {
     registry: Registry,
     replicas: Arc<Replicas>,
     collector: Collector,
+    takeovers: Takeovers,
     opened_at: Instant,
 }
 
@@ -81,6 +87,7 @@ impl Engine {
         registry.spawn(server::run(services.clone(), replicas.clone(), registry.lookup()));
         Ok(Self {
             collector: Collector::new(services.clone()),
+            takeovers: Takeovers::default(),
             services,
             catalog,
             registry,
@@ -141,6 +148,12 @@ impl Engine {
     #[doc(hidden)]
     pub fn snapshot_times(&self) -> &Arc<crate::SnapshotTimes> {
         &self.services.snapshot_times
+    }
+
+    #[doc(hidden)]
+    pub fn groups(&self) -> Groups<'_> {
+        let Self { services, catalog, registry, takeovers, .. } = self;
+        Groups { services, catalog, registry, takeovers }
     }
 
     /// What has come from the caches of other nodes, and gone to them.
@@ -229,11 +242,13 @@ impl Engine {
             return Ok(self.take_over(name, options, TakeoverMode::Force).await?);
         }
         self.check_detached(name)?;
+        self.groups().check_none_has_stopped(name)?;
         let pending = self.catalog.begin_attach(name, &options).await?;
         self.registry.attach(name, pending, options).await
     }
 
-    /// Attaches the disk whoever holds it, unless that would lose more than `mode` allows.
+    /// Attaches the disk whoever holds it, unless that would lose more than `mode` allows. The other
+    /// members of its group that somebody holds are attached too.
     #[doc(hidden)]
     pub async fn take_over(
         &self,
@@ -243,8 +258,10 @@ impl Engine {
     ) -> Result<Arc<Disk>, TakeoverError> {
         self.check_detached(name)?;
         let dir = self.registry.folder_of(name);
-        let pending = self.catalog.begin_takeover(name, &options, mode, &dir).await?;
-        Ok(self.registry.attach(name, pending, options).await?)
+        match self.catalog.begin_takeover(name, &options, mode, &dir).await? {
+            Begun::Alone(pending) => Ok(self.registry.attach(name, pending, options).await?),
+            Begun::InGroup(group) => self.groups().take_over(&group, name, options, mode).await,
+        }
     }
 
     /// Begins to move the disk here, and returns once this node has its owner's unsaved writes. For a

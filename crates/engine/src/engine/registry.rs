@@ -45,6 +45,10 @@ impl Registry {
         for (resumed, name) in resuming {
             opened.push((resumed.await, name));
         }
+        for (_, name) in opened.iter().filter(|(resumed, _)| resumed.is_err()) {
+            registry.catalog.groups.set_unopened(name, true);
+        }
+        registry.catalog.groups.forget_partial_cuts().await;
         for (resumed, name) in opened {
             let _ = registry.insert_resumed(&name, resumed);
         }
@@ -150,12 +154,14 @@ impl Registry {
         if self.get(name).is_err() {
             self.erase_folder(name).await?;
             self.disks.lock().remove(name);
+            self.catalog.groups.set_unopened(name, false);
             self.services.layers.pool.released.notify_one();
         }
         Ok(())
     }
 
     fn insert(&self, disk: Arc<Disk>) {
+        self.catalog.groups.set_unopened(disk.name(), false);
         {
             let mut tasks = self.tasks.lock();
             while tasks.try_join_next().is_some() {}

@@ -1,5 +1,6 @@
 //! The snapshots, forks and rollbacks that need no request to the store.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use mica_format::record::Contents;
@@ -8,7 +9,7 @@ use mica_format::{Name, Space};
 use super::SnapshotOptions;
 use super::registry::Registry;
 use super::source::{self, Resolved, Source};
-use crate::backing::{AttachOptions, Capture, Catalog, LocalSnapshot, NewSnapshot};
+use crate::backing::{AttachOptions, Capture, Catalog, LocalSnapshot, NewSnapshot, capture};
 use crate::error::retry_if_collected;
 use crate::inherit::{Forked, Heritage, NewFork};
 use crate::services::Services;
@@ -47,7 +48,7 @@ impl Sandboxes<'_> {
                 self.catalog.snapshots.capture(name).map(|it| child_of(it, Space::Snapshot, name))
             }
             (_, Some(disk)) => {
-                let mut capture = disk.backing.capture().await?;
+                let mut capture = capture(vec![disk.local.clone()]).await?.remove(0);
                 // The uuid tells which read-only forks have the same bytes.
                 capture.contents.uuid = self.services.store.host().new_id();
                 Some(child_of(capture, Space::Disk, disk.name()))
@@ -86,12 +87,32 @@ impl Sandboxes<'_> {
         options: &SnapshotOptions,
         upload: bool,
     ) -> Result<LocalSnapshot> {
-        let (snapshots, mut checked) = (&self.catalog.snapshots, Contents::default());
-        snapshots.check_free(name, options.replace)?;
-        options.labelling().apply(&mut checked)?;
-        let capture = self.attached(disk)?.backing.capture().await?;
-        let new = NewSnapshot { labels: checked.labels, upload, replace: options.replace };
-        snapshots.add(disk, name, capture, new).await
+        let names = BTreeMap::from([(disk.clone(), (name.clone(), options.clone()))]);
+        Ok(self.snapshot_together(&names, upload, ()).await?.remove(0))
+    }
+
+    /// As [`Self::snapshot`], for several disks at one instant. `names` has each disk's snapshot.
+    /// `at_rest` is dropped as soon as the guests may go on.
+    pub async fn snapshot_together<T>(
+        self,
+        names: &BTreeMap<Name, (Name, SnapshotOptions)>,
+        upload: bool,
+        at_rest: T,
+    ) -> Result<Vec<LocalSnapshot>> {
+        let (snapshots, mut disks, mut new) = (&self.catalog.snapshots, Vec::new(), Vec::new());
+        for (disk, (name, options)) in names {
+            let mut checked = Contents::default();
+            snapshots.check_free(name, options.replace)?;
+            options.labelling().apply(&mut checked)?;
+            disks.push(self.attached(disk)?.local.clone());
+            new.push(NewSnapshot { labels: checked.labels, upload, replace: options.replace });
+        }
+        let (captures, mut taken) = (capture(disks).await?, Vec::new());
+        drop(at_rest);
+        for ((disk, (name, _)), (capture, new)) in names.iter().zip(captures.into_iter().zip(new)) {
+            taken.push(snapshots.add(disk, name, capture, new).await?);
+        }
+        Ok(taken)
     }
 
     /// Gives an attached disk the bytes of `source`. Its guest must be paused.

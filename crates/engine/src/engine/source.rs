@@ -60,7 +60,16 @@ pub async fn resolve(
         }
     };
     let head = match source {
-        Source::Disk(_, Some(when)) => store.restore_point(&subject, *when).await?,
+        Source::Disk(name, Some(when)) => {
+            // A cut from before that time may be uploading, and only the next member would get it.
+            let member = registry.get(name).ok().flatten().filter(|it| it.membership().is_some());
+            if let Some(disk) =
+                member.filter(|it| matches!(when, When::Time(_)) && it.check_running().is_ok())
+            {
+                drop(disk.local.save_lock.acquire().await);
+            }
+            store.restore_point(&subject, *when).await?
+        }
         Source::Disk(name, None)
             if let Some(disk) = registry.get(name)?.filter(|disk| !disk.is_read_only()) =>
         {

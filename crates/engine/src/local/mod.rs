@@ -32,8 +32,8 @@ use pruner::Pruner;
 use quota::Quota;
 pub use quota::QuotaStatus;
 pub use reclaimer::{run as keep_reclaiming, sleep_until_some};
-pub use save_lock::SaveGuard;
 use save_lock::SaveLock;
+pub use save_lock::{SaveGuard, SharedLock};
 use settings::LiveSettings;
 
 use crate::events::MoveEvent;

@@ -14,7 +14,7 @@ use super::index::Index;
 use super::layer::{BaseLayer, Layer, LayerSegment, Layers};
 use super::pool::SegmentRef;
 use super::segment::Segment;
-use super::tail::{Slot, UsedSegment};
+use super::tail::{Slot, Tail, UsedSegment};
 use super::view::Writes;
 
 /// The log at one instant, before its segments are durable in the pool.
@@ -42,15 +42,21 @@ impl Cut {
 }
 
 impl Log {
-    /// The log never writes to the cut's segments again, and otherwise goes on as before. So does a
+    /// Cuts the logs at one instant. They must be in the order of their disks' names.
+    ///
+    /// A log never writes to its cut's segments again, and otherwise goes on as before. So does a
     /// checkpoint that is running.
-    pub fn cut(&self) -> Cut {
-        let mut tail = self.tail.lock();
+    pub fn cut_together(logs: &[&Self]) -> Vec<Cut> {
+        let mut tails: Vec<_> = logs.iter().map(|log| log.tail.lock()).collect();
+        logs.iter().zip(&mut tails).map(|(log, tail)| log.cut(tail)).collect()
+    }
+
+    fn cut(&self, tail: &mut Tail) -> Cut {
         let ended = tail.active.as_ref().map(|active| {
             let seal_bytes = active.entries.len().next_multiple_of(PAGE) as u64;
             (active.slot, u64::from(tail.held[&active.slot].end) + seal_bytes)
         });
-        self.seal(&mut tail);
+        self.seal(tail);
         let covered = tail.covered;
         let describe = |(&slot, held): (&Slot, &UsedSegment)| {
             let (nonce, last) = (held.segment.nonce, held.last_sequence);

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use mica_store::Commit;
 
-use super::tail::UsedSegment;
+use super::tail::{Tail, UsedSegment};
 use super::view::{self, Parts};
 use super::{FrozenSegment, Index, Log, LogExtent};
 
@@ -29,12 +29,21 @@ pub struct DirtyRange {
 
 impl Log {
     pub fn freeze(&self) -> Frozen<'_> {
-        let mut tail = self.tail.lock();
+        self.freeze_locked(&mut self.tail.lock())
+    }
+
+    /// Freezes the logs at one instant. They must be in the order of their disks' names.
+    pub fn freeze_together<'a>(logs: &[&'a Self]) -> Vec<Frozen<'a>> {
+        let mut tails: Vec<_> = logs.iter().map(|log| log.tail.lock()).collect();
+        logs.iter().zip(&mut tails).map(|(log, tail)| log.freeze_locked(tail)).collect()
+    }
+
+    fn freeze_locked(&self, tail: &mut Tail) -> Frozen<'_> {
         assert!(tail.frozen.is_none(), "one checkpoint runs at a time");
-        self.begin_sharing(&mut tail);
+        self.begin_sharing(tail);
         tail.frozen = Some(tail.last_sequence);
         tail.observers.iter().for_each(|observer| observer.frozen(tail.last_sequence));
-        self.change_view(&tail, |view| view.frozen = take(&mut view.active));
+        self.change_view(tail, |view| view.frozen = take(&mut view.active));
         Frozen { log: self, sequence: tail.last_sequence }
     }
 
@@ -75,6 +84,10 @@ impl Log {
 impl Frozen<'_> {
     pub fn sequence(&self) -> u64 {
         self.sequence
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.log.view.read().frozen.since.is_none()
     }
 
     /// Drops the frozen writes, which a device has flushed or a mirror's owner has committed.

@@ -37,6 +37,7 @@ impl Stored for State {
     fn features(&self) -> Features {
         let read = if self.needs_mirrors() { Features::MIRRORED } else { 0 };
         let read = read | if self.needs_layers() { Features::LAYERED } else { 0 };
+        let read = read | if self.group().is_some() { Features::GROUPED } else { 0 };
         Features { read, ..Features::default() }
     }
 }

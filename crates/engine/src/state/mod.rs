@@ -11,7 +11,9 @@ use std::sync::atomic::Ordering::Relaxed;
 
 pub use copies::StateCopies;
 use parking_lot::{Mutex, MutexGuard};
-pub use stored::{DeviceState, IncomingMove, LayerState, Move, OutgoingMove, State};
+pub use stored::{
+    DeviceState, DiscardedMember, IncomingMove, LayerState, Move, OutgoingMove, State,
+};
 
 use crate::files::is_full;
 use crate::log::Log;

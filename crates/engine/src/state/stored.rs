@@ -1,6 +1,7 @@
 //! The fields of a disk's state, as the SSD stores them.
 
 use mica_format::envelope::Enveloped;
+use mica_format::group::Membership;
 use mica_format::mirror::is_mirrored;
 use mica_format::node::Root;
 use mica_format::record::{Contents, Holder, RecordId, RecordKind};
@@ -65,6 +66,19 @@ pub struct State {
     /// The layer that the disk was forked with. It does not count against the disk's quota.
     #[n(17)]
     pub source_layer: Option<Vec<LayerSegment>>,
+    /// If this is set, the log no longer fits the disk's group, and must never be saved.
+    #[n(18)]
+    pub discarded_member: Option<DiscardedMember>,
+}
+
+/// Another member of the disk's group, whose unsaved writes were discarded.
+#[derive(Clone, Debug, Encode, Decode)]
+pub struct DiscardedMember {
+    #[n(0)]
+    pub name: Name,
+    /// Whether it was released too. If not, a failover may still recover its mirror's log.
+    #[n(1)]
+    pub is_released: bool,
 }
 
 #[derive(Clone, Debug, Encode, Decode)]
@@ -174,6 +188,7 @@ impl State {
             snapshot_version: None,
             layer: None,
             source_layer: None,
+            discarded_member: None,
         }
     }
 
@@ -222,6 +237,18 @@ impl State {
         let mut contents = [&self.description, &self.head.contents].into_iter().chain(prepared);
         self.claim.as_ref().is_some_and(|it| it.session().is_some() || contents.any(is_mirrored))
             || matches!(self.moving, Some(Move::Outgoing(_) | Move::Incoming(_)))
+    }
+
+    /// The group that the last commit names. Only a disk that is or will be a writer has one.
+    pub fn membership(&self) -> Option<Membership> {
+        let is_writer = self.claim.is_some() || self.incoming().is_some();
+        Membership::of(&self.head.contents).filter(|_| is_writer)
+    }
+
+    /// The group that the disk is in, or that a prepared commit would put it in.
+    pub fn group(&self) -> Option<Name> {
+        let prepared = || Membership::of(self.prepared.as_ref()?.record.contents.as_ref()?);
+        self.membership().or_else(prepared).map(|it| it.group)
     }
 
     pub fn outgoing(&self) -> Option<&OutgoingMove> {

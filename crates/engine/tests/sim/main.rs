@@ -17,6 +17,7 @@ mod device_restart;
 mod diff;
 mod ephemeral;
 mod gc;
+mod groups;
 mod history;
 mod hot_set;
 mod import;

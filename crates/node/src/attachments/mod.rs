@@ -1,5 +1,6 @@
 //! Attaching, saving and detaching disks, in the engine and at their endpoints together.
 
+mod group_move;
 pub mod moves;
 mod options;
 mod recent;
@@ -7,6 +8,7 @@ mod recent;
 use std::sync::Arc;
 use std::time::Duration;
 
+use group_move::Others;
 use mica_api::ErrorKind;
 use mica_api::types::{Attach, Attached, Committed, Frontend, MoveCancelled};
 use mica_engine::{
@@ -106,22 +108,18 @@ impl Attachments {
         let attachment = self.endpoints.plan(name, choice).await?.encode();
         engine.resume_device_disk(name, survivor(request)?).await?;
         if let Some(disk) = engine.disk(name)?.filter(|disk| disk.is_incoming())
-            && !moves::attach_again(&disk, request, takeover).await?
+            && !moves::attach_again(engine, &disk, request, takeover).await?
         {
             self.detach_locked(engine, name, false).await?;
         }
         if let Some(disk) = engine.disk(name)? {
             check_backing(engine, name, request)?;
-            let _ = tokio::time::timeout(OWNERSHIP_CHECK_WAIT, disk.check_ownership()).await;
-            let status = disk.status();
-            let is_superseded = request.failover && disk.was_failed_over().await?;
-            if !is_superseded && (status.condition != Condition::Fenced || status.unsaved_bytes > 0)
-            {
+            if !self.detach_if_stale(&disk, request).await? {
                 return self.attach_again(&disk, request, choice).await;
             }
-            // The disk was fenced with nothing to rescue, so it is attached afresh.
-            self.filesystems.close_endpoint(name).await?;
-            disk.detach(is_superseded).await?;
+        }
+        for other in engine.groups().others(name) {
+            self.detach_if_stale(&other, request).await?;
         }
         self.forget_records(name).await;
         let prefetch = request.prefetch.map_or(DEFAULT_PREFETCH, usize::from);
@@ -162,6 +160,19 @@ impl Attachments {
             Err(_) => _ = disk.detach(false).await?,
         }
         opened.map(|attached| Attached { note, created, not_inherited, ..attached })
+    }
+
+    /// Detaches the disk if it is fenced with nothing to rescue, so that it can be attached afresh.
+    async fn detach_if_stale(&self, disk: &Disk, request: &Attach) -> Result<bool> {
+        let _ = tokio::time::timeout(OWNERSHIP_CHECK_WAIT, disk.check_ownership()).await;
+        let status = disk.status();
+        let is_superseded = request.failover && disk.was_failed_over().await?;
+        if !is_superseded && (status.condition != Condition::Fenced || status.unsaved_bytes > 0) {
+            return Ok(false);
+        }
+        self.filesystems.close_endpoint(disk.name()).await?;
+        disk.detach(is_superseded).await?;
+        Ok(true)
     }
 
     /// Deletes what the node has recorded for one attach of the disk.
@@ -314,6 +325,10 @@ impl Attachments {
         };
         self.filesystems.check_unmounted(name)?;
         let plan = DetachPlan::make(&disk, discard).await?;
+        if let DetachPlan::HandOver(_, to) = &plan {
+            let others = Others::of(&disk, to, engine, &self.endpoints)?;
+            return Box::pin(self.hand_over(engine, &disk, plan, others)).await;
+        }
         // Most of the data is saved first, so that clients are disconnected only for a detach that
         // is likely to work.
         let is_saved = matches!(plan, DetachPlan::Plain(_)) && !discard && !disk.is_ephemeral();
@@ -327,6 +342,47 @@ impl Attachments {
             }
         }
         self.depart(&disk, plan, discard).await
+    }
+
+    async fn hand_over(
+        &self,
+        engine: &Engine,
+        disk: &Arc<Disk>,
+        plan: DetachPlan<'_>,
+        others: Others,
+    ) -> Result<Committed> {
+        let others = match others {
+            Others::Ready(others) => others,
+            Others::InUse(waits_for) => {
+                self.filesystems.close_endpoint(disk.name()).await?;
+                disk.set_attachment(String::new()).await?;
+                return Ok(Committed { waits_for, ..Committed::new(disk.name(), disk.head().id) });
+            }
+        };
+        // All are ready before the first leaves, since none can be saved while they are on two nodes.
+        let mut plans = Vec::new();
+        for other in &others {
+            let plan = DetachPlan::make(other, false).await?;
+            if !matches!(plan, DetachPlan::HandOver(..)) {
+                other.check_running()?;
+                let message = format!(
+                    "the move of disk \"{}\" has ended meanwhile. Try again.",
+                    other.name()
+                );
+                return Err(Failure::new(ErrorKind::Conflict, message));
+            }
+            plans.push(plan);
+        }
+        let mut done = self.depart(disk, plan, false).await?;
+        let mut departed = Vec::new();
+        for (other, plan) in others.iter().zip(plans) {
+            departed.push(self.depart(other, plan, false).await?);
+        }
+        for mut other in departed {
+            moves::await_mount(engine, &mut other).await;
+            done.warning = done.warning.or(other.warning);
+        }
+        Ok(done)
     }
 
     async fn depart(

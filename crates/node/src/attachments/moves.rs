@@ -9,6 +9,7 @@ use mica_engine::{
     TakeoverMode,
 };
 use mica_format::Id;
+use mica_format::group::Membership;
 use mica_format::record::{Holder, RecordId};
 
 use crate::failure::{Failure, Result};
@@ -25,6 +26,7 @@ pub fn owner_of(disk: &Disk) -> Option<Holder> {
 /// Answers an attach of a disk that is incoming already. It returns false if the disk has to be
 /// detached first, and then attached afresh.
 pub async fn attach_again(
+    engine: &Engine,
     disk: &Disk,
     request: &Attach,
     takeover: Option<TakeoverMode>,
@@ -32,8 +34,14 @@ pub async fn attach_again(
     let Some((moves, Holder { node, host })) = disk.moves().zip(owner_of(disk)) else {
         return Ok(!disk.is_incoming());
     };
+    let take_over = async |mode| match disk.membership() {
+        Some(Membership { group, .. }) => {
+            engine.groups().take_over(&group, disk.name(), Default::default(), mode).await.map(drop)
+        }
+        None => moves.take_over(mode).await,
+    };
     match takeover {
-        Some(mode) => match moves.take_over(mode).await {
+        Some(mode) => match take_over(mode).await {
             Err(TakeoverError::Refused { cause: Refusal::Incoming, .. }) => return Ok(false),
             taken => taken?,
         },

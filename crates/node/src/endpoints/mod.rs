@@ -153,7 +153,10 @@ impl Endpoints {
     /// Opens the endpoint that is stored with the disk. A failure shows in the disk's status.
     pub async fn reopen(&self, disk: &Arc<Disk>) {
         let opened = async { self.open(disk, &Attachment::of(disk)?.into()).await };
+        // A member of a group may be attached only because the others are.
+        let needs_none = disk.attachment().is_empty() && disk.membership().is_some();
         if !is_leaving(disk)
+            && !needs_none
             && let Err(error) = opened.await
         {
             tracing::error!("disk \"{}\": {error}", disk.name());

@@ -85,6 +85,12 @@ pub fn for_refusal(cause: &Refusal, to: Audience) -> String {
         Refusal::Unprotected => return format!("To go back to its last commit, use {force}."),
         Refusal::Ephemeral => return format!("If that node is gone, use {force}."),
         Refusal::Incoming => return "Detach it here first.".into(),
+        Refusal::MemberIsAhead(name) => {
+            return format!(
+                "To take the whole group back to its last commit, first use {}.",
+                discard(name, to)
+            );
+        }
         Refusal::Mirror { error: PeerError::NoPeers, .. } => {
             format!("Restart this node with {}", to.pick("--peer-listen", "`peer-listen`"))
         }

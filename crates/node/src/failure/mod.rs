@@ -100,6 +100,16 @@ impl From<mica_engine::MoveError> for Failure {
     }
 }
 
+impl From<mica_engine::GroupError> for Failure {
+    fn from(error: mica_engine::GroupError) -> Self {
+        match error {
+            mica_engine::GroupError::Failed(error) => error.into(),
+            mica_engine::GroupError::TooMany => Self::new(ErrorKind::Usage, error),
+            _ => Self::new(ErrorKind::Conflict, error),
+        }
+    }
+}
+
 impl From<mica_store::Error> for Failure {
     fn from(error: mica_store::Error) -> Self {
         mica_engine::Error::Store(error).into()

@@ -4,24 +4,25 @@
 //! that the engine has not seen. Mounting needs an attach, so it is a layer higher, in `mounts`.
 
 pub mod content;
+mod freeze;
 mod record;
 
 use std::path::{Path, PathBuf};
-use std::process::Stdio;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use content::Content;
+pub use freeze::{Freeze, Freezer};
+use futures::future::try_join_all;
 use mica_api::ErrorKind;
 use mica_api::types::Filesystem;
 use mica_engine::{Block, Disk};
 use mica_format::Name;
 use mica_linux::block_device::BlockDevice;
+use mica_linux::busy;
 use mica_linux::mount_table::{self, Entry};
-use mica_linux::{busy, helper};
 use mica_store::Head;
 use mica_store::host::{Host, Work};
-use parking_lot::Mutex;
 pub use record::{MountRecord, PendingMount};
 
 use crate::endpoints::{Endpoints, NewSize};
@@ -44,26 +45,6 @@ pub struct Filesystems {
 /// name, because starting or stopping the unit makes a request that needs that one.
 pub struct UnitLock {
     _guard: Guard,
-}
-
-/// The helper that keeps a filesystem frozen for as long as its input is open.
-pub struct Freeze(Option<tokio::process::Child>);
-
-impl Freeze {
-    async fn begin(mounts: Vec<Entry>) -> Self {
-        if mounts.is_empty() {
-            return Self(None);
-        }
-        // If the freeze fails, a copy of the disk is still crash-consistent, so it goes ahead.
-        let started = helper::start(&Job::Freeze(mounts), Stdio::piped()).await;
-        Self(started.inspect_err(|error| tracing::warn!("{error}")).ok().map(|((), helper)| helper))
-    }
-
-    pub async fn thaw(self) {
-        if let Some(mut helper) = self.0 {
-            let _ = helper.wait().await;
-        }
-    }
 }
 
 impl Filesystems {
@@ -166,41 +147,28 @@ impl Filesystems {
         job.run().await.map(|()| mounts)
     }
 
-    /// Returns the mounts that a freeze has to cover, after a flush. That keeps the freeze short, since
-    /// it then has little left to write.
-    async fn flush_for_freeze(&self, disk: &Disk) -> Result<Vec<Entry>> {
-        if disk.is_read_only() {
-            return Ok(Vec::new());
-        }
-        disk.check_running()?;
-        self.flush(disk.name()).await
-    }
-
     /// Keeps the disk's filesystem clean until the result is thawed or dropped, if it is mounted here.
     pub async fn freeze(&self, disk: Option<Arc<Disk>>) -> Result<Freeze> {
-        let Some(disk) = disk else { return Ok(Freeze(None)) };
-        Ok(Freeze::begin(self.flush_for_freeze(&disk).await?).await)
+        Ok(self.prepare_freeze(disk.as_slice()).await?.begin().await)
+    }
+
+    /// Flushes the disks. That keeps a freeze short, since it then has little left to write.
+    pub async fn prepare_freeze(&self, disks: &[Arc<Disk>]) -> Result<Freezer> {
+        let flush = async |disk: &Arc<Disk>| {
+            disk.check_running()?;
+            self.flush(disk.name()).await
+        };
+        let flushes: Vec<_> = disks.iter().filter(|it| !it.is_read_only()).map(flush).collect();
+        Ok(Freezer::new(try_join_all(flushes).await?))
     }
 
     /// Commits the disk while its filesystem is frozen, and so clean. Returns `None`, and commits
     /// nothing, unless the disk is mounted here for writing.
     pub async fn commit_frozen(&self, disk: Option<Arc<Disk>>) -> Result<Option<Head>> {
-        let Some(disk) = disk else { return Ok(None) };
-        let mounts = self.flush_for_freeze(&disk).await?;
-        if mounts.is_empty() {
-            return Ok(None);
-        }
-        let helpers = Mutex::new(Vec::new());
-        let freeze = || async {
-            let mut frozen = Freeze::begin(mounts.clone()).await;
-            let thaws_when_dropped = frozen.0.as_mut().and_then(|helper| helper.stdin.take());
-            helpers.lock().push(frozen);
-            thaws_when_dropped
-        };
-        let committed = disk.sync_at(freeze).await;
-        for frozen in helpers.into_inner() {
-            frozen.thaw().await;
-        }
+        let freezer = self.prepare_freeze(disk.as_slice()).await?;
+        let Some(disk) = disk.filter(|_| freezer.has_mounts()) else { return Ok(None) };
+        let committed = disk.sync_at(|| freezer.hold()).await;
+        freezer.until_thawed().await;
         Ok(Some(committed?))
     }
 

@@ -227,6 +227,7 @@ impl Mounts {
             on_device: detached.as_ref().is_some_and(|it| it.on_device),
             handed_to: detached.as_ref().and_then(|it| it.handed_to.clone()),
             stays_on: detached.as_ref().and_then(|it| it.stays_on.clone()),
+            waits_for: detached.as_ref().map(|it| it.waits_for.clone()).unwrap_or_default(),
             point: detached.map(|it| it.point),
         })
     }

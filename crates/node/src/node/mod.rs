@@ -20,6 +20,7 @@ use crate::catalog::Catalog;
 use crate::endpoints::{Endpoints, Resources};
 use crate::failure::{Failure, Result};
 use crate::filesystems::Filesystems;
+use crate::groups::{Groups, JointSnapshots};
 use crate::keeper::{Keeper, Kept};
 use crate::keys::Keys;
 use crate::last_runs::LastRuns;
@@ -48,6 +49,8 @@ pub struct Node {
     pub filesystems: Arc<Filesystems>,
     pub catalog: Arc<Catalog>,
     pub sandboxes: Sandboxes,
+    pub groups: Groups,
+    pub joint_snapshots: Arc<JointSnapshots>,
     pub reports: Arc<Reports>,
     pub attachments: Arc<Attachments>,
     pub mounts: Arc<Mounts>,
@@ -179,6 +182,11 @@ impl Node {
         let node = Self {
             keys: Keys::new(root.clone(), storage.clone()),
             sandboxes: Sandboxes { storage: storage.clone(), filesystems: filesystems.clone() },
+            groups: Groups::new(storage.clone()),
+            joint_snapshots: Arc::new(JointSnapshots {
+                storage: storage.clone(),
+                filesystems: filesystems.clone(),
+            }),
             prices: prepared.prices,
             root,
             host,

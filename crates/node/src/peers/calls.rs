@@ -4,6 +4,7 @@
 
 use std::collections::BTreeMap;
 
+use mica_api::types::SnapshotDisks;
 use mica_engine::{CallError, Engine, PeerError};
 use mica_format::Id;
 use serde::de::DeserializeOwned;
@@ -30,6 +31,21 @@ pub enum PeerCall {
     AwaitMount { disk: String },
     /// Asks with which options the disk is mounted. The answer is a list of strings.
     MountOptions { disk: String },
+    /// The answer is a `GroupInfo`.
+    EditGroup { group: String, edit: GroupEdit },
+    /// The answer is a list of `Info`.
+    SnapshotDisks { request: SnapshotDisks },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum GroupEdit {
+    Create(Vec<String>),
+    Add(String),
+    Remove(String),
+    Delete,
+    /// Changes the settings that the members share.
+    Set(Vec<(String, String)>),
 }
 
 /// The keys are the names of disks.

@@ -119,6 +119,23 @@ pub async fn ask<T: DeserializeOwned>(
     Ok(Asked::Left(unanswered))
 }
 
+/// As [`ask`], for a call about several disks that have to be on one node.
+pub async fn ask_about_any<T: DeserializeOwned>(
+    engine: &Engine,
+    names: &[Name],
+    call: &PeerCall,
+) -> Result<Asked<T>> {
+    if !names.iter().any(|name| is_held_here(engine, name)) {
+        for name in names {
+            match ask(engine, name, call).await? {
+                Asked::Left(unanswered) if !unanswered.has_cause() => {}
+                asked => return Ok(asked),
+            }
+        }
+    }
+    Ok(Asked::Left(Unanswered::default()))
+}
+
 /// A message may speak of "this node", and its remedy may work only there. One about the request
 /// itself is the same on every node.
 fn with_origin(failure: Failure, Holder { host, node }: &Holder) -> Failure {

@@ -4,6 +4,7 @@ mod audited;
 mod call;
 mod control;
 mod events;
+mod groups;
 pub mod metrics;
 mod openapi;
 mod operations;

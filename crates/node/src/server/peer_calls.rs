@@ -9,10 +9,12 @@ use mica_engine::settings::Edit;
 use mica_engine::{CallHandler, Disk};
 use mica_format::Name;
 use mica_format::record::{Contents, Holder};
+use mica_store::Subject;
 use serde::Serialize;
 use serde_json::Value;
 
 use super::call::{Call, Server};
+use super::groups;
 use crate::audit::{Act, callers};
 use crate::catalog::rights;
 use crate::failure::{Audience, Failure, Result};
@@ -37,6 +39,17 @@ pub async fn sync(call: &Call) -> Result<Committed> {
 
 /// Edits a disk, wherever it is attached.
 pub async fn edit(call: &Call, edit: Edit) -> Result<Info> {
+    let (own, note) = Box::pin(groups::edit_shared_settings(call, edit)).await?;
+    let info = match own {
+        Edit::Set(pairs) if pairs.is_empty() && note.is_some() => {
+            call.reports.show(&Subject::disk(&call.name()?), call.audience).await?
+        }
+        own => edit_own_settings(call, own).await?,
+    };
+    Ok(Info { note: info.note.clone().or(note), ..info })
+}
+
+async fn edit_own_settings(call: &Call, edit: Edit) -> Result<Info> {
     let (name, disk) = (call.name()?, call.target.clone());
     let for_owner = match edit.clone() {
         Edit::Resize(size) => PeerCall::Resize { disk, size },
@@ -100,7 +113,10 @@ async fn audited(node: &Node, caller: &Holder, call: PeerCall) -> Result<PeerAns
     let encoded = serde_json::json!(call);
     let (action, fields) = encoded.as_object().and_then(|it| it.iter().next()).unzip();
     let mut fields = fields.cloned().unwrap_or_default();
-    let disk = fields["disk"].as_str().unwrap_or_default().to_owned();
+    if let PeerCall::SnapshotDisks { request } = &call {
+        fields = serde_json::json!(request.snapshots);
+    }
+    let disk = fields["disk"].as_str().or(fields["group"].as_str()).unwrap_or_default().to_owned();
     if let PeerCall::Set { pairs, .. } = &call {
         fields = pairs.iter().cloned().collect();
     }
@@ -137,6 +153,12 @@ async fn carry_out(node: &Node, call: PeerCall) -> Result<PeerAnswer<Value>> {
         }
         PeerCall::MountOptions { disk } => {
             done(node.filesystems.record(&disk.parse()?).map(|it| it.options).unwrap_or_default())
+        }
+        PeerCall::EditGroup { group, edit } => {
+            done(Box::pin(node.groups.edit(&group.parse()?, edit)).await?)
+        }
+        PeerCall::SnapshotDisks { request } => {
+            done(groups::snapshot_here(node, request, Audience::Api).await?)
         }
         PeerCall::Unsaved { prefix } => {
             let engine = node.storage.engine().await;

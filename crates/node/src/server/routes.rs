@@ -29,7 +29,9 @@ pub fn table() -> Table {
     let mut table = Table::default();
     names(&mut table, Space::Disk, "Disk");
     names(&mut table, Space::Snapshot, "Snapshot");
-    for add in [disks, attachments, snapshots, watching, node, peers, store, cache] {
+    for add in
+        [disks, attachments, snapshots, super::groups::routes, watching, node, peers, store, cache]
+    {
         add(&mut table);
     }
     table

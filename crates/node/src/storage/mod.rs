@@ -126,8 +126,12 @@ impl Storage {
         Locked { engine: self.engine().await, _names: names }
     }
 
+    /// Also locks the other members of its group that are attached here, since they move together.
     pub async fn lock_disk(&self, name: &Name) -> Locked<'_> {
-        self.lock(&[Subject::disk(name)]).await
+        let others = self.engine().await.groups().others(name);
+        let names = others.iter().map(|disk| disk.name()).chain([name]);
+        let subjects: Vec<_> = names.map(Subject::disk).collect();
+        self.lock(&subjects).await
     }
 
     /// Returns the present store. It holds no lock, so the node may move to another meanwhile.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use mica_api::types::{CreateDisk, Filesystem};
 use mica_api::{ErrorKind, Result};
-use mica_engine::settings::KEYS;
+use mica_engine::settings;
 use mica_engine::units::parse_size;
 use mica_linux::accounts::Owner;
 use mica_linux::mount_options::MountOptions;
@@ -61,7 +61,7 @@ pub fn parse(options: BTreeMap<String, String>) -> Result<NewVolume> {
                 let Owner { uid, gid } = Owner::parse(&value)?;
                 disk.labels.insert(OWNER_LABEL.into(), format!("{uid}:{gid}"));
             }
-            _ if KEYS.contains(&key.as_str()) || written.starts_with("label.") => {
+            _ if settings::keys().any(|known| known == key) || written.starts_with("label.") => {
                 _ = disk.settings.insert(written, value)
             }
             _ => {

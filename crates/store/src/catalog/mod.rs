@@ -1,6 +1,7 @@
 //! What a store holds: disks and snapshots by name, their histories and boot profiles, and nodes.
 
 mod flat;
+mod group_time;
 mod history;
 mod listed;
 mod names;

@@ -156,7 +156,8 @@ impl Store {
         contents: Contents,
         coverage: Coverage,
     ) -> Result<Head> {
-        let (subject, is_plain) = (claim.subject().clone(), !is_mirrored(&contents));
+        let subject = claim.subject().clone();
+        let is_plain = !is_mirrored(&contents) && !mica_format::group::is_member(&contents);
         let sent = claim.send_last(&self.patient(), Some(contents), coverage).await?;
         // Only a claim that was saved on an SSD can have a second copy, which might write other
         // bytes to the same key. This one was not, so the store has exactly this record.

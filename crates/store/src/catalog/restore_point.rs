@@ -16,7 +16,13 @@ impl Store {
             Some(id) => id,
             None => self.scan(subject, when).await?,
         };
-        self.head_at(subject, id).await
+        let head = self.head_at(subject, id).await?;
+        match when {
+            When::Time(ms) if mica_format::group::is_member(&head.contents) => {
+                Box::pin(self.point_in_group(subject, head, ms)).await
+            }
+            _ => Ok(head),
+        }
     }
 
     /// Reads every commit, and so copes with those that are void, dropped or damaged.

@@ -59,7 +59,7 @@ pub struct Takeover {
     /// The node that this commit names as the holder.
     pub last_owner: Option<Id>,
     /// The kind of commit that voids what a replaced writer may still send.
-    fence: Option<RecordKind>,
+    pub(super) fence: Option<RecordKind>,
 }
 
 impl Takeover {
@@ -258,15 +258,18 @@ impl Contender<'_> {
         }
         self.check_state(&after)?;
         let found = match after.live_state() {
-            Some(state) if likely.as_ref().is_some_and(|(head, ..)| head.id == state) => likely,
+            Some(state) if likely.as_ref().is_some_and(|it| it.head.id == state) => likely,
             Some(state) => match self.store.state_at(self.subject, state).await {
                 Err(error) if error.is_damage() && self.purpose == Purpose::Delete => None,
                 found => Some(found?),
             },
             None => None,
         };
-        let (found, last_owner) =
-            found.map(|(head, session, node)| ((head, session), node)).unzip();
+        // The next commit would hide the only record that leads to the rest of its cut.
+        if let Some(cut) = found.as_ref().and_then(|it| it.cut.as_ref()) {
+            Box::pin(self.store.finish_cut(cut, &[])).await?;
+        }
+        let (found, last_owner) = found.map(|it| ((it.head, it.session), it.holder)).unzip();
         let ((head, session), mut claim) = (found.unzip(), claim.clone());
         claim.start_from(after.state(), head.as_ref());
         // This node's abandoned claim may have become a takeover that landed late. Only a caller

@@ -2,10 +2,11 @@
 
 use std::time::Duration;
 
-use mica_format::WriterId;
 use mica_format::envelope::Features;
+use mica_format::group::{Cut, CutMember, is_member};
 use mica_format::mirror::{HandOver, Mirroring, Session, is_mirrored};
 use mica_format::record::{Contents, Coverage, Holder, Point, Record, RecordId, RecordKind};
+use mica_format::{Name, WriterId};
 use minicbor::{Decode, Encode};
 use tokio::time::sleep;
 
@@ -54,6 +55,9 @@ pub struct PreparedCommit {
     session: Option<Session>,
     #[cbor(n(4), default)]
     is_hand_over: bool,
+    /// If it is part of a group's cut, these are all the new records of that cut.
+    #[cbor(n(5), default)]
+    cut: Vec<(Name, RecordId)>,
 }
 
 impl PreparedCommit {
@@ -70,6 +74,51 @@ impl PreparedCommit {
     #[doc(hidden)]
     pub fn session(&self) -> Option<Session> {
         self.session
+    }
+
+    /// The records that count only together with this one, and this one. Most commits have none.
+    #[doc(hidden)]
+    pub fn cut(&self) -> &[(Name, RecordId)] {
+        &self.cut
+    }
+
+    pub(super) fn bytes(&self) -> &[u8] {
+        &self.bytes
+    }
+}
+
+/// A member's record that is still without its cut, and so cannot be sent.
+pub struct CutRecord {
+    disk: Name,
+    prepared: PreparedCommit,
+}
+
+impl CutRecord {
+    pub(super) fn describe(&self) -> CutMember {
+        let PreparedCommit { id, record, bytes, .. } = &self.prepared;
+        let (same_since, record) = (record.same_since.unwrap_or(*id), Some(bytes.clone()));
+        CutMember { disk: self.disk.clone(), commit: *id, same_since, record }
+    }
+
+    pub(super) fn complete(self, store: &Store, cut: &Cut) -> PreparedCommit {
+        let Self { disk, mut prepared } = self;
+        let key = Subject::disk(&disk).key(&prepared.id);
+        prepared.bytes.extend(store.codec().seal(cut, &Cut::name(&key)));
+        let new = cut.members.iter().filter(|it| it.record.is_some());
+        PreparedCommit { cut: new.map(|it| (it.disk.clone(), it.commit)).collect(), ..prepared }
+    }
+}
+
+/// What follows a record in its object.
+#[derive(Default)]
+struct Trailer {
+    mirroring: Mirroring,
+    has_cut: bool,
+}
+
+impl From<Mirroring> for Trailer {
+    fn from(mirroring: Mirroring) -> Self {
+        Self { mirroring, has_cut: false }
     }
 }
 
@@ -130,7 +179,7 @@ impl Claim {
     pub(super) async fn announce(&self, store: &Store, maintenance: bool) -> Result<RecordId> {
         let coverage = Coverage { maintenance, ..Coverage::default() };
         let now = store.host().wall_ms();
-        let claim = self.seal(store, self.last, None, coverage, now, Mirroring::default());
+        let claim = self.seal(store, self.last, None, coverage, now, Trailer::default());
         store.count_hold();
         store.client.put(&self.subject.key(&claim.id), claim.bytes.into()).await.map(|()| claim.id)
     }
@@ -195,7 +244,25 @@ impl Claim {
         session: Option<Session>,
     ) -> PreparedCommit {
         let id = RecordId { sequence: self.next_sequence(), kind, ..self.last };
-        self.seal(store, id, contents, coverage, time_ms, Mirroring { session, hand_over: None })
+        let mirroring = Mirroring { session, hand_over: None };
+        self.seal(store, id, contents, coverage, time_ms, mirroring.into())
+    }
+
+    /// As [`Self::prepare_mirrored`], for a member of a group. [`Store::prepare_cut`] completes it.
+    #[doc(hidden)]
+    pub fn prepare_for_cut(
+        &self,
+        store: &Store,
+        kind: RecordKind,
+        contents: Contents,
+        coverage: Coverage,
+        time_ms: u64,
+        session: Option<Session>,
+    ) -> CutRecord {
+        let id = RecordId { sequence: self.next_sequence(), kind, ..self.last };
+        let trailer = Trailer { mirroring: Mirroring { session, hand_over: None }, has_cut: true };
+        let prepared = self.seal(store, id, Some(contents), coverage, time_ms, trailer);
+        CutRecord { disk: self.subject.name.clone(), prepared }
     }
 
     /// Prepares the last record of this copy of the claim. The node `to` continues the claim after it.
@@ -211,7 +278,14 @@ impl Claim {
         let id = RecordId { sequence: self.next_sequence(), kind: RecordKind::Commit, ..self.last };
         let (now, session, hand_over) = (store.host().wall_ms(), Some(session), Some(hand_over));
         let theirs = Self { holder: to, claimed_ms: now, ..self.clone() };
-        theirs.seal(store, id, Some(contents), coverage, now, Mirroring { session, hand_over })
+        theirs.seal(
+            store,
+            id,
+            Some(contents),
+            coverage,
+            now,
+            Mirroring { session, hand_over }.into(),
+        )
     }
 
     fn seal(
@@ -221,10 +295,11 @@ impl Claim {
         contents: Option<Contents>,
         coverage: Coverage,
         time_ms: u64,
-        mirroring: Mirroring,
+        Trailer { mirroring, has_cut }: Trailer,
     ) -> PreparedCommit {
         let (session, is_hand_over) = (mirroring.session, mirroring.hand_over.is_some());
         let needs_mirrors = session.is_some() || contents.as_ref().is_some_and(is_mirrored);
+        let is_grouped = contents.as_ref().is_some_and(is_member);
         let record = Record {
             holder: self.holder.clone(),
             claimed_ms: self.claimed_ms,
@@ -237,12 +312,15 @@ impl Claim {
                 .filter(|_| coverage.maintenance && id.kind != RecordKind::Takeover),
         };
         let (codec, key) = (store.codec(), self.subject.key(&id));
-        let write = if needs_mirrors { Features::MIRRORED } else { 0 };
+        let bit = |is_set: bool, feature: u32| if is_set { feature } else { 0 };
+        let write = bit(needs_mirrors, Features::MIRRORED)
+            | bit(is_grouped, Features::GROUPED)
+            | bit(has_cut, Features::CUT);
         let mut bytes = codec.seal_with(&record, &key, Features { write, ..Features::default() });
         if needs_mirrors {
             bytes.extend(codec.seal(&mirroring, &Mirroring::name(&key)));
         }
-        PreparedCommit { id, record, bytes, session, is_hand_over }
+        PreparedCommit { id, record, bytes, session, is_hand_over, cut: Vec::new() }
     }
 
     /// Sends a record without an ownership check. That is enough if no data depends on the record.

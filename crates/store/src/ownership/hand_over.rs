@@ -29,7 +29,7 @@ impl Store {
         // A guest waits for this, so the ownership check does not wait for the record.
         let (stored, confirmed) =
             tokio::join!(biased; self.stored_record(disk, &id), claim.confirm(self, None));
-        let StoredRecord { record, features, session, hand_over } = stored?;
+        let StoredRecord { record, features, session, hand_over, .. } = stored?;
         let Some(hand_over) = hand_over.filter(|_| record.holder.node == holder.node) else {
             return Ok(Arrival::HeldBy(record.holder));
         };

@@ -3,6 +3,7 @@
 
 mod acquire;
 mod claim;
+mod group;
 mod hand_over;
 mod origin;
 pub mod pin;
@@ -10,7 +11,8 @@ mod records;
 mod session;
 
 pub use acquire::{Claimed, Purpose, Takeover};
-pub use claim::{Claim, Commit, PreparedCommit};
+pub use claim::{Claim, Commit, CutRecord, PreparedCommit};
+pub use group::{Member, unchanged};
 pub use hand_over::{Arrival, Received};
 pub use origin::{Origin, check_origin};
 pub use pin::Pin;

@@ -1,6 +1,8 @@
 //! Reading the records of a name: its state, and who holds it.
 
 use mica_format::envelope::{self, Features};
+use mica_format::frame::Codec;
+use mica_format::group::Cut;
 use mica_format::mirror::{HandOver, Mirroring, Session};
 use mica_format::record::{Contents, Record, RecordId, RecordKind};
 use mica_format::{Id, WriterId};
@@ -102,6 +104,35 @@ pub(crate) struct StoredRecord {
     /// The mirror that has the flushed writes which the record's root lacks.
     pub session: Option<Session>,
     pub hand_over: Option<HandOver>,
+    pub cut: Option<Cut>,
+}
+
+impl StoredRecord {
+    pub fn decode(codec: &Codec, bytes: &[u8], key: &str) -> Result<Self> {
+        let decode = || {
+            let (record, features) = codec.open::<Record>(bytes, key)?;
+            record.contents.iter().try_for_each(|contents| contents.root.check())?;
+            let (mut rest, mut mirroring, mut cut) = (bytes, Mirroring::default(), None);
+            if features.write & Features::MIRRORED != 0 {
+                rest = envelope::after(rest);
+                mirroring = codec.open(rest, &Mirroring::name(key))?.0;
+            }
+            if features.write & Features::CUT != 0 {
+                cut = Some(codec.open(envelope::after(rest), &Cut::name(key))?.0);
+            }
+            let Mirroring { session, hand_over } = mirroring;
+            Ok(Self { record, features, session, hand_over, cut })
+        };
+        decode().map_err(Error::format(key))
+    }
+}
+
+/// A commit that this version may build on.
+pub(super) struct State {
+    pub head: Head,
+    pub session: Option<Session>,
+    pub holder: Id,
+    pub cut: Option<Cut>,
 }
 
 impl Store {
@@ -165,16 +196,7 @@ impl Store {
 
     async fn stored_record_at(&self, key: &str) -> Result<StoredRecord> {
         let codec = &self.open().await?.codec;
-        let decode = |bytes: &[u8]| {
-            let (record, features) = codec.open::<Record>(bytes, key)?;
-            record.contents.iter().try_for_each(|contents| contents.root.check())?;
-            let Mirroring { session, hand_over } = match features.write & Features::MIRRORED {
-                0 => Mirroring::default(),
-                _ => codec.open(envelope::after(bytes), &Mirroring::name(key))?.0,
-            };
-            Ok(StoredRecord { record, features, session, hand_over })
-        };
-        decode(&self.get(key, None).await?).map_err(Error::format(key))
+        StoredRecord::decode(codec, &self.get(key, None).await?, key)
     }
 
     /// Reads the commit `id`, and checks that this version may build on it.
@@ -189,20 +211,16 @@ impl Store {
         subject: &Subject,
         id: RecordId,
     ) -> Result<(Head, Option<Session>)> {
-        self.state_at(subject, id).await.map(|(head, session, _)| (head, session))
+        self.state_at(subject, id).await.map(|state| (state.head, state.session))
     }
 
-    /// As [`Self::head_and_session_at`], with the node that the commit names as the holder.
-    pub(super) async fn state_at(
-        &self,
-        subject: &Subject,
-        id: RecordId,
-    ) -> Result<(Head, Option<Session>, Id)> {
-        let StoredRecord { record, features, session, .. } =
+    pub(super) async fn state_at(&self, subject: &Subject, id: RecordId) -> Result<State> {
+        let StoredRecord { record, features, session, cut, .. } =
             self.stored_record(subject, &id).await?;
         features.check_write().map_err(Error::format(&subject.to_string()))?;
         let holder = record.holder.node;
-        Ok((Head::of(id, record).ok_or_else(|| Error::NotFound(subject.clone()))?, session, holder))
+        let head = Head::of(id, record).ok_or_else(|| Error::NotFound(subject.clone()))?;
+        Ok(State { head, session, holder, cut })
     }
 }
 

@@ -7,6 +7,7 @@
 mod bucket;
 mod collector;
 mod forker;
+mod groups;
 mod mirrors;
 mod writer;
 

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use mica_format::Name;
+use mica_format::group::is_member;
 use mica_format::record::Contents;
 use mica_store::{Claimed, Head, Origin, Purpose, Subject};
 
@@ -11,7 +12,7 @@ use crate::Result;
 use crate::backing::types::{AttachOptions, PendingAttach};
 use crate::error::retry_if_collected;
 use crate::services::Services;
-use crate::settings::{Edit, check_unprotected};
+use crate::settings::{Edit, check_not_member, check_unprotected};
 use crate::state::State;
 
 /// Each change is journalled, so that a crash leaves no name held.
@@ -35,8 +36,28 @@ impl StoreCatalog {
             store.begin_claim(&subject, &services.holder, Purpose::Open, expected.as_ref()).await?;
         let last_owner = won.last_owner;
         let Claimed { claim, head } = won.commit(store).await?;
-        let state = State::new(Some(claim), head.ok_or(mica_store::Error::NotFound(subject))?);
+        let head = head.ok_or(mica_store::Error::NotFound(subject))?;
+        if is_member(&head.contents)
+            && let Err(error) = Box::pin(self.check_group_is_here(name)).await
+        {
+            return Err(claim.abandon(store, error).await);
+        }
+        let state = State::new(Some(claim), head);
         Ok(PendingAttach { operation: Some(operation), last_owner, ..state.into() })
+    }
+
+    /// Fails if another node holds a member of the disk's group. Like any check for rivals, this
+    /// follows the claim.
+    async fn check_group_is_here(&self, name: &Name) -> Result<()> {
+        let members = self.0.store.members(name).await?;
+        for member in members.into_iter().filter(|it| it.name != *name) {
+            let mut holds = member.holds.into_iter();
+            if let Some((_, holder, since_ms)) = holds.find(|it| it.1.node != self.0.holder.node) {
+                let subject = Subject::disk(&member.name);
+                return Err(mica_store::Error::Held { subject, holder, since_ms }.into());
+            }
+        }
+        Ok(())
     }
 
     /// Returns the commit that the disk has to be at, if the options name one.
@@ -147,7 +168,13 @@ impl StoreCatalog {
     pub async fn edit(&self, name: &Name, edit: Edit) -> Result<()> {
         // An edit that could never work is refused before it costs a claim.
         edit.apply(&mut Contents::default())?;
-        self.amend(name, None, |contents| edit.apply(contents)).await.map(drop)
+        let change = |contents: &mut Contents| {
+            if is_member(contents) {
+                edit.check_for_member(name, contents)?;
+            }
+            edit.apply(contents)
+        };
+        self.amend(name, None, change).await.map(drop)
     }
 
     pub async fn delete(&self, subject: &Subject) -> Result<()> {
@@ -164,6 +191,7 @@ impl StoreCatalog {
         let operation = self.0.journal.begin_on(subject).await;
         let check = |contents: Option<&Contents>| {
             contents.map_or(Ok(()), |it| check_unprotected(&subject.name, it))?;
+            contents.map_or(Ok(()), |it| check_not_member(&subject.name, it, "deleted"))?;
             allow(contents)
         };
         operation.store.remove(subject, &self.0.holder, purge, check).await?;

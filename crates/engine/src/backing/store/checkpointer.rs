@@ -4,29 +4,21 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use mica_format::PAGE_BYTES;
-use mica_format::node::Root;
-use mica_format::record::Contents;
-use mica_format::segment::pages_of;
-use tokio::sync::{Notify, SetOnce};
 use tokio::time::{Instant, timeout};
 
-use super::caching::Adoption;
-use super::committer::{Committer, Cut};
+use super::checkpoint::Checkpoint;
+use super::committer::Committer;
 use super::gate::Step;
+use super::group::{AttachedGroups, GroupCut};
 use super::ownership::Ownership;
-use super::upload::upload;
 use crate::Result;
 use crate::local::{Access, LocalDisk, Phase, SaveGuard, sleep_until_some};
-use crate::log::Frozen;
 
 /// To come to rest, a guest may need writes that wait for a checkpoint. After this long, the save
 /// lock is released for that checkpoint.
 const QUIESCE_WAIT: Duration = Duration::from_secs(2);
 /// If that checkpoint is slow, the guest is resumed and quiesced again, up to this many times.
 const QUIESCE_ATTEMPTS: u32 = 4;
-/// After an upload that took this long, the check that ran beside it is made again.
-const LONG_UPLOAD: Duration = Duration::from_secs(1);
 const FLUSH_RETRY_PAUSE: Duration = Duration::from_millis(500);
 
 /// The pauses between attempts, which double from 250 ms up to 5 s.
@@ -50,15 +42,14 @@ impl Backoff {
 pub struct Checkpointer {
     local: Arc<LocalDisk>,
     ownership: Arc<Ownership>,
+    groups: Arc<AttachedGroups>,
     /// What a restart finds unsaved is saved at once.
     found_unsaved: bool,
-    /// This is notified after each checkpoint.
-    pub committed: Notify,
 }
 
 impl Checkpointer {
-    pub fn new(local: Arc<LocalDisk>, ownership: Arc<Ownership>) -> Self {
-        let new = Self { local, ownership, found_unsaved: false, committed: Notify::new() };
+    pub fn new(ownership: Arc<Ownership>, groups: Arc<AttachedGroups>) -> Self {
+        let new = Self { local: ownership.local.clone(), ownership, groups, found_unsaved: false };
         Self { found_unsaved: new.has_unsaved(), ..new }
     }
 
@@ -78,6 +69,8 @@ impl Checkpointer {
         let (mut is_overdue, mut backoff) = (self.found_unsaved, Backoff::default());
         let due = |is_overdue: bool| is_overdue.then(Instant::now).or_else(|| self.due());
         while matches!(local.lifecycle.phase(), Phase::Serving | Phase::Fenced) {
+            // A disk may have joined a group on the node that it has just moved from.
+            self.groups.share_lock(local).await;
             let deadline = due(is_overdue);
             if deadline.is_none_or(|at| at > Instant::now()) {
                 tokio::select! {
@@ -117,114 +110,87 @@ impl Checkpointer {
     }
 
     pub async fn save(&self, guard: &SaveGuard<'_>) -> Result<()> {
-        self.save_at_rest(guard, ()).await
+        self.save_at_rest(guard, self.has_unsaved(), ()).await
     }
 
-    /// Saves the disk as it is while the value that `quiesce` returns lives.
-    pub async fn sync_quiesced<F: Future>(&self, quiesce: impl Fn() -> F) -> Result<()> {
-        let (local, ownership) = (&self.local, &self.ownership);
-        for attempts_left in (0..QUIESCE_ATTEMPTS).rev() {
+    /// As [`Self::save`], and saves the rest of its group even if the disk itself has not changed.
+    pub async fn save_with_group(&self, guard: &SaveGuard<'_>) -> Result<()> {
+        self.save_at_rest(guard, self.group_may_have_unsaved(), ()).await
+    }
+
+    fn group_may_have_unsaved(&self) -> bool {
+        self.has_unsaved() || self.local.save_lock.is_of_group()
+    }
+
+    /// Saves the disk, and the rest of its group, as they are while the value that `quiesce` returns
+    /// lives. No later commit comes while the result lives.
+    pub async fn sync_quiesced<F: Future>(&self, quiesce: impl Fn() -> F) -> Result<SaveGuard<'_>> {
+        let (local, ownership, mut attempts) = (&self.local, &self.ownership, 0);
+        loop {
+            attempts += 1;
             let guard = local.save_lock.acquire().await;
             local.lifecycle.check_running()?;
             ownership.check().await?;
-            ownership
-                .record_outcome(Committer::new(local, ownership, &guard).catch_up().await)
-                .await?;
+            ownership.record_outcome(self.catch_up(&guard).await).await?;
             let mut quiescing = pin!(quiesce());
             let (guard, at_rest) = match timeout(QUIESCE_WAIT, &mut quiescing).await {
                 Ok(at_rest) => (guard, at_rest),
                 Err(_) => {
                     drop(guard);
                     let at_rest = quiescing.await;
-                    let wait = if attempts_left > 0 { QUIESCE_WAIT } else { Duration::MAX };
+                    let wait =
+                        if attempts < QUIESCE_ATTEMPTS { QUIESCE_WAIT } else { Duration::MAX };
                     let Ok(guard) = timeout(wait, local.save_lock.acquire()).await else {
                         continue;
                     };
                     (guard, at_rest)
                 }
             };
-            self.save_at_rest(&guard, at_rest).await?;
-            break;
+            let is_needed = self.group_may_have_unsaved();
+            return self.save_at_rest(&guard, is_needed, at_rest).await.map(|()| guard);
         }
-        Ok(())
     }
 
-    async fn save_at_rest<T>(&self, guard: &SaveGuard<'_>, at_rest: T) -> Result<()> {
+    async fn catch_up(&self, guard: &SaveGuard<'_>) -> Result<()> {
+        Committer::new(&self.local, &self.ownership, guard).catch_up().await?;
+        match self.group_cut(guard) {
+            Some(cut) => Box::pin(cut.catch_up()).await.map(drop),
+            None => Ok(()),
+        }
+    }
+
+    /// The disk's last commit must be finished, since that says which group it is in.
+    fn group_cut<'a>(&'a self, guard: &'a SaveGuard<'a>) -> Option<GroupCut<'a>> {
+        let membership = self.local.state.get().membership()?;
+        Some(GroupCut::new(&self.groups, &self.local, membership, guard))
+    }
+
+    async fn save_at_rest<T>(
+        &self,
+        guard: &SaveGuard<'_>,
+        is_needed: bool,
+        at_rest: T,
+    ) -> Result<()> {
         self.local.lifecycle.check_running()?;
-        let outcome =
-            if self.has_unsaved() { self.checkpoint(guard, at_rest).await } else { Ok(()) };
+        let outcome = if is_needed { self.checkpoint(guard, at_rest).await } else { Ok(()) };
         self.ownership.record_outcome(outcome).await
     }
 
     /// `at_rest` is dropped as soon as the log is frozen.
     async fn checkpoint<T>(&self, guard: &SaveGuard<'_>, at_rest: T) -> Result<()> {
         let (local, ownership) = (&self.local, &self.ownership);
-        let committer = Committer::new(local, ownership, guard);
-        committer.catch_up().await?;
+        Committer::new(local, ownership, guard).catch_up().await?;
+        if let Some(cut) = self.group_cut(guard) {
+            return Box::pin(cut.run(at_rest)).await;
+        }
         if !self.has_unsaved() {
             return Ok(());
         }
         if local.log.is_rolled_back() {
             local.preemptible(ownership.check_base()).await?;
         }
-        let mut description = local.state.get().description.clone();
-        let may_change_mirror = ownership.gate.before_freeze(&description);
-        let frozen = local.log.freeze();
-        let time_ms = local.services.store.host().wall_ms();
-        drop(at_rest);
-        let _saving = local.appender.slowdown.begin_save(page_bytes(&frozen));
-        // This is read after the freeze, so that the size covers every frozen write.
-        description.root.size_bytes = local.state.get().description.root.size_bytes;
-        let (base, began) = (local.state.get().base().contents.root.clone(), Instant::now());
-        let adoption = Adoption::plan(local, &frozen);
-        let uploading = upload(
-            local,
-            frozen.index(),
-            adoption.as_ref(),
-            base,
-            ownership.packs()?,
-            description.root.size_bytes,
-        );
-        let root = self.keep_mirrored_during(uploading, &committer, may_change_mirror).await?;
-        if began.elapsed() > LONG_UPLOAD {
-            ownership.check_last_record().await?;
-        }
-        // A commit that is finished after a power cut must not be ahead of the log on top of it.
-        local.sync_log().await?;
-        let cut = Cut { log_sequence: frozen.sequence(), time_ms, adoption };
-        committer.commit(Contents { root, ..description }, Some(cut)).await?;
-        self.committed.notify_one();
-        Ok(())
-    }
-
-    /// Checks the last record beside an upload, and then commits each change of mirror. Flushes wait
-    /// for that commit, and an upload may take minutes.
-    async fn keep_mirrored_during(
-        &self,
-        uploading: impl Future<Output = Result<Root>>,
-        committer: &Committer<'_>,
-        may_change_mirror: bool,
-    ) -> Result<Root> {
-        let (ownership, is_over) = (&self.ownership, SetOnce::new());
-        let first_pack = ownership.packs()?.next_unused();
-        // A failed upload must not cancel a commit halfway, so its error is returned last.
-        let upload = async {
-            let root = self.local.preemptible(uploading).await;
-            let _ = is_over.set(());
-            Result::<_>::Ok(root)
-        };
-        let beside = async {
-            ownership.check_last_record().await?;
-            loop {
-                tokio::select! {
-                    biased;
-                    _ = is_over.wait() => return Ok(()),
-                    () = ownership.gate.until(|gate| gate.next_step() == Some(Step::NameMirror)), if may_change_mirror => {}
-                }
-                committer.change_mirror(first_pack).await?;
-            }
-        };
-        tokio::try_join!(biased; upload, beside)?.0
+        let description = local.state.get().description.clone();
+        Checkpoint::begin(ownership, guard, description)?.run_alone(at_rest).await
     }
 
     /// Makes the commits that flushes wait for. It returns once the disk has stopped.
@@ -255,24 +221,9 @@ impl Checkpointer {
                 return Ok(());
             }
             ownership.check_last_record().await?;
-            committer.change_mirror(ownership.packs()?.next_unused()).await
+            let now_ms = self.local.services.store.host().wall_ms();
+            committer.change_mirror(ownership.packs()?.next_unused(), now_ms).await
         };
         ownership.record_failure(commit.await).await
-    }
-}
-
-/// The size of the pages that the frozen writes have data for. A checkpoint uploads whole pages.
-fn page_bytes(frozen: &Frozen) -> u64 {
-    let (mut from, mut next_page, mut count) = (0, 0, 0);
-    loop {
-        // This goes in steps, because writers wait while the index is read.
-        let extents = frozen.extents(from, 4096);
-        let Some((offset, last)) = extents.last() else { return count * PAGE_BYTES };
-        from = offset + last.len;
-        for (offset, extent) in extents.iter().filter(|(_, extent)| !extent.is_zeros()) {
-            let pages = pages_of(*offset..offset + extent.len);
-            count += pages.end - pages.start.max(next_page);
-            next_page = pages.end;
-        }
     }
 }

@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
+use mica_format::group;
 use mica_format::mirror::Session;
 use mica_format::record::{Contents, Coverage, RecordKind};
-use mica_store::{Commit, PreparedCommit, Subject};
+use mica_store::{Claim, Commit, CutRecord, PreparedCommit, Subject};
 
 use super::caching::Adoption;
 use super::gate::Protection;
@@ -20,6 +21,12 @@ pub struct Cut {
     pub log_sequence: u64,
     pub time_ms: u64,
     pub adoption: Option<Adoption>,
+}
+
+/// A commit that counts, but that the disk's state does not have yet.
+pub struct Sent {
+    claim: Claim,
+    commit: Commit,
 }
 
 /// One exists only while the save lock is held, so a disk's records go out one at a time.
@@ -44,10 +51,25 @@ impl<'a> Committer<'a> {
         }
         match prepared.filter(|prepared| prepared.id.kind.keeps_hold()) {
             Some(prepared) => {
+                Box::pin(self.finish_cut(&prepared)).await?;
                 self.send_commit(&prepared).await.map(|it| self.local.log.release(&it))
             }
             None => Ok(()),
         }
+    }
+
+    /// Sends the records of the other members first. This disk's next record would otherwise hide the
+    /// only one that leads to them.
+    async fn finish_cut(&self, prepared: &PreparedCommit) -> Result<()> {
+        if prepared.cut().is_empty() {
+            return Ok(());
+        }
+        let (store, disk) = (self.local.services.store.patient(), Subject::disk(&self.local.name));
+        let finish = async {
+            self.store_deferred_pins(prepared).await?;
+            store.finish_cut_of(&disk, prepared).await
+        };
+        self.local.preemptible(finish).await
     }
 
     /// Commits `contents`, and releases the log up to `cut`. A commit without a cut is maintenance,
@@ -55,7 +77,12 @@ impl<'a> Committer<'a> {
     pub async fn commit(&self, contents: Contents, cut: Option<Cut>) -> Result<()> {
         let next_pack = self.ownership.packs()?.next_unused();
         let prepared = self.prepare(RecordKind::Commit, contents, cut.as_ref(), next_pack).await?;
-        match (self.send_commit(&prepared).await, cut.and_then(|cut| cut.adoption)) {
+        self.release_log(self.send_commit(&prepared).await, cut).await
+    }
+
+    /// Drops the frozen writes if their commit was `sent`.
+    pub async fn release_log(&self, sent: Result<Commit>, cut: Option<Cut>) -> Result<()> {
+        match (sent, cut.and_then(|cut| cut.adoption)) {
             (sent, None) => self.local.log.release(&sent?),
             (Ok(commit), Some(adoption)) => adoption.finish(self.local, commit).await,
             (Err(error), Some(adoption)) => {
@@ -67,10 +94,11 @@ impl<'a> Committer<'a> {
     }
 
     /// Commits the same root again, to name another mirror or none. A checkpoint may be uploading
-    /// meanwhile, with packs from `next_pack` on.
-    pub async fn change_mirror(&self, next_pack: u64) -> Result<()> {
+    /// meanwhile, with packs from `next_pack` on. The disk must have had that root at `time_ms`.
+    pub async fn change_mirror(&self, next_pack: u64, time_ms: u64) -> Result<()> {
+        let coverage = self.coverage(None, next_pack);
         let prepared =
-            self.prepare(RecordKind::Commit, self.local.head().contents, None, next_pack);
+            self.prepare_at(RecordKind::Commit, self.local.head().contents, coverage, time_ms);
         self.send_commit(&prepared.await?).await.map(drop)
     }
 
@@ -81,6 +109,12 @@ impl<'a> Committer<'a> {
             .map(drop)
     }
 
+    fn coverage(&self, cut: Option<&Cut>, next_pack: u64) -> Coverage {
+        let log_sequence =
+            cut.map_or_else(|| self.local.state.get().covered, |cut| cut.log_sequence);
+        Coverage { log_sequence, next_pack, maintenance: cut.is_none() }
+    }
+
     async fn prepare(
         &self,
         kind: RecordKind,
@@ -88,21 +122,48 @@ impl<'a> Committer<'a> {
         cut: Option<&Cut>,
         next_pack: u64,
     ) -> Result<PreparedCommit> {
-        let (store, state) = (&self.local.services.store, &self.local.state);
-        let log_sequence = cut.map_or_else(|| state.get().covered, |cut| cut.log_sequence);
-        let time_ms = cut.map_or_else(|| store.host().wall_ms(), |cut| cut.time_ms);
-        let coverage = Coverage { log_sequence, next_pack, maintenance: cut.is_none() };
+        let now_ms = || self.local.services.store.host().wall_ms();
+        let time_ms = cut.map_or_else(now_ms, |cut| cut.time_ms);
+        self.prepare_at(kind, contents, self.coverage(cut, next_pack), time_ms).await
+    }
+
+    async fn prepare_at(
+        &self,
+        kind: RecordKind,
+        contents: Contents,
+        coverage: Coverage,
+        time_ms: u64,
+    ) -> Result<PreparedCommit> {
+        let store = &self.local.services.store;
         store.open().await?;
-        let claim = self.ownership.claim()?;
+        let (claim, covered) = (self.ownership.claim()?, coverage.log_sequence);
         let session = match kind.keeps_hold() {
-            true => self.choose_mirror(&contents, log_sequence, claim.next_sequence()).await,
+            true => self.choose_mirror(&contents, covered, claim.next_sequence()).await,
             false => None,
         };
         let prepared =
             claim.prepare_mirrored(store, kind, Some(contents), coverage, time_ms, session);
-        let kept = prepared.clone();
-        state.update(move |state| state.prepared = Some(kept)).await?;
-        Ok(prepared)
+        self.save(prepared.clone()).await.map(|()| prepared)
+    }
+
+    /// Prepares this member's part of its group's cut.
+    pub async fn prepare_for_cut(&self, contents: Contents, cut: &Cut) -> Result<CutRecord> {
+        let (store, claim) = (&self.local.services.store, self.ownership.claim()?);
+        let coverage = self.coverage(Some(cut), self.ownership.packs()?.next_unused());
+        store.open().await?;
+        let session = self.choose_mirror(&contents, cut.log_sequence, claim.next_sequence()).await;
+        Ok(claim.prepare_for_cut(
+            store,
+            RecordKind::Commit,
+            contents,
+            coverage,
+            cut.time_ms,
+            session,
+        ))
+    }
+
+    pub async fn save(&self, prepared: PreparedCommit) -> Result<()> {
+        self.local.state.update(move |state| state.prepared = Some(prepared)).await
     }
 
     /// Returns the session for the record number `record`, which has the log up to `covered`. By
@@ -126,6 +187,10 @@ impl<'a> Committer<'a> {
 
     /// The caller releases the log.
     async fn send_commit(&self, prepared: &PreparedCommit) -> Result<Commit> {
+        self.record(self.send(prepared).await?).await
+    }
+
+    pub async fn send(&self, prepared: &PreparedCommit) -> Result<Sent> {
         let (local, mut claim) = (self.local, self.ownership.claim()?);
         let send = async {
             self.store_deferred_pins(prepared).await?;
@@ -133,9 +198,19 @@ impl<'a> Committer<'a> {
         };
         let commit = local.preemptible(send).await?;
         self.ownership.mark_confirmed();
-        let (head, covered) = (commit.head().clone(), commit.log_sequence());
+        Ok(Sent { claim, commit })
+    }
+
+    /// Makes the commit the disk's last one. The caller releases the log.
+    pub async fn record(&self, Sent { claim, commit }: Sent) -> Result<Commit> {
+        let (local, head, covered) = (self.local, commit.head().clone(), commit.log_sequence());
+        let is_of_group = [&head, &local.head()].iter().any(|it| group::is_member(&it.contents));
         let had_pin = local.state.get().pin.is_some();
         let record = local.state.update(move |state| {
+            // A change to a group takes effect with its commit, and not before, as an edit does.
+            if is_of_group {
+                group::copy_settings(&head.contents, &mut state.description);
+            }
             (state.claim, state.head, state.prepared) = (Some(claim), head, None);
             // A rollback may have come after the commit was prepared.
             state.covered = state.covered.max(covered);
@@ -147,6 +222,9 @@ impl<'a> Committer<'a> {
         if had_pin {
             self.ownership.pin.reload();
         }
+        if is_of_group {
+            local.apply_description();
+        }
         self.ownership.gate.reload();
         local.announce(Event::Committed(Some(commit.head().id.point())));
         Ok(commit)
@@ -155,7 +233,12 @@ impl<'a> Committer<'a> {
     /// The claim keeps only the disk's last commit from GC, and snapshots may lie on that. A snapshot
     /// that is taken from now on lies on `prepared` instead.
     async fn store_deferred_pins(&self, prepared: &PreparedCommit) -> mica_store::Result<()> {
-        self.local.services.pins.store_deferred(&Subject::disk(&self.local.name), prepared.id).await
+        let own = (self.local.name.clone(), prepared.id);
+        // Whoever finds one record of a cut may send the others.
+        for (disk, id) in prepared.cut().iter().filter(|it| **it != own).chain([&own]) {
+            self.local.services.pins.store_deferred(&Subject::disk(disk), *id).await?;
+        }
+        Ok(())
     }
 
     /// Sends the release or the hand-over that is prepared.

@@ -3,7 +3,6 @@
 use std::pin::pin;
 
 use mica_format::record::Contents;
-use tokio::sync::Notify;
 
 use super::committer::Committer;
 use super::ownership::Ownership;
@@ -13,11 +12,11 @@ use crate::local::LocalDisk;
 
 /// Looks for waste whenever checkpoints have added an eighth to the disk's objects, or may have
 /// added many small packs.
-pub async fn run(local: &LocalDisk, ownership: &Ownership, committed: &Notify) {
+pub async fn run(local: &LocalDisk, ownership: &Ownership) {
     let stored_bytes = || local.state.get().head.contents.root.stored_bytes;
     let (mut baseline, mut checkpoints) = (stored_bytes(), 0);
     loop {
-        committed.notified().await;
+        ownership.checkpointed.notified().await;
         let now = stored_bytes();
         checkpoints += 1;
         if now >= baseline + Policy::BACKGROUND.min_gain_bytes.max(baseline / 8)

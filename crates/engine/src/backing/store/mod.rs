@@ -3,11 +3,13 @@
 mod boot;
 mod caching;
 mod catalog;
+mod checkpoint;
 mod checkpointer;
 mod committer;
 mod compaction;
 mod feed;
 mod gate;
+mod group;
 mod hot_set;
 mod inheritance;
 mod mirror;
@@ -28,12 +30,14 @@ use boot::Boot;
 pub use catalog::StoreCatalog;
 use checkpointer::{Backoff, Checkpointer};
 use committer::Committer;
+pub use group::{AttachedGroups, GroupChange};
+use group::{GroupCut, Registration};
 use hot_set::HotSet;
 use inheritance::Inheritance;
 use mica_block::{Change, IoError, Span};
-use mica_format::Id;
 use mica_format::node::Root;
 use mica_format::supply::Fill;
+use mica_format::{Id, Name};
 use mica_store::bucket::BucketError;
 use mica_store::{Head, Subject};
 use mirror::Mirror;
@@ -44,8 +48,10 @@ pub use moves::{
 use moves::{Departure, Incoming, Outgoing};
 use ownership::Ownership;
 use read_ahead::ReadAhead;
-pub use snapshots::{Capture, LocalSnapshot, NewSnapshot, SnapshotEvent, Snapshots};
-pub use takeover::{Refusal, TakeoverError, TakeoverMode, begin_takeover};
+pub use snapshots::{Capture, LocalSnapshot, NewSnapshot, SnapshotEvent, Snapshots, capture};
+pub use takeover::{
+    Begun, GroupTaker, Presence, Refusal, Taken, TakeoverError, TakeoverMode, begin_takeover,
+};
 
 use super::types::Written;
 use crate::cache::{FoundPages, Keep, Placement};
@@ -72,6 +78,8 @@ pub struct StoreBacking {
     boot: OnceLock<Boot>,
     hot_set: HotSet,
     inheritance: Inheritance,
+    groups: Arc<AttachedGroups>,
+    _registration: Registration,
 }
 
 impl StoreBacking {
@@ -92,13 +100,19 @@ impl StoreBacking {
         }
     }
 
-    pub fn open(local: &Arc<LocalDisk>, replicas: &Arc<Replicas>) -> Self {
+    pub fn open(
+        local: &Arc<LocalDisk>,
+        replicas: &Arc<Replicas>,
+        groups: &Arc<AttachedGroups>,
+    ) -> Self {
         let ownership = Arc::new(Ownership::new(local.clone()));
         let mirror = Arc::new(Mirror::new(local.clone(), ownership.clone()));
         let sessions = &mirror.sessions;
         Self {
             local: local.clone(),
-            checkpointer: Checkpointer::new(local.clone(), ownership.clone()),
+            checkpointer: Checkpointer::new(ownership.clone(), groups.clone()),
+            groups: groups.clone(),
+            _registration: groups.register(&ownership),
             outgoing: Outgoing::new(local.clone(), ownership.gate.clone(), sessions.clone()),
             departure: Departure::new(
                 local.clone(),
@@ -190,7 +204,7 @@ impl StoreBacking {
             biased;
             save,
             self.ownership.run(),
-            compaction::run(&self.local, &self.ownership, &self.checkpointer.committed),
+            compaction::run(&self.local, &self.ownership),
             self.ownership.pin.run(),
             self.read_ahead.run(|| self.reader(), || self.is_profile_streaming()),
             record_boot,
@@ -276,15 +290,17 @@ impl StoreBacking {
             // With nothing to commit, only this shows that the last commit is still the disk.
             self.ownership.check().await?;
         }
-        self.checkpointer.save(guard).await
+        self.checkpointer.save_with_group(guard).await
     }
 
     pub async fn persist(&self, guard: &SaveGuard<'_>) -> Result<()> {
         persist::persist(&self.local, &self.ownership, guard).await
     }
 
-    pub async fn capture(&self) -> Result<Capture> {
-        snapshots::capture(&self.local).await
+    /// Commits the change for all disks that it concerns. They share the save lock of `group` by now.
+    pub async fn change_group(&self, group: &Name, change: &GroupChange) -> Result<()> {
+        let guard = self.local.save_lock.acquire().await;
+        GroupCut::for_change(&self.groups, &self.local, group, change, &guard).run(()).await
     }
 
     pub async fn roll_back(&self, to: Capture) -> Result<()> {
@@ -302,7 +318,11 @@ impl StoreBacking {
     pub async fn detach(&self, guard: &SaveGuard<'_>, discard: bool) -> Result<()> {
         let LocalDisk { lifecycle, log, .. } = &*self.local;
         // A release would also drop the mirror's log, which may be the only good one.
-        let awaits_failover = discard && log.failure().is_some() && self.local.has_mirrored_log();
+        let discarded = self.local.state.get().discarded_member.clone();
+        let awaits_failover = discard
+            && log.failure().is_some()
+            && self.local.has_mirrored_log()
+            && discarded.is_none_or(|member| !member.is_released);
         if lifecycle.access() == Access::Writer
             && lifecycle.phase() != Phase::Fenced
             && !awaits_failover
@@ -317,6 +337,9 @@ impl StoreBacking {
         }
         if !discard && lifecycle.phase() == Phase::Fenced && log.is_dirty() {
             lifecycle.check_running()?;
+        }
+        if discard {
+            self.groups.before_discard(&self.local, false, guard).await?;
         }
         let was_fenced = lifecycle.phase() == Phase::Fenced;
         self.local.erase(guard).await?;
@@ -363,6 +386,9 @@ impl StoreBacking {
             match committer.catch_up().await {
                 Err(Error::Store(error)) if discard && is_gone(&error) => return Ok(()),
                 caught_up => self.ownership.record_outcome(caught_up).await?,
+            }
+            if discard {
+                self.groups.before_discard(&self.local, true, guard).await?;
             }
             committer.prepare_release().await?;
             self.local.lifecycle.begin_leaving();

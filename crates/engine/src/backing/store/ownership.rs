@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use mica_store::{Claim, PackNumbers};
 use parking_lot::Mutex;
-use tokio::sync::SetOnce;
+use tokio::sync::{Notify, SetOnce};
 use tokio::time::{Instant, sleep, sleep_until};
 
 use super::gate::FlushGate;
@@ -19,7 +19,7 @@ const CHECK_EVERY: Duration = Duration::from_secs(40);
 const RETRY_PAUSE: Duration = Duration::from_secs(5);
 
 pub struct Ownership {
-    local: Arc<LocalDisk>,
+    pub local: Arc<LocalDisk>,
     pub gate: Arc<FlushGate>,
     pub pin: PinKeeper,
     /// This is set once the disk has a claim.
@@ -28,6 +28,8 @@ pub struct Ownership {
     confirmed_at: Mutex<Option<Instant>>,
     /// This is set from when the store is found to have lost the last commit until the detach.
     pub cache_hold: Mutex<Option<CacheHold>>,
+    /// This is notified after each checkpoint.
+    pub checkpointed: Notify,
 }
 
 impl Ownership {
@@ -41,6 +43,7 @@ impl Ownership {
             packs,
             confirmed_at,
             cache_hold,
+            checkpointed: Notify::new(),
         };
         ownership.adopt_claim();
         ownership

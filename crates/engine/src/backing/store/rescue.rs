@@ -60,6 +60,7 @@ async fn stage(local: &Arc<LocalDisk>, pin: &PinKeeper, claim: &mut Claim) -> Re
     let frozen = local.log.freeze();
     let mut here = local.state.get().description.clone();
     crate::expiry::lift_if_passed(&mut here, new.created_ms);
+    mica_format::group::leave(&mut here);
     let size_bytes = here.root.size_bytes.max(base.contents.root.size_bytes);
     let root = upload(local, frozen.index(), None, base.contents.root, packs, size_bytes).await?;
     let parent = Some(format!("disk:{}@{}", local.name, base.id.point()));

@@ -7,7 +7,7 @@ use crate::Result;
 use crate::backing::store::mirror::Mirror;
 use crate::backing::store::ownership::Ownership;
 use crate::backing::store::takeover::{
-    Recovered, Refusal, Taken, TakeoverError, TakeoverMode, Taker,
+    Begun, Recovered, Refusal, Taken, TakeoverError, TakeoverMode, Taker,
 };
 use crate::events::MoveEvent;
 use crate::local::{LocalDisk, SaveGuard};
@@ -79,7 +79,14 @@ impl<'a> Arriving<'a> {
             return self.continue_from_copy(moving, &taker).await;
         }
         taker.check_before_claim(&services.store.summary(&Subject::disk(name)).await?.head).await?;
-        let Taken { operation, claim, head, log } = taker.take(None).await?;
+        match taker.take(None).await? {
+            Begun::Alone(taken) => Ok(self.by_taken(taken).await?),
+            Begun::InGroup(_) => Err(taker.refuse(Refusal::Incoming)),
+        }
+    }
+
+    /// Continues from a takeover that counts.
+    pub async fn by_taken(&self, Taken { operation, claim, head, log, .. }: Taken) -> Result<()> {
         let sealed = if let Some(Recovered::InReplica(sealed)) = log { Some(sealed) } else { None };
         let change = move |state: &mut State| {
             let mut description = State::new(None, head.clone()).description;

@@ -22,7 +22,7 @@ use crate::Result;
 use crate::backing::store::checkpointer::Backoff;
 use crate::backing::store::mirror::Mirror;
 use crate::backing::store::ownership::Ownership;
-use crate::backing::store::takeover::{TakeoverError, TakeoverMode};
+use crate::backing::store::takeover::{Taken, TakeoverError, TakeoverMode};
 use crate::events::MoveEvent;
 use crate::local::{LocalDisk, SaveGuard};
 use crate::peers::{Channel, PeerError, Receiver, printable};
@@ -336,6 +336,22 @@ impl Incoming {
             self.close();
         }
         outcome
+    }
+
+    /// Comes before the takeover of the disk's group. The disk arrives if it has been handed over.
+    pub async fn accept_stored_hand_over(&self, guard: &SaveGuard<'_>) -> Result<()> {
+        let Some(moving) = self.get() else { return Ok(()) };
+        match self.check_store(&moving, false).await? {
+            found @ Finding::HandedOver(_) => self.act_on(found, guard).await,
+            _ => Ok(()),
+        }
+    }
+
+    /// As [`Self::take_over`], once the disk has been taken over with its group.
+    pub async fn arrive(&self, taken: Taken, guard: &SaveGuard<'_>) -> Result<()> {
+        let arrived = self.arriving(guard).by_taken(taken).await;
+        self.close();
+        arrived
     }
 
     /// Fails for an ephemeral disk whose log is here, and whose owner does not answer.

@@ -2,12 +2,13 @@
 
 use std::sync::Arc;
 
+use futures::future::try_join_all;
 use mica_format::record::Contents;
 use mica_store::{Head, Origin, Pin, Subject};
 
 use crate::backing::types::PendingAttach;
 use crate::local::LocalDisk;
-use crate::log::{Layer, LayerSegment};
+use crate::log::{Cut, Layer, LayerSegment, Log};
 use crate::pins::PinRef;
 use crate::state::{LayerState, State};
 use crate::{Error, Result};
@@ -50,30 +51,54 @@ impl Capture {
     }
 }
 
-/// Returns the disk as it is now. This makes no request, and waits for no checkpoint.
-pub async fn capture(local: &Arc<LocalDisk>) -> Result<Capture> {
-    local.check_running().and_then(|()| local.check_owned())?;
-    let budget = &local.services.ephemeral_budget;
+/// Returns the disks as they are now, all at one instant. They must be in the order of their names.
+/// This makes no request, and waits for no checkpoint.
+pub async fn capture(disks: Vec<Arc<LocalDisk>>) -> Result<Vec<Capture>> {
+    let Some(services) = disks.first().map(|it| it.services.clone()) else { return Ok(Vec::new()) };
+    disks.iter().try_for_each(|it| it.check_running().and_then(|()| it.check_owned()))?;
+    let budget = &services.ephemeral_budget;
     // The rest of the limit is left for writes, so that snapshots cannot stall the ephemeral disks.
-    let added = if local.lifecycle.is_ephemeral() { 0 } else { local.log.held_bytes() };
-    if local.log.is_dirty() && budget.held_bytes.get() + added > budget.limit_bytes() / 4 * 3 {
+    let ordinary = disks.iter().filter(|it| !it.lifecycle.is_ephemeral());
+    let added: u64 = ordinary.map(|it| it.log.held_bytes()).sum();
+    if disks.iter().any(|it| it.log.is_dirty())
+        && budget.held_bytes.get() + added > budget.limit_bytes() / 4 * 3
+    {
         return Err(Error::Invalid(
             "this node's ephemeral disks and snapshots would take more than three quarters of its log-limit. Delete or persist some of them, or raise the limit.".into(),
         ));
     }
-    let disk = local.clone();
-    local.services.blocking(move || cut(&disk)).await
+    let cutting = disks.clone();
+    let cuts = services.blocking(move || cut(&cutting)).await?;
+    let make_durable = |(local, (cut, capture)): (Arc<LocalDisk>, (Cut, Capture))| {
+        services.blocking(move || {
+            let layers = &local.services.layers;
+            let layer =
+                local.log.make_layer(cut, layers).map_err(Error::file(layers.pool.dir()))?;
+            Ok(Capture { layer: Some(layer).filter(|it| !it.segments.is_empty()), ..capture })
+        })
+    };
+    let syncing: Vec<_> = disks.into_iter().zip(cuts).map(make_durable).collect();
+    try_join_all(syncing).await
 }
 
-fn cut(local: &LocalDisk) -> Result<Capture> {
-    let services = &local.services;
-    // While this is locked, no commit is prepared or finished. So the root fits the log, and the
+/// The captures are still without their layers.
+fn cut(disks: &[Arc<LocalDisk>]) -> Result<Vec<(Cut, Capture)>> {
+    // While a state is locked, no commit is prepared or finished. So the root fits the log, and the
     // next record finds the pin that it has to store first.
-    let state = local.state.get();
-    if state.is_leaving() {
-        return Err(Error::Leaving(local.name.clone()));
+    let states: Vec<_> = disks.iter().map(|it| it.state.get()).collect();
+    if let Some(index) = states.iter().position(|state| state.is_leaving()) {
+        return Err(Error::Leaving(disks[index].name.clone()));
     }
-    let cut = local.log.cut();
+    let cuts = Log::cut_together(&disks.iter().map(|it| &*it.log).collect::<Vec<_>>());
+    let describe = |(index, cut): (usize, Cut)| {
+        let capture = capture_base(&disks[index], &states[index], cut.unsaved_bytes());
+        (cut, capture)
+    };
+    Ok(cuts.into_iter().enumerate().map(describe).collect())
+}
+
+fn capture_base(local: &LocalDisk, state: &State, unsaved_bytes: u64) -> Capture {
+    let services = &local.services;
     let prepared = state.prepared.clone().and_then(|it| Head::of(it.id, it.record));
     // The log applies to a prepared commit as well, and that may already have replaced the last.
     let base = prepared.filter(|_| !state.is_rolled_back()).unwrap_or_else(|| state.base().clone());
@@ -91,17 +116,5 @@ fn cut(local: &LocalDisk) -> Result<Capture> {
     };
     root.size_bytes = state.description.root.size_bytes;
     let contents = Contents { root, ..state.description.clone() };
-    drop(state);
-
-    let unsaved_bytes = cut.unsaved_bytes();
-    let layer = local
-        .log
-        .make_layer(cut, &services.layers)
-        .map_err(Error::file(services.layers.pool.dir()))?;
-    Ok(Capture {
-        contents,
-        pin,
-        layer: Some(layer).filter(|it| !it.segments.is_empty()),
-        unsaved_bytes,
-    })
+    Capture { contents, pin, layer: None, unsaved_bytes }
 }

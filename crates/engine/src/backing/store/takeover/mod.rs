@@ -1,16 +1,19 @@
 //! Taking a disk from its owner, together with the flushed writes that its mirror holds.
 
 mod folder;
+mod group;
 
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use folder::{Fault, Folder, RecoveredLog};
-use mica_format::Name;
+pub use group::{GroupTaker, Presence};
+use mica_format::group::Membership;
 use mica_format::mirror::Session;
 use mica_format::peer::Request;
 use mica_format::record::Holder;
+use mica_format::{Id, Name};
 use mica_store::{Claim, Claimed, Head, Purpose, Subject, Takeover};
 use tokio::time::timeout;
 
@@ -57,6 +60,10 @@ pub enum Refusal {
     /// The takeover may work once the disk is detached here.
     #[error("it is moving to this node, which lacks some writes that its guest has seen")]
     Incoming,
+    #[error(
+        "disk \"{0}\" of its group runs on this node, with unsaved writes that the others would lack"
+    )]
+    MemberIsAhead(Name),
 }
 
 impl From<mica_store::Error> for TakeoverError {
@@ -96,6 +103,7 @@ pub struct Taken {
     pub claim: Claim,
     pub head: Head,
     pub log: Option<Recovered>,
+    pub old_owner: Id,
 }
 
 /// Where the mirror's log is now.
@@ -103,6 +111,25 @@ pub enum Recovered {
     InFolder(RecoveredLog),
     /// This node is the mirror, and the disk that is open here has yet to take the log.
     InReplica(Sealed),
+}
+
+impl Taken {
+    /// Returns what a disk starts from that is not open on this node yet.
+    pub fn into_attach(self) -> PendingAttach {
+        let Self { operation, claim, head, log, old_owner } = self;
+        let mut state = State::new(Some(claim), head);
+        if let Some(Recovered::InFolder(RecoveredLog { epoch, covered, size_bytes })) = log {
+            (state.log_epoch, state.covered) = (epoch, covered);
+            state.description.root.size_bytes = size_bytes.max(state.description.root.size_bytes);
+        }
+        PendingAttach { operation: Some(operation), last_owner: Some(old_owner), ..state.into() }
+    }
+}
+
+pub enum Begun<T> {
+    Alone(T),
+    /// Nothing has been done, because the disk can be taken over only with the rest of this group.
+    InGroup(Name),
 }
 
 /// Claims the disk whoever holds it. If its commit names a mirror, the log goes into `dir`.
@@ -113,36 +140,32 @@ pub async fn begin_takeover(
     options: &AttachOptions,
     mode: TakeoverMode,
     dir: &Path,
-) -> Result<PendingAttach, TakeoverError> {
+) -> Result<Begun<PendingAttach>, TakeoverError> {
     let (services, subject) = (&catalog.0, Subject::disk(name));
     let (expected, owner) = (catalog.expected(&subject, options).await?, services.holder.clone());
     let mut taker = Taker { services, replicas, name, mode, dir, owner, incoming: None };
     // A plain forced attach needs to know nothing before its claim.
     if mode == TakeoverMode::Failover || services.peers.own().is_some() {
         let summary = services.store.summary(&subject).await?;
+        if let Some(Membership { group, .. }) = Membership::of(&summary.head.contents) {
+            return Ok(Begun::InGroup(group));
+        }
         let is_abandoned_here =
             |it: &Holder| it.node == services.holder.node && !summary.head.id.kind.keeps_hold();
         taker.owner = match summary.held.clone() {
-            None => return Ok(catalog.begin_attach(name, options).await?),
+            None => return Ok(Begun::Alone(catalog.begin_attach(name, options).await?)),
             Some((owner, _)) if !is_abandoned_here(&owner) => owner,
             // This node's abandoned claim may hide that of another node.
             Some(_) => match catalog.begin_attach(name, options).await {
                 Err(Error::Store(mica_store::Error::Held { holder, .. })) => holder,
-                attached => return Ok(attached?),
+                attached => return Ok(Begun::Alone(attached?)),
             },
         };
         taker.check_before_claim(&summary.head).await?;
     }
-    let Taken { operation, claim, head, log } = taker.take(expected.as_ref()).await?;
-    let mut state = State::new(Some(claim), head);
-    if let Some(Recovered::InFolder(RecoveredLog { epoch, covered, size_bytes })) = log {
-        (state.log_epoch, state.covered) = (epoch, covered);
-        state.description.root.size_bytes = size_bytes.max(state.description.root.size_bytes);
-    }
-    Ok(PendingAttach {
-        operation: Some(operation),
-        last_owner: Some(taker.owner.node),
-        ..state.into()
+    Ok(match taker.take(expected.as_ref()).await? {
+        Begun::Alone(taken) => Begun::Alone(taken.into_attach()),
+        Begun::InGroup(group) => Begun::InGroup(group),
     })
 }
 
@@ -213,12 +236,17 @@ impl Taker<'_> {
     }
 
     /// Claims the disk, gets its mirror's log, and commits the takeover.
-    pub async fn take(&self, expected: Option<&Head>) -> Result<Taken, TakeoverError> {
+    pub async fn take(&self, expected: Option<&Head>) -> Result<Begun<Taken>, TakeoverError> {
         let (services, subject) = (self.services, Subject::disk(self.name));
         let operation = services.journal.begin_on(&subject).await;
         let store = &operation.store;
         let mut takeover =
             store.begin_claim(&subject, &services.holder, Purpose::Force, expected).await?;
+        if let Some(membership) = takeover.head.as_ref().and_then(|it| Membership::of(&it.contents))
+        {
+            takeover.claim.withdraw(store).await?;
+            return Ok(Begun::InGroup(membership.group));
+        }
         let recover = async {
             // A copy takes time. If this node dies meanwhile, its claim must not stop a healthy owner.
             let unused = operation.while_unused(takeover.session.map(|_| &takeover.claim)).await;
@@ -250,7 +278,8 @@ impl Taker<'_> {
             }
         };
         self.tell_old_owner(log.is_some()).await;
-        Ok(Taken { operation, claim, head: head.ok_or(mica_store::Error::NotFound(subject))?, log })
+        let head = head.ok_or(mica_store::Error::NotFound(subject))?;
+        Ok(Begun::Alone(Taken { operation, claim, head, log, old_owner: self.owner.node }))
     }
 
     /// Gets the log of the mirror that the claim has found. The takeover then names the session that
