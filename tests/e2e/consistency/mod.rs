@@ -89,6 +89,30 @@ fn group_is_changed_and_snapshotted_from_any_peer() {
 }
 
 #[test]
+fn discarding_a_damaged_member_keeps_the_others_from_going_ahead() {
+    for damaged in ["log.*", "state.*"] {
+        let node = lone_node();
+        for disk in ["a", "b"] {
+            node.run(&format!("disk create {disk} --size 1M"));
+        }
+        node.run("group create g a b");
+        for mut client in ["a", "b"].map(|disk| node.attach(disk)) {
+            client.write(0, &[1]);
+            client.flush();
+        }
+        node.kill();
+        node.sh(&format!(
+            "for file in root/disks/a/{damaged}; do head -c 64K /dev/urandom >$file; done"
+        ));
+        assert_eq!(node.status_of("a")["state"], "failed", "{damaged}");
+        node.run("disk detach a --discard -y");
+        node.fails("disk sync b", 1, "no longer fit");
+        node.run("disk detach b --discard -y");
+        assert_eq!(node.attach("b --force").read(0, 1), [0]);
+    }
+}
+
+#[test]
 fn mounted_group_moves_as_a_whole_and_fails_over() {
     let Some(_kernel) = share_kernel() else { return };
     let (_store, [first, second]) = cluster(["a", "b"]);

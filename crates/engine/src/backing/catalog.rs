@@ -17,6 +17,7 @@ use super::types::{AttachOptions, PendingAttach};
 use crate::replicas::Replicas;
 use crate::services::Services;
 use crate::settings::Edit;
+use crate::state::DiscardedMember;
 use crate::{Error, Result};
 
 pub struct Catalog {
@@ -85,6 +86,12 @@ impl Catalog {
             return Ok(self.begin_attach(name, options).await?);
         }
         Box::pin(begin_incoming(&self.store, name, options)).await
+    }
+
+    /// Comes before the folder of a disk that could not be opened is deleted.
+    pub async fn before_discarding_unopened(&self, name: &Name) -> Result<()> {
+        let discarded = DiscardedMember { name: name.clone(), is_released: false };
+        Box::pin(super::store::stop_others(&self.groups, discarded)).await.map(drop)
     }
 
     /// Fails for settings that a disk on a device cannot have.

@@ -161,7 +161,7 @@ impl<'a> Groups<'a> {
             let (mut members, leaving): (Vec<_>, Vec<_>) =
                 disks.iter().map(|it| it.name().clone()).partition(|it| new.contains(it));
             members.sort();
-            let mut settings = shared_settings(disks, &members)?;
+            let mut settings = shared_settings(disks, old, &members)?;
             edit.apply(&mut settings)?;
             Ok(first
                 .backing
@@ -261,18 +261,26 @@ impl<'a> Groups<'a> {
     }
 }
 
-/// Returns the values that the `members` have. One that has none takes on that of the others.
-fn shared_settings(disks: &[Arc<Disk>], members: &[Name]) -> Result<Contents, GroupError> {
+/// Returns the values of the `old` members, or for a new group those that any of its `members` has. A
+/// disk that joins takes them on, unless it has another value.
+fn shared_settings(
+    disks: &[Arc<Disk>],
+    old: &[Name],
+    members: &[Name],
+) -> Result<Contents, GroupError> {
     let mut shared = Contents::default();
     for key in SHARED_SETTINGS {
         let staying = disks.iter().filter(|it| members.contains(it.name()));
-        let mut values =
-            staying.filter_map(|it| Some((it.description().settings.remove(key)?, it.name())));
-        let Some((value, first)) = values.next() else { continue };
-        if let Some((_, other)) = values.find(|(it, _)| *it != value) {
-            return Err(GroupError::Differs { key, disks: [first.clone(), other.clone()] });
+        let values: Vec<_> =
+            staying.map(|it| (it.name(), it.description().settings.remove(key))).collect();
+        let of_group = values.iter().find(|(name, _)| old.contains(name));
+        let Some((first, value)) = of_group.or(values.iter().find(|(_, it)| it.is_some())) else {
+            continue;
+        };
+        if let Some((other, _)) = values.iter().find(|(_, it)| it.is_some() && it != value) {
+            return Err(GroupError::Differs { key, disks: [(*first).clone(), (*other).clone()] });
         }
-        shared.settings.insert(key.into(), value);
+        shared.settings.extend(value.clone().map(|it| (key.to_owned(), it)));
     }
     Ok(shared)
 }

@@ -152,6 +152,7 @@ impl Registry {
 
     pub async fn discard_unopened(&self, name: &Name) -> Result<()> {
         if self.get(name).is_err() {
+            self.catalog.before_discarding_unopened(name).await?;
             self.erase_folder(name).await?;
             self.disks.lock().remove(name);
             self.catalog.groups.set_unopened(name, false);

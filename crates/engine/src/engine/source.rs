@@ -3,7 +3,7 @@
 use mica_block::Block;
 use mica_format::node::Root;
 use mica_format::record::Contents;
-use mica_format::{Id, Name, Space};
+use mica_format::{Id, Name, Space, group};
 use mica_store::{Origin, Subject, When};
 
 use super::registry::Registry;
@@ -78,7 +78,18 @@ pub async fn resolve(
         _ => {
             let state = store.listing(&subject).await?.live_state();
             let state = state.ok_or_else(|| mica_store::Error::NotFound(subject.clone()))?;
-            store.head_at(&subject, state).await?
+            let head = store.head_at(&subject, state).await?;
+            match group::is_member(&head.contents) {
+                // Its node may have been lost halfway through a cut.
+                true => {
+                    let members = store.members(&subject.name).await?;
+                    members
+                        .iter()
+                        .find(|it| it.name == subject.name)
+                        .map_or(head, |it| it.head().clone())
+                }
+                false => head,
+            }
         }
     };
     Ok(Resolved { contents: head.contents, origin: Some(Origin { subject, id: head.id }) })

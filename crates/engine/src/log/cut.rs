@@ -18,7 +18,7 @@ use super::tail::{Slot, Tail, UsedSegment};
 use super::view::Writes;
 
 /// The log at one instant, before its segments are durable in the pool.
-pub struct Cut {
+pub struct LayerCut {
     indexes: [Index; 2],
     base: Option<Arc<Layer>>,
     own: Vec<Own>,
@@ -35,7 +35,7 @@ struct Own {
     pooled: Option<SegmentRef>,
 }
 
-impl Cut {
+impl LayerCut {
     pub fn unsaved_bytes(&self) -> u64 {
         self.indexes.iter().map(Index::unsaved_bytes).sum()
     }
@@ -46,12 +46,12 @@ impl Log {
     ///
     /// A log never writes to its cut's segments again, and otherwise goes on as before. So does a
     /// checkpoint that is running.
-    pub fn cut_together(logs: &[&Self]) -> Vec<Cut> {
+    pub fn cut_together(logs: &[&Self]) -> Vec<LayerCut> {
         let mut tails: Vec<_> = logs.iter().map(|log| log.tail.lock()).collect();
         logs.iter().zip(&mut tails).map(|(log, tail)| log.cut(tail)).collect()
     }
 
-    fn cut(&self, tail: &mut Tail) -> Cut {
+    fn cut(&self, tail: &mut Tail) -> LayerCut {
         let ended = tail.active.as_ref().map(|active| {
             let seal_bytes = active.entries.len().next_multiple_of(PAGE) as u64;
             (active.slot, u64::from(tail.held[&active.slot].end) + seal_bytes)
@@ -83,13 +83,13 @@ impl Log {
         tail.shared.extend(own.iter().map(|it| it.slot));
         let view = self.view.read();
         let indexes = [view.frozen.index.share(), view.active.index.share()];
-        Cut { indexes, base: tail.layer.as_ref().map(|it| it.layer.clone()), own, ended }
+        LayerCut { indexes, base: tail.layer.as_ref().map(|it| it.layer.clone()), own, ended }
     }
 
     /// Makes the cut survive a power cut and the deletion of this log. It waits for the SSD.
     pub fn make_layer(
         &self,
-        Cut { indexes, base, own, ended }: Cut,
+        LayerCut { indexes, base, own, ended }: LayerCut,
         layers: &Layers,
     ) -> io::Result<Arc<Layer>> {
         // Linux reports a failed write to only one sync of a descriptor.

@@ -29,7 +29,7 @@ mod view;
 
 pub use append::Refusal;
 pub use budget::Budget;
-pub use cut::Cut;
+pub use cut::LayerCut;
 pub use freeze::{DirtyRange, Frozen};
 pub use index::{Index, LogExtent};
 pub use inherit::erase_files;

@@ -15,6 +15,7 @@ use mica_api::types::{Committed, CreateDisk, CreateSnapshot, ImportOptions, Rest
 use mica_engine::settings::Edit;
 use mica_engine::{Engine, Forked, ImportBase, SnapshotOptions, Source};
 use mica_format::Name;
+use mica_format::group::Membership;
 use mica_store::{Head, Subject, Summary, When};
 use request::parse_when;
 
@@ -242,6 +243,10 @@ impl Catalog {
             source => (source, None),
         };
         let head = engine.roll_back(name, &source).await?;
+        let reminder = Membership::of(&head.contents).map(|Membership { group, .. }| {
+            format!("The other disks of group \"{group}\" stay as they are. Roll them back to the same instant.")
+        });
+        let note = [note, reminder].into_iter().flatten().reduce(|a, b| format!("{a} {b}"));
         Ok(Changed { note, ..Changed::unheld(Subject::disk(name), head) })
     }
 

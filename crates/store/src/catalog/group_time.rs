@@ -45,15 +45,17 @@ impl Store {
         found: Head,
         ms: u64,
     ) -> Result<Head> {
-        let members = match self.members(&disk.name).await {
-            Err(Error::NotFound(_)) => return Ok(found),
-            members => members?,
-        };
-        // A disk that has left the group since, or has joined it, has no say.
-        let then = Membership::of(&found.contents).map(|it| it.members).unwrap_or_default();
-        let names = members.iter().map(|it| &it.name).filter(|name| then.contains(name));
-        let reads: Vec<_> = names.map(|name| self.history_of_member(name)).collect();
-        let histories = try_join_all(reads).await?;
+        let Some(then) = Membership::of(&found.contents) else { return Ok(found) };
+        // This finishes a cut that the loss of a node has interrupted.
+        match self.members(&disk.name).await {
+            Ok(_) | Err(Error::NotFound(_)) => {}
+            Err(error) => return Err(error),
+        }
+        let reads: Vec<_> = then.members.iter().map(|name| self.history_of_member(name)).collect();
+        let mut histories = try_join_all(reads).await?;
+        // A member of which nothing is left from its time in the group has no say.
+        let was_member = |it: &Point| then.is_confirmed_by(&it.head.contents, &disk.name);
+        histories.retain(|history| history.points.iter().any(was_member));
         let own = histories.iter().find(|it| it.disk == disk.name);
         let Some(own) = own.filter(|_| histories.len() > 1) else { return Ok(found) };
 
@@ -65,7 +67,9 @@ impl Store {
         for time in times.into_iter().rev() {
             let are_known = |cut| histories.iter().all(|it| it.is_known_at(time, cut));
             if are_known(None) || are_known(self.cut_at(&histories, time).await?.as_ref()) {
-                let point = own.at(time).filter(|it| it.head.contents.uuid == found.contents.uuid);
+                let point = own
+                    .at(time)
+                    .filter(|it| it.head.contents.uuid == found.contents.uuid && was_member(it));
                 return point.map(|it| it.head.clone()).ok_or_else(|| Error::NoPoint(disk.clone()));
             }
         }

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, HashSet};
 use std::time::Duration;
 
+use mica_format::group::is_member;
 use mica_format::record::{Contents, Point, RecordId, RecordKind};
 
 use super::retention::{Retention, has_passed, is_thinned_out};
@@ -109,6 +110,14 @@ fn source_of_quota(chain: &[&StoredCommit]) -> Option<RecordId> {
     chain.iter().rfind(is_own).map(|commit| commit.id)
 }
 
+/// Returns the commits that first had the data of those commits of a group's member that stay. Such a
+/// commit is part of a cut, which says what the other members had at that instant.
+fn cuts_behind(chain: &[&StoredCommit], expired: &HashSet<RecordId>) -> HashSet<RecordId> {
+    let is_of_member = |it: &&&StoredCommit| it.record.contents.as_ref().is_some_and(is_member);
+    let kept = chain.iter().filter(is_of_member).filter(|it| !expired.contains(&it.id));
+    kept.filter_map(|commit| commit.record.same_since).collect()
+}
+
 impl Records<'_> {
     /// Returns the later of the times that the commit's writer and the store gave it.
     fn time_ms(&self, commit: &StoredCommit) -> u64 {
@@ -199,6 +208,8 @@ impl Records<'_> {
                 expired.push(commit.id);
             }
         }
+        let cuts = cuts_behind(&chain, &expired.iter().copied().collect());
+        expired.retain(|id| !cuts.contains(id));
         expired
     }
 

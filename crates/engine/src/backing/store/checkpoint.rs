@@ -10,7 +10,7 @@ use tokio::sync::SetOnce;
 use tokio::time::Instant;
 
 use super::caching::Adoption;
-use super::committer::{Committer, Cut};
+use super::committer::{Committer, FrozenAt};
 use super::gate::Step;
 use super::ownership::Ownership;
 use super::upload::upload;
@@ -100,7 +100,7 @@ impl<'a> Checkpoint<'a> {
         };
         let root = tokio::try_join!(biased; upload, beside)?.0?;
         self.finish_upload(began).await?;
-        let cut = Cut { log_sequence: frozen.sequence(), time_ms, adoption };
+        let cut = FrozenAt { log_sequence: frozen.sequence(), time_ms, adoption };
         self.committer.commit(Contents { root, ..self.description }, Some(cut)).await?;
         ownership.checkpointed.notify_one();
         Ok(())

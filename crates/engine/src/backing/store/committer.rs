@@ -17,7 +17,7 @@ use crate::{Event, Result};
 const TRUST_CLAIM_FOR: Duration = Duration::from_secs(24 * 3600);
 
 /// The instant at which a checkpoint froze the log.
-pub struct Cut {
+pub struct FrozenAt {
     pub log_sequence: u64,
     pub time_ms: u64,
     pub adoption: Option<Adoption>,
@@ -74,14 +74,14 @@ impl<'a> Committer<'a> {
 
     /// Commits `contents`, and releases the log up to `cut`. A commit without a cut is maintenance,
     /// such as compaction, and covers no more of the log than the last one.
-    pub async fn commit(&self, contents: Contents, cut: Option<Cut>) -> Result<()> {
+    pub async fn commit(&self, contents: Contents, cut: Option<FrozenAt>) -> Result<()> {
         let next_pack = self.ownership.packs()?.next_unused();
         let prepared = self.prepare(RecordKind::Commit, contents, cut.as_ref(), next_pack).await?;
         self.release_log(self.send_commit(&prepared).await, cut).await
     }
 
     /// Drops the frozen writes if their commit was `sent`.
-    pub async fn release_log(&self, sent: Result<Commit>, cut: Option<Cut>) -> Result<()> {
+    pub async fn release_log(&self, sent: Result<Commit>, cut: Option<FrozenAt>) -> Result<()> {
         match (sent, cut.and_then(|cut| cut.adoption)) {
             (sent, None) => self.local.log.release(&sent?),
             (Ok(commit), Some(adoption)) => adoption.finish(self.local, commit).await,
@@ -109,7 +109,7 @@ impl<'a> Committer<'a> {
             .map(drop)
     }
 
-    fn coverage(&self, cut: Option<&Cut>, next_pack: u64) -> Coverage {
+    fn coverage(&self, cut: Option<&FrozenAt>, next_pack: u64) -> Coverage {
         let log_sequence =
             cut.map_or_else(|| self.local.state.get().covered, |cut| cut.log_sequence);
         Coverage { log_sequence, next_pack, maintenance: cut.is_none() }
@@ -119,7 +119,7 @@ impl<'a> Committer<'a> {
         &self,
         kind: RecordKind,
         contents: Contents,
-        cut: Option<&Cut>,
+        cut: Option<&FrozenAt>,
         next_pack: u64,
     ) -> Result<PreparedCommit> {
         let now_ms = || self.local.services.store.host().wall_ms();
@@ -147,7 +147,7 @@ impl<'a> Committer<'a> {
     }
 
     /// Prepares this member's part of its group's cut.
-    pub async fn prepare_for_cut(&self, contents: Contents, cut: &Cut) -> Result<CutRecord> {
+    pub async fn prepare_for_cut(&self, contents: Contents, cut: &FrozenAt) -> Result<CutRecord> {
         let (store, claim) = (&self.local.services.store, self.ownership.claim()?);
         let coverage = self.coverage(Some(cut), self.ownership.packs()?.next_unused());
         store.open().await?;

@@ -30,7 +30,7 @@ use boot::Boot;
 pub use catalog::StoreCatalog;
 use checkpointer::{Backoff, Checkpointer};
 use committer::Committer;
-pub use group::{AttachedGroups, GroupChange};
+pub use group::{AttachedGroups, GroupChange, stop_others};
 use group::{GroupCut, Registration};
 use hot_set::HotSet;
 use inheritance::Inheritance;
@@ -339,7 +339,7 @@ impl StoreBacking {
             lifecycle.check_running()?;
         }
         if discard {
-            self.groups.before_discard(&self.local, false, guard).await?;
+            Box::pin(group::before_discard(&self.groups, &self.ownership, false, guard)).await?;
         }
         let was_fenced = lifecycle.phase() == Phase::Fenced;
         self.local.erase(guard).await?;
@@ -388,7 +388,7 @@ impl StoreBacking {
                 caught_up => self.ownership.record_outcome(caught_up).await?,
             }
             if discard {
-                self.groups.before_discard(&self.local, true, guard).await?;
+                Box::pin(group::before_discard(&self.groups, &self.ownership, true, guard)).await?;
             }
             committer.prepare_release().await?;
             self.local.lifecycle.begin_leaving();

@@ -181,6 +181,11 @@ fn detached_disks_join_and_leave_and_share_some_settings() {
         let refusal = regroup(&node, &["a", "b"], &["a", "b", "c"], &[]).await;
         assert!(matches!(refusal, Err(GroupError::Differs { .. })));
         node.engine().edit_disk(&name("c"), keep("")).await.unwrap();
+        let every = |value: &str| Edit::Set(vec![("snapshot-every".into(), value.into())]);
+        node.engine().edit_disk(&name("c"), every("1h")).await.unwrap();
+        let refusal = regroup(&node, &["a", "b"], &["a", "b", "c"], &[]).await;
+        assert!(matches!(refusal, Err(GroupError::Differs { .. })));
+        node.engine().edit_disk(&name("c"), every("")).await.unwrap();
         regroup(&node, &["a", "b"], &["b", "c"], &[]).await.unwrap();
         assert_eq!(stored("c").await.settings["snapshot-keep"], "3");
         assert_eq!(Membership::of(&stored("b").await).unwrap().members, names(&["b", "c"]));
@@ -194,7 +199,8 @@ fn discarding_the_writes_of_one_member_stops_the_others() {
     simulate(1, async |world| {
         let mut node = world.node().await;
         let disks = pair(&node).await;
-        stamp(&disks, 1).await;
+        // What depends on that write may still be in the memory of the guest of `b`.
+        stamp(&disks[..1], 1).await;
         disks[0].detach(true).await.unwrap();
         node.start().await;
         sleep(seconds(100)).await;
@@ -233,6 +239,42 @@ fn forks_at_one_time_are_at_one_instant() {
         half_a_cut(&node, &disks).await;
         node.vanish();
         assert_eq!(forks_at(&other, host.wall_ms()).await, [2, 2]);
+    });
+}
+
+#[test]
+fn days_that_end_in_releases_keep_their_instants_even_after_the_group_is_deleted() {
+    simulate(1, async |world| {
+        let node = world.node().await;
+        let (mut disks, host) = (pair(&node).await, world.store().host().clone());
+        let mut noons = Vec::new();
+        for day in 1..=3 {
+            sleep(Duration::from_millis(DAY * 1000 - host.wall_ms() % (DAY * 1000))).await;
+            noons.push(host.wall_ms() + DAY * 500);
+            for (disk, hours) in [(&disks[0], 1), (&disks[1], 15)] {
+                sleep(seconds(hours * 3600)).await;
+                stamp(std::slice::from_ref(disk), day).await;
+                disk.detach(false).await.unwrap();
+            }
+            sleep(seconds(9 * 3600)).await;
+            disks = [node.attach("a").await, node.attach("b").await];
+            stamp(&disks, 10 * day).await;
+        }
+        regroup(&node, &["a", "b"], &[], &[]).await.unwrap();
+        sleep(seconds(DAY)).await;
+        collect(&node, GcOptions { keep: None, ..EAGER }).await;
+        assert_eq!(forks_at(&node, noons[1] + DAY * 400).await, [2, 2]);
+    });
+}
+
+#[test]
+fn discard_leaves_no_mirrored_log_for_a_failover() {
+    simulate(1, async |world| {
+        let (nodes, disks) = mirrored(&world).await;
+        stamp(&disks, 1).await;
+        disks[0].detach(true).await.unwrap();
+        take(&nodes[1], "a", TakeoverMode::Failover).await.unwrap();
+        assert_eq!(stamps(&nodes[1], ["a", "b"]).await, [0, 0]);
     });
 }
 

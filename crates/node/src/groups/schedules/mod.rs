@@ -8,10 +8,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures::StreamExt;
 use futures::stream::FuturesUnordered;
+use futures::{FutureExt, StreamExt};
 use mica_engine::schedule::Schedule;
-use mica_engine::settings::Settings;
 use mica_engine::{Disk, Engine};
 use mica_format::record::Contents;
 use mica_format::{Name, Space};
@@ -45,6 +44,8 @@ struct Progress {
     basis: (Vec<u64>, Schedule),
     /// The newest snapshot of each disk, by the disk's uuid. It is `None` until the store was asked.
     newest: Option<BTreeMap<Uuid, Head>>,
+    /// Whether the store showed a member, perhaps a detached one, that had changed since then.
+    is_behind: bool,
 }
 
 /// It never returns.
@@ -58,14 +59,19 @@ pub async fn run(snapshots: Arc<JointSnapshots>) {
             .retain(|target, it| scheduled.get(target).is_some_and(|now| now.basis() == it.basis));
         let is_idle = scheduled.is_empty() && busy.is_empty();
         for (target, scheduled) in scheduled {
-            let fresh = || Progress { due: Instant::now(), basis: scheduled.basis(), newest: None };
+            let fresh = || Progress {
+                due: Instant::now(),
+                basis: scheduled.basis(),
+                newest: None,
+                is_behind: false,
+            };
             let known = progress.entry(target.clone()).or_insert_with(fresh).clone();
             if known.due <= Instant::now()
                 && busy.len() < RUNS_AT_ONCE
                 && busy.insert(target.clone())
             {
-                let run = Run { snapshots: snapshots.clone(), target, scheduled };
-                runs.push(tokio::spawn(run.once(known)));
+                let run = Run { snapshots: snapshots.clone(), target: target.clone(), scheduled };
+                runs.push(tokio::spawn(run.once(known)).map(move |next| (target, next)));
             }
         }
         // A disk announces its attach, and the commit of a new setting.
@@ -74,9 +80,9 @@ pub async fn run(snapshots: Arc<JointSnapshots>) {
         }
         events = events.resubscribe();
         tokio::select! {
-            Some(Ok((target, next))) = runs.next() => {
+            Some((target, next)) = runs.next() => {
                 busy.remove(&target);
-                progress.insert(target, next);
+                progress.extend(next.ok().map(|next| (target, next)));
             }
             () = sleep(TICK) => {}
         }
@@ -113,9 +119,9 @@ struct Run {
 }
 
 impl Run {
-    async fn once(self, mut progress: Progress) -> (Target, Progress) {
+    async fn once(self, mut progress: Progress) -> Progress {
         let (began, every) = (Instant::now(), self.scheduled.schedule.every);
-        let pause = match Box::pin(self.take_if_due(&mut progress.newest)).await {
+        let pause = match Box::pin(self.take_if_due(&mut progress)).await {
             Ok(pause) => pause,
             Err(failure) => {
                 tracing::warn!("a scheduled snapshot of {} has failed: {failure}", self.target);
@@ -123,19 +129,19 @@ impl Run {
                 began.elapsed() + every.min(MAX_RETRY_PAUSE)
             }
         };
-        // The pause is capped at a year, so that adding it to the clock cannot overflow.
-        (
-            self.target,
-            Progress { due: began + pause.min(Duration::from_hours(365 * 24)), ..progress },
-        )
+        Progress { due: began + pause.min(MAX_IDLE_PAUSE), ..progress }
     }
 
     /// Returns the time until the next snapshot may be due.
-    async fn take_if_due(&self, newest: &mut Option<BTreeMap<Uuid, Head>>) -> Result<Duration> {
+    async fn take_if_due(&self, progress: &mut Progress) -> Result<Duration> {
         let every = self.scheduled.schedule.every;
-        let known = match newest {
+        let known = match &mut progress.newest {
             Some(known) => known,
-            None => newest.insert(self.prune().await?),
+            None => {
+                let known = self.prune().await?;
+                progress.is_behind = self.members().await?.values().any(|it| !is_in(&known, it));
+                progress.newest.insert(known)
+            }
         };
         let now = jiff::Timestamp::now();
         let last_ms = known.values().map(|it| it.contents.created_ms).min();
@@ -144,22 +150,22 @@ impl Run {
         if let Some(left) = age.and_then(|age| every.checked_sub(age)).filter(|it| !it.is_zero()) {
             return Ok(left);
         }
-        if !self.has_changed(known).await? {
-            return Ok(every.min(MAX_IDLE_PAUSE));
+        if !progress.is_behind && !self.has_changed(known).await? {
+            return Ok(every);
         }
         let name_of = |disk: &Name| (disk.clone(), self.target.snapshot_name(disk, now));
         let members = self.members().await?;
         let names: BTreeMap<_, _> = members.keys().map(name_of).collect();
         let shown: BTreeMap<_, _> =
             names.iter().map(|(disk, name)| (disk.as_str(), name.as_str())).collect();
-        let label = |uuid: &Uuid| [(LABEL.to_owned(), uuid.clone())].into();
+        let label = |head: &Head| [(LABEL.to_owned(), uuid_of(head))].into();
         let labels = |disk: &Name| members.get(disk).map(label).unwrap_or_default();
-        // A thaw writes to the filesystem, so a frozen disk would never count as unchanged.
         let act =
             Act::new(callers::daemon("schedule"), "snapshotDisks", self.target.name().to_string());
+        // A thaw writes to the filesystem, so a frozen disk would never count as unchanged.
         let taking = Box::pin(self.snapshots.take(&names, &labels, Pause::None, true));
         self.snapshots.storage.audit().record(act.asking(serde_json::json!(shown)), taking).await?;
-        *known = self.prune().await?;
+        (*known, progress.is_behind) = (self.prune().await?, false);
         Ok(every)
     }
 
@@ -167,42 +173,36 @@ impl Run {
         for disk in &self.scheduled.attached {
             self.snapshots.filesystems.flush(disk.name()).await?;
             let head = disk.head();
-            let is_same = newest
-                .get(&head.contents.uuid.to_string())
-                .is_some_and(|it| has_same_data(&head, it));
             // A checkpoint may end between the two looks, so the commit is compared again.
-            if !is_same || disk.has_unsaved_writes() || disk.head().same_since != head.same_since {
+            if !is_in(newest, &head)
+                || disk.has_unsaved_writes()
+                || disk.head().same_since != head.same_since
+            {
                 return Ok(true);
             }
         }
         Ok(false)
     }
 
-    /// Returns the uuid of each member.
-    async fn members(&self) -> Result<BTreeMap<Name, Uuid>> {
+    /// Returns the last commit of each member.
+    async fn members(&self) -> Result<BTreeMap<Name, Head>> {
         let Scheduled { members, attached, .. } = &self.scheduled;
         if members.len() == attached.len() {
-            return Ok(attached
-                .iter()
-                .map(|it| (it.name().clone(), it.head().contents.uuid.to_string()))
-                .collect());
+            return Ok(attached.iter().map(|it| (it.name().clone(), it.head())).collect());
         }
         let stored = self.snapshots.storage.store().await.members(attached[0].name()).await?;
-        Ok(stored.iter().map(|it| (it.name.clone(), it.head().contents.uuid.to_string())).collect())
+        Ok(stored.iter().map(|it| (it.name.clone(), it.head().clone())).collect())
     }
 
     /// Deletes the surplus snapshots, and returns the newest ones.
     async fn prune(&self) -> Result<BTreeMap<Uuid, Head>> {
         let storage = &self.snapshots.storage;
-        let disks: BTreeSet<_> = self.members().await?.into_values().collect();
+        let disks: BTreeSet<_> = self.members().await?.values().map(uuid_of).collect();
         let listed =
             storage.store().await.summaries(Space::Snapshot, &self.target.prefix()).await?;
-        let series = Series::new(&self.target, listed, &disks);
+        let series = Series::new(&self.target, listed, &disks, jiff::Timestamp::now());
         for snapshot in series.surplus(disks.len(), self.scheduled.schedule.keep) {
             let (subject, contents) = (&snapshot.subject, &snapshot.head.contents);
-            if Settings::of(&contents.settings).protect {
-                continue;
-            }
             let engine = storage.lock(std::slice::from_ref(subject)).await;
             let is_same = |found: &Contents| found == contents;
             let act =
@@ -216,4 +216,13 @@ impl Run {
         }
         Ok(series.newest(disks.len()))
     }
+}
+
+fn uuid_of(commit: &Head) -> Uuid {
+    commit.contents.uuid.to_string()
+}
+
+/// Whether one of the `snapshots` has the data of a disk's `commit`.
+fn is_in(snapshots: &BTreeMap<Uuid, Head>, commit: &Head) -> bool {
+    snapshots.get(&uuid_of(commit)).is_some_and(|snapshot| has_same_data(commit, snapshot))
 }

@@ -2,6 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use jiff::Timestamp;
+use mica_engine::settings::Settings;
 use mica_format::record::Point;
 use mica_format::{Name, crc32c};
 use mica_store::{Head, Summary};
@@ -37,8 +39,8 @@ impl Target {
         }
     }
 
-    pub fn snapshot_name(&self, disk: &Name, time: jiff::Timestamp) -> Name {
-        let name = format!("{}{}", self.prefix(), time.strftime("%Y%m%dT%H%M%SZ"));
+    pub fn snapshot_name(&self, disk: &Name, time: Timestamp) -> Name {
+        let name = format!("{}{}", self.prefix(), stamp(time));
         let name = match self {
             Self::Disk(_) => name,
             Self::Group(_) => format!("{name}.{}", shorten(disk, MAX_MEMBER_BYTES)),
@@ -56,6 +58,10 @@ impl std::fmt::Display for Target {
     }
 }
 
+fn stamp(time: Timestamp) -> String {
+    time.strftime("%Y%m%dT%H%M%SZ").to_string()
+}
+
 fn shorten(name: &Name, max_bytes: usize) -> String {
     match name.as_str() {
         whole if whole.len() <= max_bytes => whole.into(),
@@ -67,14 +73,27 @@ fn shorten(name: &Name, max_bytes: usize) -> String {
 pub struct Series(BTreeMap<String, BTreeMap<Uuid, Summary>>);
 
 impl Series {
-    /// `listed` has the target's prefix, and `disks` are the uuids of its members.
-    pub fn new(target: &Target, listed: Vec<Summary>, disks: &BTreeSet<Uuid>) -> Self {
-        let (mut sets, prefix) = (BTreeMap::<_, BTreeMap<_, _>>::new(), target.prefix());
+    /// `listed` has the target's prefix, and `disks` are the uuids of its members. Snapshots from after
+    /// `now` are left out. They come from a wrong clock, and would push out all that are taken until then.
+    pub fn new(
+        target: &Target,
+        listed: Vec<Summary>,
+        disks: &BTreeSet<Uuid>,
+        now: Timestamp,
+    ) -> Self {
+        let (mut sets, prefix, now) =
+            (BTreeMap::<_, BTreeMap<_, _>>::new(), target.prefix(), stamp(now));
         for snapshot in listed {
-            let disk = snapshot.head.contents.labels.get(LABEL).cloned();
-            let rest = snapshot.subject.name.as_str().strip_prefix(&prefix);
-            let time = rest.and_then(|it| it.split('.').next()).map(String::from);
-            if let Some((time, disk)) = time.zip(disk.filter(|it| disks.contains(it))) {
+            let disk =
+                snapshot.head.contents.labels.get(LABEL).filter(|it| disks.contains(*it)).cloned();
+            let rest = snapshot.subject.name.as_str().strip_prefix(&prefix).unwrap_or_default();
+            // A disk may have the name of its group, and only a group's snapshots have a further part.
+            let time = match (target, rest.split_once('.')) {
+                (Target::Disk(_), None) => rest.to_owned(),
+                (Target::Group(_), Some((time, _))) => time.to_owned(),
+                _ => continue,
+            };
+            if let Some(disk) = disk.filter(|_| time <= now) {
                 sets.entry(time).or_default().insert(disk, snapshot);
             }
         }
@@ -92,10 +111,13 @@ impl Series {
         set.map(|(disk, snapshot)| (disk.clone(), snapshot.head.clone())).collect()
     }
 
-    /// Returns what is older than the newest `keep` sets. A set that lacks a disk does not count.
+    /// Returns what is older than the newest `keep` sets. A set that lacks a disk does not count, and one
+    /// with a protected snapshot stays whole.
     pub fn surplus(&self, disks: usize, keep: usize) -> Vec<&Summary> {
         let Some((oldest, _)) = self.whole(disks).nth(keep - 1) else { return Vec::new() };
-        self.0.range::<String, _>(..oldest).flat_map(|(_, set)| set.values()).collect()
+        let is_protected = |it: &Summary| Settings::of(&it.head.contents.settings).protect;
+        let older = self.0.range::<String, _>(..oldest).map(|(_, set)| set.values());
+        older.filter(|set| !set.clone().any(is_protected)).flatten().collect()
     }
 }
 
@@ -129,20 +151,20 @@ mod tests {
     }
 
     #[test]
-    fn only_whole_sets_count_and_other_disks_keep_theirs() {
-        let listed =
-            [("0.a", 9), ("1.a", 1), ("2.a", 1), ("2.b", 2), ("3.a", 1), ("3.b", 2), ("4.a", 1)];
-        let listed = listed.map(|(name, disk)| snapshot(&format!("g.auto-{name}"), disk)).into();
-        let series = Series::new(
-            &Target::Group("g".parse().unwrap()),
-            listed,
-            &["1".into(), "2".into()].into(),
-        );
+    fn only_whole_sets_of_the_past_count_and_other_disks_keep_theirs() {
+        let own = [("10.a", 1), ("11.a", 1), ("11.b", 2), ("12.a", 1), ("12.b", 2), ("13.a", 1)];
+        let others = [("0.a", 9), ("1", 1), ("9.a", 1), ("9.b", 2)];
+        let listed = own
+            .into_iter()
+            .chain(others)
+            .map(|(name, disk)| snapshot(&format!("g.auto-{name}"), disk));
+        let (group, disks) = (Target::Group("g".parse().unwrap()), ["1".into(), "2".into()].into());
+        let series = Series::new(&group, listed.collect(), &disks, Timestamp::UNIX_EPOCH);
         let surplus = |keep| {
             series.surplus(2, keep).iter().map(|it| it.subject.name.to_string()).collect::<Vec<_>>()
         };
-        assert_eq!(surplus(1), ["g.auto-1.a", "g.auto-2.a", "g.auto-2.b"]);
-        assert_eq!(surplus(2), ["g.auto-1.a"]);
+        assert_eq!(surplus(1), ["g.auto-10.a", "g.auto-11.a", "g.auto-11.b"]);
+        assert_eq!(surplus(2), ["g.auto-10.a"]);
         assert!(surplus(3).is_empty() && series.newest(2).len() == 2);
     }
 
@@ -150,7 +172,7 @@ mod tests {
     fn longest_names_fit_and_stay_apart() {
         let [a, b]: [Name; 2] =
             ['a', 'b'].map(|last| format!("{}{last}", "x".repeat(63)).parse().unwrap());
-        let time = jiff::Timestamp::from_second(1_896_098_400).unwrap();
+        let time = Timestamp::from_second(1_896_098_400).unwrap();
         let (disk, group) = (Target::Disk(a.clone()), Target::Group(a.clone()));
         assert!(disk.snapshot_name(&a, time).as_str().ends_with(".auto-20300131T140000Z"));
         assert_ne!(group.snapshot_name(&a, time), group.snapshot_name(&b, time));

@@ -4,14 +4,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Weak};
 
 use mica_format::Name;
-use mica_format::group::Membership;
 use mica_format::record::RecordId;
 use parking_lot::Mutex;
 
+use crate::Error;
 use crate::backing::store::ownership::Ownership;
-use crate::local::{Access, LocalDisk, Phase, SaveGuard, SharedLock};
+use crate::local::{Access, LocalDisk, Phase, SharedLock};
 use crate::state::{DiscardedMember, State};
-use crate::{Error, Result};
 
 /// No other lock is taken while one of these is held.
 #[derive(Default)]
@@ -74,6 +73,15 @@ impl AttachedGroups {
         let lifecycle = &found.local.lifecycle;
         (lifecycle.access() == Access::Writer && lifecycle.phase() != Phase::Detached)
             .then_some(found)
+    }
+
+    /// Returns the writers that have `name` as another member of their group.
+    pub(super) fn others(&self, name: &Name) -> Vec<Arc<Ownership>> {
+        let names: Vec<_> = self.disks.lock().keys().filter(|it| *it != name).cloned().collect();
+        let has_it = |disk: &Arc<Ownership>| {
+            disk.local.state.get().membership().is_some_and(|it| it.members.contains(name))
+        };
+        names.iter().filter_map(|it| self.writer(it)).filter(has_it).collect()
     }
 
     /// Whether any member of any group is open.
@@ -140,35 +148,6 @@ impl AttachedGroups {
             member.local.log.fail(format!("a commit of its group could not be saved ({error})"));
         }
     }
-
-    /// Stops the other members that have unsaved writes, because those of `local` are about to be
-    /// discarded. Saving theirs would leave the group at two instants.
-    pub async fn before_discard(
-        &self,
-        local: &LocalDisk,
-        is_released: bool,
-        _: &SaveGuard<'_>,
-    ) -> Result<()> {
-        let membership = local.state.get().membership();
-        let Some(Membership { members, .. }) = membership.filter(|_| local.log.is_dirty()) else {
-            return Ok(());
-        };
-        let discarded = DiscardedMember { name: local.name.clone(), is_released };
-        for other in members.iter().filter(|it| **it != local.name).filter_map(|it| self.writer(it))
-        {
-            // If the whole group was taken over, that is the better thing to tell of the disk.
-            if local.lifecycle.phase() == Phase::Fenced {
-                let _ = other.check().await;
-            }
-            let (other, mark) = (&other.local, discarded.clone());
-            if other.log.is_dirty() && other.lifecycle.phase() == Phase::Serving {
-                let set = |state: &mut State| _ = state.discarded_member.get_or_insert(mark);
-                other.state.update(set).await?;
-                stop(other, &discarded);
-            }
-        }
-        Ok(())
-    }
 }
 
 fn has_never_saved(state: &State, record: &RecordId) -> bool {
@@ -178,8 +157,8 @@ fn has_never_saved(state: &State, record: &RecordId) -> bool {
     state.prepared.is_none() && state.claim.as_ref().is_some_and(is_next)
 }
 
-fn stop(local: &LocalDisk, DiscardedMember { name, .. }: &DiscardedMember) {
+pub(super) fn stop(local: &LocalDisk, DiscardedMember { name, .. }: &DiscardedMember) {
     local.log.fail(format!(
-        "the unsaved writes of disk \"{name}\" were discarded, so its own no longer fit their group"
+        "the unsaved writes of disk \"{name}\" were discarded, so its own no longer fit their group, and it must not go on even after a restart"
     ));
 }

@@ -7,14 +7,15 @@ use mica_format::Name;
 use mica_format::group::{self, CutMember, Membership};
 use mica_format::node::Root;
 use mica_format::record::Contents;
-use mica_store::{PreparedCommit, unchanged};
+use mica_store::unchanged;
 use tokio::sync::SetOnce;
 use tokio::time::Instant;
 
 use super::AttachedGroups;
+use super::records::commit_together;
 use crate::backing::store::caching::Adoption;
 use crate::backing::store::checkpoint::{Checkpoint, page_bytes};
-use crate::backing::store::committer::{Committer, Cut, Sent};
+use crate::backing::store::committer::{Committer, FrozenAt};
 use crate::backing::store::ownership::Ownership;
 use crate::local::{LocalDisk, SaveGuard};
 use crate::log::{Frozen, Log};
@@ -216,24 +217,19 @@ impl<'a> GroupCut<'a> {
 
         let (mut records, mut cuts) = (Vec::new(), Vec::new());
         for (Changed { checkpoint, frozen, adoption }, root) in changed.into_iter().zip(roots) {
-            let cut = Cut { log_sequence: frozen.sequence(), time_ms, adoption };
+            let cut = FrozenAt { log_sequence: frozen.sequence(), time_ms, adoption };
             let contents = Contents { root, ..checkpoint.description.clone() };
             records.push(checkpoint.committer.prepare_for_cut(contents, &cut).await?);
             cuts.push((checkpoint, frozen, cut));
         }
         let prepared = self.local.services.store.prepare_cut(records, others);
-        let checkpoints: Vec<_> = cuts.iter().map(|(checkpoint, ..)| *checkpoint).collect();
-        let mut sent = match save_and_send(&checkpoints, &prepared).await {
-            Ok(sent) => sent.into_iter().map(Ok).collect(),
-            Err(error) => checkpoints.iter().map(|_| Err(error.clone())).collect::<Vec<_>>(),
-        }
-        .into_iter();
-        let mut outcome = Ok(());
-        for ((Checkpoint { ownership, committer, .. }, _frozen, cut), sent) in
-            cuts.into_iter().zip(&mut sent)
+        let members: Vec<_> = cuts.iter().map(|(checkpoint, ..)| checkpoint.ownership).collect();
+        let (commits, mut outcome) =
+            (commit_together(&members, &prepared, self.guard).await, Ok(()));
+        for ((Checkpoint { ownership, committer, .. }, _frozen, cut), commit) in
+            cuts.into_iter().zip(commits)
         {
-            let counts = sent.is_ok();
-            let commit = async { committer.record(sent?).await }.await;
+            let counts = commit.is_ok();
             let mut released = committer.release_log(commit, Some(cut)).await;
             if counts {
                 ownership.checkpointed.notify_one();
@@ -287,30 +283,4 @@ async fn upload(
     };
     let finishing: Vec<_> = changed.iter().map(finish).collect();
     join_all(finishing).await.into_iter().collect::<Result<()>>().map(|()| roots)
-}
-
-/// No record is sent until all are saved, and no member goes on until all are sent.
-async fn save_and_send(
-    checkpoints: &[&Checkpoint<'_>],
-    prepared: &[PreparedCommit],
-) -> Result<Vec<Sent>> {
-    let pairs = || checkpoints.iter().zip(prepared);
-    let saving: Vec<_> = pairs().map(|(it, record)| it.committer.save(record.clone())).collect();
-    if let Err(error) = join_all(saving).await.into_iter().collect::<Result<()>>() {
-        // Only a restart can tell which of the states have the cut.
-        for Checkpoint { ownership, .. } in checkpoints {
-            ownership.local.log.fail(format!("a commit of its group could not be saved ({error})"));
-        }
-        return Err(error);
-    }
-    let send = async |(it, record): (&&Checkpoint<'_>, &PreparedCommit)| match it
-        .committer
-        .send(record)
-        .await
-    {
-        Err(error) => it.ownership.record_failure(Err(error.clone())).await.and(Err(error)),
-        sent => sent,
-    };
-    let sending: Vec<_> = pairs().map(send).collect();
-    join_all(sending).await.into_iter().collect()
 }

@@ -2,6 +2,9 @@
 
 mod attached;
 mod cut;
+mod discard;
+mod records;
 
 pub use attached::{AttachedGroups, Registration};
 pub use cut::{GroupChange, GroupCut};
+pub use discard::{before_discard, stop_others};

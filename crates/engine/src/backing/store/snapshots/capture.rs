@@ -8,7 +8,7 @@ use mica_store::{Head, Origin, Pin, Subject};
 
 use crate::backing::types::PendingAttach;
 use crate::local::LocalDisk;
-use crate::log::{Cut, Layer, LayerSegment, Log};
+use crate::log::{Layer, LayerCut, LayerSegment, Log};
 use crate::pins::PinRef;
 use crate::state::{LayerState, State};
 use crate::{Error, Result};
@@ -69,7 +69,7 @@ pub async fn capture(disks: Vec<Arc<LocalDisk>>) -> Result<Vec<Capture>> {
     }
     let cutting = disks.clone();
     let cuts = services.blocking(move || cut(&cutting)).await?;
-    let make_durable = |(local, (cut, capture)): (Arc<LocalDisk>, (Cut, Capture))| {
+    let make_durable = |(local, (cut, capture)): (Arc<LocalDisk>, (LayerCut, Capture))| {
         services.blocking(move || {
             let layers = &local.services.layers;
             let layer =
@@ -82,7 +82,7 @@ pub async fn capture(disks: Vec<Arc<LocalDisk>>) -> Result<Vec<Capture>> {
 }
 
 /// The captures are still without their layers.
-fn cut(disks: &[Arc<LocalDisk>]) -> Result<Vec<(Cut, Capture)>> {
+fn cut(disks: &[Arc<LocalDisk>]) -> Result<Vec<(LayerCut, Capture)>> {
     // While a state is locked, no commit is prepared or finished. So the root fits the log, and the
     // next record finds the pin that it has to store first.
     let states: Vec<_> = disks.iter().map(|it| it.state.get()).collect();
@@ -90,7 +90,7 @@ fn cut(disks: &[Arc<LocalDisk>]) -> Result<Vec<(Cut, Capture)>> {
         return Err(Error::Leaving(disks[index].name.clone()));
     }
     let cuts = Log::cut_together(&disks.iter().map(|it| &*it.log).collect::<Vec<_>>());
-    let describe = |(index, cut): (usize, Cut)| {
+    let describe = |(index, cut): (usize, LayerCut)| {
         let capture = capture_base(&disks[index], &states[index], cut.unsaved_bytes());
         (cut, capture)
     };
