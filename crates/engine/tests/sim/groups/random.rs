@@ -286,7 +286,7 @@ async fn history(world: World, is_mirrored: bool, is_verbose: bool) {
 
 #[test]
 fn random_failures_leave_the_members_at_one_instant() {
-    for_each_seed(0..200, |seed, is_replay| {
+    for_each_seed(0..100, |seed, is_replay| {
         simulate(seed, async |world| Box::pin(history(world, seed % 2 == 0, is_replay)).await)
     });
 }

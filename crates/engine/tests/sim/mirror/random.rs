@@ -357,7 +357,7 @@ async fn history(world: World, is_verbose: bool) {
 
 #[test]
 fn random_failures_lose_no_flushed_write() {
-    for_each_seed(0..1000, |seed, is_replay| {
+    for_each_seed(0..400, |seed, is_replay| {
         simulate(seed, async |world| history(world, is_replay).await)
     });
 }

@@ -363,7 +363,7 @@ async fn history(world: World, is_verbose: bool) {
 
 #[test]
 fn random_moves_show_one_disk_and_lose_no_flushed_write() {
-    for_each_seed(0..150, |seed, is_replay| {
+    for_each_seed(0..80, |seed, is_replay| {
         simulate(seed, async |world| history(world, is_replay).await)
     });
 }

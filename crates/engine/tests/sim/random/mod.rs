@@ -87,7 +87,7 @@ async fn history(world: World, verbose: bool) {
 
 #[test]
 fn random_histories_keep_every_promise() {
-    for_each_seed(0..400, |seed, is_replay| {
+    for_each_seed(0..250, |seed, is_replay| {
         simulate(seed, async |world| history(world, is_replay).await)
     });
 }

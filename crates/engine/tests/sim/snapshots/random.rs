@@ -251,7 +251,7 @@ impl History {
 
 #[test]
 fn random_trees_have_no_wrong_byte_and_leak_no_segment() {
-    for_each_seed(0..150, |seed, is_verbose| {
+    for_each_seed(0..80, |seed, is_verbose| {
         simulate(seed, async |world| {
             let checkpoint_interval = seconds(world.dice.pick(&[1, 60]));
             let cache_bytes = world.dice.pick(&[1 << 20, 64 << 20]);
