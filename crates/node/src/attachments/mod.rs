@@ -279,7 +279,7 @@ impl Attachments {
         let unit = self.filesystems.lock_unit(name).await;
         let engine = self.storage.lock_disk(name).await;
         let losses = LossWatch::begin(&engine, name);
-        let mut detached = self.detach_locked(&engine, name, discard).await?;
+        let mut detached = Box::pin(self.detach_locked(&engine, name, discard)).await?;
         moves::await_mount(&engine, &mut detached).await;
         drop(engine);
         self.filesystems.forget(name, &unit).await;

@@ -172,7 +172,7 @@ impl Mounts {
         let mounted = plan.mount(&target, &records).await;
         if mounted.is_err() && attached.is_none() {
             // If the store is down, the disk stays attached, and its status shows that.
-            let _ = self.attachments.detach_locked(&engine, name, false).await;
+            let _ = Box::pin(self.attachments.detach_locked(&engine, name, false)).await;
         }
         mounted
     }
@@ -206,7 +206,7 @@ impl Mounts {
         let losses = LossWatch::begin(&engine, name);
         self.filesystems.unmount(name, BUSY_PATIENCE).await?;
         let is_attached = !matches!(engine.disk(name), Ok(None));
-        let detached = match self.attachments.detach_locked(&engine, name, false).await {
+        let detached = match Box::pin(self.attachments.detach_locked(&engine, name, false)).await {
             Ok(mut detached) => {
                 moves::await_mount(&engine, &mut detached).await;
                 Some(detached)
@@ -291,7 +291,7 @@ impl Mounts {
         if engine.disk(name)?.is_some_and(|disk| disk.is_ephemeral()) {
             return Ok(());
         }
-        self.attachments.detach_locked(&engine, name, false).await?;
+        Box::pin(self.attachments.detach_locked(&engine, name, false)).await?;
         losses.check()
     }
 }
