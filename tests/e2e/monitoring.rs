@@ -46,7 +46,12 @@ fn prometheus_scrapes_every_metric_that_the_alerts_and_the_dashboard_use() {
     node.run("disk stats --reset");
     node.attach("mirrored --create --size 1M");
     node.run("disk set mirrored mirror=true");
-    for line in ["disk set mirrored quota=1M", "snapshot create mirrored s", "gc", "verify"] {
+    for line in [
+        "disk set mirrored quota=1M snapshot-every=1h",
+        "snapshot create mirrored s",
+        "gc",
+        "verify",
+    ] {
         node.run(line);
     }
     let curl = |url: &str| node.sh(&format!("curl -sg --noproxy '*' '{url}' || true"));
@@ -70,7 +75,7 @@ fn prometheus_scrapes_every_metric_that_the_alerts_and_the_dashboard_use() {
     for name in rules
         .split(|c: char| !c.is_ascii_lowercase() && c != '_')
         .filter(|it| it.starts_with("mica_"))
-        .filter(|it| !["mica_copy_age_seconds", "mica_disk_snapshot_interval_seconds"].contains(it))
+        .filter(|it| *it != "mica_copy_age_seconds")
     {
         assert!(text.lines().any(|line| line.split(['{', ' ']).next() == Some(name)), "{name}");
     }
