@@ -1,10 +1,16 @@
 //! The diff of two roots, against a comparison of their bytes.
 
-use mica_format::{PAGE, is_zero};
-use mica_store::When;
-use mica_store::map::ChangedRange;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+
+use async_trait::async_trait;
+use mica_format::frame::FrameRef;
+use mica_format::node::{Node, Root};
+use mica_format::{Hash, PAGE, is_zero};
+use mica_store::map::{ChangedRange, Diff, Frames};
+use mica_store::{Store, When};
+use mica_testkit::MIB;
 use mica_testkit::sim::{Dice, for_each_seed, simulate};
-use mica_testkit::{MIB, noise};
 
 use crate::*;
 
@@ -99,6 +105,10 @@ async fn random_versions(node: &SimNode, dice: &Dice) -> Vec<Version> {
         if dice.percent(15) {
             compactions += u64::from(node.engine().compact(&name("d")).await.unwrap());
         }
+        println!(
+            "round {round}: {} layers, {compactions} compactions",
+            disk.head().contents.root.layers.len()
+        );
         let (bytes, written_in) = (bytes.clone(), written_in.clone());
         versions.push(Version { source: commit(&disk).await, bytes, written_in, compactions });
     }
@@ -126,36 +136,81 @@ fn random_diffs_agree_with_a_comparison_of_bytes() {
     });
 }
 
-/// The map has some 120 leaves. The changes are merged into it, get a layer of their own, and are
-/// merged into that layer.
+/// Downloads every node that it is asked for, and counts the nodes and the round trips.
+struct Counting {
+    store: Store,
+    nodes: AtomicUsize,
+    round_trips: AtomicUsize,
+}
+
+#[async_trait]
+impl Frames for Counting {
+    fn cached_node(&self, _: &FrameRef) -> Option<Arc<Node>> {
+        None
+    }
+
+    async fn load_nodes(
+        &self,
+        wanted: &[FrameRef],
+        _: &[FrameRef],
+    ) -> mica_store::Result<Vec<Arc<Node>>> {
+        self.nodes.fetch_add(wanted.len(), Relaxed);
+        self.round_trips.fetch_add(1, Relaxed);
+        let (codec, mut nodes) = (&self.store.open().await?.codec, Vec::new());
+        for frame in wanted {
+            let bytes = self.store.get(&frame.object.key(), Some(frame.range())).await?;
+            nodes.push(Arc::new(Node::decode(&codec.decode(frame, &bytes).unwrap()).unwrap()));
+        }
+        Ok(nodes)
+    }
+
+    fn keep(&self, _: &Hash, _: &[u8]) {}
+}
+
+/// Returns how many pages differ, how many nodes that took, and how many round trips.
+async fn cost(world: &World, old: &Root, new: &Root) -> [usize; 3] {
+    let frames = Counting { store: world.store(), nodes: 0.into(), round_trips: 0.into() };
+    let (mut diff, mut pages) = (Diff::new(&frames, old, new, 0), 0);
+    while let Some(extent) = diff.next().await.unwrap() {
+        pages += extent.count as usize;
+    }
+    [pages, frames.nodes.load(Relaxed), frames.round_trips.load(Relaxed)]
+}
+
 #[test]
 fn diff_reads_only_the_nodes_that_differ_however_the_layers_are_stacked() {
     simulate(1, async |world| {
         let node = world.node().await;
-        let disk = node.create("d", 100 * GIB).await;
-        for number in 0..30_000 {
-            write(&disk, number * 3 * MIB, &[1; PAGE]).await;
-        }
-        let (mut old, mut layers) = (commit(&disk).await, Vec::new());
-        let whole = world.node().await;
-        assert_eq!(diff(&whole, None, &old, usize::MAX).await.len(), 30_000);
-        let whole_bytes = downloads(&whole).1;
-        for (round, count) in [1, 20, 1, 1].into_iter().enumerate() {
-            let offsets = (0..count).map(|number| round * 3000 * MIB + number * 3 * MIB);
-            for offset in offsets.clone() {
-                write(&disk, offset, &noise(offset as u64, PAGE)).await;
+        let disk = node.create("d", GIB).await;
+        // It writes every other page, so each is an extent of its own.
+        let change = async |numbers: Vec<usize>, fill: u8| {
+            for number in numbers {
+                write(&disk, number * 2 * PAGE, &[fill; PAGE]).await;
             }
-            let (new, reader) = (commit(&disk).await, world.node().await);
-            layers.push(disk.head().contents.root.layers.len());
-            let ranges = diff(&reader, Some(&old), &new, usize::MAX).await;
-            assert!(ranges.iter().map(|it| it.bytes.start as usize).eq(offsets));
-            let (gets, bytes) = downloads(&reader);
-            assert!(gets <= 6 && bytes < whole_bytes / 4, "{gets} GETs, {bytes} of {whole_bytes}");
-            old = new;
+            disk.sync().await.unwrap().contents.root
+        };
+        let first = change((0..20_000).collect(), 1).await;
+        assert_eq!(cost(&world, &Root::default(), &first).await, [20_000, 80, 4]);
+        assert_eq!(cost(&world, &first, &first).await, [0, 0, 0]);
+
+        let merged = change(vec![7], 2).await;
+        let stacked = change((5000..5020).collect(), 3).await;
+        let merged_above = change(vec![15_000], 4).await;
+        let folded = change((100..2100).collect(), 5).await;
+        let scattered = change((0..20).map(|number| number * 1000).collect(), 6).await;
+        let roots = [&first, &merged, &stacked, &merged_above, &folded, &scattered];
+        assert_eq!(roots.map(|root| root.layers.len()), [1, 1, 2, 2, 1, 2]);
+        for (pair, (pages, most_nodes)) in
+            roots.windows(2).zip([(1, 4), (20, 4), (1, 4), (2000, 26), (20, 24)])
+        {
+            for (old, new) in [(pair[0], pair[1]), (pair[1], pair[0])] {
+                let [found, nodes, round_trips] = cost(&world, old, new).await;
+                assert_eq!(found, pages);
+                assert!(
+                    nodes <= most_nodes && round_trips <= 4,
+                    "{pages}: {nodes} in {round_trips}"
+                );
+            }
         }
-        assert_eq!(layers, [1, 2, 2, 2]);
-        let reader = world.node().await;
-        assert_eq!(diff(&reader, Some(&old), &old, 1).await, []);
-        assert_eq!(downloads(&reader).0, 0);
     });
 }
