@@ -105,6 +105,11 @@ pub enum DiskCommand {
     Delete(DeleteArgs),
     /// Restore a deleted disk that garbage collection has not yet removed
     Undelete { name: Name },
+    /// Give a detached disk another name; its settings, labels and history go with it
+    ///
+    /// If this is interrupted, one of the two names has the disk. Run it again to finish it.
+    #[command(alias = "mv")]
+    Rename { old: Name, new: Name },
     /// List a disk's restore points, newest first
     History {
         name: Name,

@@ -97,6 +97,9 @@ pub enum StoreCommand {
     ///
     /// A price that you leave out comes from the config file, or else is that of S3 Standard in US dollars.
     Usage {
+        /// Instead, show the exclusive and shared bytes of each disk and snapshot, or of each value of a label
+        #[arg(long, value_name = "disk|label:KEY", conflicts_with_all = ["storage_per_gb_month", "per_1000_puts", "per_1000_gets", "download_per_gb"])]
+        by: Option<String>,
         /// The price of storing one GB for a month
         #[arg(long, value_name = "PRICE", value_parser = parse_price)]
         storage_per_gb_month: Option<f64>,

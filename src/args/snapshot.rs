@@ -6,6 +6,7 @@ use clap::{Subcommand, ValueEnum};
 use mica_api::Name;
 use mica_node::units::parse_size;
 
+use super::disk::parse_pair;
 use super::{DeleteArgs, ListArgs, PublishArgs};
 
 #[derive(Subcommand)]
@@ -41,6 +42,21 @@ pub enum SnapshotCommand {
     /// Delete a snapshot, or all with a label; its forks are not affected
     #[command(alias = "rm")]
     Delete(DeleteArgs),
+    /// Restore a deleted snapshot that garbage collection has not yet removed
+    Undelete {
+        #[arg(value_name = "SNAP")]
+        name: Name,
+    },
+    /// Change a snapshot's protection, expiry or labels
+    ///
+    /// protect=true forbids deleting or replacing the snapshot. expires=TIME, a time or a duration from now,
+    /// lets garbage collection delete it. label.KEY=VALUE sets a label. An empty value restores the default.
+    Set {
+        #[arg(value_name = "SNAP")]
+        name: Name,
+        #[arg(required = true, value_name = "KEY=VALUE", value_parser = parse_pair)]
+        pairs: Vec<(String, String)>,
+    },
     /// Import a raw, qcow2 or fixed VHD image, or build an ext4 image from a directory, a tar file or an OCI image
     Import(ImportArgs),
     /// Download a snapshot into this node's cache

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use mica_api::client::Client;
 use mica_api::types::{
-    Committed, CreateDisk, Detach, DiskStatus, Info, NodeState, Rescue, Resize, RestorePoint,
-    Rollback, Status,
+    Committed, CreateDisk, Detach, DiskStatus, Info, NodeState, RenameDisk, Rescue, Resize,
+    RestorePoint, Rollback, Status,
 };
 use mica_api::{Name, Result};
 use mica_node::units::format_size;
@@ -62,6 +62,13 @@ pub async fn run(context: &Context, command: DiskCommand) -> Result<()> {
         DiskCommand::Undelete { name } => {
             let info: Info = client.post(&format!("disks/{name}/undelete"), &()).await?;
             output.print(&info, |_| format!("Disk \"{name}\" is back."))
+        }
+        DiskCommand::Rename { old, new } => {
+            let (path, request) =
+                (format!("disks/{old}/rename"), RenameDisk { to: new.to_string() });
+            let info: Info = crate::output::busy("Renaming", client.post(&path, &request)).await?;
+            info.note.iter().for_each(|text| note(text));
+            output.print(&info, |_| format!("Disk \"{old}\" is now \"{new}\"."))
         }
         DiskCommand::History { name, all } => {
             let points: Vec<RestorePoint> =

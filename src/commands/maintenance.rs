@@ -22,6 +22,7 @@ pub async fn gc(context: &Context, request: Collect, if_permitted: bool) -> Resu
         report => report?,
     };
     names::warn_of_skipped(&report.expired.skipped);
+    names::warn_of_skipped(&report.expired_snapshots.skipped);
     context.output.print(&report, describe_collected)
 }
 
@@ -33,13 +34,15 @@ fn describe_collected(report: &Collected) -> String {
         0 => String::new(),
         count => format!(" Compacted {count} disks."),
     };
-    let expired = match &report.expired.deleted[..] {
-        [] => String::new(),
-        disks => {
+    let mut expired = String::new();
+    for (noun, done) in
+        [("expired disk", &report.expired), ("expired snapshot", &report.expired_snapshots)]
+    {
+        if !done.deleted.is_empty() {
             let verb = if report.dry_run { "Would delete" } else { "Deleted" };
-            format!(" {verb} {}.", names::enumerate("expired disk", disks))
+            expired += &format!(" {verb} {}.", names::enumerate(noun, &done.deleted));
         }
-    };
+    }
     format!(
         "{verb} {freed} in {deleted_objects} objects, and {deleted_records} old records. {kept} stay, in {kept_objects} objects.{compacted}{expired}"
     )

@@ -59,6 +59,16 @@ pub async fn run(context: &Context, command: SnapshotCommand) -> Result<()> {
         SnapshotCommand::Delete(args) => {
             names::delete(context, &context.daemon().await?, "snapshot", args).await
         }
+        SnapshotCommand::Undelete { name } => {
+            let path = format!("snapshots/{name}/undelete");
+            let info: Info = context.daemon().await?.post(&path, &()).await?;
+            context.output.print(&info, |_| format!("Snapshot \"{name}\" is back."))
+        }
+        SnapshotCommand::Set { name, pairs } => {
+            let (path, pairs) = (format!("snapshots/{name}/settings"), BTreeMap::from_iter(pairs));
+            let info: Info = context.daemon().await?.post(&path, &pairs).await?;
+            context.output.print(&info, |info| list(std::slice::from_ref(info)))
+        }
         SnapshotCommand::Import(args) => import(context, args).await,
         SnapshotCommand::Warm(args) => {
             super::cache::warm(context, &context.daemon().await?, "snapshot", args).await
@@ -77,13 +87,18 @@ fn list(snapshots: &[Info]) -> String {
             (.., None) => "uploading",
             (.., Some(_)) => "upload-failed",
         };
+        let is_protected = it.settings.get("protect").is_some_and(|it| is_on(it));
+        let mut state = vec![state.to_owned()];
+        state.extend(is_protected.then(|| "protected".into()));
+        state
+            .extend(it.settings.get("expires").map(|time| format!("expires {}", short_time(time))));
         [
             it.name.clone(),
             format_size(it.size),
             format_size(it.used_bytes),
             short_time(&it.created),
             parent,
-            state.into(),
+            state.join(", "),
             disk::pairs(&it.labels),
         ]
     };
@@ -92,6 +107,10 @@ fn list(snapshots: &[Info]) -> String {
         snapshots.iter().map(row).collect(),
         "There are no snapshots.",
     )
+}
+
+fn is_on(value: &str) -> bool {
+    matches!(value, "true" | "on" | "yes" | "1")
 }
 
 fn image_error(error: mica_image::Error) -> Error {

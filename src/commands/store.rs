@@ -1,7 +1,7 @@
 //! `store`.
 
 use mica_api::Result;
-use mica_api::types::{Bill, Prices, StoreUsage};
+use mica_api::types::{Bill, Prices, StoreUsage, UsageBy, UsageShare, UsageShares};
 use mica_node::units::format_size;
 use reqwest::Method;
 
@@ -12,7 +12,9 @@ use crate::output::{busy, note, titled};
 pub async fn run(context: &Context, command: StoreCommand) -> Result<()> {
     match command {
         StoreCommand::Init => init(context).await,
+        StoreCommand::Usage { by: Some(by), .. } => shares(context, UsageBy { by }).await,
         StoreCommand::Usage {
+            by: None,
             storage_per_gb_month,
             per_1000_puts,
             per_1000_gets,
@@ -68,5 +70,29 @@ fn describe_usage(usage: &StoreUsage) -> String {
     format!(
         "{table}\n\nA month costs about {total:.2}: {storage:.2} for storage, and if this node goes on as it has since \
          its daemon started, {requests:.2} for its requests and {downloads:.2} for its downloads."
+    )
+}
+
+async fn shares(context: &Context, query: UsageBy) -> Result<()> {
+    let client = context.daemon().await?;
+    let request = client.request(Method::GET, "store/usage/shares").query(&query);
+    context.output.print(&busy("Counting", client.call(request)).await?, describe_shares)
+}
+
+fn describe_shares(usage: &UsageShares) -> String {
+    let row = |share: &UsageShare| {
+        [
+            share.name.clone().unwrap_or("(none)".into()),
+            format!("{}{}", if share.deleted { "deleted " } else { "" }, share.kind),
+            format_size(share.exclusive_bytes),
+            format_size(share.shared_bytes),
+        ]
+    };
+    let rows = usage.shares.iter().map(row).collect();
+    let table =
+        titled(["NAME", "KIND", "EXCLUSIVE", "SHARED"], rows, "There are no disks or snapshots.");
+    let [used, other] = [usage.used_bytes, usage.other_bytes].map(format_size);
+    format!(
+        "{table}\n\nThey need {used} in all, with their histories. Another {other} belongs to none of them."
     )
 }

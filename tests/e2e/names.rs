@@ -130,3 +130,114 @@ fn gc_deletes_expired_disks_that_are_not_in_use() {
     assert_eq!(node.run("disk undelete old")["settings"], json!({}));
     assert_eq!(node.run("disk set young expires=never")["settings"], json!({}));
 }
+
+#[test]
+fn snapshots_are_protected_expire_and_come_back() {
+    let node = lone_node();
+    std::fs::write(node.path("image"), noise(1, MIB)).unwrap();
+    node.run("snapshot import image s");
+    node.attach_nbd("d --create --size 1M");
+    let set = node.run("snapshot set s PROTECT=Yes expires=2001-01-01T00:00:00Z label.t=1");
+    assert_eq!((&set["settings"]["protect"], &set["labels"]), (&json!("yes"), &json!({"t": "1"})));
+    assert!(node.try_run("snapshot ls").stdout.contains("protected, expires 2001-01-01"));
+    for line in
+        ["delete s -y", "delete s --purge -y", "create d s --replace", "import image s --replace"]
+    {
+        node.fails(&format!("snapshot {line}"), 4, "`mica snapshot set s protect=false`");
+    }
+    assert_eq!(names(&node.run("snapshot delete --label t=1 --purge -y")["skipped"]), ["s"]);
+    assert_eq!(names(&node.run("gc")["expired_snapshots"]["skipped"]), ["s"]);
+    node.run("disk create fork --from-snapshot s");
+    node.run("disk delete fork -y");
+
+    node.fails("snapshot set s protect=false iops=5", 2, "Use protect, expires or label.KEY");
+    node.fails("snapshot set s protect=maybe", 2, "neither true nor false");
+    node.fails("snapshot set nothing protect=true", 3, "does not exist");
+    node.fails("snapshot undelete s", 4, "already exists");
+    node.run("snapshot create d local --ephemeral");
+    node.fails("snapshot set local protect=true", 2, "Persist it first");
+
+    node.run("snapshot set s protect=");
+    assert_eq!(node.run("gc --grace 0")["expired_snapshots"]["deleted"], json!(["s"]));
+    let back = node.run("snapshot undelete s");
+    assert_eq!((&back["uuid"], &back["settings"]), (&set["uuid"], &json!({})));
+    node.run("snapshot export s out");
+    exec(&node, "cmp out image");
+    node.run("snapshot delete s -y");
+    node.run("gc --keep 0");
+    node.fails("snapshot undelete s", 3, "has been collected");
+    node.run("snapshot delete s --purge -y");
+    node.fails("snapshot undelete s", 3, "was purged");
+}
+
+#[test]
+fn renamed_disk_keeps_its_settings_and_its_restore_points() {
+    let (node, other) = folder_pair();
+    node.attach("a --create --size 1M --label t=1").write(0, b"first");
+    node.fails("disk rename a b", 4, "Detach it first");
+    other.fails("disk rename a b", 4, "is attached on node");
+    let point = node.run("disk detach a")["point"].as_str().unwrap().to_owned();
+    node.attach("a").write(0, b"later");
+    node.run("disk detach a");
+    let before = node.run("disk set a protect=true");
+    node.run("disk create taken --size 1M");
+    node.fails("disk rename a taken", 4, "already exists");
+    node.run("disk create member --size 1M");
+    node.run("group create g taken member");
+    node.fails("disk rename member b", 2, "Remove it from the group");
+    node.fails("disk rename a a", 2, "Choose another");
+    node.fails("disk rename nothing b", 3, "does not exist");
+    node.fails("disk rename nothing taken", 3, "does not exist");
+
+    let history = node.run("disk history a");
+    for after in [other.run("disk rename a b"), node.run("disk rename a b")] {
+        for field in ["uuid", "created", "settings", "labels"] {
+            assert_eq!(after[field], before[field], "{field}");
+        }
+    }
+    assert_eq!(
+        node.run("disk history b").as_array().unwrap()[1..],
+        history.as_array().unwrap()[..]
+    );
+    assert_eq!(names(&node.run("disk ls")), ["b", "member", "taken"]);
+    node.fails("disk undelete a", 3, "does not exist");
+    node.run("gc --grace 0");
+    assert_eq!(node.attach(&format!("fork --create --from-disk b@{point}")).read(0, 5), b"first");
+    assert_eq!(node.attach("b").read(0, 5), b"later");
+}
+
+#[test]
+fn usage_tells_exclusive_from_shared_bytes_and_counts_history() {
+    let node = lone_node();
+    std::fs::write(node.path("image"), noise(1, 4 * MIB)).unwrap();
+    node.run("snapshot import image base");
+    for (seed, disk, team) in [(2, "a", "x"), (3, "a", "x"), (4, "b", "x"), (5, "gone", "y")] {
+        let arguments = format!("{disk} --create --from-snapshot base --label team={team}");
+        node.attach(&arguments).write(0, &noise(seed, MIB));
+        node.run(&format!("disk detach {disk}"));
+    }
+    node.run("disk delete gone -y");
+    let mib = |bytes: &Value| bytes.as_u64().unwrap() / MIB as u64;
+    let rows = |by: &str| {
+        let row = |it: &Value| {
+            let [exclusive, shared] = ["exclusive_bytes", "shared_bytes"].map(|key| mib(&it[key]));
+            format!("{} {} {exclusive} {shared}", it["name"].as_str().unwrap_or("-"), it["deleted"])
+        };
+        let usage = node.run(&format!("store usage --by {by}"));
+        let mut rows: Vec<_> = usage["shares"].as_array().unwrap().iter().map(row).collect();
+        rows.sort();
+        rows
+    };
+    assert_eq!(rows("disk"), ["a false 2 4", "b false 1 4", "base false 0 4", "gone true 1 4"]);
+    assert_eq!(rows("label:team"), ["- false 0 4", "x false 3 4", "y false 1 4"]);
+    assert_eq!(rows("label:other"), ["- false 8 0"]);
+
+    let exclusive = node.run("store usage --by disk")["shares"][0]["exclusive_bytes"].clone();
+    node.run("disk delete a --purge -y");
+    let (usage, folders) = (node.run("store usage --by disk"), &node.run("store usage")["folders"]);
+    assert_eq!(usage["other_bytes"], exclusive);
+    let sum = |a: &Value, b: &Value| a.as_u64().unwrap() + b.as_u64().unwrap();
+    let stored = sum(&folders["chunks"]["bytes"], &folders["packs"]["bytes"]);
+    assert_eq!(sum(&usage["used_bytes"], &usage["other_bytes"]), stored);
+    node.fails("store usage --by label:", 2, "label:KEY");
+}

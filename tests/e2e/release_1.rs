@@ -299,3 +299,23 @@ fn release_1_uses_verifies_and_collects_a_store_with_a_hot_set() {
     });
     assert_same(&old.attach("d").read(0, data.len()), &data);
 }
+
+#[test]
+fn release_1_keeps_a_protected_snapshot_and_uses_a_renamed_disk_with_its_history() {
+    let (new, _) = folder_pair();
+    let old = old_node(&new.access);
+    old.attach("a --create --size 1M").write(0, b"first");
+    let point = old.run("disk detach a")["point"].as_str().unwrap().to_owned();
+    old.attach("a").write(0, b"later");
+    old.run("disk detach a");
+    old.run("snapshot create a s");
+    new.run("snapshot set s protect=true expires=2001-01-01T00:00:00Z label.t=1");
+    new.run("disk rename a b");
+
+    old.fails("snapshot delete s -y", 4, "is protected");
+    old.run("gc --grace 0");
+    old.run("verify --data");
+    assert_eq!(old.attach(&format!("f --create --from-disk b@{point}")).read(0, 5), b"first");
+    assert_eq!(old.attach("g --create --from-snapshot s").read(0, 5), b"later");
+    assert_eq!(old.attach("b").read(0, 5), b"later");
+}

@@ -56,7 +56,8 @@ pub enum Error {
     /// is at stake.
     #[error("disk \"{name}\" has stopped: {cause}. {}", choices(*unsaved_bytes))]
     Diverged { name: Name, cause: String, unsaved_bytes: Option<u64> },
-    #[error("disk \"{0}\" is protected. Turn its `protect` setting off first.")]
+    /// It is the name of a disk or of a snapshot, whichever the caller has asked about.
+    #[error("\"{0}\" is protected. Turn its `protect` setting off first.")]
     Protected(Name),
     #[error(
         "the bytes at offset {0} were unreadable when their page was saved. Write them again, or get them from an earlier restore point."
@@ -112,6 +113,14 @@ impl Error {
             Self::Device { unsaved_bytes, .. } => *unsaved_bytes,
             Self::Diverged { unsaved_bytes, .. } => unsaved_bytes.unwrap_or(0),
             _ => 0,
+        }
+    }
+
+    /// Converts the error of publishing a name. With `replace`, only protection keeps a name taken.
+    pub(crate) fn of_publish(error: mica_store::Error, replace: bool) -> Self {
+        match error {
+            mica_store::Error::Exists(subject) if replace => Self::Protected(subject.name),
+            error => error.into(),
         }
     }
 

@@ -1,4 +1,4 @@
-//! The `expires` setting: the time after which GC deletes a disk.
+//! The `expires` setting: the time after which GC deletes a disk or a snapshot.
 
 use mica_format::record::Contents;
 

@@ -229,6 +229,25 @@ impl Edit {
         })
     }
 
+    /// Fails unless a snapshot can have all that it sets.
+    pub(crate) fn check_for_snapshot(&self) -> Result<()> {
+        let is_allowed = |key: &str| {
+            let is_setting = |known: &&str| key.trim().eq_ignore_ascii_case(known);
+            key.starts_with("label.") || ["protect", expiry::SETTING].iter().any(is_setting)
+        };
+        let refused = match self {
+            Self::Resize(_) => Some("size"),
+            Self::Set(pairs) => {
+                pairs.iter().map(|(key, _)| key.as_str()).find(|it| !is_allowed(it))
+            }
+        };
+        let Some(key) = refused else { return self.apply(&mut Contents::default()) };
+        let key: String = key.chars().take(MAX_LABEL_BYTES).collect();
+        Err(Error::Invalid(format!(
+            "cannot set {key:?}: a snapshot has no such setting. Use protect, expires or label.KEY."
+        )))
+    }
+
     /// After an error, `contents` may be changed in part.
     pub fn apply(&self, contents: &mut Contents) -> Result<()> {
         match self {
@@ -302,8 +321,7 @@ fn set_label(labels: &mut BTreeMap<String, String>, key: &str, value: &str) -> R
 }
 
 pub(crate) fn check_unprotected(name: &Name, contents: &Contents) -> Result<()> {
-    let is_protected = Settings::of(&contents.settings).protect;
-    if is_protected { Err(Error::Protected(name.clone())) } else { Ok(()) }
+    if contents.is_protected() { Err(Error::Protected(name.clone())) } else { Ok(()) }
 }
 
 /// `verb` says what cannot be done to a member of a group.

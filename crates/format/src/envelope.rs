@@ -41,10 +41,14 @@ impl Features {
     #[doc(hidden)]
     pub const CUT: u32 = 1 << 11;
 
+    /// For writing, this bit marks a commit under the new name of a disk whose rename is unfinished.
+    #[doc(hidden)]
+    pub const RENAMING: u32 = 1 << 12;
+
     const KNOWN_FOR_READING: u32 = Self::ENCRYPTED | Self::MIRRORED | Self::LAYERED | Self::GROUPED;
 
     pub fn check_write(self) -> Result<(), Error> {
-        known("write", self.write & !(Self::MIRRORED | Self::GROUPED | Self::CUT))
+        known("write", self.write & !(Self::MIRRORED | Self::GROUPED | Self::CUT | Self::RENAMING))
     }
 
     pub fn check_gc(self) -> Result<(), Error> {

@@ -25,6 +25,8 @@ pub mod profile;
 #[doc(hidden)]
 pub mod quota;
 pub mod record;
+#[doc(hidden)]
+pub mod rename;
 pub mod segment;
 #[doc(hidden)]
 pub mod supply;

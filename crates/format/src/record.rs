@@ -184,3 +184,13 @@ pub struct Contents {
     #[n(6)]
     pub root: Root,
 }
+
+impl Contents {
+    #[doc(hidden)]
+    pub fn is_protected(&self) -> bool {
+        matches!(
+            self.settings.get("protect").map(String::as_str),
+            Some("true" | "on" | "yes" | "1")
+        )
+    }
+}

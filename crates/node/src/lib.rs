@@ -36,6 +36,7 @@ mod keys;
 mod maintenance;
 mod mounts;
 mod reports;
+mod shares;
 mod volumes;
 
 // The node, which joins the parts, and what acts on all of it.

@@ -27,7 +27,8 @@ pub async fn collect(storage: &Storage, request: Collect) -> Result<Collected> {
         // A run that cannot delete would leave its marker behind, which keeps the collector out.
         rights::check_may_delete(&storage.store().await, "collect garbage").await?;
     }
-    let expired = deletions::expired(storage, dry_run).await?;
+    let expired = deletions::expired(storage, Space::Disk, dry_run).await?;
+    let expired_snapshots = deletions::expired(storage, Space::Snapshot, dry_run).await?;
     let (report, compacted_disks) = storage.engine().await.collect(options).await?;
     Ok(Collected {
         dry_run,
@@ -38,6 +39,7 @@ pub async fn collect(storage: &Storage, request: Collect) -> Result<Collected> {
         kept_objects: report.kept_objects,
         compacted_disks,
         expired,
+        expired_snapshots,
     })
 }
 

@@ -46,7 +46,7 @@ impl Sandboxes {
     /// Returns once the store has the snapshot. Forks and a deletion can go on meanwhile.
     pub async fn persist(&self, name: &Name, replace: bool) -> Result<Changed> {
         let engine = self.storage.engine().await;
-        let conflict = match engine.snapshots().persist(name, replace).await {
+        let failure = match engine.snapshots().persist(name, replace).await {
             Ok(true) => {
                 let summary = engine.store().summary(&Subject::snapshot(name)).await?;
                 return Ok(Changed { summary, note: None });
@@ -63,9 +63,9 @@ impl Sandboxes {
                     )
                 })
             }
-            Err(error) => return Err(error.into()),
+            Err(error) => Failure::about(mica_format::Space::Snapshot, error),
         };
-        Err(conflict)
+        Err(failure)
     }
 
     /// `to` is a snapshot, a point or a time. With `pinned`, it is a pinned template.

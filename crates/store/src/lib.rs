@@ -24,6 +24,8 @@ mod write;
 #[doc(hidden)]
 pub use catalog::Registrations;
 pub use catalog::{NameRange, Profile, Summary, When};
+#[doc(hidden)]
+pub use catalog::{Rename, Renamed};
 pub use client::{Pace, Tally, VERBS};
 pub use compat::*;
 pub use error::{Error, Result};

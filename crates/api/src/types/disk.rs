@@ -50,6 +50,7 @@ pub struct Info {
     /// to a point or a time, it says which commit was taken. After a rescue, it says what data was
     /// found damaged or missing. After a fork, it says if the source's owner could not be asked
     /// for its newest writes. For a snapshot that is not saved, it says why its upload has failed.
+    /// After a rename, it says if the restore points have other numbers, or are under both names.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub note: Option<String>,
     /// After a fork, these are the settings that its source has and it has not.
@@ -215,6 +216,13 @@ pub struct Rollback {
 pub struct Rescue {
     #[serde(rename = "as")]
     pub new_name: String,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct RenameDisk {
+    /// The new name.
+    pub to: String,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]

@@ -28,6 +28,9 @@ pub struct Collected {
     /// The disks whose `expires` has passed.
     #[serde(default)]
     pub expired: Deletions,
+    /// The same for snapshots.
+    #[serde(default)]
+    pub expired_snapshots: Deletions,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
@@ -66,6 +69,38 @@ pub struct StoreUsage {
     pub bytes: u64,
     pub folders: BTreeMap<String, Amount>,
     pub monthly_bill: Bill,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct UsageBy {
+    /// `disk` for each disk and snapshot, or `label:KEY` for each value of that label.
+    pub by: String,
+}
+
+/// The store's chunks and packs, by who needs them.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct UsageShares {
+    /// Those with the most exclusive bytes come first.
+    pub shares: Vec<UsageShare>,
+    /// The bytes that any restore point needs. A shared object counts once here.
+    pub used_bytes: u64,
+    /// The bytes that none needs: garbage, uploads in progress, and what only a pin keeps.
+    pub other_bytes: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct UsageShare {
+    /// `disk`, `snapshot` or `label`.
+    pub kind: String,
+    /// The name, or the label's value. It is null for all that lack the label.
+    pub name: Option<String>,
+    /// Whether this is the history of a disk or a snapshot that was deleted or replaced.
+    pub deleted: bool,
+    /// The bytes that only it needs, with all its restore points.
+    pub exclusive_bytes: u64,
+    /// The bytes that it needs, and another share too.
+    pub shared_bytes: u64,
 }
 
 /// Prices in any one currency. One that is left out comes from the config, or else is that of S3

@@ -4,6 +4,7 @@ mod collector;
 mod groups;
 mod names;
 mod registry;
+mod rename;
 mod sandboxes;
 mod server;
 mod source;
@@ -20,7 +21,7 @@ pub use groups::{GroupError, Groups};
 use mica_format::record::{Contents, Holder};
 use mica_format::{Name, Space};
 use mica_store::gc::Report;
-use mica_store::{Error as StoreError, Head, Origin, Store, Subject, When};
+use mica_store::{Error as StoreError, Head, Store, Subject, When};
 pub use names::SnapshotOptions;
 use registry::Registry;
 pub use sandboxes::Sandboxes;
@@ -489,11 +490,7 @@ impl Engine {
     /// This works until GC has collected the disk's last commit.
     pub async fn undelete(&self, name: &Name) -> Result<Head> {
         self.check_detached(name).and_then(|()| self.check_has_history(name))?;
-        let subject = Subject::disk(name);
-        let mut last = self.store().last_before_deletion(&subject).await?;
-        crate::expiry::lift_if_passed(&mut last.contents, self.store().host().wall_ms());
-        let origin = Origin { subject: subject.clone(), id: last.id };
-        self.catalog.store.create(&subject, last.contents, Some(&origin)).await
+        self.restore(&Subject::disk(name)).await
     }
 
     pub async fn import(&self, name: &Name, base: Option<&ImportBase>) -> Result<Import> {

@@ -1,4 +1,4 @@
-//! Snapshots with labels or in place of another, and deletions that have a condition or purge.
+//! Publishing, comparing and editing snapshots, and deletions that have a condition, purge or are undone.
 
 use std::collections::BTreeMap;
 
@@ -6,7 +6,7 @@ use mica_block::Block;
 use mica_format::node::Root;
 use mica_format::record::Contents;
 use mica_format::{Name, Space};
-use mica_store::{Head, Subject};
+use mica_store::{Head, Origin, Subject};
 
 use super::{Engine, Resolved, Source};
 use crate::error::retry_if_collected;
@@ -91,6 +91,33 @@ impl Engine {
             found = origin.map(|origin| (base, contents, origin));
         }
         Import::begin(&self.services, name, found, new, options.replace).await
+    }
+
+    /// Changes the protection, the expiry or the labels of a stored snapshot.
+    #[doc(hidden)]
+    pub async fn edit_snapshot(&self, name: &Name, edit: &Edit) -> Result<Head> {
+        self.snapshots().check_stored(name)?;
+        edit.check_for_snapshot()?;
+        let subject = Subject::snapshot(name);
+        let operation = self.services.journal.begin_on(&subject).await;
+        operation.store.amend(&subject, self.holder(), None, |contents| edit.apply(contents)).await
+    }
+
+    /// As [`Self::undelete`].
+    #[doc(hidden)]
+    pub async fn undelete_snapshot(&self, name: &Name) -> Result<Head> {
+        let subject = Subject::snapshot(name);
+        match self.snapshots().get(name) {
+            Some(_) => Err(mica_store::Error::Exists(subject).into()),
+            None => self.restore(&subject).await,
+        }
+    }
+
+    pub(super) async fn restore(&self, subject: &Subject) -> Result<Head> {
+        let mut last = self.store().last_before_deletion(subject).await?;
+        crate::expiry::lift_if_passed(&mut last.contents, self.store().host().wall_ms());
+        let origin = Origin { subject: subject.clone(), id: last.id };
+        self.catalog.store.create(subject, last.contents, Some(&origin)).await
     }
 
     /// As [`Self::delete`], and gives up the name's history, so that the next GC frees its data.

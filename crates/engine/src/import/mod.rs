@@ -56,7 +56,8 @@ impl Import {
         let subject = Subject::snapshot(name);
         let operation = services.journal.begin_on(&subject).await;
         let store = operation.store.clone();
-        let mut claim = store.claim_to_publish(&subject, &services.holder, replace).await?;
+        let claimed = store.claim_to_publish(&subject, &services.holder, replace).await;
+        let mut claim = claimed.map_err(|error| Error::of_publish(error, replace))?;
         let borrow = async {
             let Some((base, contents, origin)) = &base else { return Ok(None) };
             claim.protect_root(&store, contents, origin).await?;

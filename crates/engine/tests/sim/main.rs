@@ -34,6 +34,7 @@ mod pressure;
 mod profile;
 mod quota;
 mod random;
+mod rename;
 mod restore;
 mod ring;
 mod sharing;

@@ -329,3 +329,36 @@ fn expired_disk_is_deleted_only_while_it_is_free_and_still_expired() {
         assert_eq!(read(&*committed(&world, "d").await, 0, 4).await, b"kept");
     });
 }
+
+#[test]
+fn protected_snapshot_is_neither_deleted_nor_replaced() {
+    simulate(1, async |world| {
+        let (node, bytes) = (world.node().await, noise(1, MIB));
+        let (engine, s, subject) = (node.engine(), name("s"), Subject::snapshot(&name("s")));
+        import(&node, "s", &bytes, None).await;
+        let uuid =
+            engine.edit_snapshot(&s, &setting_of("protect", "on")).await.unwrap().contents.uuid;
+        node.create("d", MIB as u64).await;
+        let replace = SnapshotOptions { replace: true, ..SnapshotOptions::default() };
+        let source = Source::Disk(name("d"), None);
+        let mut outcomes = vec![
+            engine.delete(&subject).await,
+            engine.purge(&subject).await,
+            engine.delete_if(&subject, false, &|_| true).await,
+            engine.publish_snapshot(&s, &source, &replace).await.map(drop),
+            engine.import_with(&s, None, &replace).await.map(drop),
+        ];
+        engine.sandboxes().snapshot(&name("d"), &s, &replace, true).await.unwrap();
+        sleep(seconds(60)).await;
+        assert!(engine.snapshots().get(&s).unwrap().error.unwrap().contains("is protected"));
+        outcomes.push(engine.snapshots().persist(&s, true).await.map(drop));
+        outcomes.push(engine.delete(&subject).await);
+        for (number, outcome) in outcomes.iter().enumerate() {
+            assert!(matches!(outcome, Err(Error::Protected(_))), "{number}: {outcome:?}");
+        }
+        collect(&node, EAGER).await;
+        let summary = world.store().summary(&subject).await.unwrap();
+        assert_eq!((summary.head.contents.uuid, summary.held), (uuid, None));
+        assert_same(&read(&*fork(&world.node().await, "s", "f", 0).await, 0, MIB).await, &bytes);
+    });
+}

@@ -1,4 +1,4 @@
-//! Deleting many names at once: those with certain labels, or the disks that have expired.
+//! Deleting many names at once: those with certain labels, or those that have expired.
 
 use std::collections::HashSet;
 
@@ -48,13 +48,11 @@ pub async fn by_label(
     deletion.run(space, names.map(HashSet::from_iter)).await
 }
 
-pub async fn expired(storage: &Storage, dry_run: bool) -> Result<Deletions> {
+pub async fn expired(storage: &Storage, space: Space, dry_run: bool) -> Result<Deletions> {
     let now_ms = storage.store().await.host().wall_ms();
     let matches = |contents: &Contents| expiry::has_expired(contents, now_ms);
     let caller = callers::daemon("expiry");
-    Deletion { storage, matches: &matches, caller, purge: false, dry_run }
-        .run(Space::Disk, None)
-        .await
+    Deletion { storage, matches: &matches, caller, purge: false, dry_run }.run(space, None).await
 }
 
 impl Deletion<'_> {

@@ -2,6 +2,7 @@
 
 pub mod changes;
 pub mod deletions;
+pub mod rename;
 pub mod request;
 pub mod rights;
 pub mod summary;
@@ -14,8 +15,8 @@ use mica_api::image::{Piece, Reader};
 use mica_api::types::{Committed, CreateDisk, CreateSnapshot, ImportOptions, RestorePoint, time};
 use mica_engine::settings::Edit;
 use mica_engine::{Engine, Forked, ImportBase, SnapshotOptions, Source};
-use mica_format::Name;
 use mica_format::group::Membership;
+use mica_format::{Name, Space};
 use mica_store::{Head, Subject, Summary, When};
 use request::parse_when;
 
@@ -138,7 +139,9 @@ impl Catalog {
             },
         };
         let created = engine.publish_snapshot(name, &source, &options).await;
-        let head = created.map_err(|error| Unanswered::explain(&unanswered, error.into()))?;
+        let head = created.map_err(|error| {
+            Unanswered::explain(&unanswered, Failure::about(Space::Snapshot, error))
+        })?;
         engine.snapshots().replace(hidden).await?;
         Ok(Changed::unheld(Subject::snapshot(name), head))
     }
@@ -155,7 +158,8 @@ impl Catalog {
         let snapshot_options = request::import_options(&options)?;
         let engine = self.storage.lock(&[Subject::snapshot(name)]).await;
         let hidden = engine.snapshots().hold(name, snapshot_options.replace).await?;
-        let mut import = engine.import_with(name, base.as_ref(), &snapshot_options).await?;
+        let begun = engine.import_with(name, base.as_ref(), &snapshot_options).await;
+        let mut import = begun.map_err(|error| Failure::about(Space::Snapshot, error))?;
         let received = async {
             loop {
                 match image.next().await? {
@@ -173,13 +177,14 @@ impl Catalog {
     }
 
     pub async fn delete(&self, subject: &Subject) -> Result<()> {
-        Ok(self.storage.lock(std::slice::from_ref(subject)).await.delete(subject).await?)
+        let engine = self.storage.lock(std::slice::from_ref(subject)).await;
+        engine.delete(subject).await.map_err(|error| Failure::about(subject.space, error))
     }
 
     pub async fn purge(&self, subject: &Subject) -> Result<()> {
         let engine = self.storage.lock(std::slice::from_ref(subject)).await;
         rights::check_purge(&engine, subject).await?;
-        Ok(engine.purge(subject).await?)
+        engine.purge(subject).await.map_err(|error| Failure::about(subject.space, error))
     }
 
     pub async fn edit(&self, name: &Name, edit: Edit) -> Result<Changed> {
@@ -213,6 +218,12 @@ impl Catalog {
             }
         }
         Ok(Changed { summary: summary::of_attached(&*self.storage.engine().await, &disk), note })
+    }
+
+    pub async fn edit_snapshot(&self, name: &Name, edit: Edit) -> Result<Changed> {
+        let subject = Subject::snapshot(name);
+        let engine = self.storage.lock(std::slice::from_ref(&subject)).await;
+        Ok(Changed::unheld(subject, engine.edit_snapshot(name, &edit).await?))
     }
 
     pub async fn history(&self, name: &Name, all: bool) -> Result<Vec<RestorePoint>> {
@@ -250,18 +261,26 @@ impl Catalog {
         Ok(Changed { note, ..Changed::unheld(Subject::disk(name), head) })
     }
 
-    pub async fn undelete(&self, name: &Name) -> Result<Changed> {
-        let (engine, subject) = (self.storage.lock_disk(name).await, Subject::disk(name));
-        match engine.undelete(name).await {
+    pub async fn undelete(&self, subject: Subject) -> Result<Changed> {
+        let engine = self.storage.lock(std::slice::from_ref(&subject)).await;
+        let restored = match subject.space {
+            Space::Disk => Box::pin(engine.undelete(&subject.name)).await,
+            Space::Snapshot => Box::pin(engine.undelete_snapshot(&subject.name)).await,
+        };
+        let cause = match restored {
             Err(mica_engine::Error::Store(mica_store::Error::NotFound(_)))
                 if engine.store().is_purged(&subject).await? =>
             {
-                let cause =
-                    format!("{subject} was purged, so it has no history to restore it from.");
-                Err(Failure::new(ErrorKind::NotFound, cause))
+                format!("{subject} was purged, so it has no history to restore it from.")
             }
-            head => Ok(Changed::unheld(subject, head?)),
-        }
+            Err(mica_engine::Error::Store(mica_store::Error::Collected(_)))
+                if subject.space == Space::Snapshot =>
+            {
+                format!("{subject} has been collected, so nothing is left to restore it from.")
+            }
+            head => return Ok(Changed::unheld(subject, head?)),
+        };
+        Err(Failure::new(ErrorKind::NotFound, cause))
     }
 
     pub async fn rescue(&self, name: &Name, new: &Name) -> Result<Changed> {

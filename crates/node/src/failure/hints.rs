@@ -31,10 +31,6 @@ pub fn for_engine(error: &EngineError, to: Audience) -> Option<String> {
             let (attach, device) = (to.on_disk("attach", name), to.switch("keep-device"));
             format!("Use {attach} with {device}{}.", or_log.unwrap_or_default())
         }
-        Protected(name) => to.pick(
-            format!("Use `mica disk set {name} protect=false`."),
-            format!("Use `POST /v1/disks/{name}/settings` with `\"protect\": \"false\"`."),
-        ),
         Lost(_) => format!("See {}.", to.operation("disk history", "GET /v1/disks/{name}/history")),
         NoRoom { .. } => {
             let size = to.pick("--cache-size", "the daemon's `cache-size`");
@@ -43,6 +39,13 @@ pub fn for_engine(error: &EngineError, to: Audience) -> Option<String> {
         NoProfile(_) => format!("For all of it, leave out {}.", to.option("profile")),
         _ => return None,
     })
+}
+
+pub fn for_protected(space: Space, name: &Name, to: Audience) -> String {
+    to.pick(
+        format!("Use `mica {space} set {name} protect=false`."),
+        format!("Use `POST /v1/{space}s/{name}/settings` with `\"protect\": \"false\"`."),
+    )
 }
 
 fn for_store(error: &StoreError, to: Audience) -> Option<String> {

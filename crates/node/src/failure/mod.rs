@@ -10,6 +10,7 @@ use std::fmt::{self, Display};
 
 pub use audience::Audience;
 use mica_api::{Error, ErrorKind};
+use mica_format::Space;
 use serde::{Deserialize, Serialize};
 
 pub type Result<T, E = Failure> = std::result::Result<T, E>;
@@ -34,6 +35,18 @@ impl Failure {
             for_command_line: message(Audience::CommandLine),
             for_api: message(Audience::Api),
         }
+    }
+
+    /// Converts the error of an operation on a name in `space`.
+    pub fn about(space: Space, error: mica_engine::Error) -> Self {
+        let Error { kind, message } = error.clone().into();
+        Self::worded(kind, |to| match (&error, hints::for_engine(&error, to)) {
+            (mica_engine::Error::Protected(name), _) => {
+                format!("{space} {message} {}", hints::for_protected(space, name, to))
+            }
+            (_, Some(hint)) => format!("{message} {hint}"),
+            (_, None) => message.clone(),
+        })
     }
 
     /// Adds a sentence to the message.
@@ -67,11 +80,7 @@ impl From<Error> for Failure {
 
 impl From<mica_engine::Error> for Failure {
     fn from(error: mica_engine::Error) -> Self {
-        let Error { kind, message } = error.clone().into();
-        Self::worded(kind, |to| match hints::for_engine(&error, to) {
-            Some(hint) => format!("{message} {hint}"),
-            None => message.clone(),
-        })
+        Self::about(Space::Disk, error)
     }
 }
 

@@ -80,6 +80,11 @@ fn names(table: &mut Table, space: Space, title: &str) {
         },
     );
     table.json(
+        &format!("POST /{space}s/{{name}}/undelete undelete{title}"),
+        &format!("Restore a deleted {space}"),
+        move |call, ()| async move { call.describe(call.catalog.undelete(subject(&call)?).await).await },
+    );
+    table.json(
         &format!("POST /delete-{space}s delete{title}s"),
         &format!("Delete the {space}s that have certain labels"),
         move |call, request: DeleteByLabel| async move {
@@ -140,9 +145,14 @@ fn disks(table: &mut Table) {
         },
     );
     table.json(
-        "POST /disks/{name}/undelete undeleteDisk",
-        "Restore a deleted disk",
-        async |call, ()| call.describe(call.catalog.undelete(&call.name()?).await).await,
+        "POST /disks/{name}/rename renameDisk",
+        "Give a detached disk and its history another name",
+        async |call, RenameDisk { to }| {
+            call.describe(
+                crate::catalog::rename::rename(&call.catalog, &call.name()?, &to.parse()?).await,
+            )
+            .await
+        },
     );
     table.json(
         "POST /disks/{name}/rescue rescueDisk",
@@ -228,6 +238,14 @@ fn snapshots(table: &mut Table) {
                 return call.describe(Ok(taken)).await;
             }
             call.describe(call.catalog.create_snapshot(&name, request).await).await
+        },
+    );
+    table.json(
+        "POST /snapshots/{name}/settings setSnapshot",
+        "Change a snapshot's protection, expiry or labels",
+        async |call, pairs: BTreeMap<String, String>| {
+            let edit = settings(pairs.into_iter().collect());
+            call.describe(call.catalog.edit_snapshot(&call.name()?, edit).await).await
         },
     );
     table.json(
@@ -387,6 +405,11 @@ fn store(table: &mut Table) {
             let prices = prices.or(call.prices.clone());
             maintenance::usage(&*call.storage.engine().await, prices).await
         },
+    );
+    table.json(
+        "GET /store/usage/shares showShares",
+        "The store's exclusive and shared bytes, by disk or by label",
+        async |call, UsageBy { by }| crate::shares::measure(&call.storage.store().await, &by).await,
     );
     table.json("POST /gc collect", "Delete what nothing needs", async |call, request: Collect| {
         let store = call.storage.store().await;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use mica_format::envelope::Features;
 use mica_format::mirror::is_mirrored;
 use mica_format::record::{Contents, Coverage, Holder};
-use mica_format::{Name, Space};
+use mica_format::{Id, Name, Space};
 
 use crate::store::KnownRecord;
 use crate::{Claim, Claimed, Error, Head, Origin, Purpose, Result, Store, Subject};
@@ -39,7 +39,8 @@ impl Store {
     }
 
     /// As [`Self::create`]. With `replace` the name may exist, and one record then moves it from
-    /// the old contents to the new.
+    /// the old contents to the new. The error is then [`Error::Exists`] only if the name is that of
+    /// another snapshot, which is protected.
     pub async fn publish(
         &self,
         subject: &Subject,
@@ -48,7 +49,7 @@ impl Store {
         origin: Option<&Origin>,
         replace: bool,
     ) -> Result<Head> {
-        let claim = self.claim_to_publish(subject, holder, replace).await?;
+        let claim = self.claim_for(Some(contents.uuid), subject, holder, replace).await?;
         self.release_from_origin(claim, contents, origin).await
     }
 
@@ -60,11 +61,30 @@ impl Store {
         holder: &Holder,
         replace: bool,
     ) -> Result<Claim> {
+        self.claim_for(None, subject, holder, replace).await
+    }
+
+    /// A snapshot's protection does not keep it from being replaced by one with its own `uuid`.
+    async fn claim_for(
+        &self,
+        uuid: Option<Id>,
+        subject: &Subject,
+        holder: &Holder,
+        replace: bool,
+    ) -> Result<Claim> {
+        let is_protected = |Head { contents, .. }: &Head| {
+            subject.space == Space::Snapshot
+                && contents.is_protected()
+                && Some(contents.uuid) != uuid
+        };
         let mut purpose = if replace { Purpose::Open } else { Purpose::Create };
         for _ in 0..PUBLISH_ATTEMPTS {
             purpose = match self.claim(subject, holder, purpose).await {
                 Err(Error::NotFound(_)) if replace => Purpose::Create,
                 Err(Error::Exists(_)) if replace => Purpose::Open,
+                Ok(Claimed { claim, head: Some(head) }) if is_protected(&head) => {
+                    return Err(claim.abandon(self, Error::Exists(subject.clone())).await);
+                }
                 claimed => return Ok(claimed?.claim),
             };
         }

@@ -20,7 +20,7 @@ use crate::ownership::pin;
 use crate::{Error, Result, Store};
 
 /// How many objects are considered in one round, which bounds the memory.
-const ROUND_OBJECTS: usize = 1 << 18;
+pub(super) const ROUND_OBJECTS: usize = 1 << 18;
 const DELETES_IN_FLIGHT: usize = 32;
 
 /// What a run deleted, or would have.
@@ -247,17 +247,17 @@ impl Collector<'_> {
 }
 
 /// Everything under `chunks/` and `packs/`, a page at a time.
-struct ObjectListing {
+pub(super) struct ObjectListing {
     /// The last of these is the one being read.
     listings: Vec<Paginator>,
 }
 
 impl ObjectListing {
-    fn new() -> Self {
+    pub fn new() -> Self {
         Self { listings: ["packs/", "chunks/"].map(ListRequest::all).map(Paginator::new).into() }
     }
 
-    async fn next(&mut self, store: &Store) -> Result<Option<Vec<Listed>>> {
+    pub async fn next(&mut self, store: &Store) -> Result<Option<Vec<Listed>>> {
         let Some(pages) = self.listings.last_mut() else { return Ok(None) };
         let page = pages.next(&store.client).await?.unwrap_or_default();
         self.listings.pop_if(|pages| pages.is_done());

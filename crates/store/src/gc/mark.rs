@@ -1,14 +1,13 @@
 //! The mark phase, which finds the objects in use. It reads records and tables, and never a map.
 
 use std::collections::{HashMap, HashSet};
-use std::sync::Arc;
 
 use futures::{StreamExt, TryStreamExt, stream};
 use mica_format::frame::FrameRef;
-use mica_format::node::Node;
 use mica_format::record::{Record, RecordId, RecordKind};
 use mica_format::{ObjectId, WriterId};
 
+use super::tables::visit_objects;
 use crate::bucket::Listed;
 use crate::catalog::{ListedRecords, Stamp};
 use crate::gc_lists::{self, INTENTS, parse_intent_key};
@@ -222,7 +221,13 @@ impl<'a> Marking<'a> {
         candidates: &mut Candidates,
     ) -> Result<()> {
         let mut marked = Vec::new();
-        let Err(cause) = self.mark_table(table, candidates, &mut marked).await else {
+        let is_new = |node: &FrameRef| {
+            let is_new = self.visited.insert(*node);
+            marked.extend(is_new.then_some(*node));
+            is_new
+        };
+        let spare = |object: &ObjectId| candidates.spare(object);
+        let Err(cause) = visit_objects(self.store, table, is_new, spare).await else {
             return Ok(());
         };
         marked.iter().for_each(|node| _ = self.visited.remove(node));
@@ -238,51 +243,5 @@ impl<'a> Marking<'a> {
             }
             _ => Err(cause),
         }
-    }
-
-    /// A frame is named by the hash of its bytes, so a remembered node lists the same objects.
-    async fn table_node(&self, frame: &FrameRef) -> Result<Arc<Node>> {
-        let tables = &self.store.memos().tables;
-        if let Some(node) = tables.get(frame) {
-            return Ok(node);
-        }
-        let node = self.store.node(frame).await?;
-        let rows_bytes = match &*node {
-            Node::Branch(children) => size_of_val(&children[..]),
-            Node::Extents(extents) => size_of_val(&extents[..]),
-            Node::Objects(uses) => size_of_val(&uses[..]),
-        };
-        tables.insert(*frame, node.clone(), 256 + rows_bytes);
-        Ok(node)
-    }
-
-    async fn mark_table(
-        &mut self,
-        table: FrameRef,
-        candidates: &mut Candidates,
-        marked: &mut Vec<FrameRef>,
-    ) -> Result<()> {
-        let mut unread = vec![table];
-        while !unread.is_empty() {
-            let mut batch = unread.split_off(unread.len().saturating_sub(READS_IN_FLIGHT));
-            batch.retain(|node| self.visited.insert(*node));
-            marked.extend(&batch);
-            let nodes: Vec<Arc<Node>> =
-                futures::future::try_join_all(batch.iter().map(|node| self.table_node(node)))
-                    .await?;
-            for (frame, node) in batch.iter().zip(nodes) {
-                candidates.spare(&frame.object);
-                match &*node {
-                    Node::Branch(children) => {
-                        unread.extend(children.iter().map(|child| child.node))
-                    }
-                    Node::Objects(uses) => {
-                        uses.iter().for_each(|row| candidates.spare(&row.object))
-                    }
-                    Node::Extents(_) => return Err(crate::map::misplaced(frame)),
-                }
-            }
-        }
-        Ok(())
     }
 }

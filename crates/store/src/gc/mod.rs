@@ -6,7 +6,11 @@ mod mark;
 mod prune;
 mod retention;
 mod run;
+mod shares;
+mod tables;
 
 pub use collector::Report;
 pub use prune::Options;
 pub use retention::Retention;
+#[doc(hidden)]
+pub use shares::{Share, Shares, User};

@@ -119,8 +119,21 @@ impl Store {
         purpose: Purpose,
         expected: Option<&Head>,
     ) -> Result<Takeover> {
-        let replaceable = Vec::new();
-        Contender { store: self, subject, holder, purpose, expected, replaceable }.claim().await
+        loop {
+            let replaceable = Vec::new();
+            let contender =
+                Contender { store: self, subject, holder, purpose, expected, replaceable };
+            let won = contender.claim().await?;
+            let is_renaming = |head: &&Head| mica_format::rename::is_unfinished(&head.contents);
+            let marked = won.head.as_ref().filter(is_renaming).map(|head| head.id);
+            let Some(marked) = marked.filter(|_| purpose != Purpose::Delete) else {
+                return Ok(won);
+            };
+            // The name has the disk only once the old name has given it up.
+            won.claim.withdraw(self).await?;
+            let finished = Box::pin(self.finish_rename(subject, marked)).await?;
+            finished.ok_or_else(|| Error::NotFound(subject.clone()))?;
+        }
     }
 
     /// Frees a name that an operation of `holder` left held when it was cut short. The holder must

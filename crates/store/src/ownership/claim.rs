@@ -312,10 +312,12 @@ impl Claim {
                 .filter(|_| coverage.maintenance && id.kind != RecordKind::Takeover),
         };
         let (codec, key) = (store.codec(), self.subject.key(&id));
+        let is_renaming = record.contents.as_ref().is_some_and(mica_format::rename::is_unfinished);
         let bit = |is_set: bool, feature: u32| if is_set { feature } else { 0 };
         let write = bit(needs_mirrors, Features::MIRRORED)
             | bit(is_grouped, Features::GROUPED)
-            | bit(has_cut, Features::CUT);
+            | bit(has_cut, Features::CUT)
+            | bit(is_renaming, Features::RENAMING);
         let mut bytes = codec.seal_with(&record, &key, Features { write, ..Features::default() });
         if needs_mirrors {
             bytes.extend(codec.seal(&mirroring, &Mirroring::name(&key)));
@@ -518,6 +520,27 @@ impl Claim {
     /// Makes the next commit follow none, so that it voids every commit of the name before it.
     pub(crate) fn void_history(&mut self) {
         self.start_from(None, None);
+    }
+
+    /// Makes the next commit follow `base`, so that it voids every commit between the two.
+    pub(crate) fn follow(&mut self, base: Option<RecordId>, same_since: Option<RecordId>) {
+        (self.base, self.same_since) = (base, same_since);
+    }
+
+    /// Writes a record that is not the next of any claim. The caller must know that no other record
+    /// gets this `id`.
+    pub(crate) async fn put_record(
+        store: &Store,
+        subject: &Subject,
+        id: RecordId,
+        record: Record,
+    ) -> Result<()> {
+        let Record { holder, claimed_ms, time_ms, follows, contents, coverage, same_since } =
+            record;
+        let mut writer = Self { claimed_ms, ..Self::handed_over(subject, id, &holder) };
+        writer.follow(follows, same_since);
+        let prepared = writer.seal(store, id, contents, coverage, time_ms, Trailer::default());
+        writer.send(store, &prepared).await
     }
 
     /// Gives up the claim. No commit may have been sent under it, except a takeover that counts.

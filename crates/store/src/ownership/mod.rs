@@ -8,6 +8,7 @@ mod hand_over;
 mod origin;
 pub mod pin;
 mod records;
+mod renaming;
 mod session;
 
 pub use acquire::{Claimed, Purpose, Takeover};

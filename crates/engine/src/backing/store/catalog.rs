@@ -147,8 +147,8 @@ impl StoreCatalog {
         replace: bool,
     ) -> Result<Head> {
         let operation = self.0.journal.begin_on(subject).await;
-        let head =
-            operation.store.publish(subject, &self.0.holder, contents, origin, replace).await?;
+        let published = operation.store.publish(subject, &self.0.holder, contents, origin, replace);
+        let head = published.await.map_err(|error| crate::Error::of_publish(error, replace))?;
         self.0.snapshot_times.note(subject, &head.contents);
         Ok(head)
     }

@@ -24,7 +24,8 @@ pub async fn save(
     let claim = match store.claim_to_publish(subject, &services.holder, replace).await {
         Err(error @ mica_store::Error::Exists(_)) => {
             let found = store.summary(subject).await?.head;
-            return if found.contents.uuid == new.uuid { Ok(found) } else { Err(error.into()) };
+            let is_saved = found.contents.uuid == new.uuid;
+            return if is_saved { Ok(found) } else { Err(Error::of_publish(error, replace)) };
         }
         claimed => claimed?,
     };

@@ -75,7 +75,8 @@ impl Uploader {
             due.retain(|it| it.description.kind == Kind::Uploading);
             // A name that is taken stays so, until someone deletes one of the two snapshots.
             let needs_retry = |entry: Arc<Entry>| async move {
-                self.upload(&entry, false).await.is_err_and(|it| !is_name_taken(&it))
+                let is_final = |it: &Error| is_name_taken(it) || matches!(it, Error::Protected(_));
+                self.upload(&entry, false).await.is_err_and(|it| !is_final(&it))
             };
             let uploads = stream::iter(due).map(needs_retry).buffer_unordered(UPLOADS_AT_ONCE);
             if uploads.boxed().collect::<Vec<_>>().await.contains(&true) {
