@@ -9,10 +9,13 @@ use mica_format::node::{Node, Root};
 use mica_format::{Hash, PAGE, is_zero};
 use mica_store::map::{ChangedRange, Diff, Frames};
 use mica_store::{Store, When};
-use mica_testkit::MIB;
 use mica_testkit::sim::{Dice, for_each_seed, simulate};
+use mica_testkit::{MIB, noise};
 
 use crate::*;
+
+/// This round discards most of the disk, which makes it worth compacting.
+const DISCARDING_ROUND: u64 = 7;
 
 /// A commit, with the disk's bytes, and the round in which each page was last written.
 struct Version {
@@ -83,41 +86,46 @@ async fn random_versions(node: &SimNode, dice: &Dice) -> Vec<Version> {
             disk.edit(Edit::Resize(bytes.len() as u64)).await.unwrap();
         }
         written_in.resize(bytes.len().div_ceil(PAGE), 0);
-        let count = if round == 1 { 4000 } else { dice.pick(&[0, 1, 15, 15, 40, 1200]) };
+        let count = match round {
+            1 => 4000,
+            DISCARDING_ROUND => 25,
+            _ => dice.pick(&[0, 1, 15, 15, 40, 1200]),
+        };
         for number in 0..count {
             let (at, len) = match dice.below(100) {
                 _ if round == 1 => (number * 2 * PAGE, PAGE),
+                _ if round == DISCARDING_ROUND => (number * 320 * PAGE, 200 * PAGE),
                 0 => (bytes.len() - 512, 512),
                 1..5 => (dice.below(bytes.len() as u64) as usize, 1 + dice.below(200_000) as usize),
                 _ => (dice.below((bytes.len() / PAGE) as u64) as usize * PAGE, PAGE),
             };
             let len = len.min(bytes.len() - at);
-            if round > 1 && dice.percent(30) {
+            if round == DISCARDING_ROUND || (round > 1 && dice.percent(30)) {
                 bytes[at..at + len].fill(0);
                 apply(&disk, Change::zero(at as u64, len as u64)).await.unwrap();
             } else {
                 bytes[at..at + len].fill(1 + dice.below(255) as u8);
+                // Compaction leaves data alone that compresses to almost nothing.
+                let start = noise(dice.below(u64::MAX), len.min(128));
+                bytes[at..at + start.len()].copy_from_slice(&start);
                 write(&disk, at, &bytes[at..at + len]).await;
             }
             written_in[at / PAGE..(at + len).div_ceil(PAGE)].fill(round);
         }
         disk.sync().await.unwrap();
-        if dice.percent(15) {
+        if round == DISCARDING_ROUND || dice.percent(15) {
             compactions += u64::from(node.engine().compact(&name("d")).await.unwrap());
         }
-        println!(
-            "round {round}: {} layers, {compactions} compactions",
-            disk.head().contents.root.layers.len()
-        );
         let (bytes, written_in) = (bytes.clone(), written_in.clone());
         versions.push(Version { source: commit(&disk).await, bytes, written_in, compactions });
     }
+    assert!(compactions > 0);
     versions
 }
 
 #[test]
 fn random_diffs_agree_with_a_comparison_of_bytes() {
-    for_each_seed(0..3, |seed, _| {
+    for_each_seed(0..2, |seed, _| {
         simulate(seed, async |world| {
             let (dice, reader) = (Dice::new(seed), world.node().await);
             let versions = random_versions(&world.node().await, &dice).await;

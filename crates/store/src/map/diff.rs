@@ -195,10 +195,12 @@ impl<'a> Diff<'a> {
         for (side, cursors) in self.sides.iter().enumerate() {
             unshared.extend(cursors.iter().filter(|cursor| !self.is_shared(side, cursor)));
         }
+        // Under a node that both sides have, the other side may just not have read the branch.
+        let may_differ = !self.is_shared(side, &self.sides[side][index]);
         let is_likely = |(frame, pages): &(FrameRef, Range<u64>)| {
             pages.start < self.pages.end
                 && !self.held.contains_key(&frame.id)
-                && (!theirs.contains(&frame.id)
+                && ((may_differ && !theirs.contains(&frame.id))
                     || unshared.iter().any(|it| it.has_extent_in(pages)))
         };
         let siblings = self.sides[side][index].later_siblings().into_iter();
