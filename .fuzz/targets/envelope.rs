@@ -2,6 +2,7 @@
 #![no_main]
 
 use mica_format::cipher::{Secret, Slot};
+use mica_format::copy::{PartialCopy, Provenance, SavedNode};
 use mica_format::envelope::{self, Enveloped};
 use mica_format::frame::Codec;
 use mica_format::gc::{Prefixes, RunMarker};
@@ -22,6 +23,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let _ = decode::<Prefixes>(bytes).map(|list| list.contains(7));
     let _ = (decode::<Marker>(bytes), decode::<Slot>(bytes), decode::<RunMarker>(bytes));
     let _ = (decode::<SegmentHeader>(bytes), decode::<SealPointer>(bytes), decode::<Index>(bytes));
+    let _ = (decode::<Provenance>(bytes), decode::<PartialCopy>(bytes), decode::<SavedNode>(bytes));
     let _ = (
         minicbor::decode::<mica_store::Claim>(bytes),
         minicbor::decode::<mica_store::PreparedCommit>(bytes),

@@ -1,5 +1,6 @@
 //! The command line.
 
+mod copy;
 mod disk;
 mod group;
 mod names;
@@ -11,6 +12,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Parser, Subcommand};
+pub use copy::*;
 pub use disk::*;
 pub use group::*;
 use mica_api::Name;

@@ -93,6 +93,10 @@ impl From<LimitArgs> for Flags {
 pub enum StoreCommand {
     /// Create the store at --store, and make it this node's store
     Init,
+    /// Copy disks and snapshots to another store, which is created if there is none
+    ///
+    /// It copies only what has changed, and resumes a copy that was interrupted. It never overwrites a disk that was used in the destination.
+    Copy(super::CopyArgs),
     /// Count the store's objects and bytes, and estimate the monthly bill
     ///
     /// A price that you leave out comes from the config file, or else is that of S3 Standard in US dollars.
@@ -172,7 +176,12 @@ pub enum CacheCommand {
 #[derive(Subcommand)]
 pub enum ServiceCommand {
     /// Test the store, and install or upgrade the system service
-    Setup(LimitArgs),
+    Setup {
+        #[command(flatten)]
+        limits: LimitArgs,
+        #[command(flatten)]
+        copy: super::CopyTimerArgs,
+    },
     /// Start the daemon if it is not running
     Start(LimitArgs),
     /// Stop the daemon

@@ -5,6 +5,7 @@ mod audit;
 mod cache;
 mod classes;
 mod control;
+mod copy;
 mod csi;
 mod daemon;
 mod diff;

@@ -29,7 +29,9 @@ struct Report {
 
 pub async fn run(context: &Context, command: ServiceCommand) -> Result<()> {
     let pid = match command {
-        ServiceCommand::Setup(limits) => return setup::setup(context, limits.into()).await,
+        ServiceCommand::Setup { limits, copy } => {
+            return setup::setup(context, limits.into(), copy).await;
+        }
         ServiceCommand::Uninstall => return setup::uninstall(context).await,
         ServiceCommand::Logs { follow, lines } => return Err(logs(context, follow, lines)),
         ServiceCommand::Mount { name } => {

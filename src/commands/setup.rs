@@ -8,21 +8,24 @@ use mica_node::service::setup::{self, Installation};
 use serde_json::json;
 
 use super::control;
-use crate::args::Flags;
+use super::copy::{TimerChange, tested_timer};
+use crate::args::{CopyTimerArgs, Flags};
 use crate::context::Context;
 use crate::launch;
 use crate::output::note;
 
-pub async fn setup(context: &Context, flags: Flags) -> Result<()> {
+pub async fn setup(context: &Context, flags: Flags, copy: CopyTimerArgs) -> Result<()> {
     setup::check_host(&context.root)?;
-    audit_command(&context.root, "setUpService", Box::pin(install(context, flags))).await
+    audit_command(&context.root, "setUpService", Box::pin(install(context, flags, copy))).await
 }
 
 async fn install(
     context: &Context,
     Flags { base: limits, peers, ephemeral_quota }: Flags,
+    copy: CopyTimerArgs,
 ) -> Result<()> {
     let config = tested_config(context, limits).await?;
+    let timer = tested_timer(&config, copy).await?;
     let mut installation = Installation::default();
     let installed = async {
         let peers = peers.or(context.peers.clone());
@@ -38,6 +41,11 @@ async fn install(
         }
     };
     installation.finish().await?;
+    match timer {
+        TimerChange::Keep => {}
+        TimerChange::Remove => setup::remove_copy_timer().await?,
+        TimerChange::Set(timer) => setup::start_copy_timer(&timer).await?,
+    }
     let store = config.store.unwrap_or_default();
     let done = json!({"store": store, "config": path.to_string_lossy(), "pid": pid});
     context.output.print(&done, |_| {

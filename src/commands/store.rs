@@ -12,6 +12,7 @@ use crate::output::{busy, note, titled};
 pub async fn run(context: &Context, command: StoreCommand) -> Result<()> {
     match command {
         StoreCommand::Init => init(context).await,
+        StoreCommand::Copy(args) => super::copy::run(context, args).await,
         StoreCommand::Usage { by: Some(by), .. } => shares(context, UsageBy { by }).await,
         StoreCommand::Usage {
             by: None,

@@ -83,5 +83,7 @@ fn member_reaches_no_path_through_the_daemon_that_is_closed_to_them() {
     }
     let listen = format!("disk attach d --listen {}", node.path("secret/socket").display());
     expect(as_user(&node, GROUP, &listen), 1, "only root");
+    let copy = format!("store copy file://{}", node.path("secret/copy").display());
+    expect(as_user(&node, GROUP, &copy), 1, "only root may copy");
     assert_eq!(node.sh("find secret elsewhere allowed/roots -mindepth 1"), "secret/image");
 }

@@ -88,6 +88,11 @@ fn install_and_mount(guest: &mut Guest, server: &S3Server) {
     guest.sh("useradd -G mica app; su app -c 'mica disk create data --size 1G &&
         mica disk mount data /srv/data --owner www-data'");
     assert_eq!(guest.sh("stat -c %U /srv/data"), "www-data");
+    guest.sh("! systemctl is-enabled mica-copy.timer &&
+        mica service setup --copy-to 'file:///var/second copy' --copy-every 1d --copy-history &&
+        systemctl is-active mica-copy.timer && systemctl start mica-copy &&
+        ls '/var/second copy/disks/data/'*.release &&
+        mica service setup --copy-to none && ! systemctl is-enabled mica-copy.timer");
     assert!(guest.sh("mica status --json").contains("ublk"));
     assert!(guest.sh("systemctl show -p Before mica-mount@data").contains("docker.service"));
     assert!(guest.sh("systemctl show -p Before mica").contains("podman-restart.service"));

@@ -50,6 +50,11 @@ fn restore() {
 }
 
 #[test]
+fn backup() {
+    follow("docs/guides/backup.md", StoreAccess::default());
+}
+
+#[test]
 fn lost_node() {
     follow("docs/guides/lost-node.md", StoreAccess::default());
 }

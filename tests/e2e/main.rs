@@ -10,6 +10,7 @@ mod changes;
 mod cli;
 mod clients;
 mod consistency;
+mod copy;
 mod crash;
 mod csi;
 mod damaged_root;

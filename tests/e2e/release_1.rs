@@ -319,3 +319,20 @@ fn release_1_keeps_a_protected_snapshot_and_uses_a_renamed_disk_with_its_history
     assert_eq!(old.attach("g --create --from-snapshot s").read(0, 5), b"later");
     assert_eq!(old.attach("b").read(0, 5), b"later");
 }
+
+#[test]
+fn release_1_collects_verifies_and_attaches_a_copy_that_is_still_updated() {
+    let new = lone_node();
+    let (old, mut data) = (old_node(&StoreAccess::folder(&new.path("copy"))), noise(1, 4 * MIB));
+    let copy = format!("store copy {}", old.access.get("MICA_STORE"));
+    let mut client = new.attach("d --create --size 1G");
+    for len in [4 * MIB, 3 * MIB, 4096] {
+        data[..len].copy_from_slice(&noise(len as u64, len));
+        client.write(0, &data[..len]);
+        new.run("disk sync d");
+        new.run(&copy);
+        old.run("gc --grace 0 --keep 0");
+        assert_eq!(old.run("verify --data")["ok"], true);
+    }
+    assert_same(&old.attach("d").read(0, data.len()), &data);
+}

@@ -237,8 +237,10 @@ impl Bucket for Adapter {
         // one that is empty, and a PUT creates it again.
         if let Some(store) = self.format_dir.as_ref().and_then(|it| it.parent())
             && let Some((subfolder, _)) = key.rsplit_once('/')
-            && let Some(("disks" | "snapshots" | "packs" | "intents" | "pins" | "profiles", _)) =
-                subfolder.split_once('/')
+            && let Some((
+                "disks" | "snapshots" | "packs" | "intents" | "pins" | "profiles" | "copies",
+                _,
+            )) = subfolder.split_once('/')
         {
             let _ = tokio::fs::remove_dir(store.join(subfolder)).await;
         }

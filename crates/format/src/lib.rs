@@ -3,6 +3,8 @@
 //! `docs/reference/format.md` describes each structure and argues why it survives a crash.
 
 pub mod cipher;
+#[doc(hidden)]
+pub mod copy;
 mod crc;
 mod decode;
 pub mod envelope;

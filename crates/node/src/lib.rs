@@ -29,6 +29,7 @@ mod storage;
 // The parts that carry out operations.
 mod attachments;
 mod catalog;
+mod copies;
 mod doctor;
 mod filesystems;
 mod groups;
@@ -52,6 +53,8 @@ mod server;
 mod compat;
 
 pub use compat::*;
+#[doc(hidden)]
+pub use copies::check_destination;
 pub use doctor::doctor;
 pub use mica_engine::{settings, units};
 pub use mica_format::is_zero;

@@ -4,12 +4,14 @@
 //! [`Writer`], and commits it. [`map`] finds a page in a root.
 //!
 //! Each layer adds its own operations to [`Store`], and uses only the layers listed after it:
-//! `gc` and `verify`; `catalog`; `ownership` and `write`; `gc_lists` and `map`; `store`; `client`.
+//! `copy`, `gc` and `verify`; `catalog`; `ownership` and `write`; `gc_lists` and `map`; `store`; `client`.
 
 pub mod bucket;
 mod catalog;
 mod client;
 mod compat;
+#[doc(hidden)]
+pub mod copy;
 mod error;
 pub mod gc;
 mod gc_lists;

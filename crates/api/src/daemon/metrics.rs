@@ -256,6 +256,26 @@ impl<'a> Families<'a, '_> {
         )
     }
 
+    fn copies(&mut self) -> fmt::Result {
+        let copies = &self.activity.copies;
+        let one = |value: u64| [(Vec::new(), value as f64)];
+        let runs = [("ok", copies.succeeded), ("failed", copies.failed)];
+        let runs = runs.map(|(result, count)| (vec![("result", result)], count as f64));
+        self.add(
+            Gauge,
+            "mica_copies_running",
+            "The copies to other stores that are under way.",
+            one(copies.running),
+        )?;
+        self.add(Counter, "mica_copy_runs", "The copies to other stores that have ended.", runs)?;
+        self.add(
+            Counter,
+            "mica_copy_bytes",
+            "What was copied to other stores, before compression.",
+            one(copies.bytes),
+        )
+    }
+
     fn node(&mut self) -> fmt::Result {
         let node = self.activity;
         for (name, help, value) in [
@@ -321,6 +341,9 @@ impl<'a> Families<'a, '_> {
 impl Collector for Scrape {
     fn encode(&self, encoder: DescriptorEncoder) -> fmt::Result {
         let mut families = Families { encoder, activity: &self.activity };
-        families.disks().and_then(|()| families.node()).and_then(|()| families.ages(&self.ages))
+        families.disks()?;
+        families.copies()?;
+        families.node()?;
+        families.ages(&self.ages)
     }
 }

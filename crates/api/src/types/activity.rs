@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{MirrorState, MoveState};
+use super::{CopyActivity, MirrorState, MoveState};
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Activity {
@@ -20,6 +20,8 @@ pub struct Activity {
     pub mirrored_logs: u64,
     #[serde(default)]
     pub peers: PeerTraffic,
+    #[serde(default)]
+    pub copies: CopyActivity,
     pub cache_bytes: u64,
     pub cache_limit: u64,
     /// The keys are `put`, `get`, `head`, `list` and `delete`.

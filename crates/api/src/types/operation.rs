@@ -79,4 +79,6 @@ pub enum EventKind {
     Arrived,
     SnapshotSaved,
     SnapshotFailed,
+    Copied,
+    CopyFailed,
 }

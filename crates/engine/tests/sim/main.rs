@@ -9,6 +9,7 @@ mod calls;
 mod checkpoint;
 mod cold;
 mod compaction;
+mod copy;
 mod crash;
 mod device;
 mod device_faults;

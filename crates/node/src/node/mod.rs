@@ -17,6 +17,7 @@ use tokio::net::TcpListener;
 use crate::attachments::Attachments;
 use crate::cache::CacheAdmin;
 use crate::catalog::Catalog;
+use crate::copies::Copies;
 use crate::endpoints::{Endpoints, Resources};
 use crate::failure::{Failure, Result};
 use crate::filesystems::Filesystems;
@@ -48,6 +49,7 @@ pub struct Node {
     pub keys: Keys,
     pub filesystems: Arc<Filesystems>,
     pub catalog: Arc<Catalog>,
+    pub copies: Arc<Copies>,
     pub sandboxes: Sandboxes,
     pub groups: Groups,
     pub joint_snapshots: Arc<JointSnapshots>,
@@ -138,7 +140,9 @@ impl Node {
             endpoints: endpoints.clone(),
             filesystems: filesystems.clone(),
         });
+        let copies = Arc::new(Copies::new(host.clone()));
         let reports = Arc::new(Reports {
+            copies: copies.clone(),
             root: root.clone(),
             last_runs: LastRuns::new(root.clone()),
             cache: cache.cache(),
@@ -197,6 +201,7 @@ impl Node {
             endpoints,
             filesystems,
             catalog,
+            copies,
             reports,
             attachments,
             mounts,

@@ -86,6 +86,7 @@ pub fn activity(engine: &Engine, cache: CacheUsage) -> Activity {
         mirrored_log_bytes: engine.replicas().bytes(),
         mirrored_logs: engine.replicas().count(),
         peers: PeerTraffic { received_bytes, sent_bytes, failures },
+        copies: Default::default(),
         cache_bytes: cache.used_bytes,
         cache_limit: cache.limit_bytes,
         store: by_name(VERBS, engine.store().tallies().map(requests)),

@@ -18,6 +18,7 @@ use mica_linux::mount_table::{self, Entry};
 use mica_store::{NameRange, Subject, Summary};
 
 use crate::catalog::{Changed, summary};
+use crate::copies::Copies;
 use crate::endpoints::{Attachment, Endpoints};
 use crate::failure::{Audience, Failure, Result, hints};
 use crate::filesystems::{Filesystems, MountRecord, PendingMount};
@@ -28,6 +29,7 @@ use crate::storage::{Storage, drained};
 pub struct Reports {
     pub root: Root,
     pub cache: Arc<Cache>,
+    pub copies: Arc<Copies>,
     pub storage: Arc<Storage>,
     pub endpoints: Arc<Endpoints>,
     pub filesystems: Arc<Filesystems>,
@@ -74,7 +76,8 @@ impl Reports {
     }
 
     pub async fn activity(&self) -> Activity {
-        activity::activity(&*self.storage.engine().await, self.cache.usage())
+        let activity = activity::activity(&*self.storage.engine().await, self.cache.usage());
+        Activity { copies: self.copies.activity(), ..activity }
     }
 
     pub async fn ages(&self) -> Ages {

@@ -6,11 +6,12 @@ use std::time::Duration;
 use axum::body::Body;
 use mica_api::types::{Event, EventKind, MirrorState, time};
 use mica_engine::{Condition, DiskStatus, Event as EngineEvent, MoveEvent, SnapshotEvent};
-use mica_format::Name;
+use mica_format::{Name, Space};
 use tokio::sync::mpsc;
 
 use super::call::Call;
 use super::streams::lines;
+use crate::copies::CopyEvent;
 use crate::reports::{last_error, mirror_of};
 
 /// The statuses are polled, because a disk falls behind merely as time passes, without an event.
@@ -46,6 +47,7 @@ impl Listener {
         let mut events = self.call.storage.engine().await.listen();
         let mut snapshots = self.call.storage.engine().await.snapshots().listen();
         let mut moves = self.call.storage.engine().await.listen_to_moves();
+        let mut copies = self.call.copies.listen();
         for status in self.statuses().await {
             self.send(&status.name, EventKind::Attached, None, None).await?;
             self.check(status).await?;
@@ -60,6 +62,7 @@ impl Listener {
                 event = moves.recv() => self.forward_move(event.ok()?).await?,
                 event = events.recv() => self.forward(event.ok()?).await?,
                 event = snapshots.recv() => self.forward_snapshot(event.ok()?).await?,
+                event = copies.recv() => self.forward_copy(event.ok()?).await?,
                 _ = polls.tick() => for status in self.statuses().await {
                     self.check(status).await?;
                 },
@@ -110,6 +113,20 @@ impl Listener {
             if error.is_none() { EventKind::SnapshotSaved } else { EventKind::SnapshotFailed };
         let snapshot = Some(snapshot.to_string());
         self.sender.send(Event { snapshot, error, ..self.event(&disk, kind) }).await.ok()
+    }
+
+    /// The event for a snapshot has an empty `disk`.
+    async fn forward_copy(&self, CopyEvent { subject, outcome }: CopyEvent) -> Option<()> {
+        let kind = if outcome.is_ok() { EventKind::Copied } else { EventKind::CopyFailed };
+        let mut event = self.event(&subject.name, kind);
+        if subject.space == Space::Snapshot {
+            event.snapshot = Some(std::mem::take(&mut event.disk));
+        }
+        match outcome {
+            Ok(point) => event.point = Some(point.to_string()),
+            Err(failure) => event.error = Some(failure.message(self.call.audience).into()),
+        }
+        self.sender.send(event).await.ok()
     }
 
     async fn check(&mut self, status: DiskStatus) -> Option<()> {

@@ -3,6 +3,7 @@
 mod audited;
 mod call;
 mod control;
+mod copy;
 mod events;
 mod groups;
 pub mod metrics;

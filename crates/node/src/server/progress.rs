@@ -51,6 +51,10 @@ impl Meter {
         self.set("requests", None, move || requests() - before);
     }
 
+    pub fn count_bytes(&self, progress: Arc<mica_store::Progress>) {
+        self.set("bytes", None, move || progress.finished_bytes());
+    }
+
     pub fn count_names(&self, done: u64, total: u64) {
         self.set("names", Some(total), move || done);
     }

@@ -411,6 +411,11 @@ fn store(table: &mut Table) {
         "The store's exclusive and shared bytes, by disk or by label",
         async |call, UsageBy { by }| crate::shares::measure(&call.storage.store().await, &by).await,
     );
+    table.json(
+        "POST /store/copy copyStore",
+        "Copy disks and snapshots to another store",
+        super::copy::run,
+    );
     table.json("POST /gc collect", "Delete what nothing needs", async |call, request: Collect| {
         let store = call.storage.store().await;
         call.meter.watch_requests(store.clone());

@@ -1,5 +1,7 @@
 //! The daemon as a process: how one is started, replaced, and installed as a system service.
 
+#[doc(hidden)]
+pub mod copy_timer;
 mod invocation;
 pub mod setup;
 pub mod succession;

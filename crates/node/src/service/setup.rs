@@ -11,7 +11,8 @@ use mica_linux::accounts::DEFAULT_GROUP;
 use mica_linux::programs::{self, OWN_PROGRAM};
 use serde::de::IgnoredAny;
 
-use super::systemd::{self, SERVICE, TIMERS, systemctl};
+use super::copy_timer::{self, CopyTimer};
+use super::systemd::{self, COPY_TIMER, SERVICE, TIMERS, systemctl};
 use crate::config::Config;
 use crate::root::{Root, SYSTEM_CONFIG, write_private};
 
@@ -146,6 +147,29 @@ async fn reload() -> Result<()> {
     systemctl(&["daemon-reload"]).await.map(drop)
 }
 
+/// Starts the timer that copies the store. The service must be installed.
+#[doc(hidden)]
+pub async fn start_copy_timer(timer: &CopyTimer) -> Result<()> {
+    for (path, text) in timer.render()? {
+        write(&path, text.as_bytes(), 0o644).map_err(Error::file("write", &path))?;
+    }
+    reload().await?;
+    systemctl(&["enable", COPY_TIMER]).await?;
+    systemctl(&["restart", COPY_TIMER]).await.map(drop)
+}
+
+#[doc(hidden)]
+pub async fn remove_copy_timer() -> Result<()> {
+    if copy_timer::paths().any(|path| path.exists()) {
+        systemctl(&["disable", "--now", COPY_TIMER]).await?;
+        for path in copy_timer::paths() {
+            let _ = (fs::remove_file(&path), path.parent().map(fs::remove_dir));
+        }
+        reload().await?;
+    }
+    Ok(())
+}
+
 /// Removes the service. The root, the config and the group stay.
 pub async fn uninstall(root: &Root) -> Result<()> {
     let records = root.mounts().all::<IgnoredAny>();
@@ -169,6 +193,7 @@ pub async fn uninstall(root: &Root) -> Result<()> {
     if systemd::installed_root().is_none() {
         return Ok(());
     }
+    remove_copy_timer().await?;
     systemctl(&["disable", "--now", SERVICE, TIMERS[0], TIMERS[1]]).await?;
     systemd::paths().for_each(|path| drop(fs::remove_file(path)));
     reload().await

@@ -12,16 +12,19 @@ use crate::root::{Root, escape_for_uri, installed};
 
 pub const SERVICE: &str = "mica.service";
 pub(super) const TIMERS: [&str; 2] = ["mica-gc.timer", "mica-verify.timer"];
-const UNITS: &str = "/etc/systemd/system";
+pub(super) const COPY_TIMER: &str = "mica-copy.timer";
+pub(super) const UNITS: &str = "/etc/systemd/system";
 const RULES: &str = "/etc/udev/rules.d";
 
 /// Each file of the service, and its template.
-const FILES: [(&str, &str, &str); 7] = [
+const FILES: [(&str, &str, &str); 9] = [
     (UNITS, "mica-mount@.service", include_str!("files/mica-mount@.service")),
     (UNITS, "mica-gc.service", include_str!("files/mica-gc.service")),
     (UNITS, TIMERS[0], include_str!("files/mica-gc.timer")),
     (UNITS, "mica-verify.service", include_str!("files/mica-verify.service")),
     (UNITS, TIMERS[1], include_str!("files/mica-verify.timer")),
+    (UNITS, "mica-copy.service", include_str!("files/mica-copy.service")),
+    (UNITS, COPY_TIMER, include_str!("files/mica-copy.timer")),
     (RULES, "55-mica.rules", include_str!("files/55-mica.rules")),
     (UNITS, SERVICE, include_str!("files/mica.service")),
 ];
@@ -37,11 +40,13 @@ pub(super) fn paths() -> impl Iterator<Item = PathBuf> {
         .chain(PLUGIN_FILES.map(PathBuf::from))
 }
 
+/// Makes one word of a unit's line, in which no specifier is expanded.
+pub(super) fn quote(text: &str) -> String {
+    format!("\"{}\"", text.replace('\\', "\\\\").replace('"', "\\\"").replace('%', "%%"))
+}
+
 /// Returns the service's files with their contents. Neither path may hold a control character.
 pub(super) fn render(program: &str, root: &str) -> Vec<(PathBuf, String)> {
-    let quote = |text: &str| {
-        format!("\"{}\"", text.replace('\\', "\\\\").replace('"', "\\\"").replace('%', "%%"))
-    };
     let command = format!("{} --root {}", quote(program), quote(root).replace('$', "$$"));
     let fill = |template: &str| {
         let line = |line: &str| match line.split_once("@MICA@") {

@@ -62,6 +62,17 @@ impl StoreChoice {
         Ok(Self { embedded: location == embedded, location, options, known, was_encrypted })
     }
 
+    /// Chooses a store that is not the root's, and so takes nothing from what the root remembers.
+    pub fn other(url: &str, options: Options) -> Result<Self> {
+        Ok(Self {
+            location: url.parse()?,
+            options,
+            embedded: false,
+            known: None,
+            was_encrypted: false,
+        })
+    }
+
     pub fn store(&self, host: &Arc<dyn Host>, expected: Option<Id>) -> Result<Store> {
         Ok(Store::new(
             &self.location.to_string(),

@@ -13,7 +13,7 @@ mod table;
 
 pub use diff::{ChangedRange, Diff};
 pub use frames::Frames;
-pub(crate) use frames::misplaced;
+pub(crate) use frames::{MAX_DEPTH, misplaced};
 pub use lookup::{
     Missing, Stop, extents, extents_until_error, load_range, nodes, nodes_under, walk,
 };

@@ -43,6 +43,8 @@ struct Contender<'a> {
     subject: &'a Subject,
     holder: &'a Holder,
     purpose: Purpose,
+    /// Whether any other claim replaces this one.
+    yields: bool,
     /// The state must be this commit.
     expected: Option<&'a Head>,
     /// The writers that may be replaced.
@@ -120,9 +122,9 @@ impl Store {
         expected: Option<&Head>,
     ) -> Result<Takeover> {
         loop {
-            let replaceable = Vec::new();
+            let (replaceable, yields) = (Vec::new(), purpose == Purpose::Maintain);
             let contender =
-                Contender { store: self, subject, holder, purpose, expected, replaceable };
+                Contender { store: self, subject, holder, purpose, yields, expected, replaceable };
             let won = contender.claim().await?;
             let is_renaming = |head: &&Head| mica_format::rename::is_unfinished(&head.contents);
             let marked = won.head.as_ref().filter(is_renaming).map(|head| head.id);
@@ -134,6 +136,28 @@ impl Store {
             let finished = Box::pin(self.finish_rename(subject, marked)).await?;
             finished.ok_or_else(|| Error::NotFound(subject.clone()))?;
         }
+    }
+
+    /// Claims a name that is at `state`, or else does not exist. As with [`Purpose::Maintain`], any
+    /// other claim replaces this one, and voids what is sent under it afterwards.
+    pub(crate) async fn claim_yielding(
+        &self,
+        subject: &Subject,
+        holder: &Holder,
+        state: Option<&Head>,
+    ) -> Result<Claim> {
+        let purpose = if state.is_some() { Purpose::Maintain } else { Purpose::Create };
+        let (expected, replaceable) = (state, Vec::new());
+        let contender = Contender {
+            store: self,
+            subject,
+            holder,
+            purpose,
+            yields: true,
+            expected,
+            replaceable,
+        };
+        Ok(contender.claim().await?.claim)
     }
 
     /// Frees a name that an operation of `holder` left held when it was cut short. The holder must
@@ -160,8 +184,15 @@ impl Store {
             return Ok(());
         }
         let purpose = if listing.live_state().is_some() { Purpose::Open } else { Purpose::Create };
-        let contender =
-            Contender { store: self, subject, holder, purpose, expected: None, replaceable };
+        let contender = Contender {
+            store: self,
+            subject,
+            holder,
+            purpose,
+            yields: false,
+            expected: None,
+            replaceable,
+        };
         let Claimed { claim, head } = contender.claim().await?.commit(self).await?;
         let coverage = Coverage { maintenance: true, ..Coverage::default() };
         claim.finish(self, head.map(|head| head.contents), coverage).await.map(drop)
@@ -227,8 +258,7 @@ impl Contender<'_> {
                 }
                 read => read?,
             };
-            let abandoned =
-                record.holder.node == self.holder.node && self.purpose != Purpose::Maintain;
+            let abandoned = record.holder.node == self.holder.node && !self.yields;
             if hold.kind != RecordKind::Claim || !(abandoned || record.coverage.maintenance) {
                 return Err(Error::Held {
                     subject: self.subject.clone(),
@@ -254,7 +284,7 @@ impl Contender<'_> {
         // Records never change, so the one that will most likely be the state is read meanwhile.
         let read_ahead = async { self.store.state_at(self.subject, likely?).await.ok() };
         let announce = async {
-            let id = claim.announce(self.store, self.purpose == Purpose::Maintain).await?;
+            let id = claim.announce(self.store, self.yields).await?;
             Ok::<_, Error>((id, self.store.listing(self.subject).await?))
         };
         let ((id, after), likely) =
@@ -298,7 +328,7 @@ impl Contender<'_> {
         }
         let fence = match self.purpose {
             _ if rivals.is_empty() => None,
-            Purpose::Maintain => None,
+            _ if self.yields => None,
             // Only an owner that was forced out has a log to rescue, and GC keeps a takeover for that.
             Purpose::Force => Some(RecordKind::Takeover),
             _ => Some(RecordKind::Commit),

@@ -49,7 +49,7 @@ struct Held<K, V> {
 }
 
 impl<K: Hash + Eq, V: Clone> Memo<K, V> {
-    fn new(budget_bytes: usize) -> Self {
+    pub fn new(budget_bytes: usize) -> Self {
         Self { budget_bytes, held: Mutex::new(Held { entries: LruCache::unbounded(), bytes: 0 }) }
     }
 

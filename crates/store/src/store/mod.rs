@@ -10,5 +10,5 @@ mod survey;
 pub use handle::Store;
 pub use keys::KeyInfo;
 pub use marker::Opened;
-pub(crate) use memo::KnownRecord;
+pub(crate) use memo::{KnownRecord, Memo};
 pub use survey::Usage;

@@ -9,7 +9,7 @@ use crate::bucket::{BucketError, ListRequest};
 use crate::client::{Paginator, out_of_order};
 use crate::{Error, Result, Store};
 
-const FOLDERS: [&str; 11] = [
+const FOLDERS: [&str; 12] = [
     "chunks",
     "packs",
     "disks",
@@ -20,6 +20,7 @@ const FOLDERS: [&str; 11] = [
     "gc",
     "keys",
     "nodes",
+    "copies",
     "format",
 ];
 /// No object ever has this key.

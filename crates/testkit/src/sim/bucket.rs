@@ -137,8 +137,22 @@ struct Link {
     requests: Vec<Request>,
     transfers: u64,
     held: usize,
+    /// See [`MemBucket::hold_after`].
+    allowance: Option<usize>,
     puts: usize,
     most_puts: usize,
+}
+
+impl Link {
+    fn admits(&mut self, verb: Verb, key: &str) -> bool {
+        let is_held =
+            self.faults.held.is_some_and(|(held, text)| held == verb && key.contains(text));
+        if is_held || self.allowance == Some(0) {
+            return false;
+        }
+        self.allowance = self.allowance.map(|left| left - 1);
+        true
+    }
 }
 
 /// Undoes a count when a request ends or is dropped.
@@ -189,6 +203,11 @@ impl MemBucket {
 
     pub fn most_puts_in_flight(&self) -> usize {
         self.link.lock().most_puts
+    }
+
+    /// Lets so many more requests through, and makes the others wait. `None` lifts that.
+    pub fn hold_after(&self, requests: Option<usize>) {
+        self.link.lock().allowance = requests;
     }
 
     /// Returns once a request waits for [`Faults::held`] to be lifted.
@@ -355,13 +374,7 @@ impl MemBucket {
     async fn wait_while_held(&self, verb: Verb, key: &str) {
         self.link.lock().held += 1;
         let _held = Counted(&self.link, |link| link.held -= 1);
-        while self
-            .link
-            .lock()
-            .faults
-            .held
-            .is_some_and(|(held, text)| held == verb && key.contains(text))
-        {
+        while !self.link.lock().admits(verb, key) {
             sleep(Duration::from_millis(100)).await;
         }
     }

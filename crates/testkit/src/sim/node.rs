@@ -69,6 +69,15 @@ impl World {
     pub(super) async fn new(seed: u64) -> Self {
         let (dice, clock) = (Dice::new(seed), Clock(Instant::now()));
         let key = (seed % 5 == 4).then_some(Secret([seed as u8; 32]));
+        Self::with_store(dice, clock, key).await
+    }
+
+    /// Returns a world with the same clock, and a new store in a bucket of its own.
+    pub async fn with_another_store(&self, key: Option<Secret>) -> Self {
+        Self::with_store(self.dice.clone(), self.clock, key).await
+    }
+
+    async fn with_store(dice: Dice, clock: Clock, key: Option<Secret>) -> Self {
         let mut world = Self {
             bucket: MemBucket::new(&dice, clock),
             net: Net::new(&dice),
@@ -109,7 +118,11 @@ impl World {
 
     /// The store, over the link without faults.
     pub fn store(&self) -> Store {
-        self.store_over(&self.bucket, &Arc::new(true.into()))
+        self.store_on(&self.bucket)
+    }
+
+    pub fn store_on(&self, link: &MemBucket) -> Store {
+        self.store_over(link, &Arc::new(true.into()))
     }
 
     pub async fn node(&self) -> SimNode {

@@ -1,0 +1,93 @@
+//! Choosing the commits of the source that a run copies, and what their copies say.
+
+use std::collections::BTreeSet;
+
+use mica_format::node::Root;
+use mica_format::record::{Contents, Point};
+use mica_format::{Name, Space};
+
+use super::destination::summaries;
+use crate::{Error, Head, Result, Store, Subject, Summary};
+
+#[derive(Clone, Debug, Default)]
+pub struct Options {
+    /// Without any, every disk and snapshot is copied.
+    pub names: Vec<Selector>,
+    /// Copies every restore point that is newer than the destination's, and not only the last.
+    pub history: bool,
+    /// Deletes the copies of names that the source has deleted, and lets copies expire.
+    pub delete: bool,
+}
+
+/// Without a space, it stands for both the disk and the snapshot of that name.
+#[derive(Clone, Debug)]
+pub struct Selector {
+    pub space: Option<Space>,
+    pub name: Name,
+}
+
+impl Selector {
+    pub(super) fn subjects(&self) -> impl Iterator<Item = Subject> {
+        let spaces = [Space::Disk, Space::Snapshot].into_iter();
+        spaces
+            .filter(|space| self.space.is_none_or(|only| only == *space))
+            .map(|space| Subject { space, name: self.name.clone() })
+    }
+}
+
+impl Options {
+    /// Returns `None` for all names.
+    pub(super) fn subjects(&self) -> Option<Vec<Subject>> {
+        let subjects: BTreeSet<_> = self.names.iter().flat_map(Selector::subjects).collect();
+        (!subjects.is_empty()).then(|| subjects.into_iter().collect())
+    }
+}
+
+/// A name, and the commit that its copy is to end at.
+pub struct Chosen {
+    pub subject: Subject,
+    pub head: Head,
+}
+
+/// Chooses the commit of every name of the run. If the source collects one of them before it is
+/// copied, all are chosen again.
+pub async fn choose(source: &Store, options: &Options) -> Result<Vec<Chosen>> {
+    let newest = summaries(source, options.subjects().as_deref()).await?;
+    Ok(newest.into_iter().map(|Summary { subject, head, .. }| Chosen { subject, head }).collect())
+}
+
+/// Returns the restore points before the chosen commit and after `copied`, oldest first.
+pub async fn earlier_points(
+    source: &Store,
+    Chosen { subject, head }: &Chosen,
+    copied: Option<Point>,
+) -> Result<Vec<Head>> {
+    if subject.space == Space::Snapshot || copied >= Some(head.id.point()) {
+        return Ok(Vec::new());
+    }
+    let mut points = match source.all_history(subject).await {
+        Err(Error::NotFound(_)) => Vec::new(),
+        points => points?,
+    };
+    points.retain(|it| {
+        let point = it.id.point();
+        it.contents.uuid == head.contents.uuid && Some(point) > copied && point < head.id.point()
+    });
+    points.reverse();
+    Ok(points)
+}
+
+/// Returns what the copy of a commit holds, given its `root` in the destination.
+pub fn describe(source: &Contents, root: Root, options: &Options) -> Contents {
+    let mut contents = Contents { root, ..source.clone() };
+    // The destination's GC would act on it, which would pass a deletion on.
+    if !options.delete {
+        contents.settings.remove("expires");
+    }
+    contents
+}
+
+pub fn is_protected(contents: &Contents) -> bool {
+    let value = contents.settings.get("protect").map(String::as_str);
+    matches!(value, Some("true" | "on" | "yes" | "1"))
+}

@@ -1,0 +1,288 @@
+//! One run of a copy. It goes through the names in rounds, and starts another round if a store has
+//! changed under it.
+
+use std::collections::{BTreeMap, HashSet};
+use std::sync::Arc;
+
+use mica_format::record::{Holder, RecordId, RecordKind};
+use mica_format::{Id, Space};
+
+use super::bases::Bases;
+use super::choose::{Chosen, Options, choose, describe, earlier_points, is_protected};
+use super::destination::{Copied, Destination, Names};
+use super::frames::NodeCache;
+use super::name::CommitCopy;
+use super::outcome::{CopyError, Outcome, Refusal};
+use super::prune::Pruner;
+use super::transfer::Link;
+use crate::ownership::check_origin;
+use crate::{Error, Head, Origin, Progress, Result, Store, Subject};
+
+/// Each round keeps what the one before has copied, and so does the next run.
+const MAX_ROUNDS: u32 = 16;
+
+pub struct Run<'a> {
+    pub source: &'a Store,
+    pub destination: &'a Destination,
+    pub holder: &'a Holder,
+    pub options: &'a Options,
+    pub progress: Arc<Progress>,
+    /// It is called with each commit that was copied, as soon as that counts.
+    pub on_copied: &'a (dyn Fn(&Subject, &Head) + Sync),
+}
+
+/// What a run has done so far.
+#[derive(Default)]
+struct Ledger {
+    outcomes: BTreeMap<Subject, Outcome>,
+    /// The names for which this round does nothing more.
+    stopped: HashSet<Subject>,
+    /// The names that another round may do better with, and why this one has failed.
+    stale: Vec<(Subject, Error)>,
+}
+
+impl Ledger {
+    fn record(&mut self, subject: &Subject, mut outcome: Outcome) {
+        match (self.outcomes.get(subject), &mut outcome) {
+            (Some(Outcome::Copied { .. }), Outcome::Unchanged) => return,
+            (Some(Outcome::Copied { bytes: before, .. }), Outcome::Copied { bytes, .. }) => {
+                *bytes += before
+            }
+            (_, Outcome::Refused(_) | Outcome::Failed(_)) => {
+                _ = self.stopped.insert(subject.clone())
+            }
+            _ => {}
+        }
+        self.outcomes.insert(subject.clone(), outcome);
+    }
+
+    /// Only a store that does not answer ends the whole run.
+    fn settle(&mut self, subject: &Subject, outcome: Result<Outcome>) -> Result<()> {
+        use Error::{Collected, Contended, Exists, Fenced, Held, Moved, NotFound};
+        match outcome {
+            Ok(outcome) => self.record(subject, outcome),
+            Err(error) if error.is_transient() => return Err(error),
+            Err(Held { .. }) => self.record(subject, Outcome::Refused(Refusal::Held)),
+            Err(
+                error @ (Collected(_)
+                | Contended(_)
+                | Exists(_)
+                | Fenced(_)
+                | Moved { .. }
+                | NotFound(_)),
+            ) => {
+                self.stopped.insert(subject.clone());
+                self.stale.push((subject.clone(), error));
+            }
+            Err(error) => self.record(subject, Outcome::Failed(error)),
+        }
+        Ok(())
+    }
+}
+
+impl Run<'_> {
+    /// Both stores must exist. It returns what became of each name.
+    pub async fn copy(self) -> Result<BTreeMap<Subject, Outcome>, CopyError> {
+        let (source, destination) = (self.source.patient(), self.destination.store().clone());
+        let source_id = source.open().await?.id;
+        if source_id == destination.open().await?.id {
+            return Err(CopyError::SameStore(destination.url().into()));
+        }
+        let (source_nodes, destination_nodes) =
+            (NodeCache::new(&source), NodeCache::new(&destination));
+        let progress = self.progress.clone();
+        let link = Link { source, destination, source_nodes, destination_nodes, progress };
+        let mut ledger = Ledger::default();
+        for round in 0..MAX_ROUNDS {
+            (ledger.stopped, ledger.stale) = Default::default();
+            let chosen = choose(&link.source, self.options).await?;
+            let names = self.survey(source_id, &chosen).await?;
+            if round == 0 {
+                self.check_names(&chosen, &names)?;
+            }
+            Box::pin(self.copy_all(&link, &chosen, &names, &mut ledger)).await?;
+            if self.options.delete {
+                Box::pin(self.delete_all(&link, &chosen, &names, &mut ledger)).await?;
+            }
+            if ledger.stale.is_empty() {
+                break;
+            }
+        }
+        let failures = ledger.stale.into_iter().map(|(name, error)| (name, Outcome::Failed(error)));
+        ledger.outcomes.extend(failures);
+        Ok(ledger.outcomes)
+    }
+
+    /// Describes the destination's names. A name that is new there may share data with any of them.
+    async fn survey(&self, source: Id, chosen: &[Chosen]) -> Result<Names> {
+        if let Some(subjects) = self.options.subjects() {
+            let names = self.destination.names(source, Some(&subjects)).await?;
+            if chosen.iter().all(|it| names.contains_key(&it.subject)) {
+                return Ok(names);
+            }
+        }
+        self.destination.names(source, None).await
+    }
+
+    fn check_names(&self, chosen: &[Chosen], names: &Names) -> Result<(), CopyError> {
+        let in_source: HashSet<_> = chosen.iter().map(|it| &it.subject).collect();
+        let exists =
+            |it: Subject| in_source.contains(&it) || self.options.delete && names.contains_key(&it);
+        let unknown = self.options.names.iter().find(|it| !it.subjects().any(&exists));
+        unknown.map_or(Ok(()), |it| Err(CopyError::NoSuchName(it.name.clone())))
+    }
+
+    /// Copies the commits of all names in the order of their times. Each then differs little from
+    /// one that was copied before it, and shares the rest with that.
+    async fn copy_all(
+        &self,
+        link: &Link,
+        chosen: &[Chosen],
+        names: &Names,
+        ledger: &mut Ledger,
+    ) -> Result<()> {
+        let (mut bases, mut commits) = (Bases::default(), Vec::new());
+        chosen.iter().for_each(|it| bases.learn_parent(&it.subject, &it.head.contents));
+        names.values().flatten().for_each(|copy| bases.insert(copy.clone()));
+        for name in chosen {
+            match self.plan(link, name, names.get(&name.subject)).await {
+                Ok(Ok(heads)) => {
+                    // A name's own commits stay in order, even if their clocks disagree.
+                    let mut time_ms = 0;
+                    for head in heads {
+                        time_ms = head.time_ms.max(time_ms);
+                        commits.push((time_ms, &name.subject, head));
+                    }
+                }
+                Ok(Err(outcome)) => ledger.record(&name.subject, outcome),
+                Err(error) => ledger.settle(&name.subject, Err(error))?,
+            }
+        }
+        commits.sort_by_key(|(time_ms, ..)| *time_ms);
+        for (_, subject, head) in &commits {
+            if !ledger.stopped.contains(*subject) {
+                let outcome = self.copy_commit(link, subject, head, &mut bases).await;
+                ledger.settle(subject, outcome)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns the name's commits to copy, oldest first, or why there are none.
+    async fn plan(
+        &self,
+        link: &Link,
+        chosen: &Chosen,
+        there: Option<&Result<Copied, Refusal>>,
+    ) -> Result<Result<Vec<Head>, Outcome>> {
+        let (Chosen { subject, head }, mut copied) = (chosen, None);
+        let refuse = |refusal| Ok(Err(Outcome::Refused(refusal)));
+        match there {
+            None => {}
+            Some(Err(refusal)) => return refuse(*refusal),
+            Some(Ok(copy)) if copy.head.contents.uuid != head.contents.uuid => {
+                let was_deleted = was_deleted(&link.source, subject, head.id, copy).await?;
+                if was_deleted && !self.options.delete {
+                    return refuse(Refusal::Recreated);
+                }
+                if was_deleted && is_protected(&copy.head.contents) {
+                    return refuse(Refusal::Protected);
+                }
+            }
+            Some(Ok(copy)) if copy.provenance.commit.point() > head.id.point() => {
+                // Another run may have copied a commit that came after this one's choice.
+                let state = link.source.listing(subject).await?.state().map(|it| it.point());
+                if state < Some(copy.provenance.commit.point()) {
+                    return refuse(Refusal::Newer);
+                }
+                return Ok(Err(Outcome::Unchanged));
+            }
+            Some(Ok(copy)) => copied = Some(copy.provenance.commit.point()),
+        }
+        let mut heads = Vec::new();
+        if self.options.history {
+            heads = earlier_points(&link.source, chosen, copied).await?;
+        }
+        heads.push(head.clone());
+        Ok(Ok(heads))
+    }
+
+    async fn copy_commit(
+        &self,
+        link: &Link,
+        subject: &Subject,
+        head: &Head,
+        bases: &mut Bases,
+    ) -> Result<Outcome> {
+        let (own, options) = (bases.get(subject), self.options);
+        let is_current = |Copied { head: there, provenance, .. }: &Copied| {
+            provenance.root == head.contents.root
+                && there.contents == describe(&head.contents, there.contents.root.clone(), options)
+        };
+        if own.is_some_and(is_current) {
+            return Ok(Outcome::Unchanged);
+        }
+        let (replaces, base) = (own.map(|own| &own.head), bases.best_for(subject, head));
+        let destination = self.destination;
+        let copy = CommitCopy { link, destination, options, subject, head, replaces, base };
+        let bytes_before = self.progress.finished_bytes();
+        match Box::pin(copy.run(self.holder)).await {
+            Ok(copied) => bases.insert(copied),
+            // An object that is missing is no damage if the source has collected the commit.
+            Err(error @ (Error::Missing(_) | Error::Format { .. })) => {
+                check_origin(&link.source, &Origin { subject: subject.clone(), id: head.id })
+                    .await?;
+                return Err(error);
+            }
+            Err(error) => return Err(error),
+        }
+        (self.on_copied)(subject, head);
+        let bytes = self.progress.finished_bytes() - bytes_before;
+        Ok(Outcome::Copied { point: head.id.point(), bytes })
+    }
+
+    async fn delete_all(
+        &self,
+        link: &Link,
+        chosen: &[Chosen],
+        names: &Names,
+        ledger: &mut Ledger,
+    ) -> Result<()> {
+        let Self { destination, holder, options, .. } = *self;
+        let (pruner, wanted) =
+            (Pruner { source: &link.source, destination, holder }, options.subjects());
+        let in_source: HashSet<_> = chosen.iter().map(|it| it.subject.clone()).collect();
+        for (subject, state) in names {
+            if let Ok(copy) = state
+                && !in_source.contains(subject)
+                && wanted.as_ref().is_none_or(|wanted| wanted.contains(subject))
+            {
+                let outcome = pruner.delete(copy).await;
+                ledger.settle(subject, outcome)?;
+            }
+        }
+        if wanted.is_none() && ledger.stale.is_empty() {
+            pruner.sweep(&in_source).await?;
+        }
+        Ok(())
+    }
+}
+
+/// Whether the source has deleted the name since `copy` was made, and has not just replaced it.
+async fn was_deleted(
+    source: &Store,
+    subject: &Subject,
+    mut id: RecordId,
+    copy: &Copied,
+) -> Result<bool> {
+    while id.point() > copy.provenance.commit.point() && id.kind != RecordKind::Tombstone {
+        let record = match source.record(subject, &id).await {
+            // What followed this collected commit has replaced it, which only a snapshot allows.
+            Err(Error::Missing(_)) => return Ok(subject.space == Space::Disk),
+            read => read?.0,
+        };
+        let Some(follows) = record.follows.filter(|it| it.point() < id.point()) else { break };
+        id = follows;
+    }
+    Ok(id != copy.provenance.commit)
+}
