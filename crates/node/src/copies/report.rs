@@ -62,6 +62,7 @@ pub fn explain(subject: &Subject, outcome: &Outcome) -> Option<Failure> {
             Refusal::Protected => {
                 "Lift the protection in the destination, and delete it there.".into()
             }
+            Refusal::Group => "See the reason that is given for that disk.".into(),
             Refusal::Recreated => {
                 format!("To copy the new one, {remove}, or use {}.", to.switch("delete"))
             }

@@ -1,7 +1,8 @@
 //! Choosing the commits of the source that a run copies, and what their copies say.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
+use mica_format::group::is_member;
 use mica_format::node::Root;
 use mica_format::record::{Contents, Point};
 use mica_format::{Name, Space};
@@ -47,22 +48,44 @@ impl Options {
 pub struct Chosen {
     pub subject: Subject,
     pub head: Head,
+    /// In a consistency group, this is the name of the first member.
+    pub group: Option<Name>,
 }
 
 /// Chooses the commit of every name of the run. If the source collects one of them before it is
 /// copied, all are chosen again.
 pub async fn choose(source: &Store, options: &Options) -> Result<Vec<Chosen>> {
-    let newest = summaries(source, options.subjects().as_deref()).await?;
-    Ok(newest.into_iter().map(|Summary { subject, head, .. }| Chosen { subject, head }).collect())
+    let mut chosen = BTreeMap::<Subject, Chosen>::new();
+    for Summary { subject, head, .. } in summaries(source, options.subjects().as_deref()).await? {
+        if chosen.contains_key(&subject) {
+            continue;
+        }
+        if subject.space == Space::Snapshot || !is_member(&head.contents) {
+            chosen.insert(subject.clone(), Chosen { subject, head, group: None });
+            continue;
+        }
+        // One member brings all others with it, at one instant.
+        let members = match Box::pin(source.newest_instant(&subject.name)).await {
+            Err(Error::NotFound(_)) => continue,
+            members => members?,
+        };
+        let group = members.first().map(|(name, _)| name.clone());
+        for (name, head) in members {
+            let subject = Subject::disk(&name);
+            chosen.insert(subject.clone(), Chosen { subject, head, group: group.clone() });
+        }
+    }
+    Ok(chosen.into_values().collect())
 }
 
 /// Returns the restore points before the chosen commit and after `copied`, oldest first.
 pub async fn earlier_points(
     source: &Store,
-    Chosen { subject, head }: &Chosen,
+    Chosen { subject, head, group }: &Chosen,
     copied: Option<Point>,
 ) -> Result<Vec<Head>> {
-    if subject.space == Space::Snapshot || copied >= Some(head.id.point()) {
+    // A member's own restore points need not fit those of the others.
+    if subject.space == Space::Snapshot || group.is_some() || copied >= Some(head.id.point()) {
         return Ok(Vec::new());
     }
     let mut points = match source.all_history(subject).await {
@@ -80,6 +103,8 @@ pub async fn earlier_points(
 /// Returns what the copy of a commit holds, given its `root` in the destination.
 pub fn describe(source: &Contents, root: Root, options: &Options) -> Contents {
     let mut contents = Contents { root, ..source.clone() };
+    // The copy is a whole disk, and the destination has no rename to finish.
+    contents.settings.remove("unfinished-rename");
     // The destination's GC would act on it, which would pass a deletion on.
     if !options.delete {
         contents.settings.remove("expires");

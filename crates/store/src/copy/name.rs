@@ -4,6 +4,7 @@
 //! way to anyone, so a copy that is interrupted keeps nobody from using what was there before.
 
 use mica_format::copy::{PartialCopy, Provenance, Span};
+use mica_format::group::CutMember;
 use mica_format::node::Root;
 use mica_format::record::{Contents, Coverage, Holder, RecordId, RecordKind};
 
@@ -13,7 +14,7 @@ use super::choose::{Options, describe};
 use super::destination::{Copied, Destination, note_key};
 use super::source_map::SourceMap;
 use super::transfer::{Advance, Link, Transfer};
-use crate::{Claim, Error, Head, Origin, PackNumbers, Result, Store, Subject};
+use crate::{Claim, Error, Head, Origin, PackNumbers, PreparedCommit, Result, Store, Subject};
 
 pub struct CommitCopy<'a> {
     pub link: &'a Link,
@@ -30,30 +31,51 @@ pub struct CommitCopy<'a> {
 /// The claim under which a commit is copied.
 struct Attempt {
     claim: Claim,
-    /// Whether a commit or a partial copy may have been stored. The claim then keeps GC from
-    /// deleting their objects, so it must not be withdrawn.
+    /// Whether a partial copy may have been stored. The claim then keeps GC from
+    /// deleting its objects, so it must not be withdrawn.
     is_relied_on: bool,
     /// The partial copy that this attempt has stored last.
     saved: Option<RecordId>,
 }
 
-impl CommitCopy<'_> {
-    fn store(&self) -> &Store {
+/// A commit whose data is in the destination, and that lacks only its record.
+pub struct Staged<'a> {
+    copy: CommitCopy<'a>,
+    attempt: Attempt,
+    upload: Upload,
+}
+
+struct Upload {
+    contents: Contents,
+    provenance: Provenance,
+    /// The notes that the commit makes obsolete.
+    notes: Vec<RecordId>,
+    map: SourceMap,
+}
+
+impl Attempt {
+    async fn abandon(self, store: &Store, error: Error) -> Error {
+        if self.is_relied_on { error } else { self.claim.abandon(store, error).await }
+    }
+}
+
+impl<'a> CommitCopy<'a> {
+    fn store(&self) -> &'a Store {
         self.destination.store()
     }
 
-    pub async fn run(&self, holder: &Holder) -> Result<Copied> {
+    /// Claims the name, and uploads all that the commit needs.
+    pub async fn stage(self, holder: &Holder) -> Result<Staged<'a>> {
         let claim = self.store().claim_yielding(self.subject, holder, self.replaces).await?;
         let mut attempt = Attempt { claim, is_relied_on: false, saved: None };
-        match self.copy(&mut attempt).await {
-            Err(error) if !attempt.is_relied_on => {
-                Err(attempt.claim.abandon(self.store(), error).await)
-            }
-            outcome => outcome,
+        let uploaded = self.upload(&mut attempt).await;
+        match uploaded {
+            Ok(upload) => Ok(Staged { copy: self, attempt, upload }),
+            Err(error) => Err(attempt.abandon(self.store(), error).await),
         }
     }
 
-    async fn copy(&self, attempt: &mut Attempt) -> Result<Copied> {
+    async fn upload(&self, attempt: &mut Attempt) -> Result<Upload> {
         let mut notes = self.destination.notes(self.subject).await?;
         notes.retain(|note| note.epoch < attempt.claim.epoch());
         let start = match self.resume(&mut attempt.claim, &notes).await? {
@@ -66,13 +88,8 @@ impl CommitCopy<'_> {
         let Head { id: commit, time_ms, contents, .. } = self.head.clone();
         let PartialCopy { source, saved_map, .. } = start;
         let provenance = Provenance { source, commit, time_ms, root: contents.root, saved_map };
-        let copied = self.commit(attempt, root, provenance).await?;
-
         notes.extend(attempt.saved);
-        let notes: Vec<_> = notes.iter().map(|id| note_key(self.subject, id)).collect();
-        let nodes = self.supersedes_base().then(|| map.replaced()).into_iter().flatten();
-        self.destination.discard(Box::new(notes.into_iter().chain(nodes))).await;
-        Ok(copied)
+        Ok(Upload { contents: self.contents(root), provenance, notes, map })
     }
 
     /// Whether later copies will start from this one in place of its base.
@@ -149,29 +166,72 @@ impl CommitCopy<'_> {
             attempt.claim.confirm(self.store(), None).await?;
         }
     }
+}
 
-    async fn commit(
-        &self,
-        attempt: &mut Attempt,
-        root: Root,
-        provenance: Provenance,
-    ) -> Result<Copied> {
-        let (store, subject, claim) = (self.store(), self.subject, &mut attempt.claim);
-        let (contents, time_ms) = (self.contents(root), self.head.time_ms);
-        let (kind, coverage) = (RecordKind::Release, Coverage::default());
-        let release =
-            claim.prepare_mirrored(store, kind, Some(contents.clone()), coverage, time_ms, None);
-        let id = release.id;
-        self.destination.write_note(subject, &id, &provenance).await?;
-        attempt.is_relied_on = true;
-        claim.send(store, &release).await?;
-        check_counts(store, subject, id).await?;
-        let (head, provenance) = (
-            Head { id, time_ms, contents, same_since: id },
-            self.destination.remember(subject, &id, provenance),
-        );
+impl Staged<'_> {
+    pub async fn abandon(self, error: Error) -> Error {
+        self.attempt.abandon(self.copy.store(), error).await
+    }
+
+    /// Checks that the record which was sent counts, and deletes what it makes obsolete.
+    async fn finish(self, release: PreparedCommit) -> Result<Copied> {
+        let Self { copy, upload: Upload { contents, provenance, notes, map }, .. } = self;
+        let (subject, id, time_ms) = (copy.subject, release.id, release.record.time_ms);
+        check_counts(copy.store(), subject, id).await?;
+        let notes: Vec<_> = notes.iter().map(|id| note_key(subject, id)).collect();
+        let nodes = copy.supersedes_base().then(|| map.replaced()).into_iter().flatten();
+        copy.destination.discard(Box::new(notes.into_iter().chain(nodes))).await;
+        let provenance = copy.destination.remember(subject, &id, provenance);
+        let head = Head { id, time_ms, contents, same_since: id };
         Ok(Copied { subject: subject.clone(), head, provenance })
     }
+}
+
+/// Commits one name, or the members of a consistency group as one cut. `unchanged` are the members
+/// that need no new commit.
+pub async fn commit(
+    destination: &Destination,
+    mut staged: Vec<Staged<'_>>,
+    unchanged: Vec<CutMember>,
+) -> Result<Vec<Copied>> {
+    let (store, kind, coverage) = (destination.store(), RecordKind::Release, Coverage::default());
+    let time_ms = staged.iter().map(|it| it.copy.head.time_ms).max().unwrap_or_default();
+    let is_cut = staged.len() + unchanged.len() > 1;
+    let (mut releases, mut records) = (Vec::new(), Vec::new());
+    for Staged { attempt: Attempt { claim, .. }, upload, .. } in &staged {
+        let contents = upload.contents.clone();
+        if is_cut {
+            records.push(claim.prepare_for_cut(store, kind, contents, coverage, time_ms, None));
+        } else {
+            releases.push(claim.prepare_mirrored(
+                store,
+                kind,
+                Some(contents),
+                coverage,
+                time_ms,
+                None,
+            ));
+        }
+    }
+    releases.extend(store.prepare_cut(records, unchanged));
+    // Any record of a cut leads to the others, so all provenances come first.
+    for (Staged { copy, upload, .. }, release) in staged.iter().zip(&releases) {
+        destination.write_note(copy.subject, &release.id, &upload.provenance).await?;
+    }
+    // A member that someone has claimed meanwhile would stay behind the others.
+    if is_cut {
+        for one in &staged {
+            one.attempt.claim.confirm(store, None).await?;
+        }
+    }
+    for (one, release) in staged.iter_mut().zip(&releases) {
+        one.attempt.claim.send(store, release).await?;
+    }
+    let mut copies = Vec::new();
+    for (one, release) in staged.into_iter().zip(releases) {
+        copies.push(one.finish(release).await?);
+    }
+    Ok(copies)
 }
 
 /// Fails if someone has claimed the name meanwhile, since that may void the commit `id`.

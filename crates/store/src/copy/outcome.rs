@@ -34,6 +34,8 @@ pub enum Refusal {
     Protected,
     #[error("the destination has a later commit of it than the source.")]
     Newer,
+    #[error("another disk of its consistency group could not be copied.")]
+    Group,
 }
 
 /// Why a whole run has ended early.

@@ -4,14 +4,15 @@
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
+use mica_format::group::CutMember;
 use mica_format::record::{Holder, RecordId, RecordKind};
-use mica_format::{Id, Space};
+use mica_format::{Id, Name, Space};
 
 use super::bases::Bases;
 use super::choose::{Chosen, Options, choose, describe, earlier_points, is_protected};
 use super::destination::{Copied, Destination, Names};
 use super::frames::NodeCache;
-use super::name::CommitCopy;
+use super::name::{CommitCopy, Staged, commit};
 use super::outcome::{CopyError, Outcome, Refusal};
 use super::prune::Pruner;
 use super::transfer::Link;
@@ -144,25 +145,43 @@ impl Run<'_> {
         let (mut bases, mut commits) = (Bases::default(), Vec::new());
         chosen.iter().for_each(|it| bases.learn_parent(&it.subject, &it.head.contents));
         names.values().flatten().for_each(|copy| bases.insert(copy.clone()));
+        let mut groups = BTreeMap::<&Name, Vec<(&Subject, Head)>>::new();
         for name in chosen {
             match self.plan(link, name, names.get(&name.subject)).await {
+                Ok(Ok(_)) if let Some(group) = &name.group => {
+                    groups.entry(group).or_default().push((&name.subject, name.head.clone()));
+                }
                 Ok(Ok(heads)) => {
                     // A name's own commits stay in order, even if their clocks disagree.
                     let mut time_ms = 0;
                     for head in heads {
                         time_ms = head.time_ms.max(time_ms);
-                        commits.push((time_ms, &name.subject, head));
+                        commits.push((time_ms, vec![(&name.subject, head)]));
                     }
                 }
                 Ok(Err(outcome)) => ledger.record(&name.subject, outcome),
                 Err(error) => ledger.settle(&name.subject, Err(error))?,
             }
         }
-        commits.sort_by_key(|(time_ms, ..)| *time_ms);
-        for (_, subject, head) in &commits {
-            if !ledger.stopped.contains(*subject) {
-                let outcome = self.copy_commit(link, subject, head, &mut bases).await;
-                ledger.settle(subject, outcome)?;
+        for (group, members) in groups {
+            if members.len() == chosen.iter().filter(|it| it.group.as_ref() == Some(group)).count()
+            {
+                let time_ms = members.iter().map(|(_, head)| head.time_ms).max();
+                commits.push((time_ms.unwrap_or_default(), members));
+            } else {
+                for (subject, _) in members {
+                    ledger.record(subject, Outcome::Refused(Refusal::Group));
+                }
+            }
+        }
+        commits.sort_by_key(|(time_ms, _)| *time_ms);
+        for (_, together) in &commits {
+            if together.iter().any(|(subject, _)| ledger.stopped.contains(*subject)) {
+                continue;
+            }
+            let outcomes = self.copy_together(link, together, &mut bases).await;
+            for (index, (subject, _)) in together.iter().enumerate() {
+                ledger.settle(subject, outcomes.clone().map(|mut all| all.swap_remove(index)))?;
             }
         }
         Ok(())
@@ -175,7 +194,7 @@ impl Run<'_> {
         chosen: &Chosen,
         there: Option<&Result<Copied, Refusal>>,
     ) -> Result<Result<Vec<Head>, Outcome>> {
-        let (Chosen { subject, head }, mut copied) = (chosen, None);
+        let (Chosen { subject, head, .. }, mut copied) = (chosen, None);
         let refuse = |refusal| Ok(Err(Outcome::Refused(refusal)));
         match there {
             None => {}
@@ -207,38 +226,56 @@ impl Run<'_> {
         Ok(Ok(heads))
     }
 
-    async fn copy_commit(
+    /// Copies one commit, or one of each member of a group. It returns an outcome for each.
+    async fn copy_together(
         &self,
         link: &Link,
-        subject: &Subject,
-        head: &Head,
+        together: &[(&Subject, Head)],
         bases: &mut Bases,
-    ) -> Result<Outcome> {
-        let (own, options) = (bases.get(subject), self.options);
-        let is_current = |Copied { head: there, provenance, .. }: &Copied| {
-            provenance.root == head.contents.root
+    ) -> Result<Vec<Outcome>> {
+        let (destination, options) = (self.destination, self.options);
+        let (mut staged, mut unchanged, mut outcomes) = (Vec::new(), Vec::new(), Vec::new());
+        for (subject, head) in together {
+            let (subject, own) = (*subject, bases.get(subject));
+            if let Some(Copied { head: there, provenance, .. }) = own
+                && provenance.root == head.contents.root
                 && there.contents == describe(&head.contents, there.contents.root.clone(), options)
-        };
-        if own.is_some_and(is_current) {
-            return Ok(Outcome::Unchanged);
-        }
-        let (replaces, base) = (own.map(|own| &own.head), bases.best_for(subject, head));
-        let destination = self.destination;
-        let copy = CommitCopy { link, destination, options, subject, head, replaces, base };
-        let bytes_before = self.progress.finished_bytes();
-        match Box::pin(copy.run(self.holder)).await {
-            Ok(copied) => bases.insert(copied),
-            // An object that is missing is no damage if the source has collected the commit.
-            Err(error @ (Error::Missing(_) | Error::Format { .. })) => {
-                check_origin(&link.source, &Origin { subject: subject.clone(), id: head.id })
-                    .await?;
-                return Err(error);
+            {
+                let (disk, same_since) = (subject.name.clone(), there.same_since);
+                unchanged.push(CutMember { disk, commit: there.id, same_since, record: None });
+                outcomes.push(Outcome::Unchanged);
+                continue;
             }
-            Err(error) => return Err(error),
+            let (replaces, base) = (own.map(|own| &own.head), bases.best_for(subject, head));
+            let copy = CommitCopy { link, destination, options, subject, head, replaces, base };
+            let bytes_before = self.progress.finished_bytes();
+            match Box::pin(copy.stage(self.holder)).await {
+                Ok(one) => staged.push(one),
+                Err(mut error) => {
+                    for one in staged {
+                        error = Staged::abandon(one, error).await;
+                    }
+                    // A missing object is no damage if the source has collected the commit.
+                    if matches!(error, Error::Missing(_) | Error::Format { .. }) {
+                        let origin = Origin { subject: subject.clone(), id: head.id };
+                        check_origin(&link.source, &origin).await?;
+                    }
+                    return Err(error);
+                }
+            }
+            let bytes = self.progress.finished_bytes() - bytes_before;
+            outcomes.push(Outcome::Copied { point: head.id.point(), bytes });
         }
-        (self.on_copied)(subject, head);
-        let bytes = self.progress.finished_bytes() - bytes_before;
-        Ok(Outcome::Copied { point: head.id.point(), bytes })
+        let copies = Box::pin(commit(destination, staged, unchanged)).await?;
+        for copied in copies {
+            bases.insert(copied);
+        }
+        for ((subject, head), outcome) in together.iter().zip(&outcomes) {
+            if matches!(outcome, Outcome::Copied { .. }) {
+                (self.on_copied)(subject, head);
+            }
+        }
+        Ok(outcomes)
     }
 
     async fn delete_all(

@@ -308,6 +308,17 @@ impl Contender<'_> {
             },
             None => None,
         };
+        // A copy from another store may have sent only part of a cut, under claims that give way.
+        // Replacing one of them would leave this member behind the others.
+        if !rivals.is_empty()
+            && self.purpose != Purpose::Force
+            && found.as_ref().is_some_and(|it| mica_format::group::is_member(&it.head.contents))
+        {
+            Box::pin(self.store.members(&self.subject.name)).await?;
+            if self.store.listing(self.subject).await?.state() != after.state() {
+                return Ok(None);
+            }
+        }
         // The next commit would hide the only record that leads to the rest of its cut.
         if let Some(cut) = found.as_ref().and_then(|it| it.cut.as_ref()) {
             Box::pin(self.store.finish_cut(cut, &[])).await?;

@@ -217,3 +217,35 @@ fn partial_copy_is_given_up_once_its_name_was_used_or_the_source_has_deleted_it(
         });
     }
 }
+
+#[test]
+fn group_is_at_one_instant_wherever_its_copy_is_killed() {
+    let trial = async |world: World, requests: usize| {
+        let (node, mut copier) = (world.node().await, Copier::new(&world, KEY).await);
+        let disks = [node.create("a", GIB).await, node.create("b", GIB).await];
+        let (group, members, edit) = (name("g"), [name("a"), name("b")], Edit::default());
+        node.engine().groups().change(&group, &[], &members, &edit).await.unwrap();
+        copier.options.names = vec![Selector { space: None, name: name("b") }];
+        for stamp in [1, 2] {
+            for disk in &disks {
+                write(disk, 0, &[stamp]).await;
+            }
+            disks[0].sync().await.unwrap();
+            if stamp == 1 {
+                assert_eq!(copier.run().await.len(), 2);
+            }
+        }
+        copier.up.hold_after(Some(requests));
+        let is_held = until_held(&copier.up, copier.run()).await.is_some();
+        sleep(seconds(1)).await;
+        copier.up.hold_after(None);
+        let there = copier.destination.node().await;
+        Box::pin(collect(&there, EAGER)).await;
+        let (b, a) = (there.attach("b").await, there.attach("a").await);
+        let stamps = [read(&a, 0, 1).await[0], read(&b, 0, 1).await[0]];
+        assert!(stamps == [2, 2] || is_held && stamps == [1, 1], "{requests}: {stamps:?}");
+        is_held
+    };
+    let is_held = |count: &usize| simulate(1, async |world| Box::pin(trial(world, *count)).await);
+    assert!((0..).take_while(is_held).count() >= 30);
+}
