@@ -104,15 +104,10 @@ pub async fn earlier_points(
 pub fn describe(source: &Contents, root: Root, options: &Options) -> Contents {
     let mut contents = Contents { root, ..source.clone() };
     // The copy is a whole disk, and the destination has no rename to finish.
-    contents.settings.remove("unfinished-rename");
+    contents.settings.remove(mica_format::rename::SETTING);
     // The destination's GC would act on it, which would pass a deletion on.
     if !options.delete {
         contents.settings.remove("expires");
     }
     contents
-}
-
-pub fn is_protected(contents: &Contents) -> bool {
-    let value = contents.settings.get("protect").map(String::as_str);
-    matches!(value, Some("true" | "on" | "yes" | "1"))
 }

@@ -5,7 +5,6 @@ use std::collections::HashSet;
 use mica_format::Space;
 use mica_format::record::{Coverage, Holder};
 
-use super::choose::is_protected;
 use super::destination::{Copied, Destination, FOLDER, note_key};
 use super::name::check_counts;
 use super::outcome::{Outcome, Refusal};
@@ -27,7 +26,7 @@ impl Pruner<'_> {
         if self.source.listing(subject).await?.live_state().is_some() {
             return Ok(Outcome::Unchanged);
         }
-        if is_protected(&head.contents) {
+        if head.contents.is_protected() {
             return Ok(Outcome::Refused(Refusal::Protected));
         }
         self.write_tombstone(subject, Some(head)).await.map(|()| Outcome::Deleted)

@@ -9,7 +9,7 @@ use mica_format::record::{Holder, RecordId, RecordKind};
 use mica_format::{Id, Name, Space};
 
 use super::bases::Bases;
-use super::choose::{Chosen, Options, choose, describe, earlier_points, is_protected};
+use super::choose::{Chosen, Options, choose, describe, earlier_points};
 use super::destination::{Copied, Destination, Names};
 use super::frames::NodeCache;
 use super::name::{CommitCopy, Staged, commit};
@@ -204,7 +204,7 @@ impl Run<'_> {
                 if was_deleted && !self.options.delete {
                     return refuse(Refusal::Recreated);
                 }
-                if was_deleted && is_protected(&copy.head.contents) {
+                if copy.head.contents.is_protected() {
                     return refuse(Refusal::Protected);
                 }
             }
