@@ -64,11 +64,19 @@ groups:
           summary: "Disk {{ $labels.disk }} has had no snapshot for {{ $value | humanizeDuration }}. Run `mica service logs`."
       # Any one node of a store can do these three, so the newest run counts.
       - alert: MicaCopyOverdue
-        expr: min by (store) (mica_copy_age_seconds) > 26 * 3600
+        expr: min by (store, destination) (mica_copy_age_seconds) > 26 * 3600
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: "Store {{ $labels.store }} has not been copied for {{ $value | humanizeDuration }}. Run `mica store copy`."
+          summary: "Store {{ $labels.store }} has not been copied to {{ $labels.destination }} for {{ $value | humanizeDuration }}. Run `mica store copy`."
+      - alert: MicaCopyFailing
+        expr: >-
+          increase(mica_copy_runs_total{result="failed"}[6h]) > 0
+          unless ignoring (result) increase(mica_copy_runs_total{result="ok"}[6h]) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "No copy from {{ $labels.instance }} has succeeded in 6 hours. Run `journalctl -u mica-copy`."
       - alert: MicaGcOverdue
         expr: min by (store) (mica_gc_age_seconds) > 3 * 86400
         for: 15m

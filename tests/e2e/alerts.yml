@@ -52,11 +52,15 @@ tests:
       - {series: 'mica_copy_age_seconds{store="old",instance="c",destination="x"}', values: 100000+60x20}
       - {series: 'mica_gc_age_seconds{store="old",instance="c"}', values: 300000+60x20}
       - {series: 'mica_verify_age_seconds{store="old",instance="c"}', values: 1400000+60x20}
+      - {series: 'mica_copy_runs_total{store="old",instance="c",result="failed"}', values: 0+1x20}
+      - {series: 'mica_copy_runs_total{store="old",instance="c",result="ok"}', values: 5+0x20}
+      - {series: 'mica_copy_runs_total{store="kept",instance="b",result="failed"}', values: 0+1x20}
+      - {series: 'mica_copy_runs_total{store="kept",instance="b",result="ok"}', values: 0+1x20}
       - {series: 'mica_verify_problems{store="old",instance="c"}', values: 2+0x20}
       - {series: 'mica_copy_age_seconds{store="kept",instance="a",destination="x"}', values: 100000+60x20}
       - {series: 'mica_gc_age_seconds{store="kept",instance="a"}', values: 300000+60x20}
       - {series: 'mica_verify_age_seconds{store="kept",instance="a"}', values: 1400000+60x20}
-      - {series: 'mica_copy_age_seconds{store="kept",instance="b",destination="y"}', values: 86400+60x20}
+      - {series: 'mica_copy_age_seconds{store="kept",instance="b",destination="x"}', values: 86400+60x20}
       - {series: 'mica_gc_age_seconds{store="kept",instance="b"}', values: 108000+60x20}
       - {series: 'mica_verify_age_seconds{store="kept",instance="b"}', values: 630000+60x20}
       - {series: 'mica_verify_problems{store="kept",instance="b"}', values: 0+0x20}
@@ -65,6 +69,7 @@ tests:
         eval_time: 20m
         exp_samples:
           - {labels: '{alertname="MicaCopyOverdue",store="old"}', value: 1}
+          - {labels: '{alertname="MicaCopyFailing",store="old"}', value: 1}
           - {labels: '{alertname="MicaGcOverdue",store="old"}', value: 1}
           - {labels: '{alertname="MicaVerifyOverdue",store="old"}', value: 1}
           - {labels: '{alertname="MicaStoreDamaged",store="old"}', value: 1}

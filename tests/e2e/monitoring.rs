@@ -46,11 +46,12 @@ fn prometheus_scrapes_every_metric_that_the_alerts_and_the_dashboard_use() {
     node.run("disk stats --reset");
     node.attach("mirrored --create --size 1M");
     node.run("disk set mirrored mirror=true");
+    node.run("disk set mirrored quota=1M snapshot-every=1h");
     for line in [
-        "disk set mirrored quota=1M snapshot-every=1h",
         "snapshot create mirrored s",
         "gc",
         "verify",
+        &format!(r#"store copy file://{}/a"b"#, node.dir.path().display()),
     ] {
         node.run(line);
     }
@@ -75,7 +76,6 @@ fn prometheus_scrapes_every_metric_that_the_alerts_and_the_dashboard_use() {
     for name in rules
         .split(|c: char| !c.is_ascii_lowercase() && c != '_')
         .filter(|it| it.starts_with("mica_"))
-        .filter(|it| *it != "mica_copy_age_seconds")
     {
         assert!(text.lines().any(|line| line.split(['{', ' ']).next() == Some(name)), "{name}");
     }
@@ -103,8 +103,8 @@ fn prometheus_scrapes_every_metric_that_the_alerts_and_the_dashboard_use() {
         reply["data"]["result"].as_array().unwrap_or_else(|| panic!("{query}: {reply}")).len()
     };
     wait_until("both nodes are scraped", || count_series("mica_store_info") == 2);
-    for query in dashboard_queries().iter().filter(|it| !it.contains("mica_copy_age_seconds")) {
-        wait_until(&format!("{query} has a result"), || count_series(query) > 0);
+    for query in dashboard_queries() {
+        wait_until(&format!("{query} has a result"), || count_series(&query) > 0);
     }
 }
 

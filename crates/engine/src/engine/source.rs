@@ -3,6 +3,7 @@
 use mica_block::Block;
 use mica_format::node::Root;
 use mica_format::record::Contents;
+use mica_format::rename::UnfinishedRename;
 use mica_format::{Id, Name, Space, group};
 use mica_store::{Origin, Subject, When};
 
@@ -92,6 +93,11 @@ pub async fn resolve(
             }
         }
     };
+    if let Some(UnfinishedRename { old_name, .. }) = UnfinishedRename::of(&head.contents) {
+        return Err(crate::Error::Invalid(format!(
+            "{subject} may be out of date, because the rename of disk \"{old_name}\" to it was interrupted. Repeat that rename."
+        )));
+    }
     Ok(Resolved { contents: head.contents, origin: Some(Origin { subject, id: head.id }) })
 }
 

@@ -3,8 +3,6 @@
 //! A purge or a shorter `retain` needs only a PUT, but has the collector destroy history. The
 //! bucket cannot tell such a record from another, so the node refuses to write it.
 
-use std::time::Duration;
-
 use mica_api::ErrorKind;
 use mica_engine::Engine;
 use mica_engine::settings::{Edit, Settings};
@@ -15,8 +13,6 @@ use mica_store::{Store, Subject};
 
 use super::summary;
 use crate::failure::{Failure, Result};
-
-const HOUR: Duration = Duration::from_secs(3600);
 
 /// `action` continues "it may not".
 pub async fn check_may_delete(store: &Store, action: &str) -> Result<()> {
@@ -54,31 +50,8 @@ pub async fn check_edit(engine: &Engine, name: &Name, edit: &Edit) -> Result<()>
     let retention = |it: &Contents| Settings::of(&it.settings).retain.unwrap_or(Retention::DEFAULT);
     let old = retention(&contents);
     edit.apply(&mut contents)?;
-    if keeps_as_much(retention(&contents), old) {
+    if retention(&contents).keeps_as_much_as(old) {
         return Ok(());
     }
     check_may_delete(engine.store(), "shorten `retain`").await
-}
-
-/// Whether each of the `old` rules is matched by a new one that is as dense, and reaches as far back.
-fn keeps_as_much(new: Retention, old: Retention) -> bool {
-    let reaches =
-        |it: Retention| [it.all, HOUR * it.hourly, HOUR * 24 * it.daily, HOUR * 168 * it.weekly];
-    let (new, old) = (reaches(new), reaches(old));
-    (0..old.len()).all(|rule| new[..=rule].iter().any(|reach| *reach >= old[rule]))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn retention_is_shorter_unless_a_rule_as_dense_reaches_as_far() {
-        let keeps = |hours, daily, weekly| {
-            let new = Retention { all: HOUR * hours, hourly: 0, daily, weekly };
-            keeps_as_much(new, Retention::DEFAULT)
-        };
-        assert!(keeps(24, 7, 0) && keeps(24, 30, 4) && keeps(24 * 7, 0, 0));
-        assert!(!keeps(23, 30, 0) && !keeps(24, 6, 52) && !keeps(0, 0, 0));
-    }
 }

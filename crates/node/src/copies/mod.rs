@@ -102,7 +102,11 @@ impl Copies {
         progress: Arc<Progress>,
     ) -> Result<report::Report> {
         let names = request.names.iter().map(|name| parse_selector(name)).collect::<Result<_>>()?;
-        let options = copy::Options { names, history: request.history, delete: request.delete };
+        let (history, delete) = (request.history, request.delete);
+        let retention_of = |it: &mica_format::record::Contents| {
+            mica_engine::settings::Settings::of(&it.settings).retain
+        };
+        let options = copy::Options { names, history, delete, retention_of: Some(retention_of) };
         source.open().await?;
         let (destination, created) = self.opener.open(request, source.key().copied()).await?;
         let store = destination.store();

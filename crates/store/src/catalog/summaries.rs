@@ -101,21 +101,47 @@ impl Store {
         Ok(summaries)
     }
 
+    /// As [`Self::summaries`] for all names, but one that cannot be read comes with its error.
+    pub(crate) async fn summaries_or_errors(
+        &self,
+        space: Space,
+    ) -> Result<Vec<(Subject, Result<Summary>)>> {
+        self.open().await?;
+        let (mut scan, mut summaries) = (Scan::new(self, space, "", ""), Vec::new());
+        while let Some(batch) = scan.next().await? {
+            let read = |(name, records)| async move {
+                let subject = Subject { space, name };
+                (subject.clone(), self.listed_summary(&subject, records).await)
+            };
+            let reads: Vec<_> = batch.into_iter().map(read).collect();
+            summaries
+                .extend(stream::iter(reads).buffered(NAMES_IN_FLIGHT).collect::<Vec<_>>().await);
+        }
+        Ok(summaries)
+    }
+
+    async fn listed_summary(
+        &self,
+        subject: &Subject,
+        records: Option<ListedRecords>,
+    ) -> Result<Summary> {
+        let listed = match records {
+            Some(records) => Some(self.summary_of(subject, &records).await),
+            None => None,
+        };
+        // The boxes keep the future of the usual case small, and there is one for each name.
+        match listed.filter(|it| !it.as_ref().is_err_and(Error::is_collected)) {
+            Some(summary) => summary,
+            None => Box::pin(self.summary(subject)).await,
+        }
+    }
+
     async fn summary_in_list(
         &self,
         subject: Subject,
         records: Option<ListedRecords>,
     ) -> Result<Option<Summary>> {
-        let listed = match records {
-            Some(records) => Some(self.summary_of(&subject, &records).await),
-            None => None,
-        };
-        // The boxes keep the future of the usual case small, and there is one for each name.
-        let summary = match listed.filter(|it| !it.as_ref().is_err_and(Error::is_collected)) {
-            Some(summary) => summary,
-            None => Box::pin(self.summary(&subject)).await,
-        };
-        match summary {
+        match self.listed_summary(&subject, records).await {
             Err(Error::NotFound(_)) => Ok(None),
             // One damaged record must not hide all other names. `verify` reports it.
             Err(error) if error.is_damage() => {

@@ -102,7 +102,7 @@ impl<'a> CommitCopy<'a> {
     }
 
     fn contents(&self, root: Root) -> Contents {
-        describe(&self.head.contents, root, self.options)
+        describe(&self.head.contents, root, self.replaces, self.options)
     }
 
     /// Returns the newest partial copy, if GC has left its objects alone and will go on doing so.

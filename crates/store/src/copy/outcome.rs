@@ -30,7 +30,7 @@ pub enum Refusal {
     Unrelated,
     #[error("it was deleted and created anew in the source, and the destination has the old one.")]
     Recreated,
-    #[error("it is gone from the source, but is protected in the destination.")]
+    #[error("it was deleted or replaced in the source, but is protected in the destination.")]
     Protected,
     #[error("the destination has a later commit of it than the source.")]
     Newer,

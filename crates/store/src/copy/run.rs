@@ -6,10 +6,10 @@ use std::sync::Arc;
 
 use mica_format::group::CutMember;
 use mica_format::record::{Holder, RecordId, RecordKind};
-use mica_format::{Id, Name, Space};
+use mica_format::{Id, Name};
 
 use super::bases::Bases;
-use super::choose::{Chosen, Options, choose, describe, earlier_points};
+use super::choose::{Choice, Chosen, Options, choose, describe, earlier_points};
 use super::destination::{Copied, Destination, Names};
 use super::frames::NodeCache;
 use super::name::{CommitCopy, Staged, commit};
@@ -96,14 +96,17 @@ impl Run<'_> {
         let mut ledger = Ledger::default();
         for round in 0..MAX_ROUNDS {
             (ledger.stopped, ledger.stale) = Default::default();
-            let chosen = choose(&link.source, self.options).await?;
-            let names = self.survey(source_id, &chosen).await?;
+            let choice = choose(&link.source, self.options).await?;
+            let names = self.survey(source_id, &choice.chosen).await?;
             if round == 0 {
-                self.check_names(&chosen, &names)?;
+                self.check_names(&choice, &names)?;
             }
-            Box::pin(self.copy_all(&link, &chosen, &names, &mut ledger)).await?;
+            for (subject, error) in &choice.unreadable {
+                ledger.settle(subject, Err(error.clone()))?;
+            }
+            Box::pin(self.copy_all(&link, &choice.chosen, &names, &mut ledger)).await?;
             if self.options.delete {
-                Box::pin(self.delete_all(&link, &chosen, &names, &mut ledger)).await?;
+                Box::pin(self.delete_all(&link, &choice, &names, &mut ledger)).await?;
             }
             if ledger.stale.is_empty() {
                 break;
@@ -125,8 +128,8 @@ impl Run<'_> {
         self.destination.names(source, None).await
     }
 
-    fn check_names(&self, chosen: &[Chosen], names: &Names) -> Result<(), CopyError> {
-        let in_source: HashSet<_> = chosen.iter().map(|it| &it.subject).collect();
+    fn check_names(&self, choice: &Choice, names: &Names) -> Result<(), CopyError> {
+        let in_source: HashSet<_> = choice.subjects().collect();
         let exists =
             |it: Subject| in_source.contains(&it) || self.options.delete && names.contains_key(&it);
         let unknown = self.options.names.iter().find(|it| !it.subjects().any(&exists));
@@ -239,7 +242,8 @@ impl Run<'_> {
             let (subject, own) = (*subject, bases.get(subject));
             if let Some(Copied { head: there, provenance, .. }) = own
                 && provenance.root == head.contents.root
-                && there.contents == describe(&head.contents, there.contents.root.clone(), options)
+                && there.contents
+                    == describe(&head.contents, there.contents.root.clone(), Some(there), options)
             {
                 let (disk, same_since) = (subject.name.clone(), there.same_since);
                 unchanged.push(CutMember { disk, commit: there.id, same_since, record: None });
@@ -281,16 +285,20 @@ impl Run<'_> {
     async fn delete_all(
         &self,
         link: &Link,
-        chosen: &[Chosen],
+        choice: &Choice,
         names: &Names,
         ledger: &mut Ledger,
     ) -> Result<()> {
         let Self { destination, holder, options, .. } = *self;
         let (pruner, wanted) =
             (Pruner { source: &link.source, destination, holder }, options.subjects());
-        let in_source: HashSet<_> = chosen.iter().map(|it| it.subject.clone()).collect();
+        let in_source: HashSet<_> = choice.subjects().cloned().collect();
+        // A renamed disk keeps its old copy until it has one under the new name.
+        let uncopied = choice.chosen.iter().filter(|it| ledger.stopped.contains(&it.subject));
+        let uncopied: HashSet<_> = uncopied.map(|it| it.head.contents.uuid).collect();
         for (subject, state) in names {
             if let Ok(copy) = state
+                && !uncopied.contains(&copy.head.contents.uuid)
                 && !in_source.contains(subject)
                 && wanted.as_ref().is_none_or(|wanted| wanted.contains(subject))
             {
@@ -314,8 +322,8 @@ async fn was_deleted(
 ) -> Result<bool> {
     while id.point() > copy.provenance.commit.point() && id.kind != RecordKind::Tombstone {
         let record = match source.record(subject, &id).await {
-            // What followed this collected commit has replaced it, which only a snapshot allows.
-            Err(Error::Missing(_)) => return Ok(subject.space == Space::Disk),
+            // Nothing shows any more which it was, so it may have been a deletion.
+            Err(Error::Missing(_)) => return Ok(true),
             read => read?.0,
         };
         let Some(follows) = record.follows.filter(|it| it.point() < id.point()) else { break };

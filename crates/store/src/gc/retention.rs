@@ -19,6 +19,16 @@ impl Retention {
     pub const DEFAULT: Self =
         Self { all: Duration::from_secs(24 * 3600), hourly: 0, daily: 7, weekly: 0 };
 
+    /// Whether each of the `other` rules is matched by one that is as dense, and reaches as far back.
+    #[doc(hidden)]
+    pub fn keeps_as_much_as(self, other: Self) -> bool {
+        let hour = Duration::from_millis(HOUR_MS);
+        let reaches =
+            |it: Self| [it.all, hour * it.hourly, hour * 24 * it.daily, hour * 168 * it.weekly];
+        let (own, other) = (reaches(self), reaches(other));
+        (0..other.len()).all(|rule| own[..=rule].iter().any(|reach| *reach >= other[rule]))
+    }
+
     /// Whether to keep a commit that was the disk's state from `from_ms` until `until_ms`.
     /// `is_last` says that no commit with data came after it, only a deletion.
     pub fn keeps(&self, from_ms: u64, until_ms: u64, is_last: bool, now_ms: u64) -> bool {
@@ -61,6 +71,16 @@ mod tests {
         });
         let ends_of_days = (23..29).map(|day| day * 24 + 23);
         assert!(kept.eq(ends_of_days.chain(now - 24..now)));
+    }
+
+    #[test]
+    fn retention_is_shorter_unless_a_rule_as_dense_reaches_as_far() {
+        let keeps = |hours, daily, weekly| {
+            let new = Retention { all: Duration::from_hours(hours), hourly: 0, daily, weekly };
+            new.keeps_as_much_as(Retention::DEFAULT)
+        };
+        assert!(keeps(24, 7, 0) && keeps(24, 30, 4) && keeps(24 * 7, 0, 0));
+        assert!(!keeps(23, 30, 0) && !keeps(24, 6, 52) && !keeps(0, 0, 0));
     }
 
     #[test]

@@ -409,3 +409,62 @@ fn damage_in_the_source_fails_its_name_and_no_other() {
         check(&copier.destination, &disk("intact"), &noise(2, MIB)).await;
     });
 }
+
+#[test]
+fn damaged_name_fails_and_its_copy_is_not_deleted() {
+    simulate(1, async |world| {
+        let mut copier = Copier::new(&world, None).await;
+        for name in ["a", "b"] {
+            stored_disk(&world, name, &noise(1, 4 * KIB)).await;
+        }
+        copier.run().await;
+        flip_a_bit(&world, &world.bucket.keys("disks/a/")[0], 40);
+        copier.options.delete = true;
+        let outcomes = copier.try_run().await.unwrap();
+        assert!(matches!(outcomes[&disk("a")], Outcome::Failed(_)), "{outcomes:?}");
+        assert!(matches!(outcomes[&disk("b")], Outcome::Unchanged));
+        copier.destination.store().summary(&disk("a")).await.unwrap();
+    });
+}
+
+#[test]
+fn mistakes_in_the_source_do_not_destroy_what_the_copy_has() {
+    simulate(1, async |world| {
+        let (mut copier, node) = (Copier::new(&world, None).await, world.node().await);
+        copier.options.retention_of =
+            Some(|it| mica_engine::settings::Settings::of(&it.settings).retain);
+        let (engine, d, s) = (node.engine(), name("d"), name("s"));
+        let edit = |key: &str, value: &str| Edit::Set(vec![(key.into(), value.into())]);
+        stored_disk(&world, "d", &noise(1, 4 * KIB)).await;
+        engine.create_snapshot(&d, &s, false).await.unwrap();
+        let protect = async |value: &str| {
+            let change = |it: &mut mica_format::record::Contents| {
+                it.settings.insert("protect".into(), value.into());
+                Ok::<_, mica_store::Error>(())
+            };
+            world.store().amend(&snapshot("s"), &node.holder, None, change).await.unwrap();
+        };
+        protect("true").await;
+        for (retain, expected) in
+            [("all:30d", "all:30d"), ("all:1s", "all:30d"), ("all:60d", "all:60d")]
+        {
+            engine.edit_disk(&d, edit("retain", retain)).await.unwrap();
+            engine.edit_disk(&d, edit("snapshot-every", "1h")).await.unwrap();
+            copier.run().await;
+            let settings = copier
+                .destination
+                .store()
+                .summary(&disk("d"))
+                .await
+                .unwrap()
+                .head
+                .contents
+                .settings;
+            assert_eq!([&settings["retain"], &settings["snapshot-keep"]], [expected, "all"]);
+        }
+        protect("false").await;
+        let replacing = mica_engine::SnapshotOptions { replace: true, ..Default::default() };
+        engine.publish_snapshot(&s, &Source::LastCommit(d), &replacing).await.unwrap();
+        assert_eq!(copier.refusal(&snapshot("s")).await, Refusal::Protected);
+    });
+}
