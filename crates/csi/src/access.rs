@@ -29,7 +29,7 @@ pub struct Access {
 #[derive(Debug)]
 pub struct MountAccess {
     pub filesystem: Option<Filesystem>,
-    /// The mount options, apart from `ro` and `rw`.
+    /// The daemon checks these.
     pub options: Vec<String>,
     /// Whether the options have `ro`.
     pub is_read_only: bool,
@@ -77,9 +77,8 @@ impl Access {
 
 impl MountAccess {
     fn parse(mount: &MountVolume) -> Result<Self> {
-        let flags = mount.mount_flags.iter().flat_map(|it| it.split(',')).map(str::trim);
-        let (modes, options): (Vec<_>, Vec<_>) =
-            flags.filter(|it| !it.is_empty()).partition(|it| matches!(*it, "ro" | "rw"));
+        let mut flags = mount.mount_flags.iter().flat_map(|it| it.split(',')).map(str::trim);
+        let mode = flags.rfind(|it| ["ro", "rw"].iter().any(|mode| it.eq_ignore_ascii_case(mode)));
         let group = match mount.volume_mount_group.as_str() {
             "" => None,
             text => Some(text.parse().ok().filter(|&id| id != u32::MAX).ok_or_else(|| {
@@ -88,8 +87,8 @@ impl MountAccess {
         };
         Ok(Self {
             filesystem: parse_filesystem(&mount.fs_type)?,
-            options: options.into_iter().map(String::from).collect(),
-            is_read_only: modes.last() == Some(&"ro"),
+            options: mount.mount_flags.clone(),
+            is_read_only: mode.is_some_and(|it| it.eq_ignore_ascii_case("ro")),
             group,
         })
     }

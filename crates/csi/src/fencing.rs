@@ -1,9 +1,9 @@
 //! Telling a stage that the orchestrator means from one that it has long since replaced.
 //!
 //! An orchestrator publishes a volume with one writer to a node only when it has given up on the
-//! node before. So the reply to that publish names the disk's owner and its epoch, and the stage may
-//! take the disk from that owner alone. A node that comes back from a partition and repeats an old
-//! stage then cannot take the disk from its successor.
+//! node before. So the reply to that publish names the disk's owner and the time of its claim, and the
+//! stage may end that claim alone. A node that comes back from a partition and repeats an old stage
+//! then cannot take the disk from its successor.
 
 use mica_api::types::Info;
 
@@ -22,6 +22,6 @@ pub fn is_given_up(disk: &Info, publish_context: &Map) -> bool {
 }
 
 fn current(disk: &Info) -> String {
-    let epoch = disk.point.split('-').next().unwrap_or_default();
-    disk.owner.as_ref().map_or("nobody".into(), |owner| format!("{owner}@{epoch}"))
+    let claim = disk.owner.as_ref().zip(disk.owner_since.as_ref());
+    claim.map_or("nobody".into(), |(owner, since)| format!("{owner}@{since}"))
 }

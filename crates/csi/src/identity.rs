@@ -13,7 +13,7 @@ pub fn info() -> GetPluginInfoResponse {
 pub fn capabilities() -> GetPluginCapabilitiesResponse {
     use plugin_can::*;
     let feature = |kind| Some(Feature { kind });
-    let services = [CONTROLLER_SERVICE]
+    let services = [CONTROLLER_SERVICE, GROUP_CONTROLLER_SERVICE, SNAPSHOT_METADATA_SERVICE]
         .map(|kind| PluginCapability { service: feature(kind), volume_expansion: None });
     let expansion = PluginCapability { service: None, volume_expansion: feature(EXPAND_ONLINE) };
     GetPluginCapabilitiesResponse { capabilities: [&services[..], &[expansion]].concat() }

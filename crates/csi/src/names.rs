@@ -45,6 +45,15 @@ pub fn mapped(name: &str) -> Name {
     })
 }
 
+/// Returns what the names of a group snapshot's members start with.
+pub fn group_prefix(group: &Name) -> String {
+    format!("{:.KEPT_CHARS$}.{:.16}", group.as_str(), digest([group.as_str()]))
+}
+
+pub fn group_member(group: &Name, volume: &Name) -> String {
+    format!("{}{:.16}", group_prefix(group), digest([volume.as_str()]))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -56,5 +65,6 @@ mod tests {
         let odd = ["db[0]", "db[1]", "db(0)", "../db", "日本", "-", &(long.clone() + "b"), &long];
         let all: std::collections::BTreeSet<_> = odd.map(mapped).into();
         assert_eq!(all.len(), odd.len());
+        assert_eq!(mapped("db[0]").as_str(), "db-0--bc0faf25c1b7f924dadaa42549d9e65f");
     }
 }

@@ -13,10 +13,13 @@ pub mod label {
     pub const REQUEST: &str = "csi.request";
     pub const FILESYSTEM: &str = "csi.fs";
     pub const FAILOVER: &str = "csi.failover";
+    pub const OWNER: &str = "csi.owner";
     /// The volume of a snapshot.
     pub const VOLUME: &str = "csi.volume";
     /// The group snapshot that a snapshot is part of.
     pub const GROUP: &str = "csi.group";
+    pub const GROUP_SIZE: &str = "csi.group-size";
+    pub const GROUP_ATTEMPT: &str = "csi.group-attempt";
 }
 
 /// Kubernetes adds keys of its own to the parameters and to a volume's context.
@@ -53,6 +56,17 @@ pub fn parse_filesystem(text: &str) -> Result<Option<Filesystem>> {
     (!text.trim().is_empty()).then(|| text.parse().map_err(unknown)).transpose()
 }
 
+/// Names are refused, since each node may resolve them differently. An empty text is no owner.
+fn parse_owner(text: &str) -> Result<String> {
+    let text = text.trim();
+    if !text.is_empty() && !text.splitn(2, ':').all(|id| id.parse::<u32>().is_ok()) {
+        return Err(Status::invalid_argument(format!(
+            "the parameter \"owner\" cannot be {text:?}. Give numeric ids, like 999 or 999:999."
+        )));
+    }
+    Ok(text.into())
+}
+
 /// Returns the filesystem that was chosen for a volume, if one was.
 pub fn filesystem_of(disk: &Info) -> Option<Filesystem> {
     parse_filesystem(disk.labels.get(label::FILESYSTEM)?).ok()?
@@ -62,6 +76,8 @@ pub fn filesystem_of(disk: &Info) -> Option<Filesystem> {
 pub struct Parameters {
     pub filesystem: Option<Filesystem>,
     pub failover: Option<Failover>,
+    /// Who gets the filesystem's top folder. Nomad has nothing like `fsGroup` to do that.
+    pub owner: Option<String>,
     /// The keys of `disk set`. The daemon checks them, and names one that it does not know.
     settings: Map,
 }
@@ -74,6 +90,7 @@ impl Parameters {
             match normalized(key).as_str() {
                 "fs" => parsed.filesystem = parse_filesystem(value)?,
                 "failover" => parsed.failover = Some(Failover::parse(value)?),
+                "owner" => parsed.owner = Some(parse_owner(value)?),
                 plain => {
                     let key = label_of(key)?.map_or(plain.into(), |it| format!("label.{it}"));
                     parsed.settings.insert(key, value.clone());
@@ -88,7 +105,7 @@ impl Parameters {
         let parsed = Self::parse(context)?;
         let Some(key) = parsed.settings.keys().next() else { return Ok(parsed) };
         Err(Status::invalid_argument(format!(
-            "a volume's context takes only fs and failover, and not {key:?}. Use `mica disk set` for a setting."
+            "a volume's context takes only fs, failover and owner, and not {key:?}. Use `mica disk set` for a setting."
         )))
     }
 
@@ -96,6 +113,7 @@ impl Parameters {
     pub fn to_settings(&self) -> Map {
         let own = [
             (label::FILESYSTEM, self.filesystem.map(|it| it.to_string())),
+            (label::OWNER, self.owner.clone()),
             (label::FAILOVER, self.failover.map(|it| it.name().into())),
         ];
         let own = own.into_iter().filter_map(|(key, value)| Some((format!("label.{key}"), value?)));

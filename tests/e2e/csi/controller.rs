@@ -24,6 +24,7 @@ fn create_is_repeatable_and_refuses_what_it_cannot_make() {
         (new.create("miror=true"), "\"miror\""),
         (new.create("iops=many"), "\"iops\""),
         (new.create("failover=always"), "\"failover\""),
+        (new.create("owner=postgres"), "\"owner\""),
         (new.create("fs=zfs"), "\"zfs\""),
         (Claim::filesystem("").create(""), "name"),
         (CreateVolumeRequest { volume_capabilities: vec![], ..new.create("") }, "capabilities"),

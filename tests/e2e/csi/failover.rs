@@ -56,8 +56,10 @@ fn owner_that_answers_loses_no_write_and_cannot_take_the_volume_back() {
         old.ok(claim.create(parameters));
         let stale_stage = old.assign(&claim);
         old.bring_up(&claim);
-        old.write(&claim, "flushed");
         let stage = next.assign(&claim);
+        // A commit in between does not make the owner another one.
+        second.run(&format!("disk sync {id}"));
+        old.write(&claim, "flushed");
         wait_until("the volume is taken over", || next.call(stage.clone()).is_ok());
         next.ok(next.publish(&claim, id));
         assert_eq!(next.read(&claim), "flushed");

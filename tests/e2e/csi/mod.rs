@@ -4,6 +4,7 @@ mod controller;
 mod driver;
 mod failover;
 mod mounts;
+mod snapshots;
 mod transport;
 
 use driver::{Claim, Driver, block_on, map, mebibytes};

@@ -136,10 +136,9 @@ fn volume_on_another_node_is_snapshotted_cloned_grown_and_then_read_by_both() {
     controller.bring_up(&restored);
     assert_eq!(controller.read(&restored), "old");
 
-    // XFS needs its log replayed after a freeze, so a writer has to mount the clone once.
-    worker.bring_up(&clone);
-    worker.take_down(&clone);
-    let reader = Claim::new("clone", VolumeCapability::filesystem(Mode::MultiNodeReaderOnly));
+    // A freeze leaves records in the log of XFS, which a reader cannot replay.
+    let options = MountVolume { mount_flags: vec!["norecovery".into()], ..Default::default() };
+    let reader = mounted("clone", Mode::MultiNodeReaderOnly, options);
     for driver in [&controller, &worker] {
         driver.bring_up(&reader);
         assert_eq!(driver.node.sh("! touch pods/clone/new && cat pods/clone/file"), "new");
@@ -196,7 +195,15 @@ fn unstage_fails_until_the_store_has_every_write() {
     proxy.set(Fault::Refuse("PUT", 403));
     assert!(driver.call(driver.unstage(&claim)).is_err());
     assert_ne!(node.status_of("d")["unsaved_bytes"], 0);
-    proxy.set(Fault::None);
+    proxy.set(Fault::Hang);
+    // One call waits for the store, and the other is told to come back later. Neither may succeed.
+    std::thread::scope(|scope| {
+        let calls = [(); 2].map(|()| scope.spawn(|| driver.call(driver.unstage(&claim))));
+        wait_until("one call ends", || calls.iter().any(|it| it.is_finished()));
+        let ended = calls.into_iter().find(|it| it.is_finished()).unwrap().join().unwrap();
+        proxy.set(Fault::None);
+        assert!(ended.is_err());
+    });
     wait_until("the volume is unstaged", || driver.call(driver.unstage(&claim)).is_ok());
     let next = Driver::start(&other);
     next.bring_up(&claim);

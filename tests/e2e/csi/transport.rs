@@ -65,7 +65,8 @@ fn driver_waits_for_its_daemon_and_keeps_its_socket() {
     node.fails(&line("file"), 1, "cannot listen");
     assert_eq!(node.sh("cat file"), "precious");
 
-    let mut driver = Process::spawn(&mut node.command(&line("csi.sock")));
+    let mut driver =
+        Process::spawn(node.command(&line("csi.sock")).stderr(std::process::Stdio::null()));
     let client = Client::new(node.path("csi.sock"));
     let probe = || block_on(client.call(ProbeRequest {})).ok().and_then(|it| it.ready);
     wait_until("the driver answers", || probe() == Some(false));

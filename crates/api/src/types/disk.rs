@@ -19,6 +19,8 @@ pub struct Info {
     /// The id of the node that holds it.
     pub owner: Option<String>,
     pub owner_host: Option<String>,
+    /// When that node claimed it, by its own clock.
+    pub owner_since: Option<String>,
     /// Whether the node that holds the disk answers. It is null if no node does, and for a snapshot.
     pub owner_state: Option<NodeState>,
     /// What the owner has not saved to the backing yet. It is null unless the owner has said.

@@ -3,7 +3,9 @@
 //! A volume is a disk, and its id is the disk's name. The same goes for snapshots. If another node
 //! holds the disk, the daemon passes a change on to that node.
 
+pub mod changes;
 pub mod create;
+pub mod groups;
 mod pages;
 pub mod snapshots;
 pub mod volumes;

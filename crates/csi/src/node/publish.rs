@@ -29,7 +29,8 @@ pub async fn publish(daemon: Daemon, request: NodePublishVolumeRequest) -> Resul
     }
     let mounts = MountTable::read()?;
     let source = Source::find(&mounts, &name, disk, &staging, &access)?;
-    let read_only = is_read_only(&access, request.readonly)?;
+    let is_staged_read_only = matches!(source, Source::Filesystem(staged) if staged.is_read_only);
+    let read_only = is_read_only(&access, request.readonly)? || is_staged_read_only;
     match mounts.at(&target) {
         Some(mount) if source.is_shown_by(mount) && mount.is_read_only == read_only => {
             return Ok(Empty {});

@@ -3,8 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use mica_api::Name;
-use mica_api::types::{Attached, Frontend, Mounted};
-use serde_json::json;
+use mica_api::types::{Attached, Frontend, Mount, Mounted};
 use tonic::{Code, Status};
 
 use super::mount_table::MountTable;
@@ -13,7 +12,7 @@ use super::takeover::Attacher;
 use super::{blocking, group, real_path};
 use crate::access::{Access, MountAccess, Sharing};
 use crate::daemon::{Daemon, Space, status_of};
-use crate::parameters::{Parameters, filesystem_of};
+use crate::parameters::{Parameters, filesystem_of, label};
 use crate::spec::{Empty, NodeStageVolumeRequest};
 use crate::{Result, names};
 
@@ -81,8 +80,9 @@ impl Stage<'_> {
             Err(failure) => failure,
         };
         match daemon.attached_now(name).await? {
-            // The volume comes back to a node that has lost it, and was never told to unstage it.
-            Some(disk) if is_fenced(&disk) => {
+            // The volume comes back to a node that has lost it and was never told to unstage it, or
+            // whose unstage has failed after the device was closed.
+            Some(disk) if is_fenced(&disk) || disk.frontend.is_none() => {
                 release(daemon, name).await?;
                 self.attacher.attach().await
             }
@@ -115,14 +115,22 @@ impl Stage<'_> {
     /// The daemon formats the disk only if every byte of it is known to be zero.
     async fn mount(&self, access: &MountAccess) -> Result<()> {
         let Attacher { daemon, name, .. } = self.attacher;
-        let mut filesystem = access.filesystem.or(self.context.filesystem);
-        if filesystem.is_none() && !self.is_repeat {
-            filesystem = filesystem_of(&daemon.show(Space::Disks, name).await?);
-        }
         // After a reboot, it is for the orchestrator to say where the volume goes.
-        let mut request = json!({"dir": self.path, "fs": filesystem, "no_persist": true});
-        if !access.options.is_empty() {
-            request["options"] = json!(access.options);
+        let mut request = Mount {
+            dir: self.path.clone(),
+            fs: access.filesystem.or(self.context.filesystem),
+            options: access.options.clone(),
+            no_persist: true,
+            ..Mount::default()
+        };
+        if self.attacher.sharing == Sharing::Readers {
+            // The daemon allows the options that skip a journal only together with this one.
+            request.options.push("ro".into());
+        } else if !self.is_repeat && !access.is_read_only {
+            let disk = daemon.show(Space::Disks, name).await?;
+            request.fs = request.fs.or(filesystem_of(&disk));
+            let owner = disk.labels.get(label::OWNER).or(self.context.owner.as_ref());
+            request.owner = owner.filter(|it| !it.is_empty()).cloned();
         }
         let mounted: Mounted = match daemon.on_disk(name, "mount", &request).await {
             Err(error) if self.is_repeat => return Err(as_mismatch(status_of(error))),

@@ -4,11 +4,12 @@ use std::future::ready;
 use std::sync::Arc;
 
 use futures::TryFutureExt;
+use futures::stream::BoxStream;
 use tonic::Status;
 
 use super::grpc::{Methods, Router};
 use super::locks::Locks;
-use crate::controller::{self, snapshots, volumes};
+use crate::controller::{self, changes, groups, snapshots, volumes};
 use crate::daemon::{Daemon, Socket};
 use crate::spec::*;
 use crate::{Result, identity, node};
@@ -49,6 +50,12 @@ fn snapshots(table: &mut Table) {
     table.change(snapshots::delete, |it| ("snapshot", &it.snapshot_id));
     table.query(snapshots::list);
     table.query(snapshots::get);
+    table.constant::<GroupControllerGetCapabilitiesRequest>(groups::capabilities);
+    table.change(groups::create, |it| ("group snapshot", &it.name));
+    table.change(groups::delete, |it| ("group snapshot", &it.group_snapshot_id));
+    table.query(groups::get);
+    table.stream(changes::allocated);
+    table.stream(changes::delta);
 }
 
 fn node(table: &mut Table) {
@@ -76,7 +83,7 @@ impl Table {
     }
 
     /// Adds a method that changes nothing.
-    fn query<R: Call, F>(&mut self, handler: impl Fn(Daemon, R) -> F + Copy + Send + Sync + 'static)
+    fn query<R: Call, F>(&mut self, handler: fn(Daemon, R) -> F)
     where
         F: Future<Output = Result<R::Response>> + Send + 'static,
     {
@@ -86,10 +93,21 @@ impl Table {
         });
     }
 
+    /// Adds a method that changes nothing, and answers with a stream.
+    fn stream<R: Call, F>(&mut self, handler: fn(Daemon, R) -> F)
+    where
+        F: Future<Output = Result<BoxStream<'static, Result<R::Response>>>> + Send + 'static,
+    {
+        let socket = self.socket.clone();
+        self.methods.streaming(move |request| {
+            Daemon::connect(socket.clone()).and_then(move |daemon| handler(daemon, request))
+        });
+    }
+
     /// Adds a method that changes the thing whose kind and name `subject` returns.
     fn change<R: Call, F>(
         &mut self,
-        handler: impl Fn(Daemon, R) -> F + Copy + Send + Sync + 'static,
+        handler: fn(Daemon, R) -> F,
         subject: fn(&R) -> (&'static str, &String),
     ) where
         F: Future<Output = Result<R::Response>> + Send + 'static,

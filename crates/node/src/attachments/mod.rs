@@ -145,11 +145,11 @@ impl Attachments {
                     Box::pin(self.attach_ephemeral(engine, name, request, options)).await?;
                 disk
             }
-            Some(mode) => engine.take_over(name, options, mode).await?,
+            Some(mode) => Box::pin(engine.take_over(name, options, mode)).await?,
             None if request.incoming => {
                 // A node that is drained would refuse the owner's session.
                 self.storage.end_drain(engine);
-                engine.attach_incoming(name, options).await?
+                Box::pin(engine.attach_incoming(name, options)).await?
             }
             None => engine.attach(name, options).await?,
         };

@@ -160,6 +160,7 @@ impl Reports {
             name: name.to_string(),
             size: contents.root.size_bytes,
             owner: held.as_ref().map(|(holder, _)| holder.node.to_string()),
+            owner_since: held.as_ref().map(|&(_, ms)| ms).filter(|&ms| ms > 0).map(time),
             owner_host: held.map(|(holder, _)| holder.host),
             owner_state: is_own.map(|own| if own { NodeState::Up } else { NodeState::Unknown }),
             unsaved_bytes: status
