@@ -4,6 +4,7 @@ mod controller;
 mod driver;
 mod failover;
 mod mounts;
+mod nomad;
 mod snapshots;
 mod transport;
 
