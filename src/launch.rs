@@ -16,6 +16,8 @@ use crate::output::ERROR_PREFIX;
 
 /// A background daemon exits with this code if another process holds its root. It is `EX_TEMPFAIL`.
 pub const EXIT_ROOT_IS_HELD: i32 = 75;
+/// If this variable is `false`, a command starts no daemon. In a container, one would die with it.
+pub const AUTOSTART: &str = "MICA_AUTOSTART";
 const POLL: Duration = Duration::from_millis(3);
 /// After a power cut, a daemon checks what is unsynced in its logs before it answers.
 const PATIENCE: Duration = Duration::from_secs(300);
@@ -45,13 +47,30 @@ pub async fn start(
             ))
         });
     }
+    if std::env::var(AUTOSTART).is_ok_and(|value| value.trim().eq_ignore_ascii_case("false")) {
+        return wait_for_daemon(root, FOREIGN_PATIENCE).await.map_err(|_| {
+            let root = root.path().display();
+            ErrorKind::Failed.error(format!(
+                "no daemon runs for the state directory {root}, and {AUTOSTART} forbids starting one. Check the container or the service that runs it."
+            ))
+        });
+    }
     // During a shutdown systemd starts nothing, and a paused mount still needs a daemon.
     if systemd::serves(root) && !systemd::is_shutting_down().await {
         systemd::systemctl(&["start", systemd::SERVICE]).await?;
         return wait_for_daemon(root, PATIENCE).await;
     }
+    let environment = config.access.environment().clone();
+    let invocation = Invocation::new(root, config.store.as_deref(), &launch.base, environment)
+        .with_peers(&launch.peers)
+        .with_ephemeral_quota(launch.ephemeral_quota);
+    start_in_background(root, &invocation).await
+}
+
+/// Starts a daemon, and connects to it, or to another that was faster.
+pub async fn start_in_background(root: &Root, invocation: &Invocation) -> Result<(Client, Status)> {
     let deadline = Instant::now() + PATIENCE;
-    let (mut child, mut log_start) = spawn(root, config, launch)?;
+    let (mut child, mut log_start) = spawn(root, invocation)?;
     while Instant::now() < deadline {
         if let Some((client, status)) = connect(root).await? {
             if status.pid != child.id() {
@@ -66,7 +85,7 @@ pub async fn start(
                 return Err(exit_error(root, log_start, exit));
             }
             // Another daemon is still starting, or still stopping.
-            (child, log_start) = spawn(root, config, launch)?;
+            (child, log_start) = spawn(root, invocation)?;
         }
         sleep(POLL).await;
     }
@@ -120,15 +139,11 @@ pub async fn wait_for_successor(root: &Root, old: u32, successor: u32) -> Result
 }
 
 /// Returns the daemon, and the offset in the log at which its output begins.
-fn spawn(root: &Root, config: &Config, launch: &WithPeers<Launch>) -> Result<(Child, u64)> {
+fn spawn(root: &Root, invocation: &Invocation) -> Result<(Child, u64)> {
     root.prepare()?;
     let spawn = || {
         let log = root.open_daemon_log()?;
         let log_start = log.metadata()?.len();
-        let environment = config.access.environment().clone();
-        let invocation = Invocation::new(root, config.store.as_deref(), &launch.base, environment)
-            .with_peers(&launch.peers)
-            .with_ephemeral_quota(launch.ephemeral_quota);
         let mut command = invocation.command(&std::env::current_exe()?);
         // If this command runs within some systemd service, the daemon is not part of that.
         command.env_remove("NOTIFY_SOCKET");

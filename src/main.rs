@@ -12,28 +12,15 @@ mod rootfs;
 use std::process::ExitCode;
 
 use clap::Parser;
-use mica_api::ErrorKind;
+use mica_api::{ErrorKind, Result};
+use mica_node::service::supervisor;
 use tokio::runtime::Builder;
 
+use crate::args::{Args, Command, ServiceCommand};
+
 fn main() -> ExitCode {
-    let args = args::Args::parse();
-    let mut runtime = match args.command {
-        args::Command::Keeper { .. } | args::Command::Helper { .. } | args::Command::Rootfs(_) => {
-            Builder::new_current_thread()
-        }
-        _ => Builder::new_multi_thread(),
-    };
-    if matches!(args.command, args::Command::Daemon(_)) {
-        mica_node::daemon::become_io_flusher();
-    }
-    let outcome = match runtime.enable_all().thread_name("mica-async").build() {
-        Ok(runtime) => {
-            let outcome = runtime.block_on(commands::run(args));
-            runtime.shutdown_background();
-            outcome
-        }
-        Err(error) => Err(ErrorKind::Failed.error(format!("cannot start: {error}."))),
-    };
+    // This comes first, because the settings that are parsed next may not be the daemon's yet.
+    let outcome = supervisor::become_daemon().and_then(|()| run(Args::parse()));
     outcome.map_or_else(
         |error| {
             output::error(&error);
@@ -41,4 +28,23 @@ fn main() -> ExitCode {
         },
         |()| ExitCode::SUCCESS,
     )
+}
+
+fn run(args: Args) -> Result<()> {
+    let mut runtime = match args.command {
+        Command::Keeper { .. }
+        | Command::Helper { .. }
+        | Command::Rootfs(_)
+        | Command::Service(ServiceCommand::Supervise { .. }) => Builder::new_current_thread(),
+        _ => Builder::new_multi_thread(),
+    };
+    if matches!(args.command, Command::Daemon(_)) {
+        mica_node::daemon::become_io_flusher();
+    }
+    let runtime = runtime.enable_all().thread_name("mica-async").build();
+    let runtime =
+        runtime.map_err(|error| ErrorKind::Failed.error(format!("cannot start: {error}.")))?;
+    let outcome = runtime.block_on(commands::run(args));
+    runtime.shutdown_background();
+    outcome
 }

@@ -192,6 +192,17 @@ pub enum ServiceCommand {
     },
     /// Replace the daemon with this version of mica; attached disks only pause
     Restart(LimitArgs),
+    /// In a privileged container: keep a daemon running that outlives it, and run a command beside that
+    ///
+    /// A daemon from an earlier container hands over to this one's, and attached disks only pause.
+    Supervise {
+        /// Create the store if it is missing
+        #[arg(long)]
+        init_store: bool,
+        /// The command to run once the daemon serves, such as `mica csi`
+        #[arg(last = true, required = true)]
+        command: Vec<std::ffi::OsString>,
+    },
     /// Report whether the daemon is running; exit with 0 only if it is
     Status,
     /// Show the daemon's messages

@@ -94,7 +94,7 @@ pub async fn restart(context: &Context, flags: Flags) -> Result<u32> {
 }
 
 /// Returns the process of the daemon that replaces the one with the process id `old`.
-async fn replace(
+pub async fn replace(
     context: &Context,
     client: Client,
     old: u32,

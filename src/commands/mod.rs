@@ -24,6 +24,7 @@ mod snapshot;
 mod stats;
 mod status;
 mod store;
+mod supervise;
 mod top;
 mod upload;
 

@@ -9,7 +9,7 @@ use mica_node::service::systemd;
 use serde::Serialize;
 
 use super::control::{restart, start, stop};
-use super::setup;
+use super::{setup, supervise};
 use crate::args::ServiceCommand;
 use crate::context::Context;
 use crate::launch;
@@ -33,6 +33,9 @@ pub async fn run(context: &Context, command: ServiceCommand) -> Result<()> {
             return setup::setup(context, limits.into(), copy).await;
         }
         ServiceCommand::Uninstall => return setup::uninstall(context).await,
+        ServiceCommand::Supervise { init_store, command } => {
+            return supervise::run(context, init_store, &command).await;
+        }
         ServiceCommand::Logs { follow, lines } => return Err(logs(context, follow, lines)),
         ServiceCommand::Mount { name } => {
             let path = format!("disks/{name}/mount/resume");

@@ -44,6 +44,7 @@ mod service;
 mod settings;
 mod snapshots;
 mod ssd;
+mod supervise;
 mod tenants;
 mod trust;
 mod vhost;

@@ -8,6 +8,7 @@
 pub mod accounts;
 pub mod block_device;
 pub mod busy;
+pub mod container;
 pub mod device_node;
 mod error;
 pub mod filesystem;

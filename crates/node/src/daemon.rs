@@ -66,7 +66,7 @@ pub async fn run_with_peers(
         Some(_) => None,
         None => Some(lock(&root, LOCK_PATIENCE).await?),
     };
-    let limits_file = root.path().join("limits.json");
+    let limits_file = root.limits_file();
     if start.background
         && let Ok(Some(last)) = read_json::<WithPeers<Limits>>(&limits_file).inspect_err(|error| {
             tracing::error!("the previous daemon's limits are not kept: {error}");

@@ -127,6 +127,11 @@ impl Root {
         File::options().create(true).append(true).mode(0o600).open(&path)
     }
 
+    /// Where a daemon leaves the limits that its flags gave it, for one that starts after a crash.
+    pub(crate) fn limits_file(&self) -> PathBuf {
+        self.0.join("limits.json")
+    }
+
     pub(crate) fn config(&self) -> PathBuf {
         self.0.join("config.toml")
     }

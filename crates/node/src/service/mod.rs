@@ -5,6 +5,8 @@ pub mod copy_timer;
 mod invocation;
 pub mod setup;
 pub mod succession;
+#[doc(hidden)]
+pub mod supervisor;
 pub mod systemd;
 
 pub use invocation::Invocation;

@@ -15,6 +15,7 @@ pub(super) const TIMERS: [&str; 2] = ["mica-gc.timer", "mica-verify.timer"];
 pub(super) const COPY_TIMER: &str = "mica-copy.timer";
 pub(super) const UNITS: &str = "/etc/systemd/system";
 const RULES: &str = "/etc/udev/rules.d";
+pub(super) const UDEV_RULES: &str = include_str!("files/55-mica.rules");
 
 /// Each file of the service, and its template.
 const FILES: [(&str, &str, &str); 9] = [
@@ -25,7 +26,7 @@ const FILES: [(&str, &str, &str); 9] = [
     (UNITS, TIMERS[1], include_str!("files/mica-verify.timer")),
     (UNITS, "mica-copy.service", include_str!("files/mica-copy.service")),
     (UNITS, COPY_TIMER, include_str!("files/mica-copy.timer")),
-    (RULES, "55-mica.rules", include_str!("files/55-mica.rules")),
+    (RULES, "55-mica.rules", UDEV_RULES),
     (UNITS, SERVICE, include_str!("files/mica.service")),
 ];
 
