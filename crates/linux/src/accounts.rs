@@ -76,11 +76,23 @@ pub enum Caller {
     },
 }
 
+/// A peer outside this PID namespace has the process id 0, which rustix's type cannot hold.
+fn peer_credentials(socket: BorrowedFd) -> io::Result<libc::ucred> {
+    let mut peer = libc::ucred { pid: 0, uid: u32::MAX, gid: u32::MAX };
+    let mut bytes = size_of_val(&peer) as libc::socklen_t;
+    let (fd, into) = (socket.as_raw_fd(), (&raw mut peer).cast());
+    // SAFETY: `into` has room for `bytes` bytes, and the kernel writes no more.
+    #[expect(unsafe_code)]
+    let failed =
+        unsafe { libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_PEERCRED, into, &mut bytes) };
+    if failed == 0 { Ok(peer) } else { Err(io::Error::last_os_error()) }
+}
+
 impl Caller {
     /// Returns the credentials that the other end of the socket had when it connected.
     pub fn of(socket: BorrowedFd) -> io::Result<Self> {
-        let peer = rustix::net::sockopt::socket_peercred(socket)?;
-        if peer.uid.is_root() || peer.uid == geteuid() {
+        let peer = peer_credentials(socket)?;
+        if peer.uid == 0 || peer.uid == geteuid().as_raw() {
             return Ok(Self::Administrator);
         }
         let mut groups = vec![0u32; MAX_GROUPS];
@@ -95,7 +107,7 @@ impl Caller {
             return Err(io::Error::last_os_error());
         }
         let groups = groups[..bytes as usize / size_of::<u32>()].to_vec();
-        Ok(Self::User { uid: peer.uid.as_raw(), gid: peer.gid.as_raw(), groups })
+        Ok(Self::User { uid: peer.uid, gid: peer.gid, groups })
     }
 
     pub fn owner(&self) -> Owner {
