@@ -18,6 +18,9 @@ use tokio::runtime::Builder;
 
 use crate::args::{Args, Command, ServiceCommand};
 
+/// A build without optimization needs more than the default for a failover.
+const STACK_BYTES: usize = 8 << 20;
+
 fn main() -> ExitCode {
     // This comes first, because the settings that are parsed next may not be the daemon's yet.
     let outcome = supervisor::become_daemon().and_then(|()| run(Args::parse()));

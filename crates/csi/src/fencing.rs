@@ -7,13 +7,20 @@
 
 use mica_api::types::Info;
 
+use crate::access::Sharing;
 use crate::spec::Map;
 
 const KEY: &str = "replaces";
+const NOBODY: &str = "nobody";
 
-/// Returns the publish context for a disk as it is now.
-pub fn given_up(disk: &Info) -> Map {
-    [(KEY.into(), current(disk))].into()
+/// Returns the publish context for a disk as it is now. A publish for several nodes gives up on none
+/// of them, even if the stage then names another of the volume's access modes, as the kubelet may.
+pub fn given_up(disk: &Info, sharing: Sharing) -> Map {
+    let replaced = match sharing {
+        Sharing::Migration | Sharing::Readers => NOBODY.into(),
+        _ => current(disk),
+    };
+    [(KEY.into(), replaced)].into()
 }
 
 /// Without a publish context, the stage itself is taken for the orchestrator's word.
@@ -23,5 +30,5 @@ pub fn is_given_up(disk: &Info, publish_context: &Map) -> bool {
 
 fn current(disk: &Info) -> String {
     let claim = disk.owner.as_ref().zip(disk.owner_since.as_ref());
-    claim.map_or("nobody".into(), |(owner, since)| format!("{owner}@{since}"))
+    claim.map_or(NOBODY.into(), |(owner, since)| format!("{owner}@{since}"))
 }

@@ -101,3 +101,43 @@ fn node_that_returns_keeps_the_writes_that_its_volume_has_lost() {
     old.bring_up(&rescued);
     assert_eq!([old.read(&rescued), next.read(&claim)], ["flushed", "committed"]);
 }
+
+#[test]
+fn member_of_a_group_does_not_take_the_others_from_their_node() {
+    let Some(_kernel) = share_kernel() else { return };
+    let (first, second) = peers();
+    let (next, old) = (Driver::start(&first), Driver::start(&second));
+    let [data, wal] = ["data", "wal"].map(Claim::filesystem);
+    old.ok(data.create("failover=last-commit"));
+    old.ok(wal.create(""));
+    second.run("group create db data wal");
+    old.bring_up(&data);
+    old.bring_up(&wal);
+    next.fails(next.assign(&data), Code::FailedPrecondition, "other members");
+
+    // A drain unstages one member before the other.
+    old.take_down(&data);
+    let stage = next.assign(&data);
+    next.fails(stage.clone(), Code::FailedPrecondition, "node");
+    old.write(&wal, "undisturbed");
+    old.take_down(&wal);
+    next.ok(stage);
+    next.bring_up(&wal);
+    assert_eq!(next.read(&wal), "undisturbed");
+}
+
+#[test]
+fn publish_for_two_nodes_gives_up_on_neither() {
+    let Some(_kernel) = share_kernel() else { return };
+    let (first, second) = peers();
+    let (next, old) = (Driver::start(&first), Driver::start(&second));
+    let claim = Claim::new("vm", VolumeCapability::raw_block(Mode::MultiNodeMultiWriter));
+    old.ok(claim.create("failover=last-commit"));
+    old.bring_up(&claim);
+    // The kubelet stages with the first of a claim's access modes.
+    let volume_capability = Some(VolumeCapability::raw_block(Mode::SingleNodeWriter));
+    let stage = NodeStageVolumeRequest { volume_capability, ..next.assign(&claim) };
+    next.fails(stage, Code::FailedPrecondition, "stays where it is");
+    assert_eq!(first.run("disk show vm")["owner"], *old.node_id);
+    old.take_down(&claim);
+}

@@ -26,7 +26,7 @@ pub async fn publish(
     request: ControllerPublishVolumeRequest,
 ) -> Result<ControllerPublishVolumeResponse> {
     let node = names::required("node_id", &request.node_id)?;
-    Access::parse(request.volume_capability.as_ref())?;
+    let sharing = Access::parse(request.volume_capability.as_ref())?.sharing;
     Parameters::of_context(&request.volume_context)?;
     let name = names::existing("volume_id", &request.volume_id)?;
     // A node without peers is registered nowhere, so only the form of its id can be checked.
@@ -34,7 +34,7 @@ pub async fn publish(
         return Err(Status::not_found(format!("{node:?} is not the id of a mica node.")));
     }
     let disk = daemon.show(Space::Disks, &name).await?;
-    Ok(ControllerPublishVolumeResponse { publish_context: fencing::given_up(&disk) })
+    Ok(ControllerPublishVolumeResponse { publish_context: fencing::given_up(&disk, sharing) })
 }
 
 /// A node that is alive has released the disk in its unstage. One that is lost keeps it until the

@@ -49,6 +49,7 @@ fn real_path(field: &str, text: &str) -> Result<PathBuf> {
 }
 
 /// Runs work that may wait for a volume on a thread of its own. `what` can follow "cannot".
+#[expect(clippy::disallowed_methods, reason = "the driver does not run in a simulation")]
 async fn blocking<T: Send + 'static>(
     what: String,
     work: impl FnOnce() -> std::io::Result<T> + Send + 'static,

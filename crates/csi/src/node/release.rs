@@ -46,9 +46,10 @@ pub async fn release(daemon: &Daemon, name: &Name) -> Result<()> {
         Err(error) => error,
     };
     match daemon.attached_now(name).await? {
-        None => Ok(()),
+        // After a failure, the disk may be gone from the list while this node's claim remains.
+        None if !matches!(error.kind, ErrorKind::Unavailable | ErrorKind::Failed) => Ok(()),
         Some(disk) if is_fenced(&disk) => clear_fenced(daemon, name, &disk).await,
-        Some(_) => Err(status_of(error)),
+        _ => Err(status_of(error)),
     }
 }
 

@@ -27,19 +27,10 @@ impl Attacher<'_> {
             attached => return attached.map_err(status_of),
         };
         match self.sharing {
-            Sharing::Migration => self.join_owner().await,
+            // The orchestrator has not given up on this owner, so it keeps the disk however slow it is.
+            Sharing::Migration => self.move_here().await.map_err(status_of),
             _ => self.replace_owner(held).await,
         }
-    }
-
-    /// Here the orchestrator has not given up on the owner. So the owner keeps the disk if it
-    /// answers, and no write is ever given up.
-    async fn join_owner(&self) -> Result<Attached> {
-        let attached = match self.daemon.show_with_owner(self.name).await?.owner_state {
-            Some(NodeState::Down) => self.fail_over().await,
-            _ => self.move_here().await,
-        };
-        attached.map_err(status_of)
     }
 
     async fn replace_owner(&self, held: Error) -> Result<Attached> {
@@ -56,6 +47,11 @@ impl Attacher<'_> {
                 "the volume waits for its node, because its failover is lossless and not last-commit: {refusal}"
             )));
         }
+        if disk.settings.contains_key("group") {
+            return Err(Status::failed_precondition(format!(
+                "the volume waits for its node, because the other members of its group would lose writes too: {refusal}"
+            )));
+        }
         if disk.owner_state == Some(NodeState::Up) {
             // An owner that answers need lose nothing. A move makes this node its mirror.
             self.move_here().await.map_err(status_of)?;
@@ -68,8 +64,11 @@ impl Attacher<'_> {
     }
 
     fn check_given_up(&self, disk: &Info, held: &Error) -> Result<()> {
-        let is_elsewhere = disk.owner.as_ref().is_some_and(|it| *it != self.daemon.status.node);
-        if is_elsewhere && !fencing::is_given_up(disk, self.publish_context) {
+        let Some(owner) = &disk.owner else {
+            // Another member of its group is held, and nobody has given up on that.
+            return Err(status_of(held.clone()));
+        };
+        if *owner != self.daemon.status.node && !fencing::is_given_up(disk, self.publish_context) {
             return Err(Status::failed_precondition(format!(
                 "the volume has changed hands since it was published to this node, so it stays where it is: {held}"
             )));
