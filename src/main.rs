@@ -44,7 +44,8 @@ fn run(args: Args) -> Result<()> {
     if matches!(args.command, Command::Daemon(_)) {
         mica_node::daemon::become_io_flusher();
     }
-    let runtime = runtime.enable_all().thread_name("mica-async").build();
+    runtime.thread_name("mica-async").thread_stack_size(STACK_BYTES);
+    let runtime = runtime.enable_all().build();
     let runtime =
         runtime.map_err(|error| ErrorKind::Failed.error(format!("cannot start: {error}.")))?;
     let outcome = runtime.block_on(commands::run(args));
