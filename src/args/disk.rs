@@ -75,6 +75,10 @@ pub enum DiskCommand {
     /// protect=true forbids deleting the disk or rolling it back. expires=TIME, a time or a duration from
     /// now, lets garbage collection delete the disk once it is detached.
     ///
+    /// Snapshots: snapshot-every=TIME takes one that often, and snapshot-keep=N keeps the newest N of those.
+    ///
+    /// Mirroring: mirror=true keeps a copy of the disk's unsaved writes on a peer.
+    ///
     /// Space: quota=SIZE is the most that the disk may hold beyond its source. Past it, writes fail.
     ///
     /// Rate limits: iops=N and bandwidth=SIZE limit the requests and the bytes per second.

@@ -103,7 +103,7 @@ pub enum Command {
     /// Give each VM a private copy of a root filesystem image
     #[command(subcommand)]
     Rootfs(RootfsCommand),
-    /// Create the store, or show its size and cost
+    /// Create or copy the store, or show its size and cost
     #[command(subcommand)]
     Store(StoreCommand),
     /// Manage the key files of an encrypted store
