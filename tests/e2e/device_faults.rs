@@ -13,6 +13,9 @@ use crate::*;
 const NBD_WRITE_WITH_FUA: u32 = 1 << 16 | 1;
 const NBD_FLUSH: u32 = 3;
 const NBD_TRIM: u32 = 4;
+/// Without this flag, it syncs every filesystem of the machine. That would use up the failing flush of
+/// a test that runs at the same time.
+const SFDISK: &str = "sfdisk -q --no-tell-kernel";
 
 /// A loop device on a file in the node's folder. It is freed when it is dropped.
 struct Loop(String);
@@ -153,8 +156,11 @@ fn write_to_a_partition_or_a_luks_payload_behind_the_log_stops_the_disk() {
         "echo secret | cryptsetup -q luksFormat --pbkdf pbkdf2 --pbkdf-force-iterations 1000";
     for (format, start) in [
         ("mke2fs -qt ext4 -E offset=1048576 hdd 32M", MIB),
-        ("printf 'label: gpt\n2MiB,3MiB\n7MiB,9MiB\n' | sfdisk -q hdd", 7 * MIB),
-        ("printf '2MiB,3MiB\n6MiB,40MiB,E\n7MiB,2MiB\n11MiB,2MiB\n' | sfdisk -q hdd", 11 * MIB),
+        (&format!("printf 'label: gpt\n2MiB,3MiB\n7MiB,9MiB\n' | {SFDISK} hdd"), 7 * MIB),
+        (
+            &format!("printf '2MiB,3MiB\n6MiB,40MiB,E\n7MiB,2MiB\n11MiB,2MiB\n' | {SFDISK} hdd"),
+            11 * MIB,
+        ),
         (&format!("{luks} --type luks1 --offset 6144 hdd"), 3 * MIB),
         (&format!("{luks} --type luks2 hdd"), 16 * MIB),
     ] {
@@ -167,12 +173,12 @@ fn write_to_a_logical_volume_in_a_partition_behind_the_log_stops_the_disk() {
     let Some(_kernel) = share_kernel() else { return };
     let node = lone_node();
     // LVM sees only this loop device, and activates nothing.
-    let format = "echo 4MiB | sfdisk -q hdd
-        pv=$(losetup --find --show --offset 4M hdd); trap 'losetup -d $pv' EXIT
+    let lvm = "pv=$(losetup --find --show --offset 4M hdd); trap 'losetup -d $pv' EXIT
         run() { LVM_SYSTEM_DIR=$PWD/lvm lvm \"$@\" --devices $pv --driverloaded n -qq; }
         run vgcreate mica-test $pv
         for name in first second; do run lvcreate -an -Zn -L 8M -n $name mica-test; done";
-    write_to_a_volume_is_noticed(&node, format, (4 + 1 + 8) * MIB);
+    let format = format!("echo 4MiB | {SFDISK} hdd; {lvm}");
+    write_to_a_volume_is_noticed(&node, &format, (4 + 1 + 8) * MIB);
 }
 
 #[test]
@@ -181,7 +187,7 @@ fn disk_has_the_sector_size_of_its_device() {
     let node = lone_node();
     node.sh("truncate -s 400M image; mkdir bare");
     let device = Loop::new(&node, "--sector-size 4096 image");
-    node.sh(&format!("printf 'label: gpt\n2MiB,3MiB\n' | sfdisk -q --no-tell-kernel {}", device.0));
+    node.sh(&format!("printf 'label: gpt\n2MiB,3MiB\n' | {SFDISK} {}", device.0));
     let uri = node.uri(&format!("d --create --device {}", device.0));
     assert!(node.sh(&format!("nbdinfo --no-content '{uri}'")).contains("block_size_minimum: 4096"));
     node.run("disk detach d");
