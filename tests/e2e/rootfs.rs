@@ -117,10 +117,9 @@ fn on_ext4_auto_copies_and_says_why_and_lazy_takes_no_room() {
     let results = node.run("rootfs bench v/image v --count 3 --parallel 2 --snapshot base");
     let [lazy, _, copy] = &results["backends"].as_array().unwrap()[..] else { panic!("{results}") };
     assert!(lazy["methods"] == json!({"lazy": 3}) && lazy["growth_bytes"].as_i64() < Some(4 << 20));
-    assert!(
-        copy["growth_bytes"].as_i64() >= Some(3 * DATA_BYTES)
-            && copy["apparent_bytes"] == 3 * 64 * MIB
-    );
+    // The root is on the same filesystem, and may still be freeing what the lazy forks took.
+    assert!(copy["growth_bytes"].as_i64() > Some(3 * DATA_BYTES - (4 << 20)), "{copy}");
+    assert_eq!(copy["apparent_bytes"], 3 * 64 * MIB);
     assert!(results["skipped"]["reflink"].is_string());
     assert_eq!(node.sh("ls v | xargs"), "image lost+found root");
 }
