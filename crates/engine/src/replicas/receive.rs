@@ -42,10 +42,12 @@ pub async fn receive(
 ) -> PeerError {
     let this =
         Receiving { services, replica, log, ticket: watch::Sender::new(0), written: Notify::new() };
+    // This comes first, because the owner's first sync may be waiting to be read already.
+    let tickets = this.ticket.subscribe();
     tokio::select! {
         biased;
         Err(error) = this.apply_updates(&mut channel.receiver) => error,
-        Err(error) = this.answer_syncs(&mut channel.sender) => error,
+        Err(error) = this.answer_syncs(tickets, &mut channel.sender) => error,
         () = keep_reclaiming(services, log) => unreachable!("reclaiming never ends"),
     }
 }
@@ -135,8 +137,12 @@ impl Receiving<'_> {
     }
 
     /// One sync of the SSD serves all that were asked for before it began.
-    async fn answer_syncs(&self, sender: &mut Sender) -> Result<Infallible, PeerError> {
-        let (mut tickets, mut spoke_at) = (self.ticket.subscribe(), Instant::now());
+    async fn answer_syncs(
+        &self,
+        mut tickets: watch::Receiver<u64>,
+        sender: &mut Sender,
+    ) -> Result<Infallible, PeerError> {
+        let mut spoke_at = Instant::now();
         loop {
             let is_asked = tokio::select! {
                 biased;
