@@ -102,14 +102,17 @@ def upgrade_finds_new_apis_and_keeps_text_as_it_is(cluster: ControlPlane) -> Non
     values = {
         **REQUIRED,
         "credentials": {"accessKeyId": "123", "secretAccessKey": AWKWARD},
-        "config": {"cache-size": "50G", "s3": {"region": "auto"}},
+        "image": {**REQUIRED["image"], "tag": 20261231},
+        "config": {"cache-size": 50_000_000_000, "s3": {"region": 1}},
         "storageClasses": {"mica": None, "007": {"default": True, "parameters": parameters}},
         "gc": {"args": [AWKWARD]},
     }
     output_of(cluster.helm("upgrade", values))
-    s3 = {"access-key-id": "123", "secret-access-key": AWKWARD, "region": "auto"}
-    assert config_of(cluster) == {"store": "s3://bucket/prefix", "cache-size": "50G", "s3": s3}
-    assert cluster.get("daemonset/mica-node")["spec"]["template"]["metadata"]["annotations"] != before
+    s3 = {"access-key-id": "123", "secret-access-key": AWKWARD, "region": "1"}
+    assert config_of(cluster) == {"store": "s3://bucket/prefix", "cache-size": "50000000000", "s3": s3}
+    pod = cluster.get("daemonset/mica-node")["spec"]["template"]
+    assert pod["metadata"]["annotations"] != before
+    assert pod["spec"]["containers"][0]["image"] == "localhost/mica:20261231"
     assert names(cluster, "storageclasses") == ["007", "mica-mirrored"]
     assert cluster.get("storageclass/007")["parameters"] == {**parameters, "mirror": "true", "iops": "100000000"}
     assert (names(cluster, "volumesnapshotclasses"), names(cluster, "podmonitors")) == (["mica"], ["mica-node"])

@@ -30,9 +30,22 @@ labels: {{- include "mica.labels" . | nindent 2 }}
 {{ if .Capabilities.APIVersions.Has "snapshot.storage.k8s.io/v1" }}true{{ end }}
 {{- end }}
 
+{{/* Helm reads every number as a float. As JSON, a whole one keeps its digits. */}}
+{{- define "mica.text" -}}
+{{ ternary . (toJson .) (kindIs "string" .) }}
+{{- end }}
+
+{{/* It turns the numbers in a map, and in the maps within it, into text. */}}
+{{- define "mica.numbersToText" -}}
+{{- range $key, $value := . }}
+{{- if kindIs "map" $value }}{{ include "mica.numbersToText" $value }}{{ end }}
+{{- if kindIs "float64" $value }}{{ $_ := set $ $key (include "mica.text" $value) }}{{ end }}
+{{- end }}
+{{- end }}
+
 {{- define "mica.image" -}}
 {{- $repository := required "Set image.repository to where you pushed the image that scripts/build-image makes." .Values.image.repository -}}
-image: {{ printf "%s:%s" $repository (.Values.image.tag | default .Chart.AppVersion | toString) | quote }}
+image: {{ printf "%s:%s" $repository (include "mica.text" (.Values.image.tag | default .Chart.AppVersion)) | quote }}
 imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- end }}
 
@@ -102,5 +115,7 @@ livenessProbe: {httpGet: {{ toJson . }}, periodSeconds: 30, timeoutSeconds: 15, 
 {{- with $credentials.roleArn }}
 {{- $_ := set $config "environment" (dict "AWS_ROLE_ARN" . "AWS_WEB_IDENTITY_TOKEN_FILE" "/etc/mica/token") }}
 {{- end }}
-{{- mergeOverwrite (deepCopy .Values.config) $config | toToml }}
+{{- $config = mergeOverwrite (deepCopy .Values.config) $config }}
+{{- include "mica.numbersToText" $config }}
+{{- toToml $config }}
 {{- end }}

@@ -19,8 +19,7 @@ mountOptions: {{ toJson . }}
 {{- with $class.parameters }}
 parameters:
   {{- range $key, $value := . }}
-  {{- /* As JSON, a large number keeps its digits. */}}
-  {{ toJson $key }}: {{ ternary $value (toJson $value) (kindIs "string" $value) | toJson }}
+  {{ toJson $key }}: {{ include "mica.text" $value | toJson }}
   {{- end }}
 {{- end }}
 {{- end }}
