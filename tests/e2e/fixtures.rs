@@ -3,9 +3,11 @@
 
 use std::fs;
 
-use mica_testkit::real::StoreAccess;
+use mica_csi::spec::{CreateVolumeRequest, Mode, VolumeCapability};
+use mica_testkit::real::{StoreAccess, wait_until};
 use serde_json::Value;
 
+use crate::csi::driver::{Claim, Driver, mebibytes};
 use crate::*;
 
 fn unpack(node: &Node, fixture: &str) {
@@ -90,6 +92,8 @@ fn copied_root_of_format_1_gives_up_its_unsaved_log() {
 }
 
 const PEERS: &str = "release-2/peers";
+/// The disk of the CSI volume `vm[0]`, which is moving from the owner to the mirror.
+const VOLUME: &str = "vm-0--56a17acbd83937ae91ec07de8d717353";
 
 /// Checks what the fixture of release 2 promises in `place`.
 fn check_peers(node: &Node, place: &str) {
@@ -101,17 +105,18 @@ fn check_peers(node: &Node, place: &str) {
     node.run("verify --data");
 }
 
-fn peer_of_release_2(root: &str) -> Node {
+/// It uses the store of `other`, or else a copy of its own.
+fn peer_of_release_2(root: &str, other: Option<&Node>) -> Node {
     let mut node = lone_node();
     adopt_root(&node, PEERS, root);
-    node.access = StoreAccess::folder(&node.path("store"));
+    node.access = StoreAccess::folder(&other.unwrap_or(&node).path("store"));
     node.run("service start --peer-listen 127.0.0.1:0");
     node
 }
 
 #[test]
 fn root_of_release_2_resumes_its_group_and_its_sandboxes() {
-    let node = peer_of_release_2("owner");
+    let node = peer_of_release_2("owner", None);
     check_peers(&node, "owner");
     assert!(node.run("audit old-name").to_string().contains("renameDisk"));
     assert!(node.run("snapshot ls").to_string().contains("protect"));
@@ -119,9 +124,33 @@ fn root_of_release_2_resumes_its_group_and_its_sandboxes() {
 
 #[test]
 fn mirror_of_release_2_fails_over_with_every_flushed_write() {
-    let node = peer_of_release_2("mirror");
-    node.run("disk attach data --failover --frontend nbd");
+    let node = peer_of_release_2("mirror", None);
+    for disk in ["data", VOLUME] {
+        node.run(&format!("disk attach {disk} --failover --frontend nbd"));
+    }
     check_peers(&node, "mirror");
+}
+
+#[test]
+fn move_that_release_2_has_begun_ends_with_a_hand_over() {
+    let owner = peer_of_release_2("owner", None);
+    let incoming = peer_of_release_2("mirror", Some(&owner));
+    wait_until("the move goes on", || owner.status_of(VOLUME)["move"]["state"] == "in-sync");
+    owner.run(&format!("disk detach {VOLUME}"));
+    wait_until("the disk has arrived", || incoming.status_of(VOLUME)["move"].is_null());
+    check_data(&incoming, &fs::read_to_string(incoming.path("moving.expected")).unwrap());
+}
+
+#[test]
+fn driver_knows_the_volume_and_the_snapshot_that_release_2_has_made() {
+    let node = peer_of_release_2("owner", None);
+    let driver = Driver::start(&node);
+    let claim = Claim::new("vm[0]", VolumeCapability::raw_block(Mode::SingleNodeWriter));
+    let request = claim.create("failover=last-commit");
+    let repeated = driver.ok(CreateVolumeRequest { capacity_range: mebibytes(8), ..request });
+    assert_eq!(repeated.volume.unwrap().volume_id, VOLUME);
+    let repeated = driver.ok(crate::csi::snapshot(VOLUME, "backup"));
+    assert_eq!(repeated.snapshot.unwrap().source_volume_id, VOLUME);
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! The CSI driver, over gRPC, with real daemons and mounts.
 
 mod controller;
-mod driver;
+pub mod driver;
 mod failover;
 mod mounts;
 mod nomad;
@@ -56,7 +56,7 @@ fn delete(id: &str) -> DeleteVolumeRequest {
     DeleteVolumeRequest { volume_id: id.into() }
 }
 
-fn snapshot(volume: &str, name: &str) -> CreateSnapshotRequest {
+pub fn snapshot(volume: &str, name: &str) -> CreateSnapshotRequest {
     CreateSnapshotRequest {
         source_volume_id: volume.into(),
         name: name.into(),
