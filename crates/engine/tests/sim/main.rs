@@ -17,6 +17,7 @@ mod device_random;
 mod device_restart;
 mod diff;
 mod ephemeral;
+mod faults;
 mod gc;
 mod groups;
 mod history;

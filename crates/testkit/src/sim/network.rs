@@ -2,16 +2,20 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
+use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use async_trait::async_trait;
 use mica_engine::{Connection, Network, watch};
-use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream, ReadHalf, WriteHalf, duplex, split};
+use tokio::io::{
+    AsyncReadExt, AsyncWrite, AsyncWriteExt, DuplexStream, ReadHalf, WriteHalf, duplex, join, split,
+};
 use tokio::sync::{Mutex, mpsc};
-use tokio::time::{Instant, sleep, sleep_until};
+use tokio::time::{Instant, Sleep, sleep, sleep_until};
 
 use super::Dice;
 
@@ -46,6 +50,38 @@ pub struct NetFaults {
     pub max_delay_ms: u64,
     /// The chance that a connection breaks instead of delivering some bytes.
     pub reset_percent: u64,
+    /// A callee goes on this long after its bytes have left, as it may on a busy machine.
+    pub callee_lag_ms: u64,
+}
+
+/// A connection whose flushes take [`NetFaults::callee_lag_ms`].
+struct Lagging {
+    writer: WriteHalf<DuplexStream>,
+    net: Net,
+    lag: Option<Pin<Box<Sleep>>>,
+}
+
+impl AsyncWrite for Lagging {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.writer).poll_write(context, bytes)
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        let lag = Duration::from_millis(self.net.state.borrow().faults.callee_lag_ms);
+        if !lag.is_zero() {
+            ready!(self.lag.get_or_insert_with(|| Box::pin(sleep(lag))).as_mut().poll(context));
+        }
+        self.lag = None;
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.writer).poll_shutdown(context)
+    }
 }
 
 /// One end of a connection.
@@ -161,6 +197,8 @@ impl Network for Port {
             .filter(|(_, alive)| alive.load(Relaxed))
             .ok_or(io::ErrorKind::ConnectionRefused)?;
         let ((client, near), (server, far)) = (duplex(BUFFER_BYTES), duplex(BUFFER_BYTES));
+        let (reader, writer) = split(server);
+        let server = join(reader, Lagging { writer, net: net.clone(), lag: None });
         callers
             .send((self.public_key(), Box::new(server)))
             .map_err(|_| io::ErrorKind::ConnectionRefused)?;

@@ -13,7 +13,7 @@ use mica_testkit::sim::{Dice, for_each_seed};
 use tokio::task::JoinSet;
 
 use super::*;
-use crate::mirror::random::{OPTIONS, change_the_network, check_tasks, pause};
+use crate::faults::{Host, OPTIONS, change_the_network, check_tasks, crash, lose, pause};
 
 const DISKS: [&str; 3] = ["a", "b", "c"];
 
@@ -75,6 +75,17 @@ async fn guest(
     }
 }
 
+impl Host for Machine {
+    fn node(&mut self) -> &mut SimNode {
+        &mut self.node
+    }
+
+    fn kill(&mut self, cuts_power: bool) {
+        self.stop();
+        if cuts_power { self.node.cut_power() } else { self.node.kill() }
+    }
+}
+
 impl Machine {
     fn disks(&self) -> Vec<Arc<Disk>> {
         let disk = |disk: &str| self.node.engine().disk(&name(disk)).unwrap();
@@ -85,11 +96,6 @@ impl Machine {
         [&mut self.guest, &mut self.operation].into_iter().for_each(check_tasks);
         (self.guest, self.operation, self.served) = Default::default();
         self.node.ssd.crash_after(None);
-    }
-
-    fn kill(&mut self, cuts_power: bool) {
-        self.stop();
-        if cuts_power { self.node.cut_power() } else { self.node.kill() }
     }
 }
 
@@ -136,10 +142,7 @@ impl Run {
         self.say(format_args!("step {kind} on node {index}"));
         let machine = &mut self.machines[index];
         match kind {
-            _ if !machine.node.is_alive() => {
-                machine.kill(dice.percent(50));
-                machine.node.start().await;
-            }
+            _ if !machine.node.is_alive() => crash(machine, &dice, None).await,
             0..=3 => {
                 let nodes: Vec<_> = self.machines.iter().map(|it| &it.node).collect();
                 change_the_network(&self.world, &nodes, index);
@@ -148,12 +151,7 @@ impl Run {
                 Verb::Put,
                 dice.pick(&["disks/a/", ".commit", ".takeover", "disks/c/"]),
             )),
-            7 | 8 => {
-                machine.kill(dice.percent(50));
-                if dice.percent(70) {
-                    machine.node.start().await;
-                }
-            }
+            7 | 8 => crash(machine, &dice, Some(70)).await,
             9 => machine.node.ssd.crash_after(Some(dice.below(60))),
             _ if machine.operation.is_empty() => {
                 let (engine, disks) = (machine.node.engine().clone(), machine.disks());
@@ -171,18 +169,7 @@ impl Run {
     async fn lose_a_node(&mut self) {
         let index = self.world.dice.below(3) as usize;
         self.say(format_args!("node {index} is lost"));
-        let mut lost = self.machines.remove(index);
-        lost.kill(true);
-        lost.node.vanish();
-        self.world.net.heal();
-        for machine in &mut self.machines {
-            machine.node.bucket.set_faults(Faults::default());
-            if !machine.node.is_alive() {
-                machine.kill(true);
-                machine.node.start().await;
-            }
-            machine.node.ssd.crash_after(None);
-        }
+        let lost = lose(&self.world, &mut self.machines, index).await;
         pause(&self.world.dice, &[0, 3000]).await;
         self.machines.iter_mut().for_each(Machine::stop);
         // Every request that was delayed has landed by then.

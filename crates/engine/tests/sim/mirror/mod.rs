@@ -1,7 +1,7 @@
 //! Mirrors and failovers, in scripted cases.
 
 pub mod oracle;
-pub mod random;
+mod random;
 
 use mica_engine::{Condition, MirrorState, PeerError, Refusal, TakeoverError, TakeoverMode};
 use mica_testkit::sim::{NetFaults, Options, simulate};
@@ -119,6 +119,21 @@ fn flush_takes_one_round_trip_and_an_idle_cluster_asks_the_store_nothing() {
         sleep(seconds(3600)).await;
         assert!(nodes.iter().all(|node| node.bucket.take_requests().is_empty()));
         assert_eq!(nodes[1].ssd.used_bytes("/log."), 0);
+    });
+}
+
+#[test]
+fn busy_mirror_answers_a_sync_that_comes_before_it_has_begun_to_read() {
+    simulate(1, async |world| {
+        let ([_owner, mirror], disk) = mirrored(&world).await;
+        set(&disk, "mirror", "false").await;
+        disk.sync().await.unwrap();
+        until("the mirror is dropped", || logs_on(&mirror) == 0).await;
+        world.net.set_faults(NetFaults { callee_lag_ms: 20, ..NetFaults::default() });
+        let began = Instant::now();
+        set(&disk, "mirror", "true").await;
+        until_mirrored_on(&disk, &mirror).await;
+        assert!(began.elapsed() < seconds(1), "{:?}", began.elapsed());
     });
 }
 

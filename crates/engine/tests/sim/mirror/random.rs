@@ -12,15 +12,10 @@ use tokio::task::JoinSet;
 
 use super::oracle::{Oracle, SECTOR, SECTORS, Stamps};
 use super::*;
+use crate::faults::{Host, OPTIONS, change_the_network, check_tasks, crash, lose, pause};
 
 const STEPS: usize = 14;
 const BYTES: usize = SECTORS * SECTOR;
-pub const OPTIONS: Options = Options {
-    cache_bytes: 1 << 20,
-    line_bytes: 64 << 10,
-    log_limit_bytes: 1 << 20,
-    checkpoint_interval: Duration::from_secs(3),
-};
 
 struct Machine {
     node: SimNode,
@@ -40,45 +35,18 @@ struct Run {
     is_verbose: bool,
 }
 
-pub fn pause(dice: &Dice, choices_ms: &[u64]) -> tokio::time::Sleep {
-    sleep(Duration::from_millis(dice.below(dice.pick(choices_ms) + 1)))
-}
-
-pub fn check_tasks(tasks: &mut JoinSet<()>) {
-    while let Some(ended) = tasks.try_join_next() {
-        ended.unwrap_or_else(|error| assert!(error.is_cancelled(), "{error}"));
+impl Host for Machine {
+    fn node(&mut self) -> &mut SimNode {
+        &mut self.node
     }
-}
 
-/// Damages the links of one of three nodes, or repairs those of all.
-pub fn change_the_network(World { dice, net, .. }: &World, nodes: &[&SimNode], index: usize) {
-    match dice.below(7) {
-        0 | 1 => {
-            let other = nodes[(index + 1 + dice.below(2) as usize) % 3];
-            net.cut(&nodes[index].address(), &other.address());
-        }
-        2 => net.set_faults(NetFaults {
-            latency_ms: 0,
-            max_delay_ms: dice.pick(&[5, 100, 900]),
-            reset_percent: dice.pick(&[0, 3]),
-        }),
-        3 | 4 => {
-            net.heal();
-            nodes.iter().for_each(|node| node.bucket.set_faults(Faults::default()));
-        }
-        _ => {
-            let flaky = Faults {
-                refused_percent: 10,
-                lost_reply_percent: 15,
-                late_percent: 10,
-                max_delay_ms: 300,
-                ..Faults::default()
-            };
-            let slow = Faults { max_delay_ms: 800, ..Faults::default() };
-            let faults =
-                [flaky.clone(), flaky, slow.clone(), slow, down(), held(Verb::Put, "packs/")];
-            nodes[index].bucket.set_faults(faults[dice.below(6) as usize].clone());
-        }
+    fn kill(&mut self, cuts_power: bool) {
+        let is_attached = self.served.as_ref().is_some_and(|disk| !disk.is_detached());
+        self.stop_guest(cuts_power || !is_attached);
+        check_tasks(&mut self.operation);
+        self.operation = JoinSet::new();
+        self.node.ssd.crash_after(None);
+        if cuts_power { self.node.cut_power() } else { self.node.kill() }
     }
 }
 
@@ -99,15 +67,6 @@ impl Machine {
         if forgets_writes {
             self.written = Arc::new(Mutex::new([Default::default(); SECTORS]));
         }
-    }
-
-    fn kill(&mut self, cuts_power: bool) {
-        let is_attached = self.served.as_ref().is_some_and(|disk| !disk.is_detached());
-        self.stop_guest(cuts_power || !is_attached);
-        check_tasks(&mut self.operation);
-        self.operation = JoinSet::new();
-        self.node.ssd.crash_after(None);
-        if cuts_power { self.node.cut_power() } else { self.node.kill() }
     }
 
     /// Starts a guest if the node has a disk that has none.
@@ -226,20 +185,12 @@ impl Run {
         self.say(format_args!("step {kind} on node {index}"));
         let machine = &mut self.machines[index];
         match kind {
-            _ if !machine.node.is_alive() => {
-                machine.kill(dice.percent(50));
-                machine.node.start().await;
-            }
+            _ if !machine.node.is_alive() => crash(machine, &dice, None).await,
             0..=6 => {
                 let nodes: Vec<_> = self.machines.iter().map(|it| &it.node).collect();
                 change_the_network(&self.world, &nodes, index);
             }
-            7 | 8 => {
-                machine.kill(dice.percent(50));
-                if dice.percent(70) {
-                    machine.node.start().await;
-                }
-            }
+            7 | 8 => crash(machine, &dice, Some(70)).await,
             9 => machine.node.ssd.crash_after(Some(dice.below(30))),
             _ if machine.operation.is_empty() => {
                 let operation =
@@ -258,18 +209,7 @@ impl Run {
     async fn lose_a_node(&mut self) {
         let index = self.world.dice.below(3) as usize;
         self.say(format_args!("node {index} is lost"));
-        let mut lost = self.machines.remove(index);
-        lost.kill(true);
-        lost.node.vanish();
-        self.world.net.heal();
-        for machine in &mut self.machines {
-            machine.node.bucket.set_faults(Faults::default());
-            machine.node.ssd.crash_after(None);
-            if !machine.node.is_alive() {
-                machine.kill(true);
-                machine.node.start().await;
-            }
-        }
+        let lost = lose(&self.world, &mut self.machines, index).await;
         self.follow_disks();
         sleep(seconds(2)).await;
         self.machines.iter_mut().for_each(|machine| machine.stop_guest(true));

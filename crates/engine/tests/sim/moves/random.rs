@@ -12,8 +12,8 @@ use parking_lot::Mutex;
 use tokio::task::JoinSet;
 
 use super::*;
+use crate::faults::{OPTIONS, change_the_network, check_tasks, pause};
 use crate::mirror::oracle::{Oracle, SECTOR, Stamp};
-use crate::mirror::random::{OPTIONS, change_the_network, check_tasks, pause};
 
 const SECTORS_EACH: usize = 32;
 const SECTORS: usize = 3 * SECTORS_EACH;
