@@ -122,9 +122,8 @@ impl Store {
         expected: Option<&Head>,
     ) -> Result<Takeover> {
         loop {
-            let (replaceable, yields) = (Vec::new(), purpose == Purpose::Maintain);
             let contender =
-                Contender { store: self, subject, holder, purpose, yields, expected, replaceable };
+                Contender { expected, ..Contender::new(self, subject, holder, purpose) };
             let won = contender.claim().await?;
             let is_renaming = |head: &&Head| mica_format::rename::is_unfinished(&head.contents);
             let marked = won.head.as_ref().filter(is_renaming).map(|head| head.id);
@@ -147,17 +146,8 @@ impl Store {
         state: Option<&Head>,
     ) -> Result<Claim> {
         let purpose = if state.is_some() { Purpose::Maintain } else { Purpose::Create };
-        let (expected, replaceable) = (state, Vec::new());
-        let contender = Contender {
-            store: self,
-            subject,
-            holder,
-            purpose,
-            yields: true,
-            expected,
-            replaceable,
-        };
-        Ok(contender.claim().await?.claim)
+        let contender = Contender::new(self, subject, holder, purpose);
+        Ok(Contender { yields: true, expected: state, ..contender }.claim().await?.claim)
     }
 
     /// Frees a name that an operation of `holder` left held when it was cut short. The holder must
@@ -184,22 +174,19 @@ impl Store {
             return Ok(());
         }
         let purpose = if listing.live_state().is_some() { Purpose::Open } else { Purpose::Create };
-        let contender = Contender {
-            store: self,
-            subject,
-            holder,
-            purpose,
-            yields: false,
-            expected: None,
-            replaceable,
-        };
+        let contender = Contender { replaceable, ..Contender::new(self, subject, holder, purpose) };
         let Claimed { claim, head } = contender.claim().await?.commit(self).await?;
         let coverage = Coverage { maintenance: true, ..Coverage::default() };
         claim.finish(self, head.map(|head| head.contents), coverage).await.map(drop)
     }
 }
 
-impl Contender<'_> {
+impl<'a> Contender<'a> {
+    fn new(store: &'a Store, subject: &'a Subject, holder: &'a Holder, purpose: Purpose) -> Self {
+        let yields = purpose == Purpose::Maintain;
+        Self { store, subject, holder, purpose, yields, expected: None, replaceable: Vec::new() }
+    }
+
     async fn claim(mut self) -> Result<Takeover> {
         let Self { store, subject, holder, purpose, .. } = self;
         let (checked, first) = tokio::join!(biased; store.check_changeable(Features::check_write), store.listing(subject));
