@@ -9,7 +9,8 @@ use crate::{Name, mirror};
 /// Each record of a cut holds the records of all other members, so a group stays small.
 pub const MAX_MEMBERS: usize = 16;
 
-const NAME: &str = "group";
+/// The setting in which a member names its group.
+pub const NAME: &str = "group";
 const MEMBERS: &str = "group-members";
 pub const SNAPSHOT_EVERY: &str = "snapshot-every";
 pub const SNAPSHOT_KEEP: &str = "snapshot-keep";

@@ -60,6 +60,13 @@ pub struct Info {
     pub not_inherited: BTreeMap<String, String>,
 }
 
+impl Info {
+    /// The consistency group that the disk is a member of.
+    pub fn group(&self) -> Option<&str> {
+        self.settings.get(mica_format::group::NAME).map(String::as_str)
+    }
+}
+
 #[derive(Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Show {

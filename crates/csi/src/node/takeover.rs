@@ -47,9 +47,9 @@ impl Attacher<'_> {
                 "the volume waits for its node, because its failover is lossless and not last-commit: {refusal}"
             )));
         }
-        if disk.settings.contains_key("group") {
+        if let Some(group) = disk.group() {
             return Err(Status::failed_precondition(format!(
-                "the volume waits for its node, because the other members of its group would lose writes too: {refusal}"
+                "the volume waits for its node, because the other members of its group \"{group}\" would lose writes too: {refusal}"
             )));
         }
         if disk.owner_state == Some(NodeState::Up) {
