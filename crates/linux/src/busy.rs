@@ -1,5 +1,5 @@
-//! Finding out who keeps a device, a file or a mount busy. Only `/proc` and `/sys` are read, since
-//! a filesystem on one of mica's own devices could block.
+//! Finding out who keeps a device, a file or a mount busy. No filesystem on one of mica's own
+//! devices is read, since that could block.
 
 use std::collections::HashSet;
 use std::fs;
@@ -30,18 +30,28 @@ fn descriptors(process: &Path) -> impl Iterator<Item = PathBuf> {
     fs::read_dir(process.join("fd")).into_iter().flatten().flatten().map(|entry| entry.path())
 }
 
+fn is_node_of(path: &Path, number: u64) -> bool {
+    statx(CWD, path, AtFlags::STATX_DONT_SYNC, StatxFlags::TYPE).is_ok_and(|found| {
+        FileType::from_raw_mode(found.stx_mode.into()) == FileType::BlockDevice
+            && makedev(found.stx_rdev_major, found.stx_rdev_minor) == number
+    })
+}
+
 /// Lists the processes that have the device open.
 pub fn of_device(device: &BlockDevice) -> Vec<String> {
-    let is_device = |link: PathBuf| {
-        statx(CWD, link, AtFlags::STATX_DONT_SYNC, StatxFlags::TYPE).is_ok_and(|found| {
-            FileType::from_raw_mode(found.stx_mode.into()) == FileType::BlockDevice
-                && makedev(found.stx_rdev_major, found.stx_rdev_minor) == device.number
-        })
-    };
     processes()
-        .filter(|process| descriptors(process).any(is_device))
+        .filter(|process| descriptors(process).any(|link| is_node_of(&link, device.number)))
         .map(|it| describe(&it))
         .collect()
+}
+
+/// Lists the paths to which a node of the device `number` is bound from `folder`, which is relative
+/// to `/dev`. Such a path leads to whichever device has that number.
+pub fn binds_of_node(folder: &str, number: u64) -> Vec<PathBuf> {
+    let (folder, mounts) = (Path::new("/").join(folder), mount_table::read().into_iter());
+    let bound =
+        mounts.filter(|it| it.filesystem.ends_with("tmpfs") && it.root.starts_with(&folder));
+    bound.map(|it| it.dir).filter(|dir| is_node_of(dir, number)).collect()
 }
 
 /// Lists the processes that have the file open or mapped. The file is a mount of its own, so it is

@@ -12,6 +12,8 @@ use crate::block_device::{BlockDevice, parse_number};
 pub struct Entry {
     pub id: u64,
     pub dir: PathBuf,
+    /// The file or folder of the filesystem that is mounted.
+    pub root: PathBuf,
     pub filesystem: String,
     pub source: PathBuf,
     number: u64,
@@ -37,6 +39,7 @@ impl Entry {
             process: process.into(),
             id: text(0)?.parse().ok()?,
             number: parse_number(text(2)?)?,
+            root: unescape(fields[3]),
             dir: unescape(fields[4]),
             filesystem: text(separator + 1)?.into(),
             source: unescape(fields.get(separator + 2)?),

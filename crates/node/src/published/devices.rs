@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use mica_format::Name;
 use mica_linux::accounts::Group;
 use mica_linux::block_device::{number_of, remove_node};
-use mica_linux::loop_device;
+use mica_linux::{busy, loop_device};
 use rustix::fs::{CWD, FileType, Mode, major, minor, mknodat};
 
 const FOLDER: &str = "/dev/mica";
@@ -154,13 +154,26 @@ fn nodes_of(device: &str) -> impl Iterator<Item = PathBuf> {
     paths.filter(move |path| fs::symlink_metadata(path).is_ok_and(|it| Some(it.rdev()) == number))
 }
 
-/// Removes the node's devices, except those with the `spared` kernel names.
+/// Lists the paths to which the device's node is bound, such as that of a raw block volume. While
+/// there is one, the device must keep its number, or the path would lead to another disk.
+pub fn binds_of(device: &str) -> Vec<PathBuf> {
+    let folder = FOLDER.trim_start_matches("/dev/");
+    number_of(device).map(|number| busy::binds_of_node(folder, number)).unwrap_or_default()
+}
+
+/// Removes the node's devices, except those with the `spared` kernel names. A dead loop device whose
+/// node is bound somewhere stays for a later sweep, and fails all I/O.
 pub fn sweep(node: &str, spared: &[String]) {
     for FoundDevice { kernel_name: name, ublk, .. } in
         find(node).into_iter().filter(|it| !spared.contains(&it.kernel_name))
     {
         nodes_of(&name).for_each(|path| remove_node(&path));
         remove_marker(&name);
-        let _ = ublk.map_or_else(|| loop_device::clear(&name), |device| device.delete());
+        let _ = match ublk {
+            // Requests to a ublk device without a server would wait, and not fail.
+            Some(device) => device.delete(),
+            None if binds_of(&name).is_empty() => loop_device::clear(&name),
+            None => Ok(()),
+        };
     }
 }

@@ -150,6 +150,11 @@ impl Endpoint for BlockEndpoint {
             remove_node(&device.path);
             return Ok(());
         }
+        let kernel_name = device.kernel_name.clone();
+        let binds = resources.host.run(Work::Blocking, move || devices::binds_of(&kernel_name));
+        if let Some(path) = binds.await.first() {
+            return Err(in_use(&label.disk, &[format!("the mount on {}", path.display())]));
+        }
         let deadline = Instant::now() + BUSY_PATIENCE;
         loop {
             let users = users(resources, device).await;
