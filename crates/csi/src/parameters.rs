@@ -14,6 +14,8 @@ pub mod label {
     pub const FILESYSTEM: &str = "csi.fs";
     pub const FAILOVER: &str = "csi.failover";
     pub const OWNER: &str = "csi.owner";
+    /// It is set if the volume may be on two nodes, for a live migration.
+    pub const MIGRATES: &str = "csi.migrates";
     /// The volume of a snapshot.
     pub const VOLUME: &str = "csi.volume";
     /// The group snapshot that a snapshot is part of.
@@ -42,6 +44,11 @@ impl Failover {
                 "the parameter \"failover\" cannot be {text:?}. Choose lossless or last-commit."
             ))),
         }
+    }
+
+    /// Returns what the disk's label says, if it has one.
+    pub fn of(disk: &Info) -> Result<Option<Self>> {
+        disk.labels.get(label::FAILOVER).map(|it| Self::parse(it)).transpose()
     }
 
     fn name(self) -> &'static str {

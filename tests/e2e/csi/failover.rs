@@ -2,12 +2,6 @@
 
 use super::*;
 
-fn until_mirrored(node: &Node, claim: &Claim) {
-    wait_until("the mirror is in sync", || {
-        node.status_of(&claim.id)["mirror"]["state"] == "in-sync"
-    });
-}
-
 #[test]
 fn loss_of_a_node_costs_only_what_the_volume_allows() {
     let Some(_kernel) = share_kernel() else { return };
@@ -45,13 +39,8 @@ fn owner_that_answers_loses_no_write_and_cannot_take_the_volume_back() {
     let Some(_kernel) = share_kernel() else { return };
     let (first, second) = peers();
     let (next, old) = (Driver::start(&first), Driver::start(&second));
-    let plain = Claim::filesystem("plain");
-    old.ok(plain.create(""));
-    old.bring_up(&plain);
-    next.fails(next.assign(&plain), Code::FailedPrecondition, "waits for its node");
-    old.write(&plain, "undisturbed");
-
-    for (id, parameters) in [("mirrored", "mirror=true"), ("lossy", "failover=last-commit")] {
+    let classes = [("mirrored", "mirror=true"), ("lossy", "failover=last-commit"), ("plain", "")];
+    for (id, parameters) in classes {
         let claim = Claim::filesystem(id);
         old.ok(claim.create(parameters));
         let stale_stage = old.assign(&claim);
@@ -140,4 +129,27 @@ fn publish_for_two_nodes_gives_up_on_neither() {
     next.fails(stage, Code::FailedPrecondition, "stays where it is");
     assert_eq!(first.run("disk show vm")["owner"], *old.node_id);
     old.take_down(&claim);
+}
+
+#[test]
+fn volume_of_a_lost_node_is_deleted_only_if_it_could_fail_over() {
+    let Some(_kernel) = share_kernel() else { return };
+    let (first, second) = peers();
+    let (next, lost) = (Driver::start(&first), Driver::start(&second));
+    let claims = ["mirrored", "plain", "lossy"].map(Claim::filesystem);
+    for (claim, parameters) in claims.iter().zip(["mirror=true", "", "failover=last-commit"]) {
+        next.ok(claim.create(parameters));
+        lost.bring_up(claim);
+        lost.write(claim, "flushed");
+        next.fails(delete(&claim.id), Code::FailedPrecondition, "attached on node");
+    }
+    until_mirrored(&second, &claims[0]);
+    second.destroy();
+    next.twice(delete("mirrored"));
+    next.twice(delete("lossy"));
+    next.fails(delete("plain"), Code::FailedPrecondition, "could lose flushed writes");
+    assert_eq!(names_of_disks(&first), ["plain"]);
+    first.run("disk undelete mirrored");
+    next.bring_up(&claims[0]);
+    assert_eq!(next.read(&claims[0]), "flushed");
 }

@@ -5,6 +5,7 @@ pub mod driver;
 mod failover;
 mod mounts;
 mod nomad;
+mod raw_block;
 mod snapshots;
 mod transport;
 
@@ -89,4 +90,19 @@ fn peers() -> (Node, Node) {
 fn names_of_disks(node: &Node) -> Vec<String> {
     let disks = node.run("disk ls");
     disks.as_array().unwrap().iter().map(|it| it["name"].as_str().unwrap().into()).collect()
+}
+
+fn until_mirrored(node: &Node, claim: &Claim) {
+    wait_until("the mirror is in sync", || {
+        node.status_of(&claim.id)["mirror"]["state"] == "in-sync"
+    });
+}
+
+/// Kills the daemon and its keeper together, and starts another daemon.
+fn kill_with_keeper(node: &Node) {
+    let daemon = node.pid().unwrap();
+    node.sh(&format!(
+        "kill -STOP {daemon}; kill -9 $(cat /proc/{daemon}/task/*/children) {daemon}"
+    ));
+    wait_until("another daemon runs", || node.try_run("service start").code == Some(0));
 }

@@ -148,39 +148,6 @@ fn volume_on_another_node_is_snapshotted_cloned_grown_and_then_read_by_both() {
 }
 
 #[test]
-fn raw_block_volume_is_on_two_nodes_while_it_moves() {
-    let Some(_kernel) = share_kernel() else { return };
-    let (first, second) = peers();
-    let (source, destination) = (Driver::start(&first), Driver::start(&second));
-    let claim = Claim::new("vm", VolumeCapability::raw_block(Mode::MultiNodeMultiWriter));
-    let write = |node: &Node, text: &str| {
-        node.sh(&format!(
-            "test -b pods/vm; echo {text} | dd of=pods/vm bs=4k conv=sync oflag=direct"
-        ))
-    };
-    let read = |node: &Node| node.sh("dd if=pods/vm bs=4k count=1 iflag=direct | head -n 1");
-    source.ok(claim.create(""));
-    source.bring_up(&claim);
-    write(&first, "one");
-    destination.twice(destination.assign(&claim));
-    destination.twice(destination.publish(&claim, "vm"));
-    assert_eq!(read(&second), "one");
-    write(&second, "two");
-    assert_eq!(read(&first), "two");
-    assert_eq!(destination.stats(&claim).usage[0].total, 64 << 20);
-    let read_only = NodePublishVolumeRequest { readonly: true, ..source.publish(&claim, "reader") };
-    source.fails(read_only, Code::FailedPrecondition, "access mode");
-
-    source.fails(source.unstage(&claim), Code::FailedPrecondition, "still published");
-    source.take_down(&claim);
-    source.ok(source.unstage(&claim));
-    assert_eq!(first.run("disk show vm")["owner"], *destination.node_id);
-    assert_eq!(read(&second), "two");
-    destination.take_down(&claim);
-    second.sh("rmdir pods");
-}
-
-#[test]
 fn unstage_fails_until_the_store_has_every_write() {
     let Some(_kernel) = share_kernel() else { return };
     let server = S3Server::minio();
@@ -220,11 +187,7 @@ fn volume_whose_device_has_died_is_reported_and_staged_again() {
     node.device("d --frontend loop");
     driver.bring_up(&claim);
     driver.write(&claim, "kept");
-    let daemon = node.pid().unwrap();
-    node.sh(&format!(
-        "kill -STOP {daemon}; kill -9 $(cat /proc/{daemon}/task/*/children) {daemon}"
-    ));
-    wait_until("another daemon runs", || node.try_run("service start").code == Some(0));
+    kill_with_keeper(&node);
     assert!(driver.stats(&claim).volume_condition.unwrap().abnormal);
     driver.fails(driver.publish(&claim, "other"), Code::FailedPrecondition, "not staged");
     driver.bring_up(&claim);

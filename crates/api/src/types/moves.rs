@@ -54,3 +54,20 @@ pub struct MoveCancelled {
     /// The id of the node that keeps the disk.
     pub stays_on: String,
 }
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Evict {
+    /// The id of the node that is to have the disk no longer.
+    pub node: String,
+    /// If that node owns the disk and does not answer, the disk may go back to its last commit.
+    #[serde(default)]
+    pub accept_loss: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Evicted {
+    pub name: String,
+    /// The id of the node that holds the disk now.
+    pub owner: Option<String>,
+}

@@ -4,7 +4,7 @@ use mica_api::Name;
 use mica_api::types::{Committed, CreateDisk, Filesystem, Info};
 use tonic::Status;
 
-use crate::access::Access;
+use crate::access::{Access, Sharing};
 use crate::capacity::Capacity;
 use crate::daemon::{Daemon, Space, status_of};
 use crate::parameters::{Parameters, filesystem_of, label};
@@ -37,6 +37,7 @@ struct Plan {
     capacity: Capacity,
     parameters: Parameters,
     is_mounted: bool,
+    migrates: bool,
     source: Option<(Space, Name)>,
     digest: String,
 }
@@ -60,6 +61,7 @@ impl Plan {
         Ok(Self {
             capacity: Capacity::parse(request.capacity_range.as_ref())?,
             is_mounted: accesses.iter().any(|it| it.mount.is_some()),
+            migrates: accesses.iter().any(|it| it.sharing == Sharing::Migration),
             digest: names::digest(first.into_iter().chain(pairs)),
             parameters,
             source,
@@ -72,6 +74,7 @@ impl Plan {
             labels: [(label::REQUEST.into(), self.digest.clone())].into(),
             ..CreateDisk::default()
         };
+        request.labels.extend(self.migrates.then(|| (label::MIGRATES.into(), "true".into())));
         let Some((space, name)) = &self.source else {
             let filesystem =
                 self.is_mounted.then(|| self.parameters.filesystem.unwrap_or_default());

@@ -1,23 +1,38 @@
 //! The controller's calls about volumes that exist.
 
-use mica_api::types::{Info, NodeState, Resize};
-use tonic::Status;
+use mica_api::Name;
+use mica_api::types::{Evict, Evicted, Info, NodeState, Resize};
+use tonic::{Code, Status};
 
 use super::create::{check_same_filesystem, describe};
 use super::pages::page;
 use crate::access::Access;
 use crate::capacity::Capacity;
 use crate::daemon::{Daemon, Space, status_of, unless_missing};
-use crate::parameters::{Parameters, filesystem_of};
+use crate::parameters::{Failover, Parameters, filesystem_of, label};
 use crate::spec::*;
 use crate::{Result, fencing, names};
 
 /// The daemon refuses to delete a disk that any node holds. Snapshots and clones are not affected.
 pub async fn delete(daemon: Daemon, request: DeleteVolumeRequest) -> Result<Empty> {
-    if let Some(name) = unless_missing(names::existing("volume_id", &request.volume_id))? {
-        daemon.delete(Space::Disks, &name).await?;
-    }
-    Ok(Empty {})
+    let Some(name) = unless_missing(names::existing("volume_id", &request.volume_id))? else {
+        return Ok(Empty {});
+    };
+    let refusal = match daemon.delete(Space::Disks, &name).await {
+        Err(status) if status.code() == Code::FailedPrecondition => status,
+        deleted => return deleted.map(|()| Empty {}),
+    };
+    // A lost node never unstages the volume, and no stage will take it from there.
+    let disk = daemon.show_with_owner(&name).await?;
+    let lost = disk.owner.as_ref().filter(|_| disk.owner_state == Some(NodeState::Down));
+    evict(&daemon, &name, &disk, lost.ok_or(refusal)?).await?;
+    daemon.delete(Space::Disks, &name).await.map(|()| Empty {})
+}
+
+async fn evict(daemon: &Daemon, name: &Name, disk: &Info, node: &str) -> Result<()> {
+    let accept_loss = Failover::of(disk)? == Some(Failover::LastCommit);
+    let request = Evict { node: node.into(), accept_loss };
+    daemon.on_disk::<Evicted>(name, "evict", &request).await.map(drop).map_err(status_of)
 }
 
 /// The stage attaches the disk. This call only notes which owner the orchestrator has given up on.
@@ -29,18 +44,35 @@ pub async fn publish(
     let sharing = Access::parse(request.volume_capability.as_ref())?.sharing;
     Parameters::of_context(&request.volume_context)?;
     let name = names::existing("volume_id", &request.volume_id)?;
-    // A node without peers is registered nowhere, so only the form of its id can be checked.
-    if node.len() != daemon.status.node.len() || !node.bytes().all(|it| it.is_ascii_hexdigit()) {
+    if !is_node_id(&daemon, node) {
         return Err(Status::not_found(format!("{node:?} is not the id of a mica node.")));
     }
     let disk = daemon.show(Space::Disks, &name).await?;
     Ok(ControllerPublishVolumeResponse { publish_context: fencing::given_up(&disk, sharing) })
 }
 
-/// A node that is alive has released the disk in its unstage. One that is lost keeps it until the
-/// next stage, which is the only call that can take over its mirror's log.
-pub async fn unpublish(_: Daemon, request: ControllerUnpublishVolumeRequest) -> Result<Empty> {
-    names::required("volume_id", &request.volume_id).map(|_| Empty {})
+/// A node that is alive has released the disk in its unstage. One that is lost keeps a volume with
+/// one writer until the next stage, which then need not wait for an upload.
+///
+/// The stage of a volume that migrates cannot tell a lost owner from one that is still in use. Only
+/// this call says that the orchestrator has given up on a node.
+pub async fn unpublish(daemon: Daemon, request: ControllerUnpublishVolumeRequest) -> Result<Empty> {
+    let node = &request.node_id;
+    if let Some(name) = unless_missing(names::existing("volume_id", &request.volume_id))?
+        && is_node_id(&daemon, node)
+        && let Some(disk) = daemon.find(Space::Disks, &name).await?
+        && disk.labels.contains_key(label::MIGRATES)
+        && disk.owner.is_some()
+        && disk.group().is_none()
+    {
+        evict(&daemon, &name, &disk, node).await?;
+    }
+    Ok(Empty {})
+}
+
+/// A node without peers is registered nowhere, so only the form of its id can be checked.
+fn is_node_id(daemon: &Daemon, id: &str) -> bool {
+    id.len() == daemon.status.node.len() && id.bytes().all(|it| it.is_ascii_hexdigit())
 }
 
 pub async fn validate(

@@ -49,6 +49,8 @@ pub async fn release(daemon: &Daemon, name: &Name) -> Result<()> {
         // After a failure, the disk may be gone from the list while this node's claim remains.
         None if !matches!(error.kind, ErrorKind::Unavailable | ErrorKind::Failed) => Ok(()),
         Some(disk) if is_fenced(&disk) => clear_fenced(daemon, name, &disk).await,
+        // It is the bucket that is missing. An orchestrator must not take the volume for gone.
+        _ if error.kind == ErrorKind::NotFound => Err(Status::unavailable(error.message)),
         _ => Err(status_of(error)),
     }
 }

@@ -6,7 +6,7 @@ use tonic::Status;
 
 use crate::access::Sharing;
 use crate::daemon::{Daemon, Space, status_of};
-use crate::parameters::{Failover, label};
+use crate::parameters::Failover;
 use crate::spec::Map;
 use crate::{Result, fencing};
 
@@ -41,26 +41,29 @@ impl Attacher<'_> {
         };
         let disk = self.daemon.show_with_owner(self.name).await?;
         self.check_given_up(&disk, &held)?;
-        let labelled = disk.labels.get(label::FAILOVER).map(|it| Failover::parse(it));
-        if labelled.transpose()?.or(self.failover).unwrap_or_default() == Failover::Lossless {
-            return Err(Status::failed_precondition(format!(
-                "the volume waits for its node, because its failover is lossless and not last-commit: {refusal}"
-            )));
-        }
         if let Some(group) = disk.group() {
-            return Err(Status::failed_precondition(format!(
-                "the volume waits for its node, because the other members of its group \"{group}\" would lose writes too: {refusal}"
-            )));
+            let why = format!("the other members of its group \"{group}\" would lose writes too");
+            return Err(self.waits(&why, &refusal));
         }
         if disk.owner_state == Some(NodeState::Up) {
             // An owner that answers need lose nothing. A move makes this node its mirror.
             self.move_here().await.map_err(status_of)?;
             return self.fail_over().await.map_err(status_of);
         }
+        if Failover::of(&disk)?.or(self.failover).unwrap_or_default() == Failover::Lossless {
+            return Err(self.waits("its failover is lossless and not last-commit", &refusal));
+        }
         let forced = Attach { force: true, accept_loss: true, ..Attach::default() };
         let attached = self.request(forced).await.map_err(status_of)?;
         tracing::warn!("volume \"{}\" may have gone back to its last commit", self.name);
         Ok(attached)
+    }
+
+    fn waits(&self, why: &str, refusal: &Error) -> Status {
+        Status::failed_precondition(format!(
+            "the volume waits for its node, because {why}: {refusal} The command for that is `mica disk attach {}`, on this node.",
+            self.name
+        ))
     }
 
     fn check_given_up(&self, disk: &Info, held: &Error) -> Result<()> {

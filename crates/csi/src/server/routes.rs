@@ -38,8 +38,8 @@ fn volumes(table: &mut Table) {
     table.change(volumes::delete, |it| ("volume", &it.volume_id));
     table.change(volumes::expand, |it| ("volume", &it.volume_id));
     table.change(volumes::modify, |it| ("volume", &it.volume_id));
+    table.change(volumes::unpublish, |it| ("volume", &it.volume_id));
     table.query(volumes::publish);
-    table.query(volumes::unpublish);
     table.query(volumes::validate);
     table.query(volumes::list);
     table.query(volumes::get);

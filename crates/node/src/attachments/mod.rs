@@ -1,5 +1,6 @@
 //! Attaching, saving and detaching disks, in the engine and at their endpoints together.
 
+pub mod eviction;
 mod group_move;
 pub mod moves;
 mod options;

@@ -7,14 +7,15 @@ use mica_api::ErrorKind;
 use mica_api::types::{Committed, Info};
 use mica_engine::settings::Edit;
 use mica_engine::{CallHandler, Disk};
-use mica_format::Name;
 use mica_format::record::{Contents, Holder};
+use mica_format::{Id, Name};
 use mica_store::Subject;
 use serde::Serialize;
 use serde_json::Value;
 
 use super::call::{Call, Server};
 use super::groups;
+use crate::attachments::eviction::Eviction;
 use crate::audit::{Act, callers};
 use crate::catalog::rights;
 use crate::failure::{Audience, Failure, Result};
@@ -153,6 +154,12 @@ async fn carry_out(node: &Node, call: PeerCall) -> Result<PeerAnswer<Value>> {
         }
         PeerCall::MountOptions { disk } => {
             done(node.filesystems.record(&disk.parse()?).map(|it| it.options).unwrap_or_default())
+        }
+        PeerCall::Evict { disk, node: evicted } => {
+            let (attachments, name) = (&node.attachments, &disk.parse()?);
+            let Some(node) = Id::parse(&evicted) else { return Ok(PeerAnswer::NotHeld) };
+            let is_held = Eviction { attachments, name, node }.carry_out_here().await?;
+            if is_held { done(()) } else { Ok(PeerAnswer::NotHeld) }
         }
         PeerCall::EditGroup { group, edit } => {
             done(Box::pin(node.groups.edit(&group.parse()?, edit)).await?)

@@ -14,6 +14,7 @@ use mica_store::Subject;
 use super::call::{Call, Server};
 use super::table::{Input, Media, Table, named, read_body};
 use super::{events, openapi, peer_calls, streams};
+use crate::attachments::eviction::evict;
 use crate::catalog::request::{check_caller, settings};
 use crate::catalog::{changes, deletions};
 use crate::drain::drain;
@@ -188,6 +189,11 @@ fn attachments(table: &mut Table) {
         "POST /disks/{name}/cancel-move cancelMove",
         "Call off a disk's move to or from this node",
         async |call, CancelMove { force }| call.attachments.cancel_move(&call.name()?, force).await,
+    );
+    table.json(
+        "POST /disks/{name}/evict evictDisk",
+        "Take a disk from a node that is lost or no longer needs it",
+        async |call, request: Evict| evict(&call.attachments, &call.name()?, &request).await,
     );
     table.json(
         "POST /disks/{name}/sync syncDisk",

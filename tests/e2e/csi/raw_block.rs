@@ -1,0 +1,134 @@
+//! Raw block volumes: their paths, and their moves between nodes.
+
+use super::*;
+
+fn migrating(id: &str) -> Claim {
+    Claim::new(id, VolumeCapability::raw_block(Mode::MultiNodeMultiWriter))
+}
+
+fn write(node: &Node, id: &str, text: &str) {
+    node.sh(&format!(
+        "test -b pods/{id}; echo {text} | dd of=pods/{id} bs=4k conv=sync,fsync oflag=direct"
+    ));
+}
+
+fn read(node: &Node, id: &str) -> String {
+    node.sh(&format!("dd if=pods/{id} bs=4k count=1 iflag=direct | head -n 1"))
+}
+
+fn give_up(id: &str, node: &Driver) -> ControllerUnpublishVolumeRequest {
+    ControllerUnpublishVolumeRequest { volume_id: id.into(), node_id: node.node_id.clone() }
+}
+
+#[test]
+fn raw_block_volume_is_on_two_nodes_while_it_moves() {
+    let Some(_kernel) = share_kernel() else { return };
+    let (first, second) = peers();
+    let (source, destination) = (Driver::start(&first), Driver::start(&second));
+    let claim = migrating("vm");
+    source.ok(claim.create(""));
+    source.bring_up(&claim);
+    write(&first, "vm", "one");
+    destination.twice(destination.assign(&claim));
+    destination.twice(destination.publish(&claim, "vm"));
+    assert_eq!(read(&second, "vm"), "one");
+    write(&second, "vm", "two");
+    assert_eq!(read(&first, "vm"), "two");
+    assert_eq!(destination.stats(&claim).usage[0].total, 64 << 20);
+    let read_only = NodePublishVolumeRequest { readonly: true, ..source.publish(&claim, "reader") };
+    source.fails(read_only, Code::FailedPrecondition, "access mode");
+
+    source.fails(source.unstage(&claim), Code::FailedPrecondition, "still published");
+    source.take_down(&claim);
+    source.ok(source.unstage(&claim));
+    source.ok(give_up("vm", &source));
+    assert_eq!(first.run("disk show vm")["owner"], *destination.node_id);
+    assert_eq!(read(&second, "vm"), "two");
+    destination.take_down(&claim);
+    second.sh("rmdir pods");
+}
+
+#[test]
+fn volume_that_migrates_outlives_the_nodes_that_the_orchestrator_gives_up_on() {
+    let Some(_kernel) = share_kernel() else { return };
+    let (first, second) = peers();
+    let (next, lost) = (Driver::start(&first), Driver::start(&second));
+    for id in ["mirrored", "plain", "leaving", "arriving"] {
+        let (claim, owner) = (migrating(id), if id == "arriving" { &next } else { &lost });
+        next.ok(claim.create(if id == "mirrored" { "mirror=true" } else { "" }));
+        owner.bring_up(&claim);
+        write(owner.node, id, "flushed");
+    }
+    next.bring_up(&migrating("leaving"));
+    lost.bring_up(&migrating("arriving"));
+    until_mirrored(&second, &migrating("mirrored"));
+    second.destroy();
+
+    // The owner may only be cut off from this node, with its VM still running.
+    let stage = next.assign(&migrating("mirrored"));
+    assert!(next.call(stage.clone()).is_err());
+    for id in ["mirrored", "leaving", "arriving"] {
+        next.twice(give_up(id, &lost));
+    }
+    next.ok(stage);
+    next.ok(next.publish(&migrating("mirrored"), "mirrored"));
+    for id in ["mirrored", "leaving", "arriving"] {
+        assert_eq!(read(&first, id), "flushed", "{id}");
+        assert!(first.status_of(id)["move"].is_null(), "{id}");
+        write(&first, id, "later");
+        next.take_down(&migrating(id));
+    }
+    next.fails(give_up("plain", &lost), Code::FailedPrecondition, "could lose flushed writes");
+    assert_eq!(first.run("disk show plain")["owner"], *lost.node_id);
+}
+
+#[test]
+fn owner_that_answers_gives_up_a_volume_that_it_was_never_told_to_unstage() {
+    let Some(_kernel) = share_kernel() else { return };
+    let (first, second) = peers();
+    let (next, old) = (Driver::start(&first), Driver::start(&second));
+    let claim = migrating("vm");
+    next.ok(claim.create(""));
+    old.bring_up(&claim);
+    write(&second, "vm", "flushed");
+    // That node is not the owner, so nothing changes.
+    next.ok(give_up("vm", &next));
+    next.fails(give_up("vm", &old), Code::FailedPrecondition, "could lose flushed writes");
+    assert_eq!(read(&second, "vm"), "flushed");
+
+    old.ok(old.unpublish(&claim, "vm"));
+    next.twice(give_up("vm", &old));
+    assert!(second.status_of("vm").is_null());
+    next.bring_up(&claim);
+    assert_eq!(read(&first, "vm"), "flushed");
+    next.take_down(&claim);
+}
+
+#[test]
+fn published_path_never_leads_to_another_disk() {
+    let Some(_kernel) = share_kernel() else { return };
+    let node = lone_node();
+    let driver = Driver::start(&node);
+    let claim = Claim::new("idle", VolumeCapability::raw_block(Mode::SingleNodeWriter));
+    driver.ok(claim.create(""));
+    node.device("idle --frontend loop");
+    driver.bring_up(&claim);
+    write(&node, "idle", "kept");
+    node.fails("disk detach idle", 4, "the mount on");
+
+    let number = || node.sh("stat -c %t:%T pods/idle");
+    let old_number = number();
+    kill_with_keeper(&node);
+    let backing = node.sh("cat /sys/dev/block/$(stat -c %Hr:%Lr pods/idle)/loop/backing_file");
+    assert!(backing.contains(&format!("{}.idle", driver.node_id)), "{backing}");
+    driver.bring_up(&claim);
+    assert_ne!(number(), old_number);
+    assert_eq!(read(&node, "idle"), "kept");
+    driver.take_down(&claim);
+
+    // The dead device goes with the next start.
+    node.run("service restart");
+    let listed =
+        format!("cat /sys/block/loop*/loop/backing_file | grep -c {} || true", driver.node_id);
+    wait_until("no device is left", || node.sh(&listed) == "0");
+}
