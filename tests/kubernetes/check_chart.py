@@ -13,6 +13,7 @@ from control_plane import CHART, ControlPlane
 from processes import REPO, output_of, run, say, wait_until
 
 REQUIRED: dict[str, Any] = {"image": {"repository": "localhost/mica"}, "store": {"url": "s3://bucket/prefix"}}
+GROUPS = "--feature-gates=CSIVolumeGroupSnapshot=true"
 AWKWARD = "a \"b\" \\c $(d) {{ e }} 'f': #g\nh = é"
 
 
@@ -24,8 +25,9 @@ def names(cluster: ControlPlane, kind: str) -> list[str]:
     return [item["metadata"]["name"] for item in cluster.get(kind)["items"]]
 
 
-def controller_containers(cluster: ControlPlane) -> set[str]:
-    return {it["name"] for it in cluster.get("deployment/mica-controller")["spec"]["template"]["spec"]["containers"]}
+def controller_containers(cluster: ControlPlane) -> dict[str, Any]:
+    pod = cluster.get("deployment/mica-controller")["spec"]["template"]["spec"]
+    return {it["name"]: it for it in pod["containers"]}
 
 
 def may(cluster: ControlPlane, account: str, *action: str) -> bool:
@@ -79,7 +81,7 @@ def two_values_install_everything(cluster: ControlPlane) -> None:
     assert config_of(cluster) == {"store": "s3://bucket/prefix"}
     assert names(cluster, "storageclasses") == ["mica", "mica-mirrored"]
     assert names(cluster, "cronjobs") == ["mica-gc", "mica-verify"]
-    assert controller_containers(cluster) == {"mica", "provisioner", "attacher", "resizer", "livenessprobe"}
+    assert set(controller_containers(cluster)) == {"mica", "provisioner", "attacher", "resizer", "livenessprobe"}
 
 
 def store_cannot_change_under_the_nodes(cluster: ControlPlane) -> None:
@@ -116,7 +118,16 @@ def upgrade_finds_new_apis_and_keeps_text_as_it_is(cluster: ControlPlane) -> Non
     assert names(cluster, "storageclasses") == ["007", "mica-mirrored"]
     assert cluster.get("storageclass/007")["parameters"] == {**parameters, "mirror": "true", "iops": "100000000"}
     assert (names(cluster, "volumesnapshotclasses"), names(cluster, "podmonitors")) == (["mica"], ["mica-node"])
-    assert "snapshotter" in controller_containers(cluster)
+    assert GROUPS not in controller_containers(cluster)["snapshotter"]["args"]
+
+
+def group_snapshots_and_further_sidecars_reach_the_controller(cluster: ControlPlane) -> None:
+    add_api(cluster, "groupsnapshot.storage.k8s.io", "VolumeGroupSnapshot", "volumegroupsnapshots", "Namespaced")
+    sidecar = {"name": "extra", "image": "localhost/extra", "volumeMounts": [{"name": "tls", "mountPath": "/tls"}]}
+    controller = {"extraContainers": [sidecar], "extraVolumes": [{"name": "tls", "secret": {"secretName": "tls"}}]}
+    output_of(cluster.helm("upgrade", {**REQUIRED, "controller": controller}))
+    containers = controller_containers(cluster)
+    assert GROUPS in containers["snapshotter"]["args"] and containers["extra"]["image"] == "localhost/extra"
 
 
 def role_and_key_reach_the_nodes_as_files(cluster: ControlPlane) -> None:
@@ -141,6 +152,7 @@ def main() -> None:
             store_cannot_change_under_the_nodes,
             accounts_have_few_rights,
             upgrade_finds_new_apis_and_keeps_text_as_it_is,
+            group_snapshots_and_further_sidecars_reach_the_controller,
             role_and_key_reach_the_nodes_as_files,
         ]:
             check(cluster)

@@ -60,6 +60,9 @@ controller:
   # They also apply to the jobs.
   tolerations: []
   priorityClassName: system-cluster-critical
+  # Further sidecars. The driver's socket is csi.sock in the volume `plugin`.
+  extraContainers: []
+  extraVolumes: []
   resources:
     requests: {cpu: 10m, memory: 32Mi}
 

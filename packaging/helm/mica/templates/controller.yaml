@@ -1,6 +1,7 @@
 {{- $sidecars := dict "provisioner" (list) "attacher" (list) "resizer" (list "--handle-volume-inuse-error=false") }}
 {{- if include "mica.hasSnapshots" . }}
-{{- $_ := set $sidecars "snapshotter" (list) }}
+{{- $hasGroups := .Capabilities.APIVersions.Has "groupsnapshot.storage.k8s.io/v1" }}
+{{- $_ := set $sidecars "snapshotter" (ternary (list "--feature-gates=CSIVolumeGroupSnapshot=true") (list) $hasGroups) }}
 {{- end -}}
 apiVersion: apps/v1
 kind: Deployment
@@ -57,7 +58,13 @@ spec:
           args: [--csi-address=/csi/csi.sock, "--http-endpoint=:9808", --probe-timeout=10s]
           volumeMounts:
             - {name: plugin, mountPath: /csi}
+        {{- range .Values.controller.extraContainers }}
+        - {{ toJson . }}
+        {{- end }}
       volumes:
         - name: plugin
           emptyDir: {}
+        {{- range .Values.controller.extraVolumes }}
+        - {{ toJson . }}
+        {{- end }}
         {{- include "mica.stateVolume" . | nindent 8 }}
