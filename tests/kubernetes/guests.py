@@ -38,16 +38,26 @@ class Guest:
     def __init__(self, stack: ExitStack, number: int, disk: Path, initrd: Path, forwarded: dict[int, int]) -> None:
         """Boots node 1 or 2. `forwarded` maps ports at `HOST` to ports on the host's loopback."""
         self.number, self.name, self.folder = number, f"node{number}", disk.parent
+        self.stack, self.initrd, self.forwarded = stack, initrd, forwarded
+        run("qemu-img", "create", "-f", "qcow2", "-F", "raw", "-b", disk, self.folder / f"{self.name}.qcow2")
+        self.boot()
+
+    def cut_power(self) -> None:
+        self.qemu.kill()
+        self.qemu.wait()
+
+    def boot(self) -> None:
         [self.postgres_port] = free_ports(1)
-        name, agent = self.name, self.folder / f"{self.name}.agent"
-        run("qemu-img", "create", "-f", "qcow2", "-F", "raw", "-b", disk, self.folder / f"{name}.qcow2")
-        forwards = [f"guestfwd=tcp:{HOST}:{port}-cmd:busybox nc 127.0.0.1 {to}" for port, to in forwarded.items()]
+        name, number, agent = self.name, self.number, self.folder / f"{self.name}.agent"
+        for left in (agent, self.folder / f"cable{number}"):
+            left.unlink(missing_ok=True)
+        forwards = [f"guestfwd=tcp:{HOST}:{at}-cmd:busybox nc 127.0.0.1 {to}" for at, to in self.forwarded.items()]
         forwards.append(f"hostfwd=tcp:127.0.0.1:{self.postgres_port}-:5432")
         cable = f"local.type=unix,local.path=cable{number},remote.type=unix,remote.path=cable{3 - number}"
         qemu = background(
             self.folder / f"{name}.log",
             *("qemu-system-x86_64", "-m", "3G", "-cpu", "Westmere", "-display", "none", "-no-reboot"),
-            *("-kernel", KERNEL / "vmlinuz", "-initrd", initrd),
+            *("-kernel", KERNEL / "vmlinuz", "-initrd", self.initrd),
             *("-append", f"console=ttyS0 panic=-1 net.ifnames=0 loglevel=5 {LESS_WORK}"),
             *("-serial", f"file:{name}.console", "-serial", f"unix:{agent},server=on"),
             *("-drive", f"file={name}.qcow2,if=virtio,cache=unsafe"),
@@ -55,8 +65,8 @@ class Guest:
             *("-netdev", ",".join(["user,id=host,restrict=on", *forwards]), "-device", "virtio-net,netdev=host"),
             *("-netdev", f"dgram,id=peer,{cable}", "-device", f"virtio-net,netdev=peer,mac=52:54:00:00:00:0{number}"),
         )
-        self.qemu = stack.enter_context(qemu)
-        line = stack.enter_context(socket.socket(socket.AF_UNIX))
+        self.qemu = self.stack.enter_context(qemu)
+        line = self.stack.enter_context(socket.socket(socket.AF_UNIX))
         wait_until("QEMU listens", lambda: line.connect_ex(str(agent)) == 0, patience=60, pause=0.2)
         line.settimeout(900)
         self.agent = line.makefile("rw", errors="replace")
@@ -85,5 +95,8 @@ class Guest:
 
     def status(self) -> Any:
         """Returns the status of the node's daemon, or None if none answers."""
-        code, output = self.try_sh("curl -sf --unix-socket /var/lib/mica/mica.sock http://mica/v1/status")
+        return self.get("status")
+
+    def get(self, route: str) -> Any:
+        code, output = self.try_sh(f"curl -sf --unix-socket /var/lib/mica/mica.sock http://mica/v1/{route}")
         return json.loads(output) if code == 0 else None

@@ -1,4 +1,4 @@
-"""Runs PostgreSQL on mica in a cluster of two nodes, through an upgrade, a move and a node's loss."""
+"""Runs PostgreSQL on mica in a cluster, through an upgrade, a move, and a node's loss and return."""
 
 import sys
 import tempfile
@@ -12,6 +12,7 @@ from images import NEW_FILE
 from processes import output_of, say, wait_until
 
 CLAIM = "persistentvolumeclaim/data-postgres-0"
+OUT_OF_SERVICE = "node.kubernetes.io/out-of-service=nodeshutdown:NoExecute"
 
 
 class Scenario:
@@ -95,17 +96,29 @@ class Scenario:
         self.wait_for_mirror(self.second)
         self.database.check_progress()
         assert self.second.status()["disks"][0]["unsaved_bytes"] > 0, "the bucket has everything already"
-        self.second.qemu.kill()
+        self.second.cut_power()
         self.database.wait_for_end()
-        self.api.kubectl("taint", "node", self.second.name, "node.kubernetes.io/out-of-service=nodeshutdown:NoExecute")
+        self.api.kubectl("taint", "node", self.second.name, OUT_OF_SERVICE)
         self.database.connect(self.first)
+
+    def bring_the_node_back(self) -> None:
+        self.second.boot()
+        self.second.start_kubelet()
+        self.api.kubectl("taint", "node", self.second.name, f"{OUT_OF_SERVICE}-")
+        # The node still has its old copy of the volume, and becomes the mirror of the new one.
+        self.wait_for_mirror(self.first)
+        self.database.check_progress()
+        assert [it["state"] for it in self.second.status()["disks"]] == ["fenced"]
+        self.move_postgres()
+        assert len(self.second.get("disks")) == 1, "a copy was rescued, although the failover has lost nothing"
 
     def delete_the_volume_and_uninstall(self) -> None:
         self.api.kubectl("delete", "statefulset/postgres", CLAIM)
         self.database.wait_for_end()
         wait_until("the volume is deleted", lambda: not self.api.get("persistentvolumes")["items"])
         output_of(self.api.attempt("helm", "uninstall", "mica"))
-        wait_until("nothing of mica runs", lambda: not self.first.sh("cat /sys/fs/cgroup/mica/cgroup.procs"))
+        processes = "cat /sys/fs/cgroup/mica/cgroup.procs"
+        wait_until("nothing of mica runs", lambda: not self.first.sh(processes) + self.second.sh(processes))
 
     def run(self) -> None:
         for step in [
@@ -118,6 +131,7 @@ class Scenario:
             self.run_the_jobs,
             self.move_postgres,
             self.lose_its_node,
+            self.bring_the_node_back,
             self.delete_the_volume_and_uninstall,
         ]:
             step()
