@@ -87,9 +87,8 @@ fn list(snapshots: &[Info]) -> String {
             (.., None) => "uploading",
             (.., Some(_)) => "upload-failed",
         };
-        let is_protected = it.settings.get("protect").is_some_and(|it| is_on(it));
         let mut state = vec![state.to_owned()];
-        state.extend(is_protected.then(|| "protected".into()));
+        state.extend(it.is_protected().then(|| "protected".into()));
         state
             .extend(it.settings.get("expires").map(|time| format!("expires {}", short_time(time))));
         [
@@ -107,10 +106,6 @@ fn list(snapshots: &[Info]) -> String {
         snapshots.iter().map(row).collect(),
         "There are no snapshots.",
     )
-}
-
-fn is_on(value: &str) -> bool {
-    matches!(value, "true" | "on" | "yes" | "1")
 }
 
 fn image_error(error: mica_image::Error) -> Error {

@@ -11,7 +11,7 @@ from typing import Any
 from processes import REPO, TOOLS, background, free_ports, run, wait_until
 
 KERNEL = TOOLS / "recent-kernel"
-MODULES = ["virtio_blk", "virtio_net", "9pnet_virtio", "9p", "ext4", "overlay", "veth"]
+MODULES = ["virtio_blk", "virtio_net", "9pnet_virtio", "9p", "ext4", "overlay", "veth", "loop"]
 SCRIPTS = Path(__file__).with_name("guest")
 # Where a guest reaches the ports of the host that were forwarded to it. It can reach nothing else.
 HOST = "10.0.2.100"

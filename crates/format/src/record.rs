@@ -188,9 +188,11 @@ pub struct Contents {
 impl Contents {
     #[doc(hidden)]
     pub fn is_protected(&self) -> bool {
-        matches!(
-            self.settings.get("protect").map(String::as_str),
-            Some("true" | "on" | "yes" | "1")
-        )
+        Self::protects(&self.settings)
+    }
+
+    /// Whether a disk or a snapshot with these settings is protected.
+    pub fn protects(settings: &BTreeMap<String, String>) -> bool {
+        matches!(settings.get("protect").map(String::as_str), Some("true" | "on" | "yes" | "1"))
     }
 }

@@ -11,6 +11,7 @@ use rustix::process::{Resource, Rlimit, Signal};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 
+use crate::attachments::eviction;
 use crate::attachments::moves::drop_caches_on_arrival;
 use crate::config::Config;
 use crate::failure::{Audience, Failure};
@@ -140,6 +141,7 @@ pub async fn run_with_peers(
     let server = Arc::new(Server { node: node.clone(), control, operations: Default::default() });
     server::answer_peers(&server).await;
     tokio::spawn(drop_caches_on_arrival(node.storage.clone(), node.filesystems.clone()));
+    tokio::spawn(eviction::finish_interrupted(node.attachments.clone()));
     tokio::spawn(crate::groups::schedules::run(node.joint_snapshots.clone()));
     crate::mounts::pending::resume(&node.mounts).await;
     if let Some(listener) = metrics {

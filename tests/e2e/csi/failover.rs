@@ -25,7 +25,6 @@ fn loss_of_a_node_costs_only_what_the_volume_allows() {
     next.fails(next.assign(plain), Code::FailedPrecondition, "it is not mirrored");
     next.fails(from_volume(&Claim::filesystem("clone"), "plain"), Code::FailedPrecondition, "node");
     next.fails(snapshot("plain", "s"), Code::FailedPrecondition, "node");
-    next.fails(delete("plain"), Code::FailedPrecondition, "node");
     let status = next.ok(ControllerGetVolumeRequest { volume_id: "plain".into() }).status;
     assert!(status.unwrap().volume_condition.unwrap().abnormal);
     // A person gives the writes up, and the orchestrator's next try goes through.
@@ -136,8 +135,9 @@ fn volume_of_a_lost_node_is_deleted_only_if_it_could_fail_over() {
     let Some(_kernel) = share_kernel() else { return };
     let (first, second) = peers();
     let (next, lost) = (Driver::start(&first), Driver::start(&second));
-    let claims = ["mirrored", "plain", "lossy"].map(Claim::filesystem);
-    for (claim, parameters) in claims.iter().zip(["mirror=true", "", "failover=last-commit"]) {
+    let claims = ["mirrored", "plain", "lossy", "protected"].map(Claim::filesystem);
+    let classes = ["mirror=true", "", "failover=last-commit", "failover=last-commit protect=true"];
+    for (claim, parameters) in claims.iter().zip(classes) {
         next.ok(claim.create(parameters));
         lost.bring_up(claim);
         lost.write(claim, "flushed");
@@ -145,11 +145,33 @@ fn volume_of_a_lost_node_is_deleted_only_if_it_could_fail_over() {
     }
     until_mirrored(&second, &claims[0]);
     second.destroy();
-    next.twice(delete("mirrored"));
-    next.twice(delete("lossy"));
-    next.fails(delete("plain"), Code::FailedPrecondition, "could lose flushed writes");
-    assert_eq!(names_of_disks(&first), ["plain"]);
+    std::thread::scope(|scope| {
+        scope.spawn(|| next.twice(delete("mirrored")));
+        scope.spawn(|| next.twice(delete("lossy")));
+        next.fails(delete("plain"), Code::FailedPrecondition, "could lose flushed writes");
+    });
+    next.fails(delete("protected"), Code::FailedPrecondition, "attached on node");
+    assert_eq!(first.run("disk show protected")["owner"], *lost.node_id);
+    assert_eq!(names_of_disks(&first), ["plain", "protected"]);
     first.run("disk undelete mirrored");
     next.bring_up(&claims[0]);
     assert_eq!(next.read(&claims[0]), "flushed");
+}
+
+#[test]
+fn delete_spares_a_node_that_is_silent_for_a_moment() {
+    let Some(_kernel) = share_kernel() else { return };
+    let (first, second) = peers();
+    let (next, owner) = (Driver::start(&first), Driver::start(&second));
+    let claim = Claim::new("d", VolumeCapability::raw_block(Mode::SingleNodeWriter));
+    next.ok(claim.create("failover=last-commit"));
+    owner.bring_up(&claim);
+    second.run("service stop --force");
+    std::thread::scope(|scope| {
+        scope.spawn(|| next.fails(delete("d"), Code::FailedPrecondition, "attached on node"));
+        wait_until("the eviction has begun", || first.run("audit d").to_string().contains("evict"));
+        second.run("service start --peer-listen 127.0.0.1:0");
+    });
+    assert_eq!(second.status_of("d")["state"], "attached");
+    owner.take_down(&claim);
 }

@@ -1,5 +1,7 @@
 //! Raw block volumes: their paths, and their moves between nodes.
 
+use mica_testkit::real::{Fault, Proxy, S3Server};
+
 use super::*;
 
 fn migrating(id: &str) -> Claim {
@@ -53,7 +55,7 @@ fn volume_that_migrates_outlives_the_nodes_that_the_orchestrator_gives_up_on() {
     let Some(_kernel) = share_kernel() else { return };
     let (first, second) = peers();
     let (next, lost) = (Driver::start(&first), Driver::start(&second));
-    for id in ["mirrored", "plain", "leaving", "arriving"] {
+    for id in ["mirrored", "plain", "other", "leaving", "arriving"] {
         let (claim, owner) = (migrating(id), if id == "arriving" { &next } else { &lost });
         next.ok(claim.create(if id == "mirrored" { "mirror=true" } else { "" }));
         owner.bring_up(&claim);
@@ -67,9 +69,14 @@ fn volume_that_migrates_outlives_the_nodes_that_the_orchestrator_gives_up_on() {
     // The owner may only be cut off from this node, with its VM still running.
     let stage = next.assign(&migrating("mirrored"));
     assert!(next.call(stage.clone()).is_err());
-    for id in ["mirrored", "leaving", "arriving"] {
-        next.twice(give_up(id, &lost));
-    }
+    let (next, lost) = (&next, &lost);
+    std::thread::scope(|scope| {
+        for id in ["mirrored", "leaving", "arriving"] {
+            scope.spawn(move || next.twice(give_up(id, lost)));
+        }
+        scope.spawn(|| next.fails(give_up("other", next), Code::Unavailable, "does not answer"));
+        next.fails(give_up("plain", lost), Code::FailedPrecondition, "could lose flushed writes");
+    });
     next.ok(stage);
     next.ok(next.publish(&migrating("mirrored"), "mirrored"));
     for id in ["mirrored", "leaving", "arriving"] {
@@ -78,8 +85,35 @@ fn volume_that_migrates_outlives_the_nodes_that_the_orchestrator_gives_up_on() {
         write(&first, id, "later");
         next.take_down(&migrating(id));
     }
-    next.fails(give_up("plain", &lost), Code::FailedPrecondition, "could lose flushed writes");
     assert_eq!(first.run("disk show plain")["owner"], *lost.node_id);
+}
+
+#[test]
+fn next_daemon_finishes_an_eviction() {
+    let Some(_kernel) = share_kernel() else { return };
+    let server = S3Server::minio();
+    let proxy = Proxy::new(&server);
+    let (first, second) = pair(&proxy.access);
+    for node in [&first, &second] {
+        node.run("service start --peer-listen 127.0.0.1:0 --checkpoint-interval 1h");
+        node.run("node ls");
+    }
+    let (next, lost, claim) = (Driver::start(&first), Driver::start(&second), migrating("vm"));
+    next.ok(claim.create("mirror=true"));
+    lost.bring_up(&claim);
+    until_mirrored(&second, &claim);
+    write(&second, "vm", "flushed");
+    second.destroy();
+
+    proxy.set(Fault::Refuse("/packs/", 403));
+    assert!(next.call(give_up("vm", &lost)).is_err());
+    assert_eq!(first.run("disk show vm")["owner"], *next.node_id);
+    first.run("service restart");
+    proxy.set(Fault::None);
+    wait_until("the disk is released", || first.run("disk show vm")["owner"].is_null());
+    next.bring_up(&claim);
+    assert_eq!(read(&first, "vm"), "flushed");
+    next.take_down(&claim);
 }
 
 #[test]

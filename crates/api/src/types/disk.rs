@@ -5,7 +5,7 @@ use std::num::NonZeroU32;
 use std::path::PathBuf;
 
 use mica_format::Name;
-use mica_format::record::RecordId;
+use mica_format::record::{Contents, RecordId};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -61,6 +61,10 @@ pub struct Info {
 }
 
 impl Info {
+    pub fn is_protected(&self) -> bool {
+        Contents::protects(&self.settings)
+    }
+
     /// The consistency group that the disk is a member of.
     pub fn group(&self) -> Option<&str> {
         self.settings.get(mica_format::group::NAME).map(String::as_str)

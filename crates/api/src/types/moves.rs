@@ -63,6 +63,9 @@ pub struct Evict {
     /// If that node owns the disk and does not answer, the disk may go back to its last commit.
     #[serde(default)]
     pub accept_loss: bool,
+    /// A node that answers keeps the disk.
+    #[serde(default)]
+    pub only_if_lost: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]

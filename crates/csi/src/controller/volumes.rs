@@ -1,6 +1,5 @@
 //! The controller's calls about volumes that exist.
 
-use mica_api::Name;
 use mica_api::types::{Evict, Evicted, Info, NodeState, Resize};
 use tonic::{Code, Status};
 
@@ -13,7 +12,7 @@ use crate::parameters::{Failover, Parameters, filesystem_of, label};
 use crate::spec::*;
 use crate::{Result, fencing, names};
 
-/// The daemon refuses to delete a disk that any node holds. Snapshots and clones are not affected.
+/// It is refused while a node that answers holds the disk. Snapshots and clones are not affected.
 pub async fn delete(daemon: Daemon, request: DeleteVolumeRequest) -> Result<Empty> {
     let Some(name) = unless_missing(names::existing("volume_id", &request.volume_id))? else {
         return Ok(Empty {});
@@ -23,16 +22,16 @@ pub async fn delete(daemon: Daemon, request: DeleteVolumeRequest) -> Result<Empt
         deleted => return deleted.map(|()| Empty {}),
     };
     // A lost node never unstages the volume, and no stage will take it from there.
-    let disk = daemon.show_with_owner(&name).await?;
-    let lost = disk.owner.as_ref().filter(|_| disk.owner_state == Some(NodeState::Down));
-    evict(&daemon, &name, &disk, lost.ok_or(refusal)?).await?;
+    let disk = daemon.show(Space::Disks, &name).await?;
+    let owner = disk.owner.as_ref().filter(|_| !disk.is_protected() && disk.group().is_none());
+    let request = Evict { only_if_lost: true, ..eviction(&disk, owner.ok_or(refusal)?)? };
+    daemon.on_disk::<Evicted>(&name, "evict", &request).await.map_err(status_of)?;
     daemon.delete(Space::Disks, &name).await.map(|()| Empty {})
 }
 
-async fn evict(daemon: &Daemon, name: &Name, disk: &Info, node: &str) -> Result<()> {
+fn eviction(disk: &Info, node: &str) -> Result<Evict> {
     let accept_loss = Failover::of(disk)? == Some(Failover::LastCommit);
-    let request = Evict { node: node.into(), accept_loss };
-    daemon.on_disk::<Evicted>(name, "evict", &request).await.map(drop).map_err(status_of)
+    Ok(Evict { node: node.into(), accept_loss, only_if_lost: false })
 }
 
 /// The stage attaches the disk. This call only notes which owner the orchestrator has given up on.
@@ -57,15 +56,23 @@ pub async fn publish(
 /// The stage of a volume that migrates cannot tell a lost owner from one that is still in use. Only
 /// this call says that the orchestrator has given up on a node.
 pub async fn unpublish(daemon: Daemon, request: ControllerUnpublishVolumeRequest) -> Result<Empty> {
-    let node = &request.node_id;
-    if let Some(name) = unless_missing(names::existing("volume_id", &request.volume_id))?
-        && is_node_id(&daemon, node)
-        && let Some(disk) = daemon.find(Space::Disks, &name).await?
-        && disk.labels.contains_key(label::MIGRATES)
-        && disk.owner.is_some()
-        && disk.group().is_none()
-    {
-        evict(&daemon, &name, &disk, node).await?;
+    let Some(name) = unless_missing(names::existing("volume_id", &request.volume_id))? else {
+        return Ok(Empty {});
+    };
+    let disk = daemon.find(Space::Disks, &name).await?.filter(|it| it.group().is_none());
+    let Some((disk, owner)) = disk.as_ref().and_then(|it| Some((it, it.owner.as_ref()?))) else {
+        return Ok(Empty {});
+    };
+    // A request that names no node is for all of them.
+    let node = if request.node_id.is_empty() { owner } else { &request.node_id };
+    let migrates = disk.labels.contains_key(label::MIGRATES);
+    if is_node_id(&daemon, node) && (migrates || node != owner) {
+        let evicted = daemon.on_disk::<Evicted>(&name, "evict", &eviction(disk, node)?).await;
+        // Any other volume moves only within a stage, which that node may have left unfinished. If
+        // its owner is lost too, a failure here would keep the orchestrator from the failover.
+        if migrates {
+            evicted.map_err(status_of)?;
+        }
     }
     Ok(Empty {})
 }

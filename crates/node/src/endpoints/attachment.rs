@@ -32,6 +32,13 @@ pub enum Attachment {
 }
 
 impl Attachment {
+    /// This is stored instead with a disk that was taken from an evicted node, only to be released.
+    pub const EVICTED: &str = r#"{"kind":"evicted"}"#;
+
+    pub fn is_evicted(disk: &Disk) -> bool {
+        disk.attachment() == Self::EVICTED
+    }
+
     /// Reads the attachment that is stored in the disk's state.
     pub fn of(disk: &Disk) -> Result<Self> {
         Self::decode(disk.name(), &disk.attachment())

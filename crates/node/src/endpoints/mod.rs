@@ -154,7 +154,8 @@ impl Endpoints {
     pub async fn reopen(&self, disk: &Arc<Disk>) {
         let opened = async { self.open(disk, &Attachment::of(disk)?.into()).await };
         // A member of a group may be attached only because the others are.
-        let needs_none = disk.attachment().is_empty() && disk.membership().is_some();
+        let is_idle_member = disk.attachment().is_empty() && disk.membership().is_some();
+        let needs_none = is_idle_member || Attachment::is_evicted(disk);
         if !is_leaving(disk)
             && !needs_none
             && let Err(error) = opened.await

@@ -32,7 +32,7 @@ pub enum PeerCall {
     /// Asks with which options the disk is mounted. The answer is a list of strings.
     MountOptions { disk: String },
     /// Ends the part that `node` has in the disk, as far as this node can. The answer is null.
-    Evict { disk: String, node: String },
+    Evict { disk: String, node: String, only_if_lost: bool },
     /// The answer is a `GroupInfo`.
     EditGroup { group: String, edit: GroupEdit },
     /// The answer is a list of `Info`.

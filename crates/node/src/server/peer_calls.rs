@@ -155,10 +155,11 @@ async fn carry_out(node: &Node, call: PeerCall) -> Result<PeerAnswer<Value>> {
         PeerCall::MountOptions { disk } => {
             done(node.filesystems.record(&disk.parse()?).map(|it| it.options).unwrap_or_default())
         }
-        PeerCall::Evict { disk, node: evicted } => {
+        PeerCall::Evict { disk, node: evicted, only_if_lost } => {
             let (attachments, name) = (&node.attachments, &disk.parse()?);
             let Some(node) = Id::parse(&evicted) else { return Ok(PeerAnswer::NotHeld) };
-            let is_held = Eviction { attachments, name, node }.carry_out_here().await?;
+            let is_held =
+                Eviction { attachments, name, node, only_if_lost }.carry_out_here().await?;
             if is_held { done(()) } else { Ok(PeerAnswer::NotHeld) }
         }
         PeerCall::EditGroup { group, edit } => {
