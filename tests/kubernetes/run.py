@@ -105,10 +105,9 @@ class Scenario:
         self.second.boot()
         self.second.start_kubelet()
         self.api.kubectl("taint", "node", self.second.name, f"{OUT_OF_SERVICE}-")
-        # The node still has its old copy of the volume, and becomes the mirror of the new one.
         self.wait_for_mirror(self.first)
         self.database.check_progress()
-        assert [it["state"] for it in self.second.status()["disks"]] == ["fenced"]
+        wait_until("its old copy is discarded", lambda: not self.second.status()["disks"])
         self.move_postgres()
         assert len(self.second.get("disks")) == 1, "a copy was rescued, although the failover has lost nothing"
 

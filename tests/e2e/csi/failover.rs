@@ -175,3 +175,29 @@ fn delete_spares_a_node_that_is_silent_for_a_moment() {
     assert_eq!(second.status_of("d")["state"], "attached");
     owner.take_down(&claim);
 }
+
+#[test]
+fn node_that_is_never_told_to_unstage_discards_only_the_copies_that_nobody_needs() {
+    let Some(_kernel) = share_kernel() else { return };
+    let (first, second) = peers();
+    let (next, old) = (Driver::start(&first), Driver::start(&second));
+    let block = |id| Claim::new(id, VolumeCapability::raw_block(Mode::SingleNodeWriter));
+    // The driver goes through the disks in the order of their names, so `superseded` is the last.
+    let [lossy, other, superseded] = ["lossy", "other", "superseded"].map(block);
+    old.ok(lossy.create(""));
+    second.run("disk create other --size 8M");
+    old.ok(superseded.create(""));
+    for claim in [&lossy, &other, &superseded] {
+        old.bring_up(claim);
+        second.sh(&format!("echo flushed | dd of=pods/{} conv=sync,fsync", claim.id));
+        old.ok(old.unpublish(claim, &claim.id));
+    }
+    first.run("disk attach lossy --force");
+    for claim in [&other, &superseded] {
+        next.ok(next.assign(claim));
+    }
+    wait_until("the copy is discarded", || second.status_of("superseded").is_null());
+    for id in ["lossy", "other"] {
+        wait_until("the copy stays, and is fenced", || second.status_of(id)["state"] == "fenced");
+    }
+}

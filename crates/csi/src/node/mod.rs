@@ -6,6 +6,7 @@
 
 mod bind;
 mod group;
+pub mod leftovers;
 mod mount_table;
 pub mod publish;
 pub mod release;

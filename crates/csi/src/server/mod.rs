@@ -16,7 +16,8 @@ use mica_api::{Error, ErrorKind};
 use tokio::io::DuplexStream;
 use tokio::net::{UnixListener, UnixSocket, UnixStream};
 
-use crate::daemon::SocketPath;
+use crate::daemon::{Socket, SocketPath};
+use crate::node::leftovers;
 
 const BACKLOG: u32 = 1024;
 /// How long to wait after a connection could not be accepted, as when descriptors have run out.
@@ -73,8 +74,12 @@ pub async fn serve<P: AsRef<Path> + Send + Sync + 'static>(
     let connections = futures::stream::unfold(listener, |listener| async {
         Some((Ok::<_, Infallible>(accept(&listener).await), listener))
     });
-    let router = routes::router(Arc::new(move || SocketPath(Box::new(daemon()))));
-    let served = tonic::transport::Server::builder().serve_with_incoming(router, connections).await;
+    let socket: Socket = Arc::new(move || SocketPath(Box::new(daemon())));
+    let (router, server) = (routes::router(socket.clone()), tonic::transport::Server::builder());
+    let served = tokio::select! {
+        served = server.serve_with_incoming(router, connections) => served,
+        never = leftovers::keep_discarding(socket) => match never {},
+    };
     served.map_err(|error| ErrorKind::Failed.error(format!("cannot serve: {error}.")))
 }
 
