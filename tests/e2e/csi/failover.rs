@@ -121,7 +121,7 @@ fn publish_for_two_nodes_gives_up_on_neither() {
     let Some(_kernel) = share_kernel() else { return };
     let (first, second) = peers();
     let (next, old) = (Driver::start(&first), Driver::start(&second));
-    let claim = Claim::new("vm", VolumeCapability::raw_block(Mode::MultiNodeMultiWriter));
+    let claim = raw_block::migrating("vm");
     old.ok(claim.create("failover=last-commit"));
     old.bring_up(&claim);
     // The kubelet stages with the first of a claim's access modes.
@@ -165,7 +165,7 @@ fn delete_spares_a_node_that_is_silent_for_a_moment() {
     let Some(_kernel) = share_kernel() else { return };
     let (first, second) = peers();
     let (next, owner) = (Driver::start(&first), Driver::start(&second));
-    let claim = Claim::new("d", VolumeCapability::raw_block(Mode::SingleNodeWriter));
+    let claim = raw_block::with_one_writer("d");
     next.ok(claim.create("failover=last-commit"));
     owner.bring_up(&claim);
     second.run("service stop --force");
@@ -191,15 +191,15 @@ fn node_that_is_never_told_to_unstage_discards_only_the_copies_that_nobody_needs
     let Some(_kernel) = share_kernel() else { return };
     let (first, second) = peers();
     let (next, old) = (Driver::start(&first), Driver::start(&second));
-    let block = |id| Claim::new(id, VolumeCapability::raw_block(Mode::SingleNodeWriter));
     // The driver goes through the disks in the order of their names, so `superseded` is the last.
-    let [lossy, other, superseded] = ["lossy", "other", "superseded"].map(block);
+    let [lossy, other, superseded] =
+        ["lossy", "other", "superseded"].map(raw_block::with_one_writer);
     old.ok(lossy.create(""));
     second.run("disk create other --size 8M");
     old.ok(superseded.create(""));
     for claim in [&lossy, &other, &superseded] {
         old.bring_up(claim);
-        second.sh(&format!("echo flushed | dd of=pods/{} conv=sync,fsync", claim.id));
+        raw_block::write(&second, &claim.id, "flushed");
         old.ok(old.unpublish(claim, &claim.id));
     }
     first.run("disk attach lossy --force");

@@ -79,7 +79,10 @@ fn from_volume(claim: &Claim, id: &str) -> CreateVolumeRequest {
 
 /// Two peers on a store in a folder. Neither makes a checkpoint by itself.
 fn peers() -> (Node, Node) {
-    let (first, second) = folder_pair();
+    start_as_peers(folder_pair())
+}
+
+fn start_as_peers((first, second): (Node, Node)) -> (Node, Node) {
     for node in [&first, &second] {
         node.run("service start --peer-listen 127.0.0.1:0 --checkpoint-interval 1h");
         node.run("node ls");

@@ -4,11 +4,15 @@ use mica_testkit::real::{Fault, Proxy, S3Server};
 
 use super::*;
 
-fn migrating(id: &str) -> Claim {
+pub fn with_one_writer(id: &str) -> Claim {
+    Claim::new(id, VolumeCapability::raw_block(Mode::SingleNodeWriter))
+}
+
+pub fn migrating(id: &str) -> Claim {
     Claim::new(id, VolumeCapability::raw_block(Mode::MultiNodeMultiWriter))
 }
 
-fn write(node: &Node, id: &str, text: &str) {
+pub fn write(node: &Node, id: &str, text: &str) {
     node.sh(&format!(
         "test -b pods/{id}; echo {text} | dd of=pods/{id} bs=4k conv=sync,fsync oflag=direct"
     ));
@@ -93,11 +97,7 @@ fn next_daemon_finishes_an_eviction() {
     let Some(_kernel) = share_kernel() else { return };
     let server = S3Server::minio();
     let proxy = Proxy::new(&server);
-    let (first, second) = pair(&proxy.access);
-    for node in [&first, &second] {
-        node.run("service start --peer-listen 127.0.0.1:0 --checkpoint-interval 1h");
-        node.run("node ls");
-    }
+    let (first, second) = start_as_peers(pair(&proxy.access));
     let (next, lost, claim) = (Driver::start(&first), Driver::start(&second), migrating("vm"));
     next.ok(claim.create("mirror=true"));
     lost.bring_up(&claim);
@@ -143,7 +143,7 @@ fn published_path_never_leads_to_another_disk() {
     let Some(_kernel) = share_kernel() else { return };
     let node = lone_node();
     let driver = Driver::start(&node);
-    let claim = Claim::new("idle", VolumeCapability::raw_block(Mode::SingleNodeWriter));
+    let claim = with_one_writer("idle");
     driver.ok(claim.create(""));
     node.device("idle --frontend loop");
     driver.bring_up(&claim);
