@@ -21,7 +21,8 @@ impl Log {
     /// Frees what it can. With `idle` it also deletes the files that would serve further writes. It
     /// waits for the SSD, and returns whether another round is due.
     pub fn reclaim(&self, idle: bool) -> bool {
-        let is_closed = self.is_closed.lock();
+        // Only one round runs at a time, since only one can hold this kind of lock.
+        let is_closed = self.is_closed.upgradable_read();
         if *is_closed {
             return false;
         }
@@ -46,6 +47,10 @@ impl Log {
 
     /// Drops the segments that a release has left dead, without waiting for the next round.
     pub fn drop_released(&self) {
+        let is_closed = self.is_closed.read();
+        if *is_closed {
+            return;
+        }
         // That round reports an error.
         let _ = self.drop_segments(false);
         self.options.budget().room.notify_waiters();

@@ -83,12 +83,12 @@ impl Log {
 
     /// Gives a segment the name `to` as well. Taking a [`Commit`] ensures that the store has it.
     pub fn share(&self, frozen: &FrozenSegment, commit: &Commit, to: &Path) -> io::Result<()> {
-        let tail = self.tail.lock();
+        let (is_closed, tail) = (self.is_closed.read(), self.tail.lock());
         let is_committed = tail.held.get(&frozen.slot).is_some_and(|held| {
             Arc::ptr_eq(&held.segment, &frozen.segment)
                 && held.last_sequence <= commit.log_sequence()
         });
-        if !is_committed || !frozen.can_be_shared {
+        if *is_closed || !is_committed || !frozen.can_be_shared {
             return Err(io::ErrorKind::ResourceBusy.into());
         }
         // `frozen` keeps the segment from being reused until this has returned.

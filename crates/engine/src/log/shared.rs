@@ -46,8 +46,8 @@ pub struct LogOptions {
 pub struct Log {
     pub(super) options: LogOptions,
     pub(super) marks: Arc<dyn File>,
-    /// This is held while files are reclaimed. Once it is true, they stay as they are.
-    pub(super) is_closed: Mutex<bool>,
+    /// This is read-locked while files are reclaimed or shared. Once it is true, they stay as they are.
+    pub(super) is_closed: RwLock<bool>,
     /// This is held while files are synced.
     pub(super) syncing: Mutex<()>,
     /// This is held by whoever appends, and by whoever changes `view`.
@@ -207,8 +207,11 @@ impl Log {
         old.room.notify_waiters();
     }
 
-    /// Gives up its share of the node's budget, because its files are about to be deleted.
+    /// Gives up its share of the node's budget, because its files are about to be deleted. It waits
+    /// for all work on them, since their paths may soon be another log's.
     pub fn forget(&self) {
+        *self.is_closed.write() = true;
+        let _no_sync = self.syncing.lock();
         let mut tail = self.tail.lock();
         let budget = self.options.budget();
         self.change_view(&tail, |view| (view.active, view.frozen) = Default::default());
