@@ -14,8 +14,9 @@ const DISK_PAGES: u64 = 100 << 18;
 
 /// A node that writes the source, and another that only copies it.
 struct Rig {
-    owner: Node,
+    /// It is dropped first, because its key file is in the owner's folder.
     copier: Node,
+    owner: Node,
     down: Proxy,
     up: Proxy,
     _server: S3Server,
@@ -40,7 +41,7 @@ impl Rig {
         );
         std::fs::write(copier.path("to.toml"), config).unwrap();
         copier.sh("head -c 32 /dev/urandom >key");
-        Self { owner, copier, down, up, _server: server }
+        Self { copier, owner, down, up, _server: server }
     }
 
     /// Copies with a new daemon, which remembers nothing, and returns the seconds that it took.

@@ -8,6 +8,7 @@ use futures::FutureExt;
 use futures::future::RemoteHandle;
 use mica_format::copy::{PartialCopy, Span};
 use mica_format::node::Root;
+use tokio::sync::Semaphore;
 use tokio::time::Instant;
 
 use super::frames::NodeCache;
@@ -16,8 +17,10 @@ use super::source_map::SourceMap;
 use super::steps::{Step, Steps};
 use crate::{Batch, Error, PackNumbers, Progress, Result, Store, Writer};
 
-/// Each takes about 4 MiB.
-const BATCHES_IN_FLIGHT: usize = 8;
+const DOWNLOADS_IN_FLIGHT: usize = 8;
+/// Each takes about 4 MiB. Downloads that share a link end together. Those that are queued behind
+/// them keep the link busy while the writer waits for the destination.
+const BATCHES_AHEAD: usize = DOWNLOADS_IN_FLIGHT + 4;
 /// A transfer pauses this often to have its progress saved, which idles the link for a moment.
 const SAVE_EVERY: Duration = Duration::from_secs(30);
 
@@ -45,6 +48,7 @@ pub struct Transfer<'a> {
     steps: Steps<'a>,
     pages: PageReader,
     downloads: VecDeque<(Step, RemoteHandle<Result<Batch>>)>,
+    slots: Arc<Semaphore>,
     /// The root in the destination. It equals the target in the pages before `done`.
     root: Root,
     done: u64,
@@ -59,7 +63,8 @@ impl<'a> Transfer<'a> {
     ) -> Self {
         let (steps, pages) = (Steps::new(&start.spans, target), PageReader::new(&link.source));
         let (downloads, root) = (VecDeque::new(), start.root.clone());
-        Self { link, start, target, packs, steps, pages, downloads, root, done: 0 }
+        let slots = Arc::new(Semaphore::new(DOWNLOADS_IN_FLIGHT));
+        Self { link, start, target, packs, steps, pages, downloads, slots, root, done: 0 }
     }
 
     /// Copies for a while. Downloads go on in the background after it has returned.
@@ -94,10 +99,15 @@ impl<'a> Transfer<'a> {
     }
 
     async fn next_batch(&mut self, map: &mut SourceMap) -> Result<Option<(Step, Batch)>> {
-        while self.downloads.len() < BATCHES_IN_FLIGHT
+        while self.downloads.len() < BATCHES_AHEAD
             && let Some(step) = self.steps.next(map).await?
         {
-            let (download, batch) = self.pages.read(&step.data, step.whole_chunk).remote_handle();
+            let (read, slots) = (self.pages.read(&step.data, step.whole_chunk), self.slots.clone());
+            let download = async move {
+                let _slot = slots.acquire().await;
+                read.await
+            };
+            let (download, batch) = download.remote_handle();
             tokio::spawn(download);
             self.downloads.push_back((step, batch));
         }
