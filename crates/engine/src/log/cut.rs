@@ -82,7 +82,7 @@ impl Log {
         own.sort_by_key(|it| it.part.last);
         tail.shared.extend(own.iter().map(|it| it.slot));
         let view = self.view.read();
-        let indexes = [view.frozen.index.share(), view.active.index.share()];
+        let indexes = view.share();
         LayerCut { indexes, base: tail.layer.as_ref().map(|it| it.layer.clone()), own, ended }
     }
 
@@ -185,7 +185,7 @@ impl Log {
             .filter(|it| is_urgent || Arc::strong_count(&it.layer) == 1)?
             .clone();
         let view = self.view.read();
-        let indexes = [view.frozen.index.share(), view.active.index.share()];
+        let indexes = view.share();
         drop((view, tail));
         let layer = layers.pruned(&base.layer, &indexes)?;
         self.sync().ok().map(|()| BaseLayer { layer, ..base })

@@ -94,15 +94,29 @@ impl Index {
             }
             reach = reach.max(end);
         }
-        let mut index = Self::default();
-        index.owns_from = owns_from;
-        alone.iter().for_each(|(_, extent)| index.admit(extent));
-        index.extents = Tree::of_sorted(alone);
+        let mut index = Self::of_sorted(alone, owns_from);
         overlapping.sort_unstable_by_key(|(order, ..)| *order);
         overlapping
             .into_iter()
             .for_each(|(_, offset, extent, sequence)| index.insert(offset, extent, sequence));
         index
+    }
+
+    /// The extents must ascend, and must not overlap.
+    pub fn of_sorted(extents: impl IntoIterator<Item = (u64, LogExtent)>, owns_from: u64) -> Self {
+        let mut index = Self::default();
+        index.owns_from = owns_from;
+        index.extents = Tree::of_sorted(extents.into_iter().inspect(|(_, it)| index.admit(it)));
+        index
+    }
+
+    /// Puts `newer` over `older`. Neither may own a segment.
+    pub fn merged([mut older, newer]: [Self; 2]) -> Self {
+        if older.unsaved_bytes == 0 {
+            return newer;
+        }
+        older.overlay(&newer, 0);
+        older
     }
 
     /// Returns a copy that owns no segment. This takes the same short time for any size.
@@ -187,7 +201,7 @@ impl Index {
 
     /// Puts all of `newer` over this index.
     pub fn overlay(&mut self, newer: &Self, sequence: u64) {
-        newer.extents.from(0).for_each(|(at, extent)| self.insert(*at, extent.clone(), sequence));
+        newer.iter().for_each(|(at, extent)| self.insert(*at, extent.clone(), sequence));
     }
 
     /// Returns the extents within `range`, clipped to it, in order.
@@ -203,16 +217,20 @@ impl Index {
         })
     }
 
+    pub fn iter(&self) -> impl Iterator<Item = &(u64, LogExtent)> {
+        self.extents.from(0)
+    }
+
     /// Returns the nonce of each extent's segment.
     pub fn nonces(&self) -> impl Iterator<Item = u64> {
-        self.extents.from(0).map(|(_, extent)| extent.segment.nonce)
+        self.iter().map(|(_, extent)| extent.segment.nonce)
     }
 }
 
 impl Drop for Index {
     fn drop(&mut self) {
         if self.own_bytes > 0 {
-            for (_, extent) in self.extents.from(0).filter(|(_, extent)| self.owns(extent)) {
+            for (_, extent) in self.iter().filter(|(_, extent)| self.owns(extent)) {
                 extent.segment.live_bytes.fetch_sub(extent.room_bytes(), Relaxed);
             }
         }

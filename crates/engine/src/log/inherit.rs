@@ -1,6 +1,6 @@
 //! Giving an empty log the writes of another log on this node, without reading or copying them.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::path::Path;
 use std::sync::Arc;
@@ -21,7 +21,7 @@ use crate::files::{Files, Wait};
 struct Contents {
     covered: u64,
     last_sequence: u64,
-    extents: Vec<(u64, LogExtent)>,
+    extents: Index,
     /// The segments that the extents are in, each as a log would hold it that had recovered it.
     segments: Vec<(Slot, UsedSegment)>,
 }
@@ -33,8 +33,8 @@ impl Log {
         from.seal_active();
         from.sync().map_err(|_| from.fault())?;
         let Contents { covered, last_sequence, extents, segments } = from.share_contents();
-        let nonces: HashSet<_> = segments.iter().map(|(_, held)| held.segment.nonce).collect();
-        if !extents.iter().all(|(_, extent)| nonces.contains(&extent.segment.nonce)) {
+        let nonces: BTreeSet<_> = segments.iter().map(|(_, held)| held.segment.nonce).collect();
+        if !extents.nonces().all(|nonce| nonces.contains(&nonce)) {
             return Err(io::Error::other("the log shares writes with an ephemeral snapshot"));
         }
         {
@@ -49,7 +49,7 @@ impl Log {
         };
         match linked {
             Some(segments) => {
-                self.adopt(segments, extents, last_sequence, from.unsaved().since);
+                self.adopt(segments, &extents, last_sequence, from.unsaved().since);
             }
             None => self.append_extents(&extents)?,
         }
@@ -70,9 +70,7 @@ impl Log {
     /// The log never writes to these segments again, even if it goes on.
     fn share_contents(&self) -> Contents {
         let mut tail = self.tail.lock();
-        let extents =
-            self.dirty_parts(u64::MAX).filter_map(|it| Some((it.bytes.start, it.extent?)));
-        let extents = extents.collect();
+        let extents = Index::merged(self.view.read().share());
         let in_use = tail.held.iter().filter(|(_, held)| held.live_bytes() > 0);
         let as_recovered = |(&slot, held): (&Slot, &UsedSegment)| {
             let recovered = UsedSegment {
@@ -117,17 +115,16 @@ impl Log {
     fn adopt(
         &self,
         segments: Vec<(Slot, UsedSegment)>,
-        extents: Vec<(u64, LogExtent)>,
+        extents: &Index,
         last_sequence: u64,
         since: Option<tokio::time::Instant>,
     ) {
-        let by_nonce: HashMap<_, _> =
+        let by_nonce: BTreeMap<_, _> =
             segments.iter().map(|(_, held)| (held.segment.nonce, &held.segment)).collect();
-        let writes = extents.into_iter().map(|(offset, extent)| {
-            let segment = by_nonce[&extent.segment.nonce].clone();
-            (offset, LogExtent { segment, ..extent }, last_sequence)
+        let own = extents.iter().map(|(offset, extent)| {
+            (*offset, LogExtent { segment: by_nonce[&extent.segment.nonce].clone(), ..*extent })
         });
-        let index = Index::of(writes.collect(), 0);
+        let index = Index::of_sorted(own, 0);
         let mut tail = self.tail.lock();
         tail.taken_slots.extend(segments.iter().map(|(slot, _)| slot));
         tail.held.extend(segments);
@@ -137,9 +134,9 @@ impl Log {
         self.reclaimable.notify_one();
     }
 
-    fn append_extents(&self, extents: &[(u64, LogExtent)]) -> io::Result<()> {
+    fn append_extents(&self, extents: &Index) -> io::Result<()> {
         let mut data = Vec::new();
-        for (offset, extent) in extents {
+        for (offset, extent) in extents.iter() {
             let change = if extent.is_zeros() {
                 Change::zero(*offset, extent.len)
             } else {

@@ -89,11 +89,7 @@ impl Layer {
             return Ok(index);
         }
         let index = match unmerged.take() {
-            Some([older, newer]) if older.unsaved_bytes() == 0 => newer,
-            Some([mut older, newer]) => {
-                older.overlay(&newer, 0);
-                older
-            }
+            Some(indexes) => Index::merged(indexes),
             None => self.read()?,
         };
         Ok(self.index.get_or_init(|| index))

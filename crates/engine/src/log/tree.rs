@@ -28,9 +28,9 @@ impl<V> Default for Tree<V> {
 
 impl<V: Clone> Tree<V> {
     /// The keys must ascend.
-    pub fn of_sorted(entries: Vec<(u64, V)>) -> Self {
-        let len = entries.len() as u64;
-        let mut level = group(entries, Node::Leaf);
+    pub fn of_sorted(entries: impl IntoIterator<Item = (u64, V)>) -> Self {
+        let mut len = 0;
+        let mut level = group(entries.into_iter().inspect(|_| len += 1), Node::Leaf);
         while level.len() > 1 {
             level = group(level, Node::Branch);
         }
@@ -81,10 +81,15 @@ impl<V: Clone> Tree<V> {
 }
 
 /// Makes nodes that are three quarters full.
-fn group<T, V>(items: Vec<(u64, T)>, node: fn(Vec<(u64, T)>) -> Node<V>) -> Vec<Child<V>> {
+fn group<T, V>(
+    items: impl IntoIterator<Item = (u64, T)>,
+    node: fn(Vec<(u64, T)>) -> Node<V>,
+) -> Vec<Child<V>> {
+    const ITEMS: usize = FULL * 3 / 4;
     let mut items = items.into_iter();
     let next = || {
-        let some: Vec<_> = items.by_ref().take(FULL * 3 / 4).collect();
+        let mut some = Vec::with_capacity(ITEMS);
+        some.extend(items.by_ref().take(ITEMS));
         Some((some.first()?.0, Arc::new(node(some))))
     };
     std::iter::from_fn(next).collect()
@@ -166,7 +171,7 @@ impl<V: Clone> Node<V> {
 fn tree_acts_as_a_map_and_its_clones_stay_as_they_were() {
     use std::collections::BTreeMap;
     let mut map: BTreeMap<u64, u64> = (0..5000).map(|it| (1000 + it * 3, it)).collect();
-    let (mut tree, mut clones) = (Tree::of_sorted(map.clone().into_iter().collect()), Vec::new());
+    let (mut tree, mut clones) = (Tree::of_sorted(map.clone()), Vec::new());
     for step in 0..120_000u64 {
         let key = step.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 50;
         // Phases that mostly add take turns with phases that empty whole leaves.

@@ -81,6 +81,11 @@ impl Index {
 }
 
 impl View {
+    /// Returns copies of the frozen index and the active one, which own no segment.
+    pub fn share(&self) -> [Index; 2] {
+        [self.frozen.index.share(), self.active.index.share()]
+    }
+
     pub fn extents(&self) -> u64 {
         self.active.index.len() + self.frozen.index.len()
     }
