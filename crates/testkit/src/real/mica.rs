@@ -163,7 +163,8 @@ impl Node {
     /// The machine is lost with its SSD. Its mounts get errors, and are then taken away.
     pub fn destroy(&self) {
         let (pid, lost) = (self.pid(), self.path("lost-root"));
-        // A keeper that finds no root starts no daemon, and removes the devices.
+        // A keeper that finds no root starts no daemon, and removes the devices that are not bound.
+        self.unmount(|line| line.contains(" devtmpfs "));
         let _ = std::fs::rename(&self.root, &lost);
         if let Some(pid) = pid.and_then(Pid::from_raw) {
             let lock = [&lost, &self.root].map(|it| std::fs::File::open(it.join("lock")));
@@ -172,13 +173,18 @@ impl Node {
             wait_until("the daemon is gone", || lock.try_lock().is_ok());
         }
         if lost.join("mounts").exists() {
-            let mounts = std::fs::read_to_string("/proc/self/mounts").unwrap();
-            let dirs = mounts.lines().rev().filter_map(|line| line.split(' ').nth(1));
-            for dir in dirs.filter(|dir| Path::new(dir).starts_with(self.dir.path())) {
-                let _ = Command::new("umount").args(["-lc", &dir.replace("\\040", " ")]).status();
-            }
+            self.unmount(|_| true);
             let unlock = "find . -maxdepth 3 -type d -empty -exec chattr -if {} + || true";
             self.sh(unlock);
+        }
+    }
+
+    /// Unmounts the mounts in the node's folder whose line in the mount table is wanted.
+    fn unmount(&self, is_wanted: fn(&&str) -> bool) {
+        let mounts = std::fs::read_to_string("/proc/self/mounts").unwrap();
+        let paths = mounts.lines().rev().filter(is_wanted).filter_map(|it| it.split(' ').nth(1));
+        for path in paths.filter(|path| Path::new(path).starts_with(self.dir.path())) {
+            let _ = Command::new("umount").args(["-lc", &path.replace("\\040", " ")]).status();
         }
     }
 
