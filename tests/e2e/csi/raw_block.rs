@@ -18,7 +18,7 @@ pub fn write(node: &Node, id: &str, text: &str) {
     ));
 }
 
-fn read(node: &Node, id: &str) -> String {
+pub fn read(node: &Node, id: &str) -> String {
     node.sh(&format!("dd if=pods/{id} bs=4k count=1 iflag=direct | head -n 1"))
 }
 
@@ -136,6 +136,24 @@ fn owner_that_answers_gives_up_a_volume_that_it_was_never_told_to_unstage() {
     next.bring_up(&claim);
     assert_eq!(read(&first, "vm"), "flushed");
     next.take_down(&claim);
+}
+
+#[test]
+fn fenced_volume_keeps_its_device_until_it_is_unpublished() {
+    let Some(_kernel) = share_kernel() else { return };
+    let (first, second) = peers();
+    let (driver, claim) = (Driver::start(&second), with_one_writer("d"));
+    driver.ok(claim.create(""));
+    let stage = driver.assign(&claim);
+    driver.bring_up(&claim);
+    write(&second, "d", "unsaved");
+    first.run("disk attach d --force");
+    wait_until("the copy is fenced", || second.status_of("d")["state"] == "fenced");
+    second.fails("disk rescue d --as copy", 4, "the mount on");
+    driver.fails(stage, Code::FailedPrecondition, "the mount on");
+    assert_eq!(names_of_disks(&first), ["d"]);
+    driver.take_down(&claim);
+    assert_eq!(names_of_disks(&first).len(), 2);
 }
 
 #[test]

@@ -14,7 +14,7 @@ use mica_api::ErrorKind;
 use mica_api::image::{Piece, Reader};
 use mica_api::types::{Committed, CreateDisk, CreateSnapshot, ImportOptions, RestorePoint, time};
 use mica_engine::settings::Edit;
-use mica_engine::{Engine, Forked, ImportBase, SnapshotOptions, Source};
+use mica_engine::{Condition, Engine, Forked, ImportBase, SnapshotOptions, Source};
 use mica_format::group::Membership;
 use mica_format::{Name, Space};
 use mica_store::{Head, Subject, Summary, When};
@@ -294,6 +294,10 @@ impl Catalog {
         let engine = self.storage.lock(&[Subject::disk(name), Subject::disk(new)]).await;
         self.filesystems.check_unmounted(name)?;
         let old = engine.disk(name).ok().flatten();
+        // Only a fenced disk is detached by its rescue.
+        if old.as_ref().is_some_and(|disk| disk.status().condition == Condition::Fenced) {
+            self.endpoints.check_unbound(name).await?;
+        }
         let head = engine.rescue(name, new).await?;
         if engine.disk(name)?.is_none() {
             self.endpoints.force_close(name).await;

@@ -53,6 +53,11 @@ pub trait Endpoint: Send + Sync {
         NewSize::Visible
     }
 
+    /// Fails if a path leads to the endpoint that could lead to another disk once it is closed.
+    async fn check_unbound(&self) -> Result<()> {
+        Ok(())
+    }
+
     /// Fails if a guest is using the endpoint. Otherwise [`Self::close`] has to follow.
     async fn release(&self) -> Result<()> {
         Ok(())

@@ -188,6 +188,12 @@ impl Endpoints {
         Ok(())
     }
 
+    /// See [`Endpoint::check_unbound`].
+    pub async fn check_unbound(&self, name: &Name) -> Result<()> {
+        let Some(endpoint) = self.get(name) else { return Ok(()) };
+        endpoint.check_unbound().await
+    }
+
     /// Closes the disk's endpoint even if it is in use. Its guest gets errors.
     pub async fn force_close(&self, name: &Name) {
         self.device_nodes.remove(name).await;

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::os::fd::OwnedFd;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use mica_api::types::Frontend;
@@ -162,12 +163,21 @@ impl DeviceServer {
         }
     }
 
-    /// Stops serving, and then frees a loop device that is still this node's.
+    /// Stops serving, and then frees a loop device that is still this node's. One whose node is bound
+    /// somewhere keeps its number, until a later sweep.
     pub async fn destroy(self, resources: &Resources) {
         let (name, is_loop) = (self.kernel_name.clone(), self.frontend() == Frontend::Loop);
         self.close(resources).await;
-        if is_loop && Label::of(&name).is_some_and(|label| label.node == resources.node_id) {
+        if is_loop
+            && Label::of(&name).is_some_and(|label| label.node == resources.node_id)
+            && binds_of(resources, &name).await.is_empty()
+        {
             let _ = Job::ClearLoop(name).run::<()>().await;
         }
     }
+}
+
+pub async fn binds_of(resources: &Resources, kernel_name: &str) -> Vec<PathBuf> {
+    let kernel_name = kernel_name.to_owned();
+    resources.host.run(Work::Blocking, move || devices::binds_of(&kernel_name)).await
 }

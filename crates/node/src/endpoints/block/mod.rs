@@ -7,8 +7,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
-use drivers::DeviceServer;
 pub use drivers::Drivers;
+use drivers::{DeviceServer, binds_of};
 use futures::future::join_all;
 use mica_api::ErrorKind;
 use mica_api::types::{Attached, Frontend};
@@ -142,6 +142,15 @@ impl Endpoint for BlockEndpoint {
         }
     }
 
+    async fn check_unbound(&self) -> Result<()> {
+        match binds_of(&self.resources, &self.device.kernel_name).await.first() {
+            Some(path) => {
+                Err(in_use(&self.label.disk, &[format!("the mount on {}", path.display())]))
+            }
+            None => Ok(()),
+        }
+    }
+
     /// Flushes the device, and deletes its node.
     async fn release(&self) -> Result<()> {
         let Self { resources, label, device, .. } = self;
@@ -150,11 +159,7 @@ impl Endpoint for BlockEndpoint {
             remove_node(&device.path);
             return Ok(());
         }
-        let kernel_name = device.kernel_name.clone();
-        let binds = resources.host.run(Work::Blocking, move || devices::binds_of(&kernel_name));
-        if let Some(path) = binds.await.first() {
-            return Err(in_use(&label.disk, &[format!("the mount on {}", path.display())]));
-        }
+        self.check_unbound().await?;
         let deadline = Instant::now() + BUSY_PATIENCE;
         loop {
             let users = users(resources, device).await;
