@@ -32,7 +32,7 @@ pub use client::{Pace, Tally, VERBS};
 pub use compat::*;
 pub use error::{Error, Result};
 #[doc(hidden)]
-pub use ownership::{Arrival, CutRecord, Member, Received, Takeover, unchanged};
+pub use ownership::{Arrival, CutRecord, Member, Received, Recovery, Takeover, unchanged};
 pub use ownership::{Claim, Claimed, Commit, Head, Listing, Origin, Pin, PreparedCommit, Purpose};
 pub use store::{KeyInfo, Opened, Store, Usage};
 pub use subject::Subject;

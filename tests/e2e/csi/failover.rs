@@ -2,6 +2,8 @@
 
 use std::time::{Duration, Instant};
 
+use mica_testkit::real::{Fault, Proxy, S3Server};
+
 use super::*;
 
 #[test]
@@ -210,4 +212,31 @@ fn node_that_is_never_told_to_unstage_discards_only_the_copies_that_nobody_needs
     for id in ["lossy", "other"] {
         wait_until("the copy stays, and is fenced", || second.status_of(id)["state"] == "fenced");
     }
+}
+
+#[test]
+fn old_copy_is_kept_until_the_new_owner_has_saved_its_writes() {
+    let Some(_kernel) = share_kernel() else { return };
+    let server = S3Server::minio();
+    let (proxy, (mut first, second)) = (Proxy::new(&server), pair(&server.access()));
+    first.access = first.access.with("AWS_ENDPOINT_URL", proxy.access.get("AWS_ENDPOINT_URL"));
+    let (first, second) = start_as_peers((first, second));
+    let (old, claim) = (Driver::start(&second), raw_block::with_one_writer("d"));
+    old.ok(claim.create("mirror=true"));
+    old.bring_up(&claim);
+    until_mirrored(&second, &claim);
+    raw_block::write(&second, "d", "flushed");
+    old.ok(old.unpublish(&claim, "d"));
+
+    // The mirror takes the disk over, and is lost before it can commit.
+    proxy.set(Fault::Refuse(".commit", 403));
+    first.run("disk attach d --failover");
+    first.destroy();
+    wait_until("the copy is fenced", || second.status_of("d")["state"] == "fenced");
+    old.fails(old.unstage(&claim), Code::Unavailable, "has not saved");
+    old.fails(old.assign(&claim), Code::FailedPrecondition, "mirror");
+    let rescued = raw_block::with_one_writer(&names_of_disks(&second)[1]);
+    old.bring_up(&rescued);
+    assert_eq!(raw_block::read(&second, &rescued.id), "flushed");
+    old.take_down(&rescued);
 }

@@ -32,12 +32,20 @@ pub async fn unstage(daemon: Daemon, request: NodeUnstageVolumeRequest) -> Resul
             )));
         }
     }
-    release(&daemon, &name).await.map(|()| Empty {})
+    release(&daemon, &name, IfInDoubt::Wait).await.map(|()| Empty {})
+}
+
+/// What to do with a fenced copy while its new owner may not have saved the writes that it took over.
+#[derive(Clone, Copy, PartialEq)]
+pub enum IfInDoubt {
+    Wait,
+    /// A stage cannot wait for that owner, since the orchestrator has given up on it.
+    Rescue,
 }
 
 /// Unmounts and detaches the disk. The daemon is asked even if it does not list the disk, because it
 /// may still be attaching it for a driver that was killed.
-pub async fn release(daemon: &Daemon, name: &Name) -> Result<()> {
+pub async fn release(daemon: &Daemon, name: &Name, in_doubt: IfInDoubt) -> Result<()> {
     let error = match daemon.on_disk::<Unmounted>(name, "unmount", &()).await {
         Ok(unmounted) => {
             unmounted.warning.iter().for_each(|warning| tracing::warn!("{warning}"));
@@ -48,7 +56,7 @@ pub async fn release(daemon: &Daemon, name: &Name) -> Result<()> {
     match daemon.attached_now(name).await? {
         // After a failure, the disk may be gone from the list while this node's claim remains.
         None if !matches!(error.kind, ErrorKind::Unavailable | ErrorKind::Failed) => Ok(()),
-        Some(disk) if is_fenced(&disk) => clear_fenced(daemon, name, &disk).await,
+        Some(disk) if is_fenced(&disk) => clear_fenced(daemon, name, &disk, in_doubt).await,
         // It is the bucket that is missing. An orchestrator must not take the volume for gone.
         _ if error.kind == ErrorKind::NotFound => Err(Status::unavailable(error.message)),
         _ => Err(status_of(error)),
@@ -61,9 +69,15 @@ pub fn is_fenced(disk: &DiskStatus) -> bool {
 
 /// Gets rid of this node's copy of a disk that another node has taken over. If the new owner may
 /// lack flushed writes, the copy becomes a disk of its own, for a person to look at.
-async fn clear_fenced(daemon: &Daemon, name: &Name, disk: &DiskStatus) -> Result<()> {
+async fn clear_fenced(
+    daemon: &Daemon,
+    name: &Name,
+    disk: &DiskStatus,
+    in_doubt: IfInDoubt,
+) -> Result<()> {
     match daemon.on_disk::<Committed>(name, "discard-superseded", &()).await {
         Err(error) if error.kind == ErrorKind::Refused => {}
+        Err(error) if error.kind == ErrorKind::Unavailable && in_doubt == IfInDoubt::Rescue => {}
         discarded => return discarded.map(drop).map_err(status_of),
     }
     if disk.unsaved_bytes == 0 {
@@ -76,6 +90,9 @@ async fn clear_fenced(daemon: &Daemon, name: &Name, disk: &DiskStatus) -> Result
             "volume \"{name}\" has writes here that its new node lacks, and they cannot be rescued: {error} To give them up, use `mica disk detach {name} --discard`."
         ))
     })?;
-    tracing::warn!("the writes that volume \"{name}\" has lost are in disk \"{}\"", rescued.name);
+    tracing::warn!(
+        "the writes that volume \"{name}\" may have lost are in disk \"{}\"",
+        rescued.name
+    );
     Ok(())
 }

@@ -7,7 +7,7 @@ use mica_api::types::{Attached, Frontend, Mount, Mounted};
 use tonic::{Code, Status};
 
 use super::mount_table::MountTable;
-use super::release::{is_fenced, release};
+use super::release::{IfInDoubt, is_fenced, release};
 use super::takeover::Attacher;
 use super::{blocking, group, real_path};
 use crate::access::{Access, MountAccess, Sharing};
@@ -55,7 +55,7 @@ async fn inspect(daemon: &Daemon, name: &Name, path: &Path, access: &Access) -> 
             "volume \"{name}\" is mounted on {other}, and can be staged on only one path of a node. If that is this path, share it between the daemon and the driver."
         ))),
         None if mounts.at(path).is_some_and(|mount| mount.has_name(name)) => {
-            release(daemon, name).await.map(|()| false)
+            release(daemon, name, IfInDoubt::Rescue).await.map(|()| false)
         }
         None if access.mount.is_some() && mounts.published(disk, path).is_some() => Err(
             Status::already_exists(format!("volume \"{name}\" is in use as a raw block volume.")),
@@ -83,7 +83,7 @@ impl Stage<'_> {
             // The volume comes back to a node that has lost it and was never told to unstage it, or
             // whose unstage has failed after the device was closed.
             Some(disk) if is_fenced(&disk) || disk.frontend.is_none() => {
-                release(daemon, name).await?;
+                release(daemon, name, IfInDoubt::Rescue).await?;
                 self.attacher.attach().await
             }
             Some(disk) if disk.moving.is_none() => Err(as_mismatch(failure)),
@@ -146,7 +146,7 @@ impl Stage<'_> {
         let Attacher { daemon, name, .. } = self.attacher;
         let before = daemon.attached(name).and_then(|disk| disk.frontend);
         if matches!(before, None | Some(Frontend::Ublk | Frontend::Loop))
-            && let Err(status) = release(daemon, name).await
+            && let Err(status) = release(daemon, name, IfInDoubt::Wait).await
         {
             tracing::warn!("volume \"{name}\" stays attached: {}", status.message());
         }

@@ -22,7 +22,7 @@ use mica_block::{Change, FlushDone, IoError, Span};
 use mica_format::SECTOR_BYTES;
 use mica_format::node::Root;
 use mica_format::record::Contents;
-use mica_store::{Head, Subject};
+use mica_store::{Head, Recovery, Subject};
 pub use moves::Moves;
 use store::StoreBacking;
 pub use store::{Begun, GroupChange, GroupTaker, Presence, capture};
@@ -298,8 +298,8 @@ impl Backing {
         }
     }
 
-    pub async fn was_failed_over(&self) -> Result<bool> {
-        if let Self::Store(it) = self { it.ownership.was_failed_over().await } else { Ok(false) }
+    pub async fn recovery(&self) -> Result<Recovery> {
+        if let Self::Store(it) = self { it.ownership.recovery().await } else { Ok(Recovery::None) }
     }
 
     pub fn moves(&self) -> Option<Moves<'_>> {

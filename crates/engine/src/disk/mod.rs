@@ -15,7 +15,7 @@ use io::DiskIo;
 use mica_block::{Block, Change, FlushDone, IoError, PlannedRead, Span};
 use mica_format::record::{Contents, RecordId};
 use mica_format::{Name, WriterId};
-use mica_store::Head;
+use mica_store::{Head, Recovery};
 pub use status::{Condition, DiskStatus};
 
 use crate::backing::{Backing, Catalog, MirrorStatus, Moves};
@@ -186,10 +186,10 @@ impl Disk {
         self.local.lifecycle.is_incoming()
     }
 
-    /// Whether the disk is fenced, and its new owner has every write that was flushed here.
+    /// What the new owner of a fenced disk has of the writes that were flushed here.
     #[doc(hidden)]
-    pub async fn was_failed_over(&self) -> Result<bool> {
-        self.backing.was_failed_over().await
+    pub async fn recovery(&self) -> Result<Recovery> {
+        self.backing.recovery().await
     }
 
     /// The last data that was found to be unreadable.

@@ -17,7 +17,7 @@ use mica_engine::{
 };
 use mica_format::Name;
 use mica_linux::accounts::Caller;
-use mica_store::Subject;
+use mica_store::{Recovery, Subject};
 use moves::DetachPlan;
 use options::{
     check_backing, check_exclusive, check_incoming, check_pinned, survivor, takeover_mode,
@@ -167,7 +167,7 @@ impl Attachments {
     async fn detach_if_stale(&self, disk: &Disk, request: &Attach) -> Result<bool> {
         let _ = tokio::time::timeout(OWNERSHIP_CHECK_WAIT, disk.check_ownership()).await;
         let status = disk.status();
-        let is_superseded = request.failover && disk.was_failed_over().await?;
+        let is_superseded = request.failover && disk.recovery().await? == Recovery::Complete;
         if !is_superseded && (status.condition != Condition::Fenced || status.unsaved_bytes > 0) {
             return Ok(false);
         }
@@ -287,16 +287,25 @@ impl Attachments {
         if discard { Ok(detached) } else { losses.check().map(|()| detached) }
     }
 
-    /// Discards the log of a fenced disk, but only if its new owner has every flushed write.
+    /// Discards the log of a fenced disk, but only if its new owner has saved every flushed write.
     pub async fn discard_superseded(&self, name: &Name) -> Result<Committed> {
         let unit = self.filesystems.lock_unit(name).await;
         let engine = self.storage.lock_disk(name).await;
         let disk = engine.disk(name)?.ok_or(mica_engine::Error::NotFenced(name.clone()))?;
-        if !disk.was_failed_over().await? {
-            let message = format!(
-                "disk \"{name}\" was not failed over from this node, which may have the only copy of flushed writes."
-            );
-            return Err(Failure::new(ErrorKind::Refused, message));
+        match disk.recovery().await? {
+            Recovery::Complete => {}
+            Recovery::Unsaved => {
+                let message = format!(
+                    "the new owner of disk \"{name}\" has not saved the writes that it took over, so this node keeps its copy. Try again, or rescue the disk if that node is lost too."
+                );
+                return Err(Failure::new(ErrorKind::Unavailable, message));
+            }
+            Recovery::None => {
+                let message = format!(
+                    "disk \"{name}\" was not failed over from this node, which may have the only copy of flushed writes."
+                );
+                return Err(Failure::new(ErrorKind::Refused, message));
+            }
         }
         let detached = self.detach_locked(&engine, name, true).await?;
         drop(engine);

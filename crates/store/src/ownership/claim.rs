@@ -431,7 +431,7 @@ impl Claim {
         Err(Error::Moved { subject: self.subject.clone(), to })
     }
 
-    fn is_replaced_by(&self, record: &RecordId) -> bool {
+    pub(super) fn is_replaced_by(&self, record: &RecordId) -> bool {
         record.writer != self.writer() && record.kind.is_commit() && record.epoch >= self.epoch()
     }
 
@@ -449,24 +449,6 @@ impl Claim {
             match store.record(&self.subject, &id).await {
                 Err(error) if !error.is_transient() => {}
                 found => return Ok(found?.0.follows.is_some_and(|it| it.point() < base.point())),
-            }
-        }
-        Ok(false)
-    }
-
-    /// Whether a writer that has replaced this one has recovered the log of its mirror.
-    #[doc(hidden)]
-    pub async fn was_mirror_recovered(&self, store: &Store) -> Result<bool> {
-        let folder = self.subject.folder();
-        let objects = store.client.list_objects(&folder).await?;
-        let ids = objects
-            .iter()
-            .rev()
-            .filter_map(|it| RecordId::from_file_name(it.key.strip_prefix(&folder)?));
-        for id in ids.filter(|id| id.kind == RecordKind::Takeover && self.is_replaced_by(id)) {
-            let stored = store.stored_record(&self.subject, &id).await?;
-            if stored.record.follows.is_some_and(|it| it.writer == self.writer()) {
-                return Ok(stored.session.is_some());
             }
         }
         Ok(false)

@@ -8,6 +8,7 @@ mod hand_over;
 mod origin;
 pub mod pin;
 mod records;
+mod recovery;
 mod renaming;
 mod session;
 
@@ -18,3 +19,4 @@ pub use hand_over::{Arrival, Received};
 pub use origin::{Origin, check_origin};
 pub use pin::Pin;
 pub use records::{Head, Listing};
+pub use recovery::Recovery;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use mica_store::{Claim, PackNumbers};
+use mica_store::{Claim, PackNumbers, Recovery};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, SetOnce};
 use tokio::time::{Instant, sleep, sleep_until};
@@ -134,11 +134,14 @@ impl Ownership {
         self.pin.check_base().await
     }
 
-    /// Whether the disk was taken over, and its new owner has every write that was flushed here.
-    pub async fn was_failed_over(&self) -> Result<bool> {
-        Ok(self.local.lifecycle.phase() == Phase::Fenced
-            && (self.gate.has_only_committed_flushes()
-                || self.claim()?.was_mirror_recovered(&self.local.services.store).await?))
+    pub async fn recovery(&self) -> Result<Recovery> {
+        if self.local.lifecycle.phase() != Phase::Fenced {
+            return Ok(Recovery::None);
+        }
+        if self.gate.has_only_committed_flushes() {
+            return Ok(Recovery::Complete);
+        }
+        Ok(self.claim()?.recovery(&self.local.services.store).await?)
     }
 
     /// Shows the outcome of an exchange with the store in the status. If the disk was taken over,

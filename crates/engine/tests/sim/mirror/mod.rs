@@ -4,6 +4,7 @@ pub mod oracle;
 mod random;
 
 use mica_engine::{Condition, MirrorState, PeerError, Refusal, TakeoverError, TakeoverMode};
+use mica_store::Recovery;
 use mica_testkit::sim::{NetFaults, Options, simulate};
 use mica_testkit::{KIB, MIB, assert_same, noise};
 use tokio::time::{Instant, sleep, timeout};
@@ -218,6 +219,29 @@ fn second_failover_and_a_crash_of_the_taker_lose_nothing() {
             sleep(seconds(30)).await;
             first.vanish();
             assert_has(&take(&second, TakeoverMode::Failover).await.unwrap(), 0..1).await;
+        });
+    }
+}
+
+#[test]
+fn old_owner_counts_its_writes_as_recovered_only_once_they_outlive_the_taker() {
+    for is_taker_lost in [false, true] {
+        simulate(1, async |world| {
+            let ([_owner, mut mirror, third], disk) = mirrored(&world).await;
+            flushed(&disk, 0).await;
+            mirror.bucket.set_faults(held(Verb::Put, ".commit"));
+            take(&mirror, TakeoverMode::Failover).await.unwrap();
+            until("the owner is fenced", || disk.status().condition == Condition::Fenced).await;
+            assert_eq!(disk.recovery().await.unwrap(), Recovery::Unsaved);
+            if is_taker_lost {
+                mirror.vanish();
+                take(&third, TakeoverMode::AcceptLoss).await.unwrap().detach(false).await.unwrap();
+            } else {
+                mirror.bucket.set_faults(Faults::default());
+            }
+            sleep(seconds(60)).await;
+            let expected = if is_taker_lost { Recovery::None } else { Recovery::Complete };
+            assert_eq!(disk.recovery().await.unwrap(), expected);
         });
     }
 }
