@@ -228,10 +228,12 @@ fn old_copy_is_kept_until_the_new_owner_has_saved_its_writes() {
     raw_block::write(&second, "d", "flushed");
     old.ok(old.unpublish(&claim, "d"));
 
-    // The mirror takes the disk over, and is lost before it can commit.
-    proxy.set(Fault::Refuse(".commit", 403));
-    first.run("disk attach d --failover");
+    // The mirror takes the disk over, and is lost before it can upload or find a mirror of its own.
+    proxy.set(Fault::Refuse("/packs/", 403));
+    second.run("service stop --force");
+    first.attach("d --failover");
     first.destroy();
+    second.run("service start --peer-listen 127.0.0.1:0");
     wait_until("the copy is fenced", || second.status_of("d")["state"] == "fenced");
     old.fails(old.unstage(&claim), Code::Unavailable, "has not saved");
     old.fails(old.assign(&claim), Code::FailedPrecondition, "mirror");
