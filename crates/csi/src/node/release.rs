@@ -56,7 +56,11 @@ pub async fn release(daemon: &Daemon, name: &Name, in_doubt: IfInDoubt) -> Resul
     match daemon.attached_now(name).await? {
         // After a failure, the disk may be gone from the list while this node's claim remains.
         None if !matches!(error.kind, ErrorKind::Unavailable | ErrorKind::Failed) => Ok(()),
-        Some(disk) if is_fenced(&disk) => clear_fenced(daemon, name, &disk, in_doubt).await,
+        Some(disk) if is_fenced(&disk) => match clear_fenced(daemon, name, &disk, in_doubt).await {
+            // The driver's own search for old copies may have discarded this one meanwhile.
+            Err(_) if daemon.attached_now(name).await?.is_none() => Ok(()),
+            cleared => cleared,
+        },
         // It is the bucket that is missing. An orchestrator must not take the volume for gone.
         _ if error.kind == ErrorKind::NotFound => Err(Status::unavailable(error.message)),
         _ => Err(status_of(error)),
