@@ -39,7 +39,7 @@ pub async fn unstage(daemon: Daemon, request: NodeUnstageVolumeRequest) -> Resul
 #[derive(Clone, Copy, PartialEq)]
 pub enum IfInDoubt {
     Wait,
-    /// A stage cannot wait for that owner, since the orchestrator has given up on it.
+    /// This is for an owner that the orchestrator has given up on, which may never save them.
     Rescue,
 }
 
@@ -90,8 +90,11 @@ async fn clear_fenced(
     let seconds = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
     let rescue = Rescue { new_name: format!("{:.45}.rescued-{seconds}", name.as_str()) };
     let rescued: Info = daemon.on_disk(name, "rescue", &rescue).await.map_err(|error| {
+        if error.kind == ErrorKind::Unavailable {
+            return status_of(error);
+        }
         Status::failed_precondition(format!(
-            "volume \"{name}\" has writes here that its new node lacks, and they cannot be rescued: {error} To give them up, use `mica disk detach {name} --discard`."
+            "volume \"{name}\" has writes here that its new node may lack, and they cannot be rescued: {error} To give them up, use `mica disk detach {name} --discard`."
         ))
     })?;
     tracing::warn!(

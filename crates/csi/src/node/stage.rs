@@ -14,7 +14,7 @@ use crate::access::{Access, MountAccess, Sharing};
 use crate::daemon::{Daemon, Space, status_of};
 use crate::parameters::{Parameters, filesystem_of, label};
 use crate::spec::{Empty, NodeStageVolumeRequest};
-use crate::{Result, names};
+use crate::{Result, fencing, names};
 
 pub async fn stage(daemon: Daemon, request: NodeStageVolumeRequest) -> Result<Empty> {
     let path = real_path("staging_target_path", &request.staging_target_path)?;
@@ -55,7 +55,7 @@ async fn inspect(daemon: &Daemon, name: &Name, path: &Path, access: &Access) -> 
             "volume \"{name}\" is mounted on {other}, and can be staged on only one path of a node. If that is this path, share it between the daemon and the driver."
         ))),
         None if mounts.at(path).is_some_and(|mount| mount.has_name(name)) => {
-            release(daemon, name, IfInDoubt::Rescue).await.map(|()| false)
+            release(daemon, name, IfInDoubt::Wait).await.map(|()| false)
         }
         None if access.mount.is_some() && mounts.published(disk, path).is_some() => Err(
             Status::already_exists(format!("volume \"{name}\" is in use as a raw block volume.")),
@@ -83,7 +83,10 @@ impl Stage<'_> {
             // The volume comes back to a node that has lost it and was never told to unstage it, or
             // whose unstage has failed after the device was closed.
             Some(disk) if is_fenced(&disk) || disk.frontend.is_none() => {
-                release(daemon, name, IfInDoubt::Rescue).await?;
+                let stored = daemon.show(Space::Disks, name).await?;
+                let is_given_up = fencing::is_given_up(&stored, self.attacher.publish_context);
+                let in_doubt = if is_given_up { IfInDoubt::Rescue } else { IfInDoubt::Wait };
+                release(daemon, name, in_doubt).await?;
                 self.attacher.attach().await
             }
             Some(disk) if disk.moving.is_none() => Err(as_mismatch(failure)),

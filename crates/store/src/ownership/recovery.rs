@@ -13,7 +13,7 @@ pub enum Recovery {
     None,
     /// The taker has read them from the mirror. If it is the mirror, its SSD has the only other copy.
     Unsaved,
-    /// They are in the store, or on a later owner and its new mirror.
+    /// They are as safe as the later owner's own flushed writes. Only without a mirror is that one SSD.
     Complete,
 }
 
@@ -26,23 +26,30 @@ impl Claim {
             objects.iter().filter_map(|it| RecordId::from_file_name(it.key.strip_prefix(&folder)?));
         let mut later: Vec<_> = ids.filter(|id| self.is_replaced_by(id)).collect();
         later.sort_by_key(RecordId::point);
-        let mut inherited = None;
+        // These are the session that has the writes, and the first commit that no longer needs it.
+        let (mut inherited, mut saved_by) = (None, None::<RecordId>);
         for id in later {
             let is_takeover = id.kind == RecordKind::Takeover;
-            if inherited.is_none() && !is_takeover {
+            if !is_takeover && (inherited.is_none() || saved_by.is_some()) {
                 continue;
             }
             let stored = store.stored_record(subject, &id).await?;
-            let follows_this = stored.record.follows.is_some_and(|it| it.writer == self.writer());
-            match inherited {
-                _ if is_takeover && follows_this => inherited = stored.session,
-                None => {}
-                _ if stored.session == inherited => {}
-                // This taker has gone on without the session, and so has accepted a loss.
-                _ if is_takeover => return Ok(Recovery::None),
-                _ => return Ok(Recovery::Complete),
+            let follows = stored.record.follows;
+            if !is_takeover {
+                saved_by = Some(id).filter(|_| stored.session != inherited);
+            } else if follows.is_some_and(|it| it.writer == self.writer()) {
+                (inherited, saved_by) = (stored.session, None);
+            } else if follows.zip(saved_by).is_some_and(|(it, saved)| it.point() >= saved.point()) {
+                break;
+            } else if inherited.is_some() {
+                // This takeover has voided any such commit. Without the session, it has lost the writes.
+                (inherited, saved_by) = (inherited.filter(|it| stored.session == Some(*it)), None);
             }
         }
-        Ok(inherited.map_or(Recovery::None, |_| Recovery::Unsaved))
+        Ok(match (inherited, saved_by) {
+            (None, _) => Recovery::None,
+            (Some(_), None) => Recovery::Unsaved,
+            (Some(_), Some(_)) => Recovery::Complete,
+        })
     }
 }

@@ -227,18 +227,18 @@ fn second_failover_and_a_crash_of_the_taker_lose_nothing() {
 fn old_owner_counts_its_writes_as_recovered_only_once_they_outlive_the_taker() {
     for is_taker_lost in [false, true] {
         simulate(1, async |world| {
-            let ([_owner, mut mirror, third], disk) = mirrored(&world).await;
+            let ([_owner, mirror, third], disk) = mirrored(&world).await;
             flushed(&disk, 0).await;
             mirror.bucket.set_faults(held(Verb::Put, ".commit"));
             take(&mirror, TakeoverMode::Failover).await.unwrap();
             until("the owner is fenced", || disk.status().condition == Condition::Fenced).await;
             assert_eq!(disk.recovery().await.unwrap(), Recovery::Unsaved);
             if is_taker_lost {
-                mirror.vanish();
+                world.net.cut(&third.address(), &mirror.address());
                 take(&third, TakeoverMode::AcceptLoss).await.unwrap().detach(false).await.unwrap();
-            } else {
-                mirror.bucket.set_faults(Faults::default());
             }
+            // After a second takeover, the commit that arrives now is void.
+            mirror.bucket.set_faults(Faults::default());
             sleep(seconds(60)).await;
             let expected = if is_taker_lost { Recovery::None } else { Recovery::Complete };
             assert_eq!(disk.recovery().await.unwrap(), expected);
