@@ -99,4 +99,5 @@ class Guest:
 
     def get(self, route: str) -> Any:
         code, output = self.try_sh(f"curl -sf --unix-socket /var/lib/mica/mica.sock http://mica/v1/{route}")
+        assert code != 0 or output.startswith(("{", "[")), f"{self.name} has answered {route} with {output!r}"
         return json.loads(output) if code == 0 else None
