@@ -431,8 +431,19 @@ impl Claim {
         Err(Error::Moved { subject: self.subject.clone(), to })
     }
 
-    pub(super) fn is_replaced_by(&self, record: &RecordId) -> bool {
+    fn is_replaced_by(&self, record: &RecordId) -> bool {
         record.writer != self.writer() && record.kind.is_commit() && record.epoch >= self.epoch()
+    }
+
+    /// Lists the commits of the writers that have replaced this one, newest first.
+    pub(super) async fn later_commits(&self, store: &Store) -> Result<Vec<RecordId>> {
+        let folder = self.subject.folder();
+        let objects = store.client.list_objects(&folder).await?;
+        let names = objects.iter().filter_map(|it| it.key.strip_prefix(&folder));
+        Ok(names
+            .filter_map(RecordId::from_file_name)
+            .filter(|id| self.is_replaced_by(id))
+            .collect())
     }
 
     /// A new owner starts from this writer's last commit or a later one. If it started from an
@@ -442,10 +453,7 @@ impl Claim {
         if !has_lost(store, &self.subject, &base).await? {
             return Ok(false);
         }
-        let folder = self.subject.folder();
-        let objects = store.client.list_objects(&folder).await?;
-        let names = objects.iter().rev().filter_map(|it| it.key.strip_prefix(&folder));
-        for id in names.filter_map(RecordId::from_file_name).filter(|id| self.is_replaced_by(id)) {
+        for id in self.later_commits(store).await?.into_iter().rev() {
             match store.record(&self.subject, &id).await {
                 Err(error) if !error.is_transient() => {}
                 found => return Ok(found?.0.follows.is_some_and(|it| it.point() < base.point())),

@@ -20,11 +20,7 @@ pub enum Recovery {
 impl Claim {
     #[doc(hidden)]
     pub async fn recovery(&self, store: &Store) -> Result<Recovery> {
-        let (subject, folder) = (self.subject(), self.subject().folder());
-        let objects = store.client.list_objects(&folder).await?;
-        let ids =
-            objects.iter().filter_map(|it| RecordId::from_file_name(it.key.strip_prefix(&folder)?));
-        let mut later: Vec<_> = ids.filter(|id| self.is_replaced_by(id)).collect();
+        let mut later = self.later_commits(store).await?;
         later.sort_by_key(RecordId::point);
         // These are the session that has the writes, and the first commit that no longer needs it.
         let (mut inherited, mut saved_by) = (None, None::<RecordId>);
@@ -33,7 +29,7 @@ impl Claim {
             if !is_takeover && (inherited.is_none() || saved_by.is_some()) {
                 continue;
             }
-            let stored = store.stored_record(subject, &id).await?;
+            let stored = store.stored_record(self.subject(), &id).await?;
             let follows = stored.record.follows;
             if !is_takeover {
                 saved_by = Some(id).filter(|_| stored.session != inherited);
